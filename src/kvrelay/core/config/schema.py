@@ -1,0 +1,153 @@
+"""Every setting, with its default. docs/configuration.md says what each one does."""
+
+import os
+from typing import Annotated, Literal
+from urllib.parse import urlsplit
+
+from msgspec import Meta, Struct, field
+
+Positive = Annotated[int, Meta(gt=0)]
+Count = Annotated[int, Meta(ge=0)]
+Port = Annotated[int, Meta(ge=0, le=65535)]
+Role = Literal["ctx", "gen"]
+ScheduleStyle = Literal["context_first", "generation_first"]
+MIB = 1 << 20
+
+
+class TransceiverConfig(Struct, kw_only=True):
+    kv_transfer_timeout_ms: Positive = 60_000
+    max_lease_ms: Positive | None = None
+    queue_timeout_ms: Positive = 240_000
+    kv_load_failure_policy: Literal["fail", "recompute"] = "fail"
+    staging_mib: Positive | None = None
+    control_port: Port = 0
+    ucx_port_range: Annotated[str, Meta(pattern=r"^\d+-\d+$")] | None = None
+    allow_tcp: bool = True
+
+    def __post_init__(self) -> None:
+        if self.max_lease < self.timeout:
+            raise ValueError("max_lease_ms is shorter than kv_transfer_timeout_ms")
+
+    @property
+    def timeout(self) -> float:
+        """Seconds of silence that end a hand-off."""
+        return self.kv_transfer_timeout_ms / 1000
+
+    @property
+    def max_lease(self) -> float:
+        """Seconds after which a lease ends, renewed or not."""
+        return self.max_lease_ms / 1000 if self.max_lease_ms else 5 * self.timeout
+
+
+class KVEventsConfig(Struct, kw_only=True):
+    """vLLM's ZMQ publisher, under vLLM's keys."""
+
+    enable_kv_cache_events: bool = False
+    publisher: Literal["zmq"] = "zmq"
+    endpoint: str = "tcp://127.0.0.1:5557"
+    replay_endpoint: str | None = None
+    buffer_steps: Positive = 10_000
+    hwm: Positive = 100_000
+    topic: str = ""
+
+
+class KVCacheConfig(Struct, kw_only=True):
+    max_tokens: Positive | None = None
+    free_gpu_memory_fraction: Annotated[float, Meta(gt=0, le=1)] = 0.9
+    tokens_per_block: Positive = 32
+    enable_block_reuse: bool = True
+    host_cache_size: Count | None = None  # bytes
+    max_attention_window: Annotated[list[Positive], Meta(min_length=1)] | None = None
+    event_buffer_max_size: Count = 0
+    kv_cache_event_hash_algo: Literal["auto", "v1_block_key", "v2_sha256", "v2_sha256_64"] = "auto"
+    kv_events_config: KVEventsConfig = field(default_factory=KVEventsConfig)
+    poison_freed_blocks: bool = False
+
+
+class RouterConfig(Struct, kw_only=True):
+    type: Literal["round_robin", "load_balancing", "kv_cache_aware"] = "round_robin"
+
+
+class ConditionalConfig(Struct, kw_only=True):
+    max_local_prefill_length: Count = 0
+
+
+class MembershipConfig(Struct, kw_only=True):
+    cluster_uri: Annotated[str, Meta(pattern=r"^etcd://.")]
+    cluster_name: str = ""
+    heartbeat_interval_sec: Annotated[float, Meta(gt=0)] = 5
+    inactive_timeout_sec: Positive = 10
+
+
+class ProcessConfig(Struct, kw_only=True):
+    """What workers and coordinators both have."""
+
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    served_model_name: str | None = None
+    skip_tokenizer_init: bool = False
+    hostname: str = "127.0.0.1"
+    allow_insecure_bind: bool = False
+    enable_fault_injection: bool = False
+    max_body_bytes: Positive = 8 * MIB
+    drain_timeout_ms: Positive = 120_000
+    perf_metrics_max_requests: Count = 256
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    log_format: Literal["text", "json"] = "text"
+
+
+class WorkerConfig(ProcessConfig, kw_only=True):
+    """One role's section, with all that it inherits filled in."""
+
+    urls: list[str] = []  # normalised to host:port
+    router: RouterConfig = field(default_factory=RouterConfig)
+    engine: Literal["kvrelay", "vllm"] = "kvrelay"
+    advertised_hostname: str | None = None
+    dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
+    device: Annotated[str, Meta(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
+    load_format: Literal["auto", "dummy"] = "auto"
+    max_num_tokens: Positive = 2048
+    max_seq_len: Positive | None = None
+    max_batch_size: Positive = 64
+    max_queue_size: Positive = 1024
+    tensor_parallel_size: Positive = 1
+    num_threads: Positive | None = None
+    enable_cuda_graphs: bool = True
+    stall_timeout_ms: Positive = 60_000
+    kv_cache_config: KVCacheConfig = field(default_factory=KVCacheConfig)
+    cache_transceiver_config: TransceiverConfig = field(default_factory=TransceiverConfig)
+
+    def __post_init__(self) -> None:
+        self.urls = [_host_and_port(url) for url in self.urls]
+        if repeated := [url for url in self.urls if self.urls.count(url) > 1]:
+            raise ValueError(f"urls lists {repeated[0]} twice")
+
+
+class ClusterConfig(ProcessConfig, kw_only=True):
+    port: Port = 8000
+    num_workers: Positive = 1
+    max_retries: Count = 1
+    max_concurrent_requests: Positive = 8192
+    worker_timeout_ms: Positive = 3000
+    schedule_style: ScheduleStyle = "context_first"
+    conditional_disagg_config: ConditionalConfig | None = None
+    disagg_cluster: MembershipConfig | None = None
+    context_servers: WorkerConfig = field(default_factory=WorkerConfig)
+    generation_servers: WorkerConfig = field(default_factory=WorkerConfig)
+
+    def section(self, role: Role) -> WorkerConfig:
+        return self.context_servers if role == "ctx" else self.generation_servers
+
+
+def api_key() -> str | None:
+    return os.environ.get("KVRELAY_API_KEY") or None
+
+
+def cluster_secret() -> str | None:
+    return os.environ.get("KVRELAY_CLUSTER_SECRET") or None
+
+
+def _host_and_port(url: str) -> str:
+    parts = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
+    if parts.scheme != "http" or not parts.hostname or not parts.port or parts.path.strip("/"):
+        raise ValueError(f"{url!r} is not host:port or http://host:port")
+    return parts.netloc
