@@ -1,0 +1,14 @@
+"""`kvrelay bench`: the `command` of each module in kvrelay.bench."""
+
+import importlib
+import importlib.util
+
+import typer
+
+bench = typer.Typer(no_args_is_help=True, help="Measure a part of kvrelay beside its peers.")
+
+
+def mount_benchmarks() -> None:
+    for name in ("transfer", "kernels", "decode", "serve", "router", "index", "coordinator"):
+        if importlib.util.find_spec(module := f"kvrelay.bench.{name}"):
+            bench.command(name)(importlib.import_module(module).command)

@@ -1,0 +1,30 @@
+"""Options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+ConfigFile = Annotated[
+    Path | None, typer.Option("--config", "-c", metavar="FILE", help="The cluster's YAML file.")
+]
+Model = Annotated[
+    str | None, typer.Option(metavar="NAME", help="A Hugging Face model's name, or its folder.")
+]
+Device = Annotated[str | None, typer.Option(metavar="NAME", help="auto, cpu, cuda or cuda:N.")]
+Host = Annotated[str | None, typer.Option(metavar="ADDRESS", help="The address to listen on.")]
+Port = Annotated[
+    int | None, typer.Option(min=1, max=65535, metavar="N", help="The HTTP port to listen on.")
+]
+InsecureBind = Annotated[
+    bool,
+    typer.Option(
+        "--allow-insecure-bind", help="Listen beyond loopback without KVRELAY_CLUSTER_SECRET."
+    ),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="End the output with one line of JSON.")]
+
+
+def given(**flags: Any) -> dict[str, Any]:
+    """The flags that the user set, which override the file."""
+    return {key: value for key, value in flags.items() if value is not None and value is not False}

@@ -1,0 +1,89 @@
+"""`kvrelay up`: a whole cluster on this host."""
+
+import contextlib
+import signal
+import sys
+import time
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from kvrelay.cli.options import ConfigFile, Device, Host, Model, Port, given
+from kvrelay.core.config import cluster_secret, load_config
+
+if TYPE_CHECKING:
+    from kvrelay.testing import Cluster
+
+_COUNT = "How many {} workers. Default: as many as the file lists, or 1."
+
+
+def up(
+    config: ConfigFile = None,
+    model: Model = None,
+    ctx: Annotated[int | None, typer.Option(min=1, help=_COUNT.format("prefill"))] = None,
+    gen: Annotated[int | None, typer.Option(min=1, help=_COUNT.format("decode"))] = None,
+    port: Port = None,
+    host: Host = None,
+    device: Device = None,
+) -> None:
+    """Run a coordinator and its workers on this host. Ctrl-C ends them all.
+
+    The workers share the host's cores and GPUs. They accept only KVRELAY_CLUSTER_SECRET, which is
+    random unless you set it: do so if you want to call them yourself.
+    """
+    from kvrelay.testing import Cluster
+
+    flags = given(model=model, port=port, hostname=host, device=device)
+    settings = load_config(config, flags)
+    cluster = Cluster(
+        settings,
+        ctx=ctx or len(settings.context_servers.urls) or 1,
+        gen=gen or len(settings.generation_servers.urls) or 1,
+        fork=False,
+        keep_ports=True,
+        capture_logs=False,
+    )
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    _say(f"starting {len(cluster.ctx)} ctx and {len(cluster.gen)} gen with {settings.model}")
+    with contextlib.suppress(KeyboardInterrupt), cluster:
+        _announce(cluster)
+        with contextlib.suppress(KeyboardInterrupt):
+            _watch(cluster)
+        _say("finishing the requests in flight; Ctrl-C again ends them now")
+        _drain(cluster)
+
+
+def _say(message: str) -> None:
+    print(f"kvrelay: {message}", file=sys.stderr, flush=True)
+
+
+def _announce(cluster: "Cluster") -> None:
+    for server in cluster.workers:
+        _say(f"{server.name} at {server.url}, pid {server.pid}")
+    if not cluster_secret():
+        _say("the workers' secret is random; set KVRELAY_CLUSTER_SECRET to call them yourself")
+    print(f"kvrelay: ready at {cluster.url}/v1", flush=True)
+
+
+def _watch(cluster: "Cluster") -> None:
+    """Replace each process that ends. One that cannot start again ends the cluster."""
+    while True:
+        time.sleep(0.5)
+        for server in cluster.servers:
+            if not server.running:
+                _say(f"{server.name} exited with code {server.wait_exit()}; starting it again")
+                server.start()
+                if server is cluster.coordinator:
+                    cluster.wait_ready()
+                server.wait_healthy()
+
+
+def _drain(cluster: "Cluster") -> None:
+    # The coordinator goes first, since the requests that it has accepted still need the workers.
+    for servers in ([cluster.coordinator], cluster.workers):
+        for server in servers:
+            server.signal(signal.SIGTERM)
+        for server in servers:
+            with contextlib.suppress(TimeoutError):
+                server.wait_exit(cluster.config.drain_timeout_ms / 1000 + 5)

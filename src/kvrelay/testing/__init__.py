@@ -1,0 +1,7 @@
+"""Real clusters for tests, and the faults to try on them."""
+
+from kvrelay.testing.client import Call, Reply, wait_until
+from kvrelay.testing.cluster import Cluster, default_model
+from kvrelay.testing.server import Server
+
+__all__ = ["Call", "Cluster", "Reply", "Server", "default_model", "wait_until"]

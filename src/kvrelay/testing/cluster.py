@@ -1,0 +1,292 @@
+"""A cluster of real processes on this host, or a handle on one that is already running."""
+
+import copy
+import functools
+import os
+import secrets
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Self
+
+import msgspec
+import yaml
+
+from kvrelay.core.config import ClusterConfig, Role, api_key, cluster_secret, load_config
+from kvrelay.core.errors import ConfigError, KVRelayError
+from kvrelay.core.faults import Action, Point
+from kvrelay.core.ticket import new_id
+from kvrelay.testing import launcher
+from kvrelay.testing.client import UNREACHABLE, Json, Reply, wait_until
+from kvrelay.testing.host import reserve_port, share_host
+from kvrelay.testing.server import Launch, Prompt, Server
+
+Workers = int | Sequence[Mapping[str, Any]]  # how many, or each one's own settings
+
+ROLES: tuple[Role, Role] = ("ctx", "gen")
+_TEST_SETTINGS = {
+    "device": "cpu",
+    "dtype": "float32",
+    "num_threads": 1,
+    "enable_fault_injection": True,
+    "kv_cache_config": {"max_tokens": 8192, "poison_freed_blocks": True},
+}
+
+
+class Cluster:
+    """A coordinator and its workers. As a context manager it starts them, and always ends them.
+
+    `settings` are those of the configuration file. Without a `config` file they apply over a tiny
+    random model on the CPU, with fault injection on and freed blocks filled with NaN. Servers get
+    free ports, unless `keep_ports` asks for the configured ones. With `fork=False`, and always on
+    a GPU, each process is a fresh interpreter that runs the real command.
+    """
+
+    def __init__(
+        self,
+        config: str | Path | ClusterConfig | None = None,
+        *,
+        ctx: Workers = 1,
+        gen: Workers = 1,
+        env: Mapping[str, str] | None = None,
+        secure: bool = True,
+        fork: bool = True,
+        keep_ports: bool = False,
+        capture_logs: bool = True,
+        **settings: Any,
+    ) -> None:
+        self._resources = ExitStack()
+        self._folder = Path(self._resources.enter_context(tempfile.TemporaryDirectory("-kvrelay")))
+        self._env = {**os.environ, **(env or {})}
+        if config is None:
+            self._env.setdefault("UCX_NET_DEVICES", "lo")
+            config = self._write("defaults", _TEST_SETTINGS)
+            settings = {**settings, "model": str(settings.get("model") or default_model())}
+        elif isinstance(config, ClusterConfig):
+            config = self._write("given", config)
+        if secure and not self._env.get("KVRELAY_CLUSTER_SECRET"):
+            self._env["KVRELAY_CLUSTER_SECRET"] = secrets.token_urlsafe(32)
+        self._capture_logs = capture_logs
+        self.config = load_config(config, settings)
+        self.servers = self._plan({"ctx": ctx, "gen": gen}, fork, keep_ports)
+
+    @classmethod
+    def attach(cls, url: str, *, secret: str | None = None, key: str | None = None) -> Self:
+        """A handle on the cluster behind a coordinator. The keys default to the environment's."""
+        url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+        secret, key = secret or cluster_secret(), key or api_key()
+        self = cls.__new__(cls)
+        self._resources = ExitStack()
+        self.servers = [Server("coordinator", "coordinator", url, url, secret, key)]
+        try:
+            workers = self.members()
+        except (*UNREACHABLE, AssertionError, TypeError, KeyError, ValueError) as error:
+            raise KVRelayError(f"cannot read {url}/cluster_info: {error}") from None
+        for worker in workers:
+            role, address = worker["role"], _with_scheme(worker["url"])
+            admin_url = _with_scheme(worker.get("admin_url") or address)
+            name = f"{role}{len(self._of(role))}"
+            self.servers.append(Server(role, name, address, admin_url, secret))
+        return self
+
+    def __enter__(self) -> Self:
+        return self.start()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Exception) and not isinstance(error, KVRelayError):
+            error.add_note(self.logs())
+        self.stop()
+
+    def start(self) -> Self:
+        try:
+            for server in self.servers:
+                if server.launch and not server.running:
+                    server.start()
+            self.wait_ready()
+        except BaseException:
+            self.stop()
+            raise
+        return self
+
+    def stop(self) -> None:
+        """Kill every process that was started here. Repeatable."""
+        with self._resources:
+            for server in self.servers:
+                if server.process:
+                    server.kill()
+
+    @property
+    def coordinator(self) -> Server:
+        return self.servers[0]
+
+    @property
+    def workers(self) -> list[Server]:
+        return self.servers[1:]
+
+    @property
+    def ctx(self) -> list[Server]:
+        return self._of("ctx")
+
+    @property
+    def gen(self) -> list[Server]:
+        return self._of("gen")
+
+    @property
+    def url(self) -> str:
+        return self.coordinator.url
+
+    def members(self) -> list[Json]:
+        """The workers as the coordinator sees them."""
+        members: list[Json] = self.coordinator.get("/cluster_info").ok().body["workers"]
+        return members
+
+    def complete(self, prompt: Prompt, **fields: Any) -> Reply:
+        """A completion through the coordinator; see `Server.send`."""
+        return self.coordinator.complete(prompt, **fields)
+
+    def reference(self, prompt: Prompt, **fields: Any) -> Reply:
+        """One worker's answer by itself, under a salt that leaves nothing for others to reuse."""
+        return self.ctx[0].complete(prompt, **{**fields, "cache_salt": new_id()}).ok()
+
+    def context_only(self, prompt: Prompt, on: Server | None = None, **fields: Any) -> Json:
+        """Have a ctx prefill `prompt` and lease its blocks. Returns the ticket."""
+        params = {"request_type": "context_only"}
+        return (on or self.ctx[0]).complete(prompt, disaggregated_params=params, **fields).ticket
+
+    def generation_only(
+        self, prompt: Prompt, ticket: Json, on: Server | None = None, **fields: Any
+    ) -> Reply:
+        params = {**ticket, "request_type": "generation_only"}
+        return (on or self.gen[0]).complete(prompt, disaggregated_params=params, **fields)
+
+    def inject(self, point: Point, action: Action, **rule: Any) -> None:
+        """Add a fault rule to every server that has the point."""
+        for server in self.servers_at(point):
+            server.inject(point, action, **rule)
+
+    def servers_at(self, point: Point) -> list[Server]:
+        role = point.partition(".")[0]
+        return [s for s in (self.workers if role == "events" else self._of(role)) if s.running]
+
+    def fired(self, point: Point) -> int:
+        """How often the rules at `point` have fired."""
+        rules = (rule for server in self.servers_at(point) for rule in server.faults())
+        return sum(rule["fired"] for rule in rules if rule["point"] == point)
+
+    def clear_faults(self) -> None:
+        for server in self.servers:
+            if server.running:
+                server.delete("/faults")
+
+    def wait_clean(self, timeout: float = 30) -> None:
+        """Wait until no running worker has an active block, a held block or a transfer."""
+        workers = [worker for worker in self.workers if worker.running]
+        try:
+            wait_until(lambda: all(w.is_clean() for w in workers), timeout=timeout)
+        except TimeoutError:
+            stats = {worker.name: worker.stats() for worker in workers}
+            raise AssertionError(f"not clean after {timeout:g} s: {stats}") from None
+
+    def wait_ready(self, timeout: float = 60) -> None:
+        """Wait until every worker is healthy, and then for the coordinator to know it."""
+
+        def healthy() -> bool:
+            for server in self.servers:
+                server.check_running()
+            return all(worker.is_healthy() for worker in self.workers)
+
+        def known() -> bool:
+            states = {_with_scheme(m["url"]): m["state"] for m in self.members()}
+            return all(states.get(worker.url, "down") != "down" for worker in self.workers)
+
+        wait_until(healthy, timeout=float("inf"))
+        if self.ctx and self.gen:
+            self.coordinator.wait_healthy(timeout)
+            wait_until(known, "the coordinator to see every worker", timeout)
+
+    def reset(self) -> None:
+        """Undo all faults, so that the next test can share this cluster."""
+        for server in self.servers:
+            if server.process:
+                server.thaw()
+        self.start()
+        self.clear_faults()
+        self.wait_clean()
+
+    def logs(self, lines: int = 60) -> str:
+        """The end of each server's log."""
+        tails = {server.name: server.log().splitlines()[-lines:] for server in self.servers}
+        return "\n".join("\n".join([f"--- {name}", *tail]) for name, tail in tails.items() if tail)
+
+    def _of(self, role: str) -> list[Server]:
+        return [server for server in self.servers if server.role == role]
+
+    def _write(self, name: str, settings: Any) -> Path:
+        file = self._folder / f"{name}.yaml"
+        file.write_text(yaml.safe_dump(msgspec.to_builtins(settings)))
+        return file
+
+    def _free_port(self) -> int:
+        return int(self._resources.enter_context(reserve_port()).getsockname()[1])
+
+    def _plan(self, workers: Mapping[Role, Workers], fork: bool, keep_ports: bool) -> list[Server]:
+        config = self.config
+        config.port = (keep_ports and config.port) or self._free_port()
+        each = {r: [{}] * n if isinstance(n := workers[r], int) else n for r in ROLES}
+        for role in ROLES:
+            section = config.section(role)
+            section.urls = section.urls[: len(each[role])] if keep_ports else []
+            while len(section.urls) < len(each[role]):
+                section.urls.append(f"{_reachable(section.hostname)}:{self._free_port()}")
+        shared = self._write("cluster", config)
+        planned = [
+            (role, index, load_config(shared, own))
+            for role in ROLES
+            for index, own in enumerate(each[role])
+        ]
+        sections = [own.section(role) for role, _, own in planned]
+        share_host(sections)
+        fork = fork and all(section.device == "cpu" for section in sections)
+        address = f"{_reachable(config.hostname)}:{config.port}"
+        return [
+            self._server("coordinator", "coordinator", address, copy.deepcopy(config), fork),
+            *(
+                self._server(role, f"{role}{index}", config.section(role).urls[index], own, fork)
+                for role, index, own in planned
+            ),
+        ]
+
+    def _server(
+        self, role: str, name: str, address: str, config: ClusterConfig, fork: bool
+    ) -> Server:
+        log_file = self._folder / f"{name}.log" if self._capture_logs else None
+        launch = Launch(config, self._folder / f"{name}.yaml", log_file, dict(self._env), fork)
+        keys = self._env.get("KVRELAY_CLUSTER_SECRET"), self._env.get("KVRELAY_API_KEY")
+        return Server(role, name, f"http://{address}", f"http://{address}", *keys, launch)
+
+
+def default_model() -> Path:
+    """The folder of the tiny random Llama that a `Cluster` serves unless it is given a model."""
+    return Path(_default_model().name) / "tiny-llama"
+
+
+@functools.cache
+def _default_model() -> tempfile.TemporaryDirectory[str]:
+    folder = tempfile.TemporaryDirectory("-kvrelay")
+    with tempfile.TemporaryFile("w+") as log:
+        # In a fork, so that this process need not import torch as well.
+        make, path = "kvrelay.testing.models:tiny_model", f"{folder.name}/tiny-llama"
+        if launcher.fork(make, path, env=os.environ, output=log.fileno()).wait():
+            log.seek(0)
+            raise ConfigError(f"cannot make the test model:\n{log.read()}")
+    return folder
+
+
+def _with_scheme(address: str) -> str:
+    return address if "://" in address else f"http://{address}"
+
+
+def _reachable(hostname: str) -> str:
+    hostname = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(hostname, hostname)
+    return f"[{hostname}]" if ":" in hostname else hostname
