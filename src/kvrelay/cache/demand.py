@@ -1,0 +1,52 @@
+"""What a new sequence asks of each group, given what the groups have cached. Nothing changes."""
+
+from collections.abc import Sequence
+from itertools import takewhile
+from typing import NamedTuple
+
+from kvrelay.cache.group import BlockGroup
+from kvrelay.core.layout import blocks_for
+
+
+class Demand(NamedTuple):
+    """The blocks that cover a sequence from token `start`: reused ones, and then fresh ones."""
+
+    start: int
+    reused: list[bytes]
+    fresh: int
+
+
+def cached_prefix(groups: Sequence[BlockGroup], digests: list[bytes], length: int) -> int:
+    """The last position of a prompt at which every group has the KV to start computing."""
+    stop = len(digests)
+    for group in groups:
+        if group.layout.window is None:
+            stop = len(list(takewhile(group.__contains__, digests[:stop])))
+    while True:
+        size = groups[0].tokens_per_block
+        position = min(stop * size, length - 1)  # the last token is computed, for its logits
+        holes = (
+            index
+            for group in groups
+            if group.layout.window is not None
+            for index in range(group.layout.first_needed(position) // size, stop)
+            if digests[index] not in group
+        )
+        if (hole := next(holes, None)) is None:
+            return position
+        stop = hole
+
+
+def to_compute(group: BlockGroup, digests: list[bytes], position: int, length: int) -> Demand:
+    """For prefill from `position`. Part-way through a block, both it and a fresh one are needed."""
+    size, start = group.tokens_per_block, group.layout.first_needed(position)
+    fresh = blocks_for(length, size) - position // size
+    reused = digests[start // size : blocks_for(position, size)]
+    return Demand(start, reused, min(fresh, group.ring or fresh))
+
+
+def to_receive(group: BlockGroup, digests: list[bytes], length: int, room: int) -> Demand:
+    """For a prompt that a transfer brings. Each group lacks what it lacks, whatever the others."""
+    size, start = group.tokens_per_block, group.layout.first_needed(length - 1)
+    reused = list(takewhile(group.__contains__, digests[start // size :]))
+    return Demand(start, reused, blocks_for(length + room, size) - start // size - len(reused))

@@ -1,0 +1,47 @@
+"""The one sequenced record of what a worker's prefix cache gains and loses."""
+
+from collections.abc import Callable, Sequence
+
+from msgspec import Struct
+
+from kvrelay.core.events import Tier
+
+
+class BlocksStored(Struct, frozen=True):
+    """A chain of new blocks on the device, the first of which starts at `tokens[start]`."""
+
+    digests: list[bytes]
+    parent: bytes | None
+    salt: str | None
+    tokens: Sequence[int]  # the sequence's own list: a listener copies the part that it keeps
+    start: int
+
+
+class BlocksMoved(Struct, frozen=True):
+    digests: list[bytes]
+    tier: Tier  # where they are now
+
+
+class BlocksRemoved(Struct, frozen=True):
+    digests: list[bytes]
+    tier: Tier  # where they were
+
+
+class CacheCleared(Struct, frozen=True):
+    pass
+
+
+Change = BlocksStored | BlocksMoved | BlocksRemoved | CacheCleared
+
+
+class EventLog:
+    """Numbers each change and tells the listeners, which must neither block nor raise."""
+
+    def __init__(self) -> None:
+        self.next_id = 0
+        self.listeners: list[Callable[[Change], None]] = []
+
+    def append(self, change: Change) -> None:
+        self.next_id += 1
+        for listener in self.listeners:
+            listener(change)

@@ -1,0 +1,262 @@
+"""Decides which blocks each sequence gets. It is synchronous, and touches no tensor or clock."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
+
+from msgspec import Struct
+
+from kvrelay.cache.allocation import Allocation, Span
+from kvrelay.cache.allocator import runs
+from kvrelay.cache.demand import Demand, cached_prefix, to_compute, to_receive
+from kvrelay.cache.group import BlockGroup
+from kvrelay.cache.log import BlocksStored, CacheCleared, EventLog
+from kvrelay.cache.ops import Copy, PoolOp
+from kvrelay.cache.quota import PoolSize, widest_group
+from kvrelay.core.config import KVCacheConfig
+from kvrelay.core.hashing import block_digests, root_digest
+from kvrelay.core.layout import BlockTable, KVLayout, blocks_for
+
+T = TypeVar("T")
+
+
+class BlockCounts(Struct, frozen=True):
+    total: int
+    free: int
+    cached: int
+    active: int
+    held: int
+
+
+class BlockManager:
+    def __init__(
+        self, layout: KVLayout, size: PoolSize, config: KVCacheConfig, *, max_chunk: int
+    ) -> None:
+        """`max_chunk` is the most tokens that a sequence computes in one step."""
+        self.layout, self.log = layout, EventLog()
+        self._block_size = layout.tokens_per_block
+        self._reuse = config.enable_block_reuse
+        self._generation = 0
+        self._ops: list[PoolOp] = []
+        self._ops_taken = self._ops_done = 0
+        self._held: dict[int, list[Span]] = {}  # by id, so as to keep no allocation alive
+        self._orphans: deque[list[Span]] = deque()
+        widest = widest_group(layout)
+        self._groups = [
+            BlockGroup(
+                index,
+                layout,
+                size,
+                max_chunk=max_chunk,
+                ops=self._ops,
+                log=self.log if index == widest else EventLog(),
+                poison=config.poison_freed_blocks,
+            )
+            for index in range(len(layout.groups))
+        ]
+        self.logged_group = self._groups[widest]  # the others hold parts of the same prefixes
+        limits = [g.num_blocks for g in self._groups if not g.ring or g.num_blocks < g.ring]
+        self.max_tokens = min(limits) * self._block_size if limits else 2**31
+
+    def fits(self, num_tokens: int) -> bool:
+        """Whether a sequence of this length could run if it had the pool to itself."""
+        return num_tokens <= self.max_tokens
+
+    def reserve(
+        self, tokens: Sequence[int], salt: str | None, *, reuse: bool = True
+    ) -> Allocation | None:
+        """Blocks for all of a prompt that is computed here, or None if they are not to be had now.
+
+        Without `reuse` the sequence neither looks up blocks nor stores any.
+        """
+        reuse, length = reuse and self._reuse, len(tokens)
+        digests = block_digests(root_digest(salt), tokens, self._block_size) if reuse else []
+        for cached in cached_prefix(self._groups, digests, length), 0:
+            demands = [to_compute(group, digests, cached, length) for group in self._groups]
+            # Reuse can take a few blocks more than computing does, and a small pool may lack them.
+            if all(len(d.reused) + d.fresh <= g.num_blocks for g, d in self._by_group(demands)):
+                break
+        if (spans := self._acquire(demands)) is None:
+            return None
+        if cached % self._block_size:
+            for group, span in self._by_group(spans):
+                # The last token's block is shared, so the token is written to a copy of it.
+                shared = span.blocks.pop(-2)
+                span.published -= 1
+                self._ops.append(Copy(group.index, [shared], span.blocks[-1:]))
+                group.release([shared])
+        return self._allocation(spans, cached, length, salt, digests if reuse else None)
+
+    def reserve_incoming(
+        self, tokens: Sequence[int], salt: str | None, *, room: int = 1, resample: bool = False
+    ) -> Allocation | None:
+        """Held blocks for a prompt that a transfer brings, and for `room` tokens more.
+
+        With `resample` the last token will be computed again, so its block is never a shared one.
+        """
+        size, length = self._block_size, len(tokens)
+        digests = block_digests(root_digest(salt), tokens, size) if self._reuse else []
+        reusable = digests[: (length - resample) // size]
+        demands = [to_receive(group, reusable, length, room) for group in self._groups]
+        if (spans := self._acquire(demands)) is None:
+            return None
+        missing = []
+        for demand, span in zip(demands, spans, strict=True):
+            start = max(demand.start, span.published * size)
+            lacking = span.blocks[len(demand.reused) : blocks_for(length, size) - span.first]
+            missing.append(BlockTable(lacking, start))
+            span.published = blocks_for(start, size)  # a window's first block may arrive in part
+        widest = self.logged_group.index
+        cached = missing[widest].start if demands[widest].reused else 0
+        allocation = self._allocation(spans, cached, length, salt, digests if self._reuse else None)
+        allocation.missing = missing
+        self.hold(allocation)
+        return allocation
+
+    def grow(self, allocation: Allocation, num_tokens: int) -> bool:
+        """Make room for the sequence to reach `num_tokens`. If False, nothing has changed."""
+        if num_tokens <= allocation.num_reserved:
+            return True
+        self._adopt_orphans()
+        stop = blocks_for(num_tokens, self._block_size)
+        short = [(g, span) for g, span in self._by_group(allocation.spans) if span.stop < stop]
+        if not all(group.can_supply((), stop - span.stop) for group, span in short):
+            return False
+        for group, span in short:
+            _extend(group, span, stop)
+        return True
+
+    def advance(self, allocation: Allocation, tokens: Sequence[int], num_computed: int) -> None:
+        """Record that `tokens[:num_computed]` have their KV: computed here, or committed."""
+        size = self._block_size
+        full, reserved = num_computed // size, blocks_for(allocation.num_reserved, size)
+        for group, span in self._by_group(allocation.spans):
+            # A window keeps enough to compute the last token again, which a gen may have to do.
+            first = max(span.first, group.layout.first_needed(num_computed - 1) // size)
+            # A ring that has yet to reach the prompt's end shares no block that it still uses,
+            # so each one that it releases makes room for the next.
+            self._publish(allocation, group, span, tokens, first if span.stop < reserved else full)
+            if group.ring and first > span.first:
+                group.release(span.blocks[: first - span.first])
+                del span.blocks[: first - span.first]
+                span.first = first
+                _extend(group, span, min(reserved, first + group.ring))
+
+    def hold(self, allocation: Allocation) -> None:
+        """Count the blocks as a transfer's."""
+        if allocation.spans:
+            self._held[id(allocation.spans)] = allocation.spans
+
+    def unhold(self, allocation: Allocation) -> None:
+        self._held.pop(id(allocation.spans), None)
+
+    def free(self, allocation: Allocation) -> None:
+        """Return the blocks. Those that were published stay cached. Repeatable."""
+        self._release(allocation.spans)
+
+    def reset(self) -> None:
+        """Empty the prefix cache. Sequences under way keep their blocks, and publish no more."""
+        self._generation += 1
+        for group in self._groups:
+            group.clear()
+        self.log.append(CacheCleared())
+
+    @property
+    def has_ops(self) -> bool:
+        return bool(self._ops)
+
+    def take_ops(self) -> list[PoolOp]:
+        """What the next step must do to the pool before its forward pass."""
+        ops = self._ops.copy()
+        self._ops.clear()
+        self._ops_taken += len(ops)
+        return ops
+
+    def ops_done(self) -> None:
+        self._ops_done = self._ops_taken
+
+    def is_ready(self, allocation: Allocation) -> bool:
+        """Whether a transfer, which keeps no step order, may write to the blocks yet."""
+        return self._ops_done >= allocation.ready_after
+
+    def counts(self) -> BlockCounts:
+        self._adopt_orphans()
+        held = sum(
+            len(set().union(*(spans[group.index].blocks for spans in self._held.values())))
+            for group in self._groups
+        )
+        return BlockCounts(
+            total=sum(group.num_blocks for group in self._groups),
+            free=sum(len(group.free) for group in self._groups),
+            cached=sum(len(group.cached) for group in self._groups),
+            active=sum(len(group.users) for group in self._groups) - held,
+            held=held,
+        )
+
+    def check(self) -> None:
+        """Assert that every block is in exactly one state."""
+        for group in self._groups:
+            group.check()
+
+    def _by_group(self, items: list[T]) -> Iterator[tuple[BlockGroup, T]]:
+        return zip(self._groups, items, strict=False)  # a freed allocation has no spans
+
+    def _acquire(self, demands: list[Demand]) -> list[Span] | None:
+        self._adopt_orphans()
+        if not all(g.can_supply(d.reused, d.fresh) for g, d in self._by_group(demands)):
+            return None
+        spans = []
+        for group, (start, reused, fresh) in self._by_group(demands):
+            first = start // self._block_size
+            spans.append(Span(group.acquire(reused, fresh), first, first + len(reused)))
+        return spans
+
+    def _allocation(
+        self,
+        spans: list[Span],
+        cached: int,
+        length: int,
+        salt: str | None,
+        digests: list[bytes] | None,
+    ) -> Allocation:
+        return Allocation(
+            num_cached=cached,
+            spans=spans,
+            tokens_per_block=self._block_size,
+            num_reserved=length,
+            salt=salt,
+            digests=digests or [],
+            generation=None if digests is None else self._generation,
+            ready_after=self._ops_taken + len(self._ops),
+            orphanage=self._orphans,
+        )
+
+    def _publish(
+        self, owner: Allocation, group: BlockGroup, span: Span, tokens: Sequence[int], stop: int
+    ) -> None:
+        if span.published >= stop or owner.generation != self._generation:
+            return
+        size, digests = self._block_size, owner.digests
+        parent = digests[-1] if digests else root_digest(owner.salt)
+        digests += block_digests(parent, tokens[len(digests) * size : stop * size], size)
+        indices, span.published = range(span.published, stop), stop
+        new = [i for i in indices if group.publish(span.blocks[i - span.first], digests[i])]
+        for run in runs(new):
+            before = digests[run.start - 1] if run.start else None
+            chain = digests[run.start : run.stop]
+            group.log.append(BlocksStored(chain, before, owner.salt, tokens, run.start * size))
+
+    def _release(self, spans: list[Span]) -> None:
+        self._held.pop(id(spans), None)
+        for group, span in self._by_group(spans):
+            group.release(reversed(span.blocks))
+        spans.clear()
+
+    def _adopt_orphans(self) -> None:
+        while self._orphans:
+            self._release(self._orphans.popleft())
+
+
+def _extend(group: BlockGroup, span: Span, stop: int) -> None:
+    if stop > span.stop:
+        span.blocks += group.acquire((), stop - span.stop, after=span.blocks[-1])

@@ -1,0 +1,87 @@
+"""The messages of a worker's `GET /events` stream. They name blocks by key and hold no tokens."""
+
+from enum import IntEnum
+from typing import Literal
+
+from msgspec import Struct
+
+from kvrelay.core.config import Role
+from kvrelay.core.layout import KVLayout, Positive
+
+__all__ = [
+    "HEARTBEAT_SECONDS",
+    "Cleared",
+    "Event",
+    "Load",
+    "Message",
+    "Removed",
+    "Snapshot",
+    "Stored",
+    "Tier",
+    "Update",
+    "WorkerStatus",
+]
+
+HEARTBEAT_SECONDS = 0.25
+
+
+class Tier(IntEnum):
+    DEVICE = 0
+    HOST = 1
+
+
+class Stored(Struct, frozen=True, tag="stored", array_like=True):
+    """These blocks are now in `tier`, whether they are new or have moved."""
+
+    keys: list[int]
+    tier: Tier = Tier.DEVICE
+
+
+class Removed(Struct, frozen=True, tag="removed", array_like=True):
+    keys: list[int]
+
+
+class Cleared(Struct, frozen=True, tag="cleared", array_like=True):
+    pass
+
+
+Event = Stored | Removed | Cleared
+
+
+class Load(Struct, frozen=True):
+    requests: int = 0  # running and queued
+    tokens: int = 0  # on ctx, those still to prefill; on gen, those of all its requests
+
+
+class WorkerStatus(Struct, frozen=True, kw_only=True):
+    role: Role
+    state: Literal["serving", "draining", "unhealthy"] = "serving"
+    load: Load = Load()
+    # A ctx and a gen can be paired only if these agree.
+    protocol: int = 0
+    model: str = ""
+    layout: KVLayout | None = None
+
+
+class Snapshot(Struct, frozen=True, kw_only=True, tag="snapshot"):
+    """The whole cache, as the events numbered below `next_id` left it."""
+
+    epoch: str
+    next_id: int
+    hash_version: int
+    tokens_per_block: Positive
+    window: Positive | None = None  # set if no layer attends to the whole prefix
+    device: list[int] = []
+    host: list[int] = []
+
+
+class Update(Struct, frozen=True, kw_only=True, tag="update"):
+    """The events just below `next_id`. With none it is a heartbeat, which still reveals a gap."""
+
+    epoch: str
+    next_id: int
+    status: WorkerStatus
+    events: list[Event] = []
+
+
+Message = Snapshot | Update
