@@ -1,0 +1,181 @@
+"""The HTTP server of every process: keys, request ids, errors, and the routes that all have."""
+
+import asyncio
+import hmac
+import logging
+import random
+import signal
+import socket
+from collections.abc import Awaitable, Callable
+from typing import Literal
+
+import msgspec
+from aiohttp import web
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+
+from kvrelay.api.errors import error_response
+from kvrelay.api.logs import current_request_id
+from kvrelay.api.sockets import BACKLOG
+from kvrelay.core.config import ProcessConfig, api_key, cluster_secret
+from kvrelay.core.errors import BadRequest, KVRelayError, NotFound, TooLarge, Unauthorized
+from kvrelay.core.faults import FaultRule, Faults
+
+log = logging.getLogger(__name__)
+
+Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+Access = Literal["open", "client", "cluster"]
+
+MAX_REQUEST_ID = 256
+METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_BODY_SECONDS = 60
+
+
+class Server:
+    """Routes are added before `start`. Handlers raise KVRelayError, and are cancelled when their
+    client leaves."""
+
+    def __init__(self, config: ProcessConfig) -> None:
+        self.config = config
+        self.faults = Faults.configured(config.enable_fault_injection)
+        self.registry = CollectorRegistry()
+        ProcessCollector(namespace="kvrelay", registry=self.registry)
+        self._app = web.Application(client_max_size=config.max_body_bytes + 1)
+        self._runner = web.AppRunner(
+            self._app, access_log=None, handler_cancellation=True, shutdown_timeout=0.5
+        )
+        self.route("GET", "/live", _live, "open")
+
+    def route(self, method: str, path: str, handler: Handler, access: Access = "cluster") -> None:
+        self._app.router.add_route(method, path, _guarded(handler, access))
+
+    def route_admin(self) -> None:
+        """Serve this process's own `/metrics` and `/faults`."""
+        self.route("GET", "/metrics", self.metrics)
+        for method in "GET", "POST", "DELETE":
+            self.route(method, "/faults", self.fault_rules)
+
+    async def start(self, *listeners: socket.socket) -> None:
+        known = {route.resource.canonical for route in self._app.router.routes() if route.resource}
+
+        async def unknown(http: web.Request) -> web.Response:
+            if http.path in known:
+                return error_response(f"{http.method} is not allowed here", 405, BadRequest.code)
+            raise NotFound(f"no route for {http.method} {http.rel_url.raw_path[:200]}")
+
+        self.route("*", "/{path:.*}", unknown, "open")
+        await self._runner.setup()
+        for listener in listeners:
+            await web.SockSite(self._runner, listener, backlog=BACKLOG).start()
+
+    async def stop(self) -> None:
+        """Close the port, and cancel the handlers that still run."""
+        await self._runner.cleanup()
+
+    async def metrics(self, http: web.Request) -> web.Response:
+        body = generate_latest(self.registry)
+        return web.Response(body=body, headers={"Content-Type": METRICS_TYPE})
+
+    async def fault_rules(self, http: web.Request) -> web.Response:
+        if not self.config.enable_fault_injection:
+            raise NotFound("fault injection is off: set enable_fault_injection")
+        if http.method == "POST":
+            body = await read_body(http, self.config.max_body_bytes)
+            try:
+                added = msgspec.json.decode(body, type=FaultRule | list[FaultRule])
+            except (msgspec.DecodeError, UnicodeDecodeError) as error:
+                raise BadRequest(f"invalid fault rule: {error}") from None
+            self.faults.rules += added if isinstance(added, list) else [added]
+        elif http.method == "DELETE":
+            self.faults.rules.clear()
+        return json_response({"rules": self.faults.rules})
+
+
+def json_response(value: object, status: int = 200) -> web.Response:
+    body = msgspec.json.encode(value)
+    return web.Response(body=body, status=status, content_type="application/json")
+
+
+async def read_body(http: web.Request, limit: int) -> bytes:
+    try:
+        if (http.content_length or 0) <= limit:
+            if http.content.is_eof():  # all here already, so spare the timer
+                body = await http.read()
+            else:
+                body = await asyncio.wait_for(http.read(), _BODY_SECONDS)
+            if len(body) <= limit:
+                return body
+    except web.HTTPRequestEntityTooLarge:
+        pass
+    except TimeoutError:
+        raise BadRequest(f"the body did not arrive within {_BODY_SECONDS} s") from None
+    except web.RequestPayloadError:
+        raise BadRequest("the body's encoding is broken") from None
+    raise TooLarge(f"the body is over the limit of {limit} bytes (max_body_bytes)")
+
+
+def authorization() -> dict[str, str]:
+    """The header by which one process of the cluster is known to another."""
+    secret = cluster_secret()
+    return {"Authorization": f"Bearer {secret}"} if secret else {}
+
+
+def stop_signal() -> asyncio.Event:
+    """An event that SIGTERM or SIGINT sets."""
+    event = asyncio.Event()
+    for number in signal.SIGTERM, signal.SIGINT:
+        asyncio.get_running_loop().add_signal_handler(number, event.set)
+    return event
+
+
+def failure_response(error: Exception) -> web.Response:
+    failure = reportable(error)
+    return error_response(str(failure), failure.status, failure.code)
+
+
+def reportable(error: Exception) -> KVRelayError:
+    """What a client may be told of an error. A bug's details go to the log alone."""
+    if isinstance(error, KVRelayError):
+        return error
+    log.error("unexpected failure", exc_info=error)
+    return KVRelayError(f"internal error ({type(error).__name__}): see the server's log")
+
+
+async def _live(http: web.Request) -> web.Response:
+    return json_response({"status": "live"})
+
+
+def _guarded(handler: Handler, access: Access) -> Handler:
+    """A closure and not aiohttp's middleware, which costs several times as much."""
+    key, secret = api_key(), cluster_secret()
+    needed = {"open": None, "client": key, "cluster": secret}[access]
+    name = "KVRELAY_API_KEY" if access == "client" else "KVRELAY_CLUSTER_SECRET"
+    accepted = [token.encode() for token in (needed, secret) if token]
+
+    async def guarded(http: web.Request) -> web.StreamResponse:
+        request_id = http.headers.get("X-Request-Id", "")
+        usable = len(request_id) <= MAX_REQUEST_ID and request_id.isprintable()
+        if not (request_id and usable):
+            request_id = random.randbytes(12).hex()
+        current_request_id.set(request_id)
+        try:
+            if needed and not _bears(http, accepted):
+                raise Unauthorized(f"this route needs {name} as a bearer token")
+            if not usable:
+                raise BadRequest(
+                    f"X-Request-Id must be {MAX_REQUEST_ID} printable characters at most"
+                )
+            response = await handler(http)
+        except ConnectionResetError:  # the client left in mid-write
+            raise asyncio.CancelledError from None
+        except Exception as error:
+            response = failure_response(error)
+        response.headers["X-Request-Id"] = request_id
+        return response
+
+    return guarded
+
+
+def _bears(http: web.Request, accepted: list[bytes]) -> bool:
+    scheme, _, token = http.headers.get("Authorization", "").partition(" ")
+    given = token.strip().encode(errors="surrogateescape")
+    return scheme.lower() == "bearer" and any(hmac.compare_digest(given, a) for a in accepted)

@@ -1,0 +1,42 @@
+"""Taking a port, with the checks that come before it."""
+
+import errno
+import ipaddress
+import resource
+import socket
+
+from kvrelay.core.config import ProcessConfig, cluster_secret
+from kvrelay.core.errors import ConfigError
+
+BACKLOG = 4096
+
+
+def listen(config: ProcessConfig, port: int, *, shared: bool = False) -> socket.socket:
+    """Call it before any slow start-up work. Processes that all pass `shared` split the port."""
+    where = address(config.hostname, port)
+    try:
+        found = socket.getaddrinfo(config.hostname, port, type=socket.SOCK_STREAM)
+        family, *_, bound = min(found, key=lambda entry: entry[0])  # IPv4, if the name has both
+        exposed = not ipaddress.ip_address(bound[0]).is_loopback
+        if exposed and not cluster_secret() and not config.allow_insecure_bind:
+            raise ConfigError(
+                f"refusing to listen on {where}, beyond loopback, without a secret: "
+                "set KVRELAY_CLUSTER_SECRET, or allow_insecure_bind if the network is trusted"
+            )
+        listener = socket.create_server(bound, family=family, backlog=BACKLOG, reuse_port=shared)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise ConfigError(f"cannot listen on {where}: port {port} is already in use") from None
+        raise ConfigError(f"cannot listen on {where}: {error.strerror}") from None
+    raise_file_limit()
+    return listener
+
+
+def raise_file_limit() -> None:
+    """Each open stream takes a descriptor or two, and the usual soft limit is 1,024."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

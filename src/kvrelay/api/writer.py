@@ -1,0 +1,152 @@
+"""Answers one request from its jobs' deltas, whole or as a stream of events."""
+
+import asyncio
+import time
+from collections.abc import Awaitable
+
+import msgspec
+from aiohttp import web
+
+from kvrelay.api.errors import error_body
+from kvrelay.api.handoff import ContextLeg, DisaggregatedParams, KVTransferParams
+from kvrelay.api.jobs import Job
+from kvrelay.api.replies import ChatText, Choice, Completion, Delta, Logprobs, Usage
+from kvrelay.api.requests import ChatRequest, Request
+from kvrelay.api.server import failure_response, reportable
+
+STALLED_READER_SECONDS = 60
+_INTERIM_STATUS = b"HTTP/1.1 102 Processing\r\n\r\n"
+_COMMENT_CHUNK = b"3\r\n:\n\n\r\n"
+
+_encode = msgspec.json.Encoder().encode
+
+
+class ReplyWriter:
+    """A stream's status is not sent before its first delta, so an early failure keeps its own."""
+
+    def __init__(
+        self, http: web.Request, request: Request, jobs: list[Job], model: str, ids_only: bool
+    ) -> None:
+        self._http = http
+        self._request = request
+        self._jobs = jobs
+        self._model = model
+        self._chat = isinstance(request, ChatRequest)
+        self._with_ids = ids_only or request.return_token_ids
+        self._id = ("chatcmpl-" if self._chat else "cmpl-") + jobs[0].request_id
+        self._created = int(time.time())
+        self._pieces: list[list[Delta]] = [[] for _ in jobs]  # of a stream, only the last
+        self._offsets: dict[int, int] = {}  # for each choice that has begun, its next text_offset
+        self._stream: web.StreamResponse | None = None
+
+    async def emit(self, job: Job, delta: Delta) -> None:
+        if delta.finish_reason or not self._request.stream:
+            self._pieces[job.index].append(delta)
+        if self._request.stream:
+            await self._write(self._event([self._choice(job, delta)]))
+
+    def show_progress(self) -> None:
+        """Bytes that mean nothing to an HTTP client, but that restart a coordinator's deadline."""
+        if (transport := self._http.transport) and not transport.get_write_buffer_size():
+            transport.write(_INTERIM_STATUS if self._stream is None else _COMMENT_CHUNK)
+
+    async def finish(self) -> web.StreamResponse:
+        deltas = [Delta.joined(pieces) for pieces in self._pieces]
+        if self._stream is not None:
+            options = self._request.stream_options
+            usage = (
+                self._event([], self._usage(deltas)) if options and options.include_usage else b""
+            )
+            return await self._end(self._stream, usage + b"data: [DONE]\n\n")
+        choices = [self._choice(job, delta) for job, delta in zip(self._jobs, deltas, strict=True)]
+        kind = "chat.completion" if self._chat else "text_completion"
+        reply = Completion(self._id, kind, self._created, self._model, choices, self._usage(deltas))
+        if self._request.kv_transfer_params and deltas[0].ticket:
+            tickets = [delta.ticket for delta in deltas if delta.ticket]
+            reply.kv_transfer_params = KVTransferParams(False, True, tickets)
+        response = web.Response(body=_encode(reply), content_type="application/json")
+        self._add_attempts(response)
+        return response
+
+    async def fail(self, error: Exception) -> web.StreamResponse:
+        if self._stream is None:
+            response = failure_response(error)
+            self._add_attempts(response)
+            return response
+        failure = reportable(error)
+        body = error_body(str(failure), failure.status, failure.code)
+        return await self._end(self._stream, b"data: %b\n\n" % body)
+
+    def _choice(self, job: Job, delta: Delta) -> Choice:
+        request, first = self._request, job.index not in self._offsets
+        offset = self._offsets.setdefault(job.index, 0)
+        choice = Choice(job.index, None, delta.finish_reason)
+        if not self._chat:
+            choice.text = delta.text
+        elif request.stream:
+            choice.delta = ChatText("assistant" if first else None, delta.text)
+        else:
+            choice.message = ChatText("assistant", delta.text)
+        if delta.logprobs and self._chat:
+            choice.logprobs = Logprobs(delta.logprobs)
+        elif delta.logprobs:
+            choice.logprobs = Logprobs.in_columns(delta.logprobs, offset)
+            self._offsets[job.index] += sum(len(entry.token) for entry in delta.logprobs)
+        if self._with_ids:
+            choice.token_ids = delta.token_ids
+        if first and request.return_token_ids and not request.prompt_token_ids:
+            choice.prompt_token_ids = job.tokens
+        if request.return_timings:
+            choice.timings = delta.timings
+        if delta.ticket and isinstance(job.leg, ContextLeg):
+            choice.disaggregated_params = DisaggregatedParams.carrying(delta.ticket, job.leg.style)
+        return choice
+
+    def _usage(self, deltas: list[Delta]) -> Usage | None:
+        if len(deltas) == 1:
+            return deltas[0].usage
+        counts = [delta.usage for delta in deltas if delta.usage]
+        prompts = counts[:: self._request.n or 1]  # a prompt counts once, whatever n is
+        return Usage.of(
+            sum(usage.prompt_tokens for usage in prompts),
+            sum(usage.completion_tokens for usage in counts),
+            sum(usage.cached_tokens for usage in prompts),
+        )
+
+    def _event(self, choices: list[Choice], usage: Usage | None = None) -> bytes:
+        kind = "chat.completion.chunk" if self._chat else "text_completion"
+        chunk = Completion(self._id, kind, self._created, self._model, choices, usage)
+        return b"data: %b\n\n" % _encode(chunk)
+
+    def _add_attempts(self, response: web.StreamResponse) -> None:
+        if attempts := max(job.attempts for job in self._jobs):
+            response.headers["X-Kvrelay-Attempts"] = str(attempts)
+
+    async def _write(self, event: bytes) -> None:
+        if self._stream is None:
+            self._stream = web.StreamResponse(
+                headers={
+                    "Content-Type": "text/event-stream",
+                    "Cache-Control": "no-cache",
+                    "X-Accel-Buffering": "no",
+                    "X-Request-Id": self._jobs[0].request_id,
+                }
+            )
+            self._add_attempts(self._stream)
+            await self._stream.prepare(self._http)
+        await self._patiently(self._stream.write(event))
+
+    async def _end(self, stream: web.StreamResponse, last: bytes) -> web.StreamResponse:
+        await self._patiently(stream.write_eof(last))
+        return stream
+
+    async def _patiently(self, write: Awaitable[None]) -> None:
+        """A write waits for a slow reader, which is what bounds memory; but not for ever."""
+        transport = self._http.transport
+        if not transport or not transport.get_write_buffer_size():
+            return await write
+        give_up = asyncio.get_running_loop().call_later(STALLED_READER_SECONDS, transport.abort)
+        try:
+            await write
+        finally:
+            give_up.cancel()
