@@ -62,7 +62,7 @@ class Quota:
         if depth < (least := min(one_sequence, wanted)):
             raise ConfigError(
                 f"the KV cache may use {budget:,} bytes, but one sequence needs "
-                f"{self.nbytes(least * size):,}: free some memory, or raise free_gpu_memory_fraction"
+                f"{self.nbytes(least * size):,}: free memory, or raise free_gpu_memory_fraction"
             )
         if depth < min(wanted, max(self._floors.values(), default=0)):
             log.warning(
