@@ -1,0 +1,77 @@
+"""Gathers scattered blocks into a packed buffer, and scatters them out of one.
+
+A packed buffer is `[blocks, layers, parts, heads, tokens, dim]`, contiguous, whatever order the
+pool is in. Gathering also changes the block size, so a conversion costs no pass of its own.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from kvrelay.kernels import copy_cuda
+from kvrelay.kernels.paged import Paged
+
+Blocks = NDArray[np.int32]
+
+
+def gather(
+    paged: Paged,
+    blocks: Blocks,
+    heads: range,
+    packed: torch.Tensor,
+    *,
+    count: int,
+    tokens_per_block: int,
+    skip: int = 0,
+    stream: torch.cuda.Stream | None = None,
+) -> None:
+    """Fill the start of `packed`, a tensor of bytes, with `count` blocks of `tokens_per_block`.
+
+    Its first token is the one `skip` tokens into `blocks`. Tokens that fall before or after
+    `blocks` repeat the nearest one, so no stale byte of `packed` survives.
+    """
+    if paged.device.type == "cuda":
+        copy_cuda.copy(paged, blocks, heads, packed, count, tokens_per_block, skip, True, stream)
+        return
+    ids, size = torch.from_numpy(blocks).long(), paged.tokens_per_block
+    pairs = _slabs(paged, heads, packed, count, tokens_per_block)
+    if (count, tokens_per_block, skip) == (len(blocks), size, 0):
+        for slab, out in pairs:
+            torch.ops.aten.index.Tensor_out(slab, [ids], out=out)
+        return
+    tokens = (torch.arange(count * tokens_per_block) + skip).clamp(0, len(blocks) * size - 1)
+    tokens = tokens.view(count, tokens_per_block)
+    where = [ids[tokens // size], None, None, None, tokens % size]
+    for slab, out in pairs:
+        torch.ops.aten.index.Tensor_out(slab, where, out=out.movedim(4, 1))
+
+
+def scatter(
+    paged: Paged,
+    blocks: Blocks,
+    heads: range,
+    packed: torch.Tensor,
+    *,
+    stream: torch.cuda.Stream | None = None,
+) -> None:
+    """Write the start of `packed`, a tensor of bytes in the pool's own block size, to `blocks`."""
+    count, size = len(blocks), paged.tokens_per_block
+    if paged.device.type == "cuda":
+        copy_cuda.copy(paged, blocks, heads, packed, count, size, 0, False, stream)
+        return
+    ids = torch.from_numpy(blocks).long()
+    for slab, values in _slabs(paged, heads, packed, count, size):
+        slab.index_put_((ids,), values)
+
+
+def _slabs(
+    paged: Paged, heads: range, packed: torch.Tensor, count: int, tokens_per_block: int
+) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Each slab of the pool, cut to `heads`, with its layers of the packed buffer."""
+    row = paged.slabs[0].shape[-1]
+    shape = torch.Size((count, paged.layers, paged.parts, len(heads), tokens_per_block, row))
+    view = packed[: shape.numel() * paged.unit.itemsize].view(paged.unit).view(shape)
+    for slab, layers in zip(paged.slabs, view.chunk(len(paged.slabs), dim=1), strict=True):
+        yield slab.narrow(3, heads.start, len(heads)), layers
