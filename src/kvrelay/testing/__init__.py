@@ -1,7 +1,8 @@
 """Real clusters for tests, and the faults to try on them."""
 
 from kvrelay.testing.client import Call, Reply, wait_until
-from kvrelay.testing.cluster import Cluster, default_model
+from kvrelay.testing.cluster import Cluster
 from kvrelay.testing.server import Server
+from kvrelay.testing.tiny import default_model
 
 __all__ = ["Call", "Cluster", "Reply", "Server", "default_model", "wait_until"]

@@ -93,23 +93,19 @@ class Call:
         self._connection = connect(parts.netloc, timeout=timeout)
         self._response: http.client.HTTPResponse | None = None
         self._events: list[Any] = []
+        self.abandoned = False
         if body is not None and not isinstance(body, bytes):
             body = msgspec.json.encode(body)
         target = f"{parts.path}?{parts.query}" if parts.query else parts.path
-        try:
-            self._connection.request(
-                method, target, body, {"Content-Type": "application/json", **headers}
-            )
-        except BaseException:
-            self._connection.close()
-            raise
+        headers = {"Content-Type": "application/json", **headers}
+        self._connection.request(method, target, body, headers)
         self._socket: socket.socket = self._connection.sock
 
     def events(self) -> Iterator[Any]:
         """A stream's events as they arrive. There are none if the reply is not a stream."""
         response = self._begin()
         while self._streaming and (line := response.readline()):
-            if line.startswith(b"data:"):
+            if line.startswith(b"data:") and line.endswith(b"\n"):
                 data = line.removeprefix(b"data:").strip()
                 self._events.append("[DONE]" if data == b"[DONE]" else msgspec.json.decode(data))
                 yield self._events[-1]
@@ -127,11 +123,15 @@ class Call:
             body = msgspec.json.decode(data) if is_json else data.decode(errors="replace")
             return Reply(response.status, response.headers, body)
         finally:
-            self.disconnect()
+            self.close()
 
     def disconnect(self) -> None:
+        """Walk away. Another thread may be reading."""
+        self.abandoned = True
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
         self._connection.close()
 
     def _begin(self) -> http.client.HTTPResponse:

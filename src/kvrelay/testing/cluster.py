@@ -1,7 +1,6 @@
 """A cluster of real processes on this host, or a handle on one that is already running."""
 
 import copy
-import functools
 import os
 import secrets
 import tempfile
@@ -13,14 +12,21 @@ from typing import Any, Self
 import msgspec
 import yaml
 
-from kvrelay.core.config import ClusterConfig, Role, api_key, cluster_secret, load_config
-from kvrelay.core.errors import ConfigError, KVRelayError
+from kvrelay.core.config import (
+    ClusterConfig,
+    Role,
+    ScheduleStyle,
+    api_key,
+    cluster_secret,
+    load_config,
+)
+from kvrelay.core.errors import KVRelayError
 from kvrelay.core.faults import Action, Point
 from kvrelay.core.ticket import new_id
-from kvrelay.testing import launcher
 from kvrelay.testing.client import UNREACHABLE, Json, Reply, wait_until
 from kvrelay.testing.host import reserve_port, share_host
 from kvrelay.testing.server import Launch, Prompt, Server
+from kvrelay.testing.tiny import default_model
 
 Workers = int | Sequence[Mapping[str, Any]]  # how many, or each one's own settings
 
@@ -60,7 +66,6 @@ class Cluster:
         self._folder = Path(self._resources.enter_context(tempfile.TemporaryDirectory("-kvrelay")))
         self._env = {**os.environ, **(env or {})}
         if config is None:
-            self._env.setdefault("UCX_NET_DEVICES", "lo")
             config = self._write("defaults", _TEST_SETTINGS)
             settings = {**settings, "model": str(settings.get("model") or default_model())}
         elif isinstance(config, ClusterConfig):
@@ -69,6 +74,8 @@ class Cluster:
             self._env["KVRELAY_CLUSTER_SECRET"] = secrets.token_urlsafe(32)
         self._capture_logs = capture_logs
         self.config = load_config(config, settings)
+        if {self.config.section(role).hostname for role in ROLES} <= {"127.0.0.1", "localhost"}:
+            self._env.setdefault("UCX_NET_DEVICES", "lo")  # or UCX listens on every interface
         self.servers = self._plan({"ctx": ctx, "gen": gen}, fork, keep_ports)
 
     @classmethod
@@ -196,14 +203,25 @@ class Cluster:
                 server.check_running()
             return all(worker.is_healthy() for worker in self.workers)
 
-        def known() -> bool:
-            states = {_with_scheme(m["url"]): m["state"] for m in self.members()}
-            return all(states.get(worker.url, "down") != "down" for worker in self.workers)
-
         wait_until(healthy, timeout=float("inf"))
         if self.ctx and self.gen:
             self.coordinator.wait_healthy(timeout)
-            wait_until(known, "the coordinator to see every worker", timeout)
+            self.wait_in_rotation(*self.workers, timeout=timeout)
+
+    def wait_in_rotation(self, *workers: Server, timeout: float = 60) -> None:
+        def ready() -> bool:
+            urls = {_with_scheme(m["url"]) for m in self.members() if m["state"] == "ready"}
+            return all(worker.url in urls for worker in workers)
+
+        names = ", ".join(worker.name for worker in workers)
+        wait_until(ready, f"the coordinator to take in {names}", timeout)
+
+    def use_style(self, style: ScheduleStyle) -> None:
+        """Restart the coordinator with this `schedule_style`, if it has the other."""
+        launch = self.coordinator.launch
+        if launch is None or launch.config.schedule_style != style:
+            self.coordinator.restart(schedule_style=style)
+            self.wait_ready()
 
     def reset(self) -> None:
         """Undo all faults, so that the next test can share this cluster."""
@@ -264,23 +282,6 @@ class Cluster:
         launch = Launch(config, self._folder / f"{name}.yaml", log_file, dict(self._env), fork)
         keys = self._env.get("KVRELAY_CLUSTER_SECRET"), self._env.get("KVRELAY_API_KEY")
         return Server(role, name, f"http://{address}", f"http://{address}", *keys, launch)
-
-
-def default_model() -> Path:
-    """The folder of the tiny random Llama that a `Cluster` serves unless it is given a model."""
-    return Path(_default_model().name) / "tiny-llama"
-
-
-@functools.cache
-def _default_model() -> tempfile.TemporaryDirectory[str]:
-    folder = tempfile.TemporaryDirectory("-kvrelay")
-    with tempfile.TemporaryFile("w+") as log:
-        # In a fork, so that this process need not import torch as well.
-        make, path = "kvrelay.testing.models:tiny_model", f"{folder.name}/tiny-llama"
-        if launcher.fork(make, path, env=os.environ, output=log.fileno()).wait():
-            log.seek(0)
-            raise ConfigError(f"cannot make the test model:\n{log.read()}")
-    return folder
 
 
 def _with_scheme(address: str) -> str:

@@ -92,6 +92,10 @@ class Server:
         stats: Json = self.get("/stats").ok().body
         return stats
 
+    def transfers(self, **options: Any) -> list[Json]:
+        transfers: list[Json] = self.get("/transfers", **options).ok().body["transfers"]
+        return transfers
+
     def is_clean(self) -> bool:
         stats = self.stats()
         blocks = stats["blocks"]

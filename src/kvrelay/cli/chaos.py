@@ -1,0 +1,144 @@
+"""`kvrelay chaos`."""
+
+import json
+import random
+import shlex
+import sys
+import tempfile
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from kvrelay.cli.options import AsJson, ConfigFile, Device, Model, given
+from kvrelay.core.config import ScheduleStyle
+from kvrelay.core.errors import ConfigError
+
+if TYPE_CHECKING:
+    from rich.table import Table
+
+    from kvrelay.testing.chaos import Report
+
+_KINDS_HELP = """Comma-separated kinds of fault; default: all. A kind is POINT:drop, POINT:delay,
+POINT:error, client:disconnect, or ctx: or gen: with kill, freeze or restart. Either half, or a
+wildcard, names several. Points: coordinator.handoff, ctx.prefill, ctx.send, ctx.chunk, ctx.commit,
+gen.pull, gen.decode, events.publish.""".replace("\n", " ")
+_SUCCESS_HELP = "The share that must succeed. Default: 0.99 with spares and 2 retries, or 1 - rate."
+_PATIENCE_HELP = "Seconds until a silent request has hung. Default: 60, or 600 with a file or URL."
+
+
+class Style(StrEnum):
+    context_first = "context_first"
+    generation_first = "generation_first"
+    both = "both"
+
+
+def chaos(
+    config: ConfigFile = None,
+    url: Annotated[
+        str | None, typer.Option(help="Use the running cluster behind this coordinator.")
+    ] = None,
+    requests: Annotated[int, typer.Option(min=1, help="How many to send.")] = 300,
+    seed: Annotated[int | None, typer.Option(help="Replay a schedule. Default: random.")] = None,
+    rate: Annotated[float, typer.Option(min=0, max=1, help="The share that meet a fault.")] = 0.2,
+    kinds: Annotated[str, typer.Option(help=_KINDS_HELP, show_default=False)] = "",
+    concurrency: Annotated[int, typer.Option(min=1, help="Clients at once.")] = 16,
+    style: Annotated[
+        Style | None, typer.Option(help="The schedule_style. Default: both, or the file's.")
+    ] = None,
+    ctx: Annotated[int | None, typer.Option(min=1, help="Prefill workers. Default: 2.")] = None,
+    gen: Annotated[int | None, typer.Option(min=1, help="Decode workers. Default: 2.")] = None,
+    model: Model = None,
+    device: Device = None,
+    margin: Annotated[
+        float, typer.Option(min=0, help="Compare tokens whose logit leads the next by this much.")
+    ] = 0.02,
+    min_success: Annotated[float | None, typer.Option(min=0, max=1, help=_SUCCESS_HELP)] = None,
+    patience: Annotated[float | None, typer.Option(min=1, help=_PATIENCE_HELP)] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Send traffic under faults, check every answer, and audit every pool.
+
+    Exits with 1 if an answer is wrong, a request hangs, a block leaks, a process crashes, no fault
+    fires, or too few requests succeed. To drop a tenth of your own cluster's transfers, turn on
+    `enable_fault_injection`, set KVRELAY_CLUSTER_SECRET, and run:
+
+    `kvrelay chaos --url 127.0.0.1:8000 --kinds ctx.send:drop --rate 0.1`
+    """
+    from rich.console import Console
+
+    from kvrelay.testing import Cluster
+    from kvrelay.testing.chaos import chaos_cluster, run_chaos
+    from kvrelay.testing.chaos.schedule import select_kinds
+    from kvrelay.testing.progress import progress
+
+    own = given(ctx=ctx, gen=gen, model=model, device=device)
+    if url and (clash := [*given(config=config, style=style), *own]):
+        raise ConfigError(f"--{clash[0]} is for a cluster that chaos starts, so not with --url")
+    chosen = select_kinds(kinds.replace(",", " ").split(), outages=not url)
+    replay = [*sys.argv[1:]]
+    if seed is None:
+        seed = random.randrange(1_000_000)
+        replay += ["--seed", str(seed)]
+    print(f"seed {seed}; to replay this schedule: kvrelay {shlex.join(replay)}", flush=True)
+
+    with (
+        progress("starting", requests) as advance,
+        Cluster.attach(url) if url else chaos_cluster(config, **own) as cluster,
+    ):
+        report = run_chaos(
+            cluster,
+            requests=requests,
+            seed=seed,
+            rate=rate,
+            kinds=chosen,
+            styles=_styles(style or (None if url or config else Style.both)),
+            concurrency=concurrency,
+            patience=patience or (600 if url or config else 60),
+            margin=margin,
+            min_success=min_success,
+            on_progress=lambda report: advance(f"{report.faults} faults"),
+        )
+        logs = cluster.logs(lines=100_000) if report.problems() else ""
+
+    Console().print(_table(report))
+    _conclude(report, logs)
+    if as_json:
+        print(json.dumps(report.summary()))
+    raise typer.Exit(1 if report.problems() else 0)
+
+
+def _styles(style: Style | None) -> list[ScheduleStyle]:
+    styles: list[ScheduleStyle] = ["context_first", "generation_first"]
+    return [each for each in styles if style in (each, Style.both)]
+
+
+def _table(report: "Report") -> "Table":
+    from rich import box
+    from rich.table import Column, Table
+
+    from kvrelay.testing.chaos.report import COLUMNS
+
+    titles = ("sent", "in copy", "ok", "failed", "left", "wrong", "hung")
+    columns = (Column(title, justify="right") for title in titles)
+    table = Table(Column("fault", no_wrap=True), *columns, box=box.SIMPLE_HEAD, pad_edge=False)
+    for kind, row in report.summary()["kinds"].items():
+        table.add_row(kind, *(str(row[column]) for column in COLUMNS))
+    table.add_row("all", *(str(report.total(column)) for column in COLUMNS), style="bold")
+    return table
+
+
+def _conclude(report: "Report", logs: str) -> None:
+    for error, count in report.errors.most_common():
+        print(f"{count} failed with {error}")
+    for problem in report.problems():
+        print(f"PROBLEM: {problem}")
+    if logs:
+        with tempfile.NamedTemporaryFile("w", prefix="kvrelay-chaos-", delete=False) as file:
+            file.write(logs)
+        print(f"the servers' logs are in {file.name}")
+    print(
+        f"{'FAILED' if report.problems() else 'passed'} with seed {report.seed}: "
+        f"{report.faults} faults, {report.success:.1%} succeeded, {report.total('wrong')} wrong, "
+        f"{report.total('hung')} hung, {report.leaked_blocks} blocks leaked"
+    )

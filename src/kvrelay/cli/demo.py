@@ -1,0 +1,108 @@
+"""`kvrelay demo`: one hand-off that works, and one that is lost and cleans up after itself."""
+
+import time
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from kvrelay.cli.options import Device, Model, given
+from kvrelay.core.config import load_config
+from kvrelay.core.errors import KVRelayError
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+    from kvrelay.testing import Call, Cluster
+
+_TIMEOUT_MS = 3000
+_MAX_TOKENS = 48
+_QUESTION = "In two sentences, why is the sky blue?"
+
+
+def demo(
+    model: Model = None,
+    device: Device = None,
+    prompt: Annotated[str, typer.Option(help="What to ask the model.")] = _QUESTION,
+    tiny: Annotated[
+        bool, typer.Option("--tiny", help="Use a tiny random model: gibberish, but no download.")
+    ] = False,
+) -> None:
+    """Start a cluster, stream an answer, then lose a request and watch its blocks come back."""
+    from rich.console import Console
+
+    from kvrelay.testing import Cluster, default_model
+
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    settings = {
+        **given(model=str(default_model()) if tiny else model, device=device),
+        "enable_fault_injection": True,
+        "max_retries": 0,  # or the lost request would simply be retried
+        "kv_cache_config": {"max_tokens": 4096},
+        "cache_transceiver_config": {"kv_transfer_timeout_ms": _TIMEOUT_MS},
+    }
+    config = load_config(None, settings)
+    console.print(f"1. Start a coordinator and two workers with {config.model}", style="bold")
+    console.print("   (the first run downloads the model)" if not tiny else "   (random weights)")
+    with Cluster(config) as cluster:
+        for server in cluster.servers:
+            console.print(f"   {server.role:<12} {server.url}  pid {server.pid}")
+        try:
+            _answer(cluster, console, prompt)
+            _lose_one(cluster, console, prompt)
+        except AssertionError as error:
+            raise KVRelayError(str(error)) from None
+        console.print("\n4. Stop", style="bold")
+        codes = {server.role: server.terminate() for server in cluster.servers}
+        console.print("   " + ", ".join(f"{role} exited {code}" for role, code in codes.items()))
+
+
+def _ask(cluster: "Cluster", prompt: str, **fields: Any) -> "Call":
+    """As a chat if the model has a template, and as plain text if not."""
+    fields = {"max_tokens": _MAX_TOKENS, "temperature": 0, **fields}
+    chat = {"messages": [{"role": "user", "content": prompt}], **fields}
+    probe = {**chat, "max_tokens": 1, "stream": False, "cache_salt": "probe"}
+    if cluster.ctx[0].post("/v1/chat/completions", probe).status == 200:
+        return cluster.coordinator.call("POST", "/v1/chat/completions", chat)
+    return cluster.coordinator.call("POST", "/v1/completions", {"prompt": prompt, **fields})
+
+
+def _answer(cluster: "Cluster", console: "Console", prompt: str) -> None:
+    from kvrelay.testing.client import text_of
+
+    console.print("\n2. Prefill on ctx, hand the KV cache over, decode on gen", style="bold")
+    console.print(f"   > {prompt}\n   ", end="")
+    call = _ask(cluster, prompt, stream=True, return_timings=True)
+    timings: dict[str, Any] = {}
+    for event in call.events():
+        for choice in event.get("choices", ()) if isinstance(event, dict) else ():
+            text = "".join(c if c.isprintable() else " " for c in text_of(choice))
+            console.print(text, end="", style="cyan")
+            timings = choice.get("timings") or timings
+    call.reply().ok()
+    console.print(
+        f"\n   hand-off: {timings['transfer_bytes']:,} bytes in {timings['transfer_ms']:.1f} ms "
+        f"over {timings['transport']}, after {timings['prefill_ms']:.0f} ms of prefill"
+    )
+    computed = [worker.stats()["tokens"]["prefilled"] for worker in cluster.gen]
+    console.print(f"   prompt tokens that gen computed itself: {computed[0]}")
+
+
+def _lose_one(cluster: "Cluster", console: "Console", prompt: str) -> None:
+    from kvrelay.testing import wait_until
+
+    console.print("\n3. Drop a request between the two legs, and tell no one", style="bold")
+    (ctx,) = cluster.ctx
+    cluster.wait_clean()
+    cluster.inject("coordinator.handoff", "drop", count=1)
+    call = _ask(cluster, prompt)
+    held = wait_until(lambda: ctx.stats()["blocks"]["held"], "ctx to hold blocks")
+    start = time.monotonic()
+    console.print(f"   0.00 s  blocks held on ctx: {held}; kv_transfer_timeout_ms: {_TIMEOUT_MS}")
+    cluster.wait_clean()
+    seconds, stats = time.monotonic() - start, ctx.stats()
+    console.print(
+        f"   {seconds:.2f} s  blocks held on ctx: {stats['blocks']['held']}; "
+        f"freed by leases that timed out: {stats['transfers']['timed_out']}"
+    )
+    reply = call.reply()
+    console.print(f"   the client got {reply.status} {reply.code}")

@@ -1,0 +1,87 @@
+"""What a seed stands for: the prompts, the requests, and the fault that each request meets."""
+
+import fnmatch
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import get_args
+
+from kvrelay.core.errors import ConfigError
+from kvrelay.core.faults import Point
+
+INJECTED = [f"{p}:{action}" for p in get_args(Point) for action in ("drop", "delay", "error")]
+OUTAGES = [f"{role}:{what}" for role in ("ctx", "gen") for what in ("kill", "freeze", "restart")]
+DISCONNECT = "client:disconnect"
+KINDS = [*INJECTED, DISCONNECT, *OUTAGES]
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: str
+    mid_transfer: bool  # for an outage or a disconnect: wait until the KV is moving
+    length: float  # 0 to 1: how long a delay or a freeze lasts, or the client stays
+    victim: int  # modulo the number of workers
+
+    @property
+    def place(self) -> str:
+        return self.kind.partition(":")[0]
+
+    @property
+    def action(self) -> str:
+        return self.kind.partition(":")[2]
+
+
+@dataclass(frozen=True)
+class Request:
+    number: int
+    case: int  # modulo the number of prompts
+    salt: str
+    stream: bool
+    fault: Fault | None
+
+
+def select_kinds(patterns: Sequence[str], *, outages: bool) -> list[str]:
+    """The kinds that `patterns` name: in full, by either half, or with wildcards."""
+    possible = [kind for kind in KINDS if outages or kind not in OUTAGES]
+    chosen: set[str] = set() if patterns else set(possible)
+    for pattern in patterns:
+        named = [k for k in KINDS if pattern in k.split(":") or fnmatch.fnmatchcase(k, pattern)]
+        if not named:
+            raise ConfigError(f"no kind of fault is called {pattern!r}; see {', '.join(KINDS)}")
+        if not set(named) & set(possible):
+            raise ConfigError(f"{pattern!r} signals processes, so chaos must start the cluster")
+        chosen.update(named)
+    return [kind for kind in possible if kind in chosen]
+
+
+def make_prompts(seed: int, count: int = 32, longest: int = 320) -> list[list[int]]:
+    """Token ids that any vocabulary has. Every other prompt shares its beginning with others."""
+    rng = random.Random(seed)
+    shared = rng.choices(range(32, 127), k=longest)
+    lengths = [1, 31, 32, 33, *(rng.randint(2, longest) for _ in range(count - 4))]
+    prompts = []
+    for index, length in enumerate(lengths):
+        common = rng.randrange(length) if index % 2 else 0
+        prompts.append(shared[:common] + rng.choices(range(32, 127), k=length - common))
+    return prompts
+
+
+def make_schedule(seed: int, requests: int, rate: float, kinds: Sequence[str]) -> list[Request]:
+    rng = random.Random(seed)
+    faults = _deal(rng, kinds)
+    struck = set(rng.sample(range(requests), round(rate * requests)))
+    schedule = []
+    for number in range(requests):
+        fault = next(faults) if number in struck else None
+        # Under a salt of its own a request moves all its blocks, so its fault has something to hit.
+        salt = f"shared-{rng.randrange(2)}" if not fault and rng.random() < 0.4 else str(number)
+        schedule.append(Request(number, rng.getrandbits(16), salt, rng.random() < 0.5, fault))
+    return schedule
+
+
+def _deal(rng: random.Random, kinds: Sequence[str]) -> Iterator[Fault]:
+    """From a deck, not by dice, so that even a short run meets every kind."""
+    while True:
+        for mid_transfer in (True, False):
+            for kind in rng.sample(kinds, len(kinds)):
+                yield Fault(kind, mid_transfer, rng.random(), rng.getrandbits(16))
