@@ -2,7 +2,7 @@
 
 from kvrelay.api.completions import Completions, Emit
 from kvrelay.api.etcd import stay_registered
-from kvrelay.api.handoff import ContextLeg, GenerationLeg, ServerInfo, Timings
+from kvrelay.api.handoff import ContextLeg, GenerationLeg, Timings
 from kvrelay.api.jobs import Job
 from kvrelay.api.logs import configure_logging
 from kvrelay.api.replies import Delta, Usage
@@ -18,7 +18,6 @@ __all__ = [
     "GenerationLeg",
     "Job",
     "Server",
-    "ServerInfo",
     "Timings",
     "Tokenizer",
     "Usage",

@@ -35,7 +35,8 @@ class Completions:
         tokenize: Tokenize | None,
         *,
         accept_legs: bool,
-        max_open: int | None = None,
+        max_open: int,
+        limit_name: str = "max_concurrent_requests",
     ) -> None:
         self._config = server.config
         self._model = server.config.served_model_name or server.config.model
@@ -43,6 +44,7 @@ class Completions:
         self._tokenize = tokenize
         self._accept_legs = accept_legs
         self._max_open = max_open
+        self._limit_name = limit_name
         self._open_bytes = 0
         self._started = int(time.time())
         self.open = 0  # choices admitted and not yet answered
@@ -76,8 +78,8 @@ class Completions:
             self._open_bytes -= size
 
     def _admit(self, choices: int, size: int) -> None:
-        if self._max_open is not None and self.open + choices > self._max_open:
-            reason = f"at most {self._max_open} choices may be open (max_concurrent_requests)"
+        if self.open + choices > self._max_open:
+            reason = f"at most {self._max_open} choices may be open ({self._limit_name})"
         elif self._open_bytes + size > _LARGEST_BODIES * max(self._config.max_body_bytes, 8 << 20):
             reason = f"open requests already hold {self._open_bytes} bytes"
         else:
@@ -93,10 +95,7 @@ class Completions:
         writer = ReplyWriter(http, request, jobs, self._model, self._config.skip_tokenizer_init)
         heartbeat = _Heartbeat(writer, jobs, request.heartbeat_ms) if request.heartbeat_ms else None
         try:
-            if len(jobs) == 1:
-                await self._generate(jobs[0], partial(writer.emit, jobs[0]))
-            else:
-                await self._generate_all(jobs, writer)
+            await self._generate_all(jobs, writer)
         except ConnectionResetError:
             raise
         except Exception as error:
@@ -111,11 +110,17 @@ class Completions:
             await self._generate(job, partial(writer.emit, job))
 
         try:
+            if len(jobs) == 1:
+                return await generate(jobs[0])
             async with asyncio.TaskGroup() as group:
                 for job in jobs:
                     group.create_task(generate(job))
-        except ExceptionGroup as failures:
-            raise failures.exceptions[0] from None
+        except BaseException as error:
+            for job in jobs:
+                job.on_abandon()
+            if isinstance(error, ExceptionGroup):
+                raise error.exceptions[0] from None
+            raise
 
 
 class _Heartbeat:

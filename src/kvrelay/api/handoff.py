@@ -5,10 +5,9 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from kvrelay.core.config import Role, ScheduleStyle
+from kvrelay.core.config import ScheduleStyle
 from kvrelay.core.errors import BadRequest
-from kvrelay.core.layout import KVLayout, describe_mismatch
-from kvrelay.core.ticket import PROTOCOL_VERSION, Id, Ticket
+from kvrelay.core.ticket import Id, Ticket
 
 
 class DisaggregatedParams(Struct, omit_defaults=True):
@@ -65,6 +64,7 @@ class Timings(Struct, omit_defaults=True):
     gen_queue_ms: float | None = None
     transfer_ms: float | None = None
     decode_ms: float | None = None
+    after_prefill_ms: float | None = None  # the part of the hand-off that prefill did not hide
     transfer_bytes: int | None = None
     transport: str | None = None
 
@@ -72,23 +72,3 @@ class Timings(Struct, omit_defaults=True):
         for name in self.__struct_fields__:
             if (value := getattr(other, name)) is not None:
                 setattr(self, name, value)
-
-
-class ServerInfo(Struct, frozen=True, kw_only=True):
-    """A worker's answer to `GET /server_info`: all that decides whom it can be paired with."""
-
-    role: Role
-    epoch: str
-    model: str  # the fingerprint of its weights
-    layout: KVLayout
-    max_seq_len: int
-    protocol_version: int = PROTOCOL_VERSION
-
-    def mismatch(self, other: "ServerInfo") -> str | None:
-        """Why the two cannot hand off, or None."""
-        versions = "protocol_version", self.protocol_version, other.protocol_version
-        return (
-            describe_mismatch(iter([versions]))
-            or self.layout.mismatch(other.layout)  # first, as it changes the fingerprint too
-            or describe_mismatch(iter([("model", self.model, other.model)]))
-        )

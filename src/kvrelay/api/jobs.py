@@ -1,5 +1,6 @@
 """A request as jobs: one for each choice, so one sequence and one transfer each."""
 
+import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
@@ -22,9 +23,12 @@ class Job:
     index: int
     tokens: list[int]  # the prompt; empty until someone has tokenized it
     leg: ContextLeg | GenerationLeg | None = None
+    arrived: float = 0.0  # by the monotonic clock, before tokenizing
     attempts: int = 0
     # While this holds, a leg with nothing to say tells its coordinator that it is not forgotten.
     is_progressing: Callable[[], bool] = lambda: False
+    # Called if the reply, and so a ticket in it, will never be complete.
+    on_abandon: Callable[[], None] = lambda: None
 
     def sampling(self, max_seq_len: int, vocab_size: int) -> SamplingParams:
         """The job's settings, checked against the model. `max_tokens` counts resumed tokens too."""
@@ -79,8 +83,8 @@ class Job:
 
 
 async def make_jobs(request: Request, request_id: str, tokenize: Tokenize | None) -> list[Job]:
-    """Choices in OpenAI's order: each prompt's `n` together. The i-th of them is seeded seed + i."""
-    n = request.n or 1
+    """Choices in OpenAI's order: each prompt's `n` together. The i-th is seeded seed + i."""
+    arrived, n = time.monotonic(), request.n or 1
     prompts = _one_prompt_each(request, n)
     jobs: list[Job] = []
     for single, tokens in prompts:
@@ -89,7 +93,7 @@ async def make_jobs(request: Request, request_id: str, tokenize: Tokenize | None
         for draw in range(n):
             own = single if n == 1 else replace(single, n=None, seed=_nth_seed(single.seed, draw))
             leg = _leg(request, len(jobs), len(prompts) * n)
-            jobs.append(Job(own, request_id, len(jobs), tokens, leg))
+            jobs.append(Job(own, request_id, len(jobs), tokens, leg, arrived))
     return jobs
 
 

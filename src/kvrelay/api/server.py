@@ -6,8 +6,9 @@ import logging
 import random
 import signal
 import socket
-from collections.abc import Awaitable, Callable
-from typing import Literal
+from collections.abc import Awaitable, Callable, Iterable
+from itertools import filterfalse
+from typing import Literal, cast
 
 import msgspec
 from aiohttp import web
@@ -48,6 +49,10 @@ class Server:
     def route(self, method: str, path: str, handler: Handler, access: Access = "cluster") -> None:
         self._app.router.add_route(method, path, _guarded(handler, access))
 
+    def add_routes(self, routes: Iterable[web.RouteDef]) -> None:
+        for route in routes:
+            self.route(route.method, route.path, cast(Handler, route.handler))
+
     def route_admin(self) -> None:
         """Serve this process's own `/metrics` and `/faults`."""
         self.route("GET", "/metrics", self.metrics)
@@ -84,10 +89,20 @@ class Server:
                 added = msgspec.json.decode(body, type=FaultRule | list[FaultRule])
             except (msgspec.DecodeError, UnicodeDecodeError) as error:
                 raise BadRequest(f"invalid fault rule: {error}") from None
-            self.faults.rules += added if isinstance(added, list) else [added]
-        elif http.method == "DELETE":
-            self.faults.rules.clear()
-        return json_response({"rules": self.faults.rules})
+            added = added if isinstance(added, list) else [added]
+            self.faults.rules += added
+            return json_response({"rules": added})
+        wanted = http.query.get("request_id")
+
+        def is_selected(rule: FaultRule) -> bool:
+            return wanted is None or (
+                rule.request_id is not None and str(rule.request_id) == wanted
+            )
+
+        selected = list(filter(is_selected, self.faults.rules))
+        if http.method == "DELETE":
+            self.faults.rules[:] = filterfalse(is_selected, self.faults.rules)
+        return json_response({"rules": selected})
 
 
 def json_response(value: object, status: int = 200) -> web.Response:

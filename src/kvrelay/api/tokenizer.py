@@ -23,7 +23,7 @@ _BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Tokenizer:
-    """What stands in under `skip_tokenizer_init`: prompts are token ids, and tokens have no text."""
+    """Stands in under `skip_tokenizer_init`: prompts are token ids, and tokens have no text."""
 
     @staticmethod
     def load(config: ProcessConfig) -> "Tokenizer":
@@ -100,6 +100,7 @@ class _TextTokenizer(Tokenizer):
         return tokens
 
     def _render(self, request: ChatRequest) -> str:
+        from jinja2 import TemplateError
         from transformers.utils.chat_template_utils import render_jinja_template
 
         if not self._templates.chat_template:
@@ -118,7 +119,9 @@ class _TextTokenizer(Tokenizer):
                 **variables,
             )
         except Exception as error:  # a template is a program, and may raise anything
-            raise BadRequest(f"the model's chat template refused the messages: {error}") from None
+            # Only the template's own complaints are passed on: others quote the prompt.
+            cause = error if isinstance(error, TemplateError) else type(error).__name__
+            raise BadRequest(f"the model's chat template refused the messages: {cause}") from None
         return str(text)
 
     def _bytes(self, token: int) -> bytes:

@@ -1,0 +1,208 @@
+"""The coordinator's HTTP client: pooled connections over llhttp, and no timer for a request.
+
+A hand-off is two requests to a worker, so a general client's overhead would be most of its cost.
+"""
+
+import asyncio
+from typing import Self, cast
+from urllib.parse import urlsplit
+
+import httptools
+
+from kvrelay.core.errors import TransferError, TransferTimeout
+
+_BUFFER_BYTES = 64 * 1024  # with more than this unread, the worker has to wait
+_IDLE_SECONDS = 4  # under the shortest common keep-alive, uvicorn's 5 s
+
+
+class Disconnected(TransferError):
+    """The connection ended before its response did."""
+
+
+class Unreachable(Disconnected):
+    """The connection was never made, so the worker knows nothing of the request."""
+
+
+class Silent(TransferTimeout):
+    """A response made no progress for as long as its caller would wait."""
+
+
+class Client:
+    """Requests to one server. Deadlines and idle connections expire in `sweep`."""
+
+    def __init__(
+        self, url: str, name: str, headers: dict[str, str], connect_timeout: float
+    ) -> None:
+        self.name = name
+        self._address = urlsplit(f"//{url}")
+        self._connect_timeout = connect_timeout
+        fixed = {"Host": url, "Content-Type": "application/json"} | headers
+        self._headers = "".join(f"{key}: {value}\r\n" for key, value in fixed.items())
+        self._connections: set[Response] = set()
+        self._idle: list[Response] = []
+
+    async def request(
+        self, method: str, path: str, patience: float, body: bytes = b"", request_id: str = ""
+    ) -> "Response":
+        """Return at the status line. `patience` is the longest silence from here to the end."""
+        response = self._idle.pop() if self._idle else await self._connect()
+        head = (
+            f"{method} {path} HTTP/1.1\r\n{self._headers}"
+            f"X-Request-Id: {request_id}\r\nContent-Length: {len(body)}\r\n\r\n"
+        )
+        response._begin(head.encode() + body, patience)
+        try:
+            while not response.status:
+                await response._wait()
+        except BaseException:
+            response.close()
+            raise
+        return response
+
+    async def fetch(
+        self, method: str, path: str, patience: float, body: bytes = b"", request_id: str = ""
+    ) -> tuple[int, bytes]:
+        with await self.request(method, path, patience, body, request_id) as response:
+            return response.status, await response.read_all()
+
+    def sweep(self, elapsed: float) -> None:
+        """Silence is counted in sweeps, so a stall of our own is not blamed on the server."""
+        for connection in list(self._connections):
+            connection._age(elapsed)
+
+    def abort(self, reason: str) -> None:
+        """Fail every request under way."""
+        for connection in list(self._connections):
+            connection._fail(Silent(reason))
+
+    async def _connect(self) -> "Response":
+        loop, address = asyncio.get_running_loop(), self._address
+        try:
+            async with asyncio.timeout(self._connect_timeout):
+                _, response = await loop.create_connection(
+                    lambda: Response(self), address.hostname or "", address.port or 80
+                )
+        except TimeoutError:
+            raise Silent(f"{self.name} did not accept a connection in time") from None
+        except (OSError, ValueError) as error:
+            cause = getattr(error, "strerror", None) or error
+            raise Unreachable(f"cannot connect to {self.name}: {cause}") from None
+        return response
+
+
+class Response(asyncio.Protocol):
+    """A connection, and the response now arriving on it. Closing it early hangs up on the server,
+    which is how a worker learns that nobody waits for its answer."""
+
+    def __init__(self, client: Client) -> None:
+        self.status = 0
+        self._client = client
+        self._loop = asyncio.get_running_loop()
+        self._parser = httptools.HttpResponseParser(self)
+        self._chunks: list[bytes] = []
+        self._buffered = 0
+        self._complete = self._reusable = self._is_idle = False
+        self._error: TransferError | None = None
+        self._waiter: asyncio.Future[None] | None = None
+        self._silence = self._patience = 0.0
+
+    async def read(self) -> bytes:
+        """The body's next bytes, or none at its end."""
+        while not self._chunks:
+            if self._complete:
+                return b""
+            await self._wait()
+        data = b"".join(self._chunks)
+        self._chunks.clear()
+        if self._buffered > _BUFFER_BYTES and not self._error:
+            self._transport.resume_reading()
+        self._buffered = 0
+        return data
+
+    async def read_all(self) -> bytes:
+        parts = [await self.read()]
+        while self._chunks or not self._complete:
+            parts.append(await self.read())
+        return b"".join(parts)
+
+    def close(self) -> None:
+        if self._reusable and not self._chunks and not self._error:
+            self._is_idle, self._silence, self._patience = True, 0.0, _IDLE_SECONDS
+            self._client._idle.append(self)
+        else:
+            self._fail(Disconnected("closed"))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _begin(self, request: bytes, patience: float) -> None:
+        self.status, self._silence, self._patience = 0, 0.0, patience
+        self._complete = self._reusable = self._is_idle = False
+        if not self._error:
+            self._transport.write(request)
+
+    def _wait(self) -> "asyncio.Future[None]":
+        if self._error:
+            raise self._error
+        self._waiter = self._loop.create_future()
+        return self._waiter
+
+    def _wake(self) -> None:
+        waiter, self._waiter = self._waiter, None
+        if waiter and not waiter.done():
+            waiter.set_result(None)
+
+    def _age(self, elapsed: float) -> None:
+        if self._waiter or self._is_idle:  # time spent on a slow reader is not the server's
+            self._silence += elapsed
+            if self._silence > self._patience:
+                self._fail(Silent(f"{self._client.name} was silent for {self._patience:g} s"))
+
+    def _fail(self, error: TransferError) -> None:
+        if self._error:
+            return
+        self._error = error
+        self._client._connections.discard(self)
+        if self._is_idle:
+            self._client._idle.remove(self)
+        self._transport.abort()
+        self._wake()
+
+    # Called by asyncio.
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._client._connections.add(self)
+
+    def data_received(self, data: bytes) -> None:
+        self._silence = 0.0
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            self._fail(Disconnected(f"{self._client.name} does not speak HTTP"))
+        if self._buffered > _BUFFER_BYTES and not self._error:
+            self._transport.pause_reading()
+        self._wake()
+
+    def eof_received(self) -> None:
+        self.connection_lost(None)  # now, or the pool could hand this out in between
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._fail(Disconnected(f"{self._client.name} closed the connection"))
+
+    # Called by the parser.
+
+    def on_headers_complete(self) -> None:
+        if (status := self._parser.get_status_code()) >= 200:  # 102 is only a sign of progress
+            self.status = status
+
+    def on_body(self, data: bytes) -> None:
+        self._chunks.append(data)
+        self._buffered += len(data)
+
+    def on_message_complete(self) -> None:
+        if self.status:
+            self._complete, self._reusable = True, self._parser.should_keep_alive()

@@ -1,0 +1,94 @@
+"""The coordinator's Prometheus metrics."""
+
+from collections.abc import Iterator
+from typing import get_args
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from kvrelay.api import Completions
+from kvrelay.coordinator.fleet import ROLES, Fleet
+from kvrelay.coordinator.members import State
+from kvrelay.coordinator.timelines import Timeline
+from kvrelay.core.config import Role
+
+PREFIX = "kvrelay_coordinator"
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+
+
+class Metrics:
+    """What is counted as it happens."""
+
+    def __init__(self, registry: CollectorRegistry) -> None:
+        def counter(name: str, about: str, *labels: str) -> Counter:
+            return Counter(name, about, labels, PREFIX, registry=registry)
+
+        def histogram(name: str, about: str) -> Histogram:
+            return Histogram(name, about, (), PREFIX, registry=registry, buckets=_SECONDS)
+
+        self.retries = counter("retries", "Attempts that were followed by another", "cause")
+        self._requests = counter(
+            "requests", "Choices by outcome: ok, cancelled or a code", "outcome"
+        )
+        self._succeeded = self._requests.labels("ok")
+        self._local = counter("local_prefills", "Choices answered by gen alone")
+        self._routed = counter("routed_tokens", "Prompt tokens routed by cache", "role")
+        self._hit = counter("hit_tokens", "Those of them expected in the cache", "role")
+        self._ttft = histogram("time_to_first_token_seconds", "From arrival to the first token")
+        self._duration = histogram("request_seconds", "From arrival to the last token")
+
+    def count(self, timeline: Timeline) -> None:
+        if timeline.ttft_ms is not None:
+            self._ttft.observe(timeline.ttft_ms / 1000)
+        if timeline.outcome != "ok":
+            self._requests.labels(timeline.outcome).inc()
+            return
+        self._succeeded.inc()
+        self._duration.observe(timeline.total_ms / 1000)
+        if not timeline.ctx:
+            self._local.inc()
+
+    def count_hit(self, role: Role, hit: int, routed: int) -> None:
+        self._hit.labels(role).inc(hit)
+        self._routed.labels(role).inc(routed)
+
+
+class StateCollector(Collector):
+    """What is read off the coordinator when someone asks."""
+
+    def __init__(self, fleet: Fleet, completions: Completions) -> None:
+        self._fleet = fleet
+        self._completions = completions
+
+    def collect(self) -> Iterator[Metric]:
+        fleet, members = self._fleet, self._fleet.members.values()
+        yield _gauge("open_requests", "Choices being answered", self._completions.open)
+        yield CounterMetricFamily(
+            f"{PREFIX}_refused", "Requests refused at admission", self._completions.refused
+        )
+        yield _gauge("unpaired_workers", "Workers that match none", len(fleet.rotation.unpaired))
+        if fleet.etcd_reachable is not None:
+            yield _gauge("etcd_reachable", "Whether etcd answers", fleet.etcd_reachable)
+
+        workers = GaugeMetricFamily(f"{PREFIX}_workers", "Known workers", labels=["role", "state"])
+        for role in ROLES:
+            for state in get_args(State):
+                count = sum((m.role, m.state) == (role, state) for m in members)
+                workers.add_metric([role, state], count)
+        yield workers
+
+        live = [member for member in members if member.state != "down"]
+        for name, about, values in (
+            ("indexed_blocks", "Blocks in the index", [len(m.index) for m in live]),
+            ("index_lag_events", "Events not yet applied", [m.index.lag for m in live]),
+            ("index_degraded", "1 if routed by load alone", [bool(m.index.degraded) for m in live]),
+        ):
+            family = GaugeMetricFamily(f"{PREFIX}_{name}", about, labels=["role", "worker"])
+            for member, value in zip(live, values, strict=True):
+                family.add_metric([member.role, member.url], value)
+            yield family
+
+
+def _gauge(name: str, about: str, value: float) -> Metric:
+    return GaugeMetricFamily(f"{PREFIX}_{name}", about, value)

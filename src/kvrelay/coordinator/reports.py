@@ -1,0 +1,159 @@
+"""The operator's routes. With `num_workers`, whichever process is asked answers for them all."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+from aiohttp import web
+from prometheus_client import Metric, generate_latest
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.registry import Collector
+
+from kvrelay import __version__
+from kvrelay.api import Server, json_response
+from kvrelay.api.errors import ErrorDetail
+from kvrelay.api.server import METRICS_TYPE, read_body
+from kvrelay.coordinator.client import Client
+from kvrelay.coordinator.fleet import ROLES
+from kvrelay.coordinator.members import Member
+from kvrelay.coordinator.relay import Relay
+from kvrelay.core.config import ClusterConfig, cluster_secret
+from kvrelay.core.errors import KVRelayError
+
+_PATIENCE_SECONDS = 2
+
+
+class Reports:
+    def __init__(
+        self, config: ClusterConfig, server: Server, relay: Relay, processes: list[Client]
+    ) -> None:
+        """`processes` reaches each process behind the port, this one too; it is empty if alone."""
+        self._config = config
+        self._server = server
+        self._relay = relay
+        self._processes = processes
+        server.route("GET", "/cluster_info", self._cluster_info, "client")
+        server.route("GET", "/perf_metrics", self._perf_metrics, "client")
+        server.route("GET", "/metrics", self._metrics, "client")
+        for method in "GET", "POST", "DELETE":
+            server.route(
+                method, "/faults", self._faults, "cluster" if cluster_secret() else "client"
+            )
+
+    async def _cluster_info(self, http: web.Request) -> web.Response:
+        relay, config = self._relay, self._config
+        members = list(relay.fleet.members.values())
+        workers = [self._describe(member) for member in members]
+        if _flag(http, "details"):
+            await asyncio.gather(*map(_add_details, members, workers))
+        routing = {
+            role: {
+                "policy": relay.routers[role].policy,
+                "degraded": role in relay.cache_aware
+                and any(
+                    w["degraded"] for w in workers if w["role"] == role and w["state"] != "down"
+                ),
+            }
+            for role in ROLES
+        }
+        return json_response(
+            {
+                "version": __version__,
+                "model": config.served_model_name or config.model,
+                "schedule_style": config.schedule_style,
+                "problem": relay.fleet.rotation.problem,
+                "etcd_reachable": relay.fleet.etcd_reachable,
+                "routing": routing,
+                "workers": workers,
+            }
+        )
+
+    def _describe(self, member: Member) -> dict[str, Any]:
+        return {
+            "url": member.url,
+            "role": member.role,
+            "state": member.state,
+            "problem": member.why_down or self._relay.fleet.rotation.unpaired.get(member),
+            "epoch": member.epoch,
+            "indexed_blocks": len(member.index),
+            "index_lag": member.index.lag,
+            "degraded": member.index.degraded,
+            "load": member.status.load,
+            "protocol": member.status.protocol,
+            "model": member.status.model,
+            "layout": member.status.layout,
+        }
+
+    async def _perf_metrics(self, http: web.Request) -> web.Response:
+        if replies := await self._ask_all(http):
+            merged = [timeline for reply in replies for timeline in msgspec.json.decode(reply)]
+            merged.sort(key=lambda timeline: timeline["started"] + timeline["total_ms"] / 1000)
+            return json_response(merged[-self._config.perf_metrics_max_requests :])
+        timelines = self._relay.timelines
+        return json_response(list(timelines.failed if _flag(http, "failed") else timelines.recent))
+
+    async def _metrics(self, http: web.Request) -> web.Response:
+        if replies := await self._ask_all(http):
+            body = generate_latest(_Merged(replies))
+            return web.Response(body=body, headers={"Content-Type": METRICS_TYPE})
+        return await self._server.metrics(http)
+
+    async def _faults(self, http: web.Request) -> web.Response:
+        if self._config.enable_fault_injection and (replies := await self._ask_all(http)):
+            first, *others = (msgspec.json.decode(reply)["rules"] for reply in replies)
+            for rule, *copies in zip(first, *others, strict=False):
+                rule["fired"] += sum(copy["fired"] for copy in copies)
+            return json_response({"rules": first})
+        return await self._server.fault_rules(http)
+
+    async def _ask_all(self, http: web.Request) -> list[bytes]:
+        """Each process's own answer; none if this one is alone, or is the one being asked."""
+        if not self._processes or _flag(http, "own"):
+            return []
+        path = str(http.rel_url.update_query(own=1))
+        body = await read_body(http, self._config.max_body_bytes)
+        replies = await asyncio.gather(
+            *(
+                client.fetch(http.method, path, _PATIENCE_SECONDS, body)
+                for client in self._processes
+            )
+        )
+        for status, reply in replies:
+            if status != 200:
+                raise msgspec.json.decode(reply, type=dict[str, ErrorDetail])["error"].as_error(
+                    status
+                )
+        return [reply for _, reply in replies]
+
+
+class _Merged(Collector):
+    """Several processes' metrics, told apart by a `process` label."""
+
+    def __init__(self, pages: list[bytes]) -> None:
+        self._pages = pages
+
+    def collect(self) -> Iterable[Metric]:
+        merged: dict[str, Metric] = {}
+        for process, page in enumerate(self._pages):
+            for family in text_string_to_metric_families(page.decode()):
+                for sample in family.samples:
+                    sample.labels["process"] = str(process)
+                if merged.setdefault(family.name, family) is not family:
+                    merged[family.name].samples += family.samples
+        return merged.values()
+
+
+async def _add_details(member: Member, description: dict[str, Any]) -> None:
+    """The worker's own `/stats` and `/transfers`, for operators who do not hold its secret."""
+    description.update(stats=None, transfers=None)
+    if member.state != "down":
+        with contextlib.suppress(KVRelayError, msgspec.DecodeError):
+            for name in "stats", "transfers":
+                status, body = await member.client.fetch("GET", f"/{name}", _PATIENCE_SECONDS)
+                description[name] = msgspec.json.decode(body) if status == 200 else None
+
+
+def _flag(http: web.Request, name: str) -> bool:
+    return http.query.get(name, "0").lower() not in ("0", "false")
