@@ -1,0 +1,136 @@
+"""Drives the scheduler on the event loop. Only the step itself runs elsewhere."""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Awaitable, Callable
+from contextvars import Context
+
+from kvrelay.core.errors import KVRelayError
+from kvrelay.core.sampling import SampledToken
+from kvrelay.engine.batch import Batch
+from kvrelay.engine.scheduler import Scheduler
+from kvrelay.engine.sequence import Sequence
+
+__all__ = ["Engine", "RunStep"]
+
+log = logging.getLogger(__name__)
+
+RunStep = Callable[[Batch], Awaitable[list[SampledToken]]]
+
+# One failed step may be one request's doing. This many in a row are the device's.
+_MAX_FAILED_STEPS = 3
+_TICK = 0.001
+
+
+class Engine:
+    """Wakes when something changes or falls due, and never polls."""
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        run: RunStep,
+        on_failure: Callable[[KVRelayError], None],
+        now: Callable[[], float] = time.monotonic,
+    ) -> None:
+        """`on_failure` is told when the engine can no longer be trusted, and has stopped."""
+        self.scheduler = scheduler
+        self._run = run
+        self._on_failure = on_failure
+        self._now = now  # finer than uvloop's own clock, for the sake of timings
+        self._loop = asyncio.get_running_loop()
+        self._step: asyncio.Task[None] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._woken = False
+        self._failed_steps = 0
+        self._stopped: KVRelayError | None = None
+
+    def add(self, sequence: Sequence) -> None:
+        if self._stopped:
+            raise self._stopped
+        self.scheduler.add(sequence, self._now())
+        self.wake()
+
+    def remove(self, sequence: Sequence, error: KVRelayError | None = None) -> None:
+        self.scheduler.remove(sequence, error)
+        self.wake()
+
+    def lend(self, sequence: Sequence) -> None:
+        self.scheduler.lend(sequence)
+
+    def reclaim(self, sequence: Sequence) -> None:
+        self.scheduler.reclaim(sequence)
+        self.wake()
+
+    def commit(self, sequence: Sequence, first: SampledToken) -> None:
+        self.scheduler.commit(sequence, first, self._now())
+        self.wake()
+
+    def wake(self) -> None:
+        """Look for work once the current callbacks are done, so that a burst makes one batch."""
+        if not self._woken:
+            self._woken = True
+            self._loop.call_soon(self._on_wake, context=Context())  # steps are no one request's
+
+    @property
+    def stalled_for(self) -> float:
+        return self.scheduler.stalled_for(self._now())
+
+    def stop(self, error: KVRelayError) -> None:
+        """End every sequence with `error`, and begin no more steps. Repeatable."""
+        self._stopped = self._stopped or error
+        if self._timer:
+            self._timer.cancel()
+        for sequence in self.scheduler.sequences:
+            self.scheduler.remove(sequence, error)
+
+    async def settle(self, timeout: float) -> bool:
+        """Wait for the step in progress. False if it is still using the pool after `timeout`."""
+        if self._step:
+            await asyncio.wait([self._step], timeout=timeout)
+        return self._step is None
+
+    def _on_wake(self) -> None:
+        self._woken = False
+        self._look_for_work()
+
+    def _on_deadline(self) -> None:
+        self._timer = None
+        self.scheduler.expire(self._now())
+        self._look_for_work()
+
+    def _look_for_work(self) -> None:
+        if self._stopped:
+            return
+        now = self._now()
+        self.scheduler.admit_transfers(now)
+        if batch := self.scheduler.schedule(now):
+            self._step = self._loop.create_task(self._finish(batch, self._run(batch)))
+        # While steps follow each other the timer serves the queue alone, whose deadlines only grow.
+        if self._timer and self._step:
+            return
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+        if (delay := self.scheduler.next_deadline(now) - now) < math.inf:
+            self._timer = self._loop.call_later(max(delay, _TICK), self._on_deadline)
+
+    async def _finish(self, batch: Batch, result: Awaitable[list[SampledToken]]) -> None:
+        try:
+            sampled = await result
+        except Exception as cause:
+            log.exception("a step of %d sequences failed", len(batch.rows))
+            error = KVRelayError(f"the model's step failed: {type(cause).__name__}: {cause}")
+            self.scheduler.fail_step(error)
+            self._failed_steps += 1
+            # After pool ops that may not have run, the cache could hold the wrong bytes.
+            if batch.ops or self._failed_steps >= _MAX_FAILED_STEPS:
+                self.stop(error)
+                self._on_failure(error)
+        else:
+            self._failed_steps = 0
+            self.scheduler.finish(sampled, self._now())
+        finally:
+            self._step = None
+        self._look_for_work()

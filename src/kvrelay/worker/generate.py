@@ -1,0 +1,196 @@
+"""Answers one choice of a request: by itself, or as either leg of a hand-off."""
+
+import logging
+import math
+import time
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from kvrelay.api import ContextLeg, Delta, Emit, GenerationLeg, Job, Timings, Tokenizer, Usage
+from kvrelay.core.config import WorkerConfig
+from kvrelay.core.errors import BadRequest, TransferError
+from kvrelay.core.sampling import SamplingParams
+from kvrelay.engine.engine import Engine
+from kvrelay.engine.sequence import Kind, Sequence
+from kvrelay.worker.follow import Follower
+from kvrelay.worker.handoff import Inbound, Outbound
+from kvrelay.worker.metrics import RequestMetrics
+from kvrelay.worker.transcript import Transcript
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ModelLimits:
+    max_seq_len: int
+    vocab_size: int
+    eos_token_ids: frozenset[int]
+
+
+@dataclass
+class _Choice:
+    job: Job
+    emit: Emit
+    params: SamplingParams
+    end_tokens: frozenset[int]
+    transcript: Transcript
+    began_at: float
+    timings: Timings = field(default_factory=Timings)
+    num_cached: int = 0
+
+
+@dataclass
+class Generator:
+    config: WorkerConfig
+    limits: ModelLimits
+    tokenizer: Tokenizer
+    engine: Engine
+    handoff: Outbound | Inbound
+    metrics: RequestMetrics
+
+    async def generate(self, job: Job, emit: Emit) -> None:
+        try:
+            choice = self._choice(job, emit)
+        except BadRequest:
+            self._refuse(job)
+            raise
+        match job.leg, self.handoff:
+            case ContextLeg() as leg, Outbound() as outbound:
+                last = await self._prefill(choice, leg, outbound)
+            case ContextLeg(), _:
+                raise BadRequest("this is a gen worker: send context_only requests to a ctx")
+            case GenerationLeg(), Outbound():
+                raise BadRequest("this is a ctx worker: send generation_only requests to a gen")
+            case _ if choice.transcript.finish_reason:  # all that it resumes lacked was its end
+                self._refuse(job)
+                last = Delta(finish_reason=choice.transcript.finish_reason)
+            case GenerationLeg() as leg, Inbound() as inbound:
+                last = await self._collect(choice, leg, inbound)
+            case _:
+                last = await self._compute(choice)
+        last.usage = Usage.of(len(job.tokens), choice.transcript.num_tokens, choice.num_cached)
+        last.timings = choice.timings
+        log.info("%s", _summary(last))
+        await emit(last)
+
+    async def _prefill(self, choice: _Choice, leg: ContextLeg, outbound: Outbound) -> Delta:
+        sequence = self._sequence(choice, Kind.CONTEXT)
+        lease = await outbound.lease(sequence, leg)
+        choice.job.on_abandon = lease.release
+        choice.num_cached = sequence.num_cached
+        choice.timings.ctx_queue_ms = _ms(sequence.queue_seconds)
+        choice.timings.prefill_ms = _ms(sequence.prefill_seconds)
+        self.metrics.first_token(sequence, time.monotonic() - choice.began_at)
+        last = choice.transcript.push(sequence.output[0]) if sequence.output else Delta()
+        # Whatever the first token is, gen alone ends a choice.
+        last.finish_reason, last.ticket = "length", lease.ticket
+        return last
+
+    async def _collect(self, choice: _Choice, leg: GenerationLeg, inbound: Inbound) -> Delta:
+        kind = Kind.RESAMPLED if leg.resample_first_token else Kind.INCOMING
+        follower = Follower(self._sequence(choice, kind))
+        try:
+            receipt, prefill = await inbound.receive(follower, leg.ticket)
+        except TransferError as error:
+            if self.config.cache_transceiver_config.kv_load_failure_policy == "fail":
+                raise
+            log.warning("prefilling here, as transfer %s failed: %s", leg.ticket.transfer_id, error)
+            self.metrics.recomputes.inc()
+            return await self._compute(choice)
+        self.metrics.transfer_seconds.observe(receipt.seconds)
+        choice.num_cached = prefill.num_cached
+        choice.timings = Timings(
+            ctx_queue_ms=_ms(prefill.queue_seconds),
+            prefill_ms=_ms(prefill.seconds),
+            transfer_ms=_ms(receipt.seconds),
+            after_prefill_ms=_ms(receipt.seconds),
+            transfer_bytes=receipt.nbytes,
+            transport=receipt.transport,
+        )
+        return await self._decode(choice, follower)
+
+    async def _compute(self, choice: _Choice) -> Delta:
+        follower = Follower(sequence := self._sequence(choice, Kind.PLAIN))
+        self.engine.add(sequence)
+        last = await self._decode(choice, follower)
+        choice.num_cached = sequence.num_cached
+        choice.timings.prefill_ms = _ms(sequence.prefill_seconds)
+        return last
+
+    async def _decode(self, choice: _Choice, follower: Follower) -> Delta:
+        """Emit all deltas but the last, which is returned once the blocks have been given up."""
+        sequence = follower.sequence
+        try:
+            token = await follower.next_token()
+            first_token_at = time.monotonic()
+            self.metrics.first_token(sequence, first_token_at - choice.began_at)
+            while not (delta := choice.transcript.push(token)).finish_reason:
+                await choice.emit(delta)
+                token = await follower.next_token()
+        finally:
+            self.engine.remove(sequence)
+        choice.timings.gen_queue_ms = _ms(sequence.queue_seconds)
+        choice.timings.decode_ms = _ms(time.monotonic() - first_token_at)
+        return delta
+
+    def _choice(self, job: Job, emit: Emit) -> _Choice:
+        params = self._params(job)
+        end_tokens = frozenset(params.stop_token_ids)
+        if not params.ignore_eos:
+            end_tokens |= self.limits.eos_token_ids
+        transcript = Transcript(self.tokenizer, job.tokens, params, end_tokens)
+        resumed = job.request.resume or []
+        if len(resumed) > params.max_tokens:
+            raise BadRequest(f"resume has {len(resumed)} tokens, which is more than max_tokens")
+        transcript.replay(resumed)
+        return _Choice(job, emit, params, end_tokens, transcript, time.monotonic())
+
+    def _params(self, job: Job) -> SamplingParams:
+        params = job.sampling(self.limits.max_seq_len, self.limits.vocab_size)
+        if job.request.max_tokens or job.request.max_completion_tokens or _is_context(job):
+            return params
+        # A length that the client did not ask for is no reason to refuse it.
+        room = self.engine.scheduler.blocks.max_tokens + 1 - len(job.tokens)
+        return replace(params, max_tokens=max(1, params.min_tokens, min(params.max_tokens, room)))
+
+    def _sequence(self, choice: _Choice, kind: Kind) -> Sequence:
+        job = choice.job
+        sequence = Sequence(
+            request_id=job.request_id,
+            tokens=[*job.tokens, *(job.request.resume or ())],
+            num_prompt_tokens=len(job.tokens),
+            params=choice.params,
+            kind=kind,
+            salt=job.request.cache_salt,
+            end_tokens=choice.end_tokens,
+        )
+        job.is_progressing = lambda: sequence.paused_until != math.inf and not self.is_stalled
+        return sequence
+
+    @property
+    def is_stalled(self) -> bool:
+        return self.engine.stalled_for > self.config.stall_timeout_ms / 1000
+
+    def _refuse(self, job: Job) -> None:
+        if isinstance(job.leg, GenerationLeg) and isinstance(self.handoff, Inbound):
+            self.handoff.refuse(job.leg.ticket, job.request_id)
+
+
+def _is_context(job: Job) -> bool:
+    return isinstance(job.leg, ContextLeg)
+
+
+def _ms(seconds: float | None) -> float | None:
+    return None if seconds is None else round(seconds * 1000, 3)
+
+
+def _summary(last: Delta) -> str:
+    assert last.usage
+    assert last.timings
+    prompt = f"{last.usage.prompt_tokens} prompt tokens ({last.usage.cached_tokens} cached)"
+    if last.ticket:
+        return f"leased {prompt} as transfer {last.ticket.transfer_id}"
+    if last.timings.transport:
+        prompt += f", {last.timings.transfer_bytes} bytes pulled over {last.timings.transport}"
+    return f"generated {last.usage.completion_tokens} tokens ({last.finish_reason}) for {prompt}"

@@ -1,0 +1,108 @@
+"""A worker's life as a process: load, serve, drain on a signal, exit."""
+
+import asyncio
+import gc
+import logging
+import os
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import TYPE_CHECKING, NoReturn
+
+import uvloop
+from aiohttp import web
+
+from kvrelay.api import Server, Tokenizer, configure_logging, listen, stop_signal
+from kvrelay.core.config import ClusterConfig, Role
+from kvrelay.core.errors import ConfigError, KVRelayError, Unavailable
+
+if TYPE_CHECKING:
+    from kvrelay.engine.runner import Runner
+
+log = logging.getLogger(__name__)
+
+
+def serve(config: ClusterConfig, role: Role, port: int) -> None:
+    """Run a worker until SIGTERM or SIGINT has drained it. A second signal cuts the drain short."""
+    section = config.section(role)
+    if section.engine != "kvrelay":
+        raise ConfigError(f"the {role} workers have `engine: {section.engine}`: start them with it")
+    with listen(section, port) as listener:
+        configure_logging(section, f"{role}:{listener.getsockname()[1]}")
+        with ThreadPoolExecutor(1, "model") as thread:
+            uvloop.run(_serve(config, role, listener, thread))
+
+
+async def _serve(
+    cluster: ClusterConfig, role: Role, listener: socket.socket, thread: ThreadPoolExecutor
+) -> None:
+    loop, stop = asyncio.get_running_loop(), stop_signal()
+    placeholder = Server(cluster.section(role))
+    placeholder.route("*", "/{anything:.*}", _still_loading, "open")
+    await placeholder.start(listener.dup())
+    try:
+        loading = loop.run_in_executor(thread, _load, cluster, role)
+        if not await _finishes_before(loading, stop):
+            _exit_now(0)
+        tokenizer, runner = loading.result()
+    finally:
+        await placeholder.stop()
+
+    from kvrelay.worker.worker import Worker
+
+    worker = Worker(cluster, role, tokenizer, runner, partial(loop.run_in_executor, thread))
+    try:
+        await worker.start(listener)
+        gc.freeze()  # or each full collection would walk all of torch and transformers
+        if await _finishes_before(worker.failure, stop):
+            raise worker.failure.result()
+        stop.clear()
+        await _finishes_before(draining := asyncio.create_task(worker.retire()), stop)
+        draining.cancel()
+    finally:
+        if not await worker.shutdown():
+            log.warning("exiting in the middle of a step that does not end")
+            _exit_now(int(worker.failure.done()))
+
+
+def _load(cluster: ClusterConfig, role: Role) -> "tuple[Tokenizer, Runner]":
+    """On the model's thread, imports too, so that the process answers probes and signals."""
+    from kvrelay.engine.host import ranks_on_host
+    from kvrelay.engine.runner import Runner
+    from kvrelay.worker.ranks import serve_transfers
+
+    config = cluster.section(role)
+    runner = Runner(
+        config,
+        host_ranks=ranks_on_host(cluster, role),
+        serve_rank=partial(serve_transfers, config),
+        on_rank_death=_end_with_rank,
+    )
+    try:
+        return Tokenizer.load(config), runner
+    except BaseException:
+        runner.shutdown()
+        raise
+
+
+async def _still_loading(http: web.Request) -> web.Response:
+    raise Unavailable("the model is still loading")
+
+
+async def _finishes_before(work: "asyncio.Future[object]", stop: asyncio.Event) -> bool:
+    stopping = asyncio.ensure_future(stop.wait())
+    await asyncio.wait([work, stopping], return_when=asyncio.FIRST_COMPLETED)
+    stopping.cancel()
+    return work.done()
+
+
+def _end_with_rank(error: KVRelayError) -> None:
+    # The other ranks may be stuck in a collective. Peers see the connections close, as for a crash.
+    log.error("%s", error)
+    _exit_now(1)
+
+
+def _exit_now(code: int) -> NoReturn:
+    """For when the model's thread cannot be interrupted, and an orderly exit would wait for it."""
+    logging.shutdown()
+    os._exit(code)

@@ -1,0 +1,53 @@
+"""One choice's tokens as the client sees them: text, log probabilities and the reason it ended."""
+
+from kvrelay.api import Delta, Tokenizer
+from kvrelay.core.sampling import SampledToken, SamplingParams
+from kvrelay.engine.sequence import FinishReason
+from kvrelay.worker.text import Detokenizer, StopScanner
+
+
+class Transcript:
+    """Its deltas depend on the tokens alone, so any worker can replay them and carry on."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt: list[int],
+        params: SamplingParams,
+        end_tokens: frozenset[int],
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._params = params
+        self._end_tokens = end_tokens
+        self._text = Detokenizer(tokenizer.decode, prompt)
+        self._stops = StopScanner(params.stop)
+        self.num_tokens = 0
+        self.finish_reason: FinishReason | None = None
+
+    def replay(self, delivered: list[int]) -> None:
+        """Catch up with a client that has these tokens and their text already."""
+        for token in delivered:
+            if not self.finish_reason:
+                self._text_of(token)
+
+    def push(self, token: SampledToken) -> Delta:
+        text = self._text_of(token.token_id)
+        logprobs = None if self._params.logprobs is None else [self._tokenizer.logprob(token)]
+        return Delta(text, [token.token_id], logprobs, self.finish_reason)
+
+    def _text_of(self, token: int) -> str:
+        self.num_tokens += 1
+        ended = token in self._end_tokens
+        last = ended or self.num_tokens >= self._params.max_tokens
+        text = "" if ended else self._text.push(token)
+        if last:
+            text += self._text.flush()
+        if self.num_tokens > self._params.min_tokens:
+            text = self._stops.push(text)
+        if last:
+            text += self._stops.flush()
+        if ended or self._stops.stopped:
+            self.finish_reason = "stop"
+        elif last:
+            self.finish_reason = "length"
+        return text

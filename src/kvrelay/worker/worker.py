@@ -1,0 +1,243 @@
+"""A worker's parts, joined: how they start, what they report, and the order in which they stop."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
+from functools import partial
+from typing import Any, Literal
+
+from aiohttp import web
+
+from kvrelay.api import (
+    Completions,
+    Emit,
+    Job,
+    Server,
+    Tokenizer,
+    address,
+    json_response,
+    stay_registered,
+)
+from kvrelay.cache import BlockManager
+from kvrelay.core.config import ClusterConfig, Role, cluster_secret
+from kvrelay.core.errors import KVRelayError, Unavailable
+from kvrelay.core.events import Load, WorkerStatus
+from kvrelay.core.ticket import PROTOCOL_VERSION
+from kvrelay.engine.engine import Engine
+from kvrelay.engine.runner import Runner
+from kvrelay.engine.scheduler import Scheduler
+from kvrelay.transfer import Receiver, Sender
+from kvrelay.worker.events import EventService, publisher_offset
+from kvrelay.worker.generate import Generator, ModelLimits
+from kvrelay.worker.handoff import Inbound, Outbound
+from kvrelay.worker.metrics import RequestMetrics, StatsCollector
+from kvrelay.worker.ranks import transfer_pool
+from kvrelay.worker.stats import Stats, stuck_blocks, take_stats
+
+log = logging.getLogger(__name__)
+
+OnModelThread = Callable[..., Awaitable[Any]]
+
+_DRAIN_POLL_SECONDS = 0.02
+_LAST_STEP_SECONDS = 5
+
+
+class Worker:
+    def __init__(
+        self,
+        cluster: ClusterConfig,
+        role: Role,
+        tokenizer: Tokenizer,
+        runner: Runner,
+        on_model_thread: OnModelThread,
+    ) -> None:
+        """It owns `runner` from here on."""
+        self._cluster, self._role, self._config = cluster, role, cluster.section(role)
+        self._tokenizer, self._runner = tokenizer, runner
+        self._on_model_thread = on_model_thread
+        self._server = Server(self._config)
+        self._metrics = RequestMetrics(self._server.registry)
+        self._started = AsyncExitStack()
+        self._draining = self._retiring = False
+        self.failure: asyncio.Future[KVRelayError] = asyncio.get_running_loop().create_future()
+        blocks = BlockManager(
+            runner.layout,
+            runner.pool.size,
+            self._config.kv_cache_config,
+            max_chunk=self._config.max_num_tokens,
+        )
+        self._scheduler = Scheduler(blocks, self._config, self._server.faults)
+        run = partial(on_model_thread, runner.run)
+        self._engine = Engine(self._scheduler, run, self.failure.set_result)
+
+    async def start(self, listener: socket.socket) -> None:
+        """Each part is stopped by `shutdown` before those that it stands on."""
+        config, runner, port = self._config, self._runner, listener.getsockname()[1]
+        host = config.advertised_hostname or _reachable_name(config.hostname)
+        self._transceiver, self._handoff = await self._start_transfer(host)
+        self._started.push_async_callback(self._transceiver.shutdown)
+
+        limits = ModelLimits(runner.max_seq_len, runner.vocab_size, runner.eos_token_ids)
+        self._generator = Generator(
+            config, limits, self._tokenizer, self._engine, self._handoff, self._metrics
+        )
+        self._events = EventService(
+            self._scheduler.blocks,
+            config.kv_cache_config,
+            epoch=self._transceiver.epoch,
+            status=self._status,
+            faults=self._server.faults,
+            max_seq_len=runner.max_seq_len,
+            hostname=config.hostname,
+            port_offset=publisher_offset(self._cluster, self._role, port),
+        )
+        self._add_routes()
+        await self._events.start()
+        await self._server.start(listener)
+        self._started.push_async_callback(self._server.stop)
+        self._started.push_async_callback(self._events.shutdown)
+
+        if membership := self._cluster.disagg_cluster:
+            task = asyncio.create_task(stay_registered(membership, self._role, address(host, port)))
+            self._started.push_async_callback(_cancel, task)
+        log.info(
+            "serving %s on http://%s, with room for %d tokens",
+            config.model,
+            address(config.hostname, port),
+            runner.pool.size.blocks[0] * runner.layout.tokens_per_block,
+        )
+
+    async def retire(self) -> None:
+        """Take nothing new, and wait up to `drain_timeout_ms` for all streams and transfers."""
+        self._retiring = True
+        self._set_draining(True)
+        try:
+            async with asyncio.timeout(self._config.drain_timeout_ms / 1000):
+                while self._completions.open or self._transceiver.stats.in_flight:
+                    await asyncio.sleep(_DRAIN_POLL_SECONDS)
+        except TimeoutError:
+            log.warning("drain_timeout_ms has passed: ending %d requests", self._completions.open)
+
+    async def shutdown(self) -> bool:
+        """Repeatable. False if a step will not end, in which case the pool cannot be freed."""
+        self._engine.stop(Unavailable("the worker is shutting down"))
+        await self._started.aclose()
+        if not await self._engine.settle(_LAST_STEP_SECONDS):
+            return False
+        await self._on_model_thread(self._runner.shutdown)
+        return True
+
+    async def _start_transfer(
+        self, host: str
+    ) -> tuple[Sender, Outbound] | tuple[Receiver, Inbound]:
+        config, pool = self._config.cache_transceiver_config, transfer_pool(self._runner.pool)
+        shared: dict[str, Any] = {
+            "model": self._runner.fingerprint,
+            "config": config,
+            "host": self._config.hostname,
+            "secret": cluster_secret(),
+            "faults": self._server.faults,
+            "ranks": self._runner.rank_sockets,
+        }
+        if self._role == "ctx":
+            sender = await Sender.start(pool, advertise=host, **shared)
+            return sender, Outbound(self._engine, sender)
+        receiver = await Receiver.start(pool, **shared)
+        return receiver, Inbound(self._engine, receiver)
+
+    def _add_routes(self) -> None:
+        server, config = self._server, self._config
+        self._completions = Completions(
+            server,
+            self._generate,
+            partial(self._tokenizer.encode, max_seq_len=self._runner.max_seq_len),
+            accept_legs=True,
+            # Slow readers have left the queue and the batch, but still hold their output.
+            max_open=config.max_queue_size + config.max_batch_size,
+            limit_name="max_queue_size + max_batch_size",
+        )
+        server.registry.register(StatsCollector(self._stats, self._transceiver))
+        server.route_admin()
+        server.add_routes(self._events.routes())
+        server.route("GET", "/health", self._get_health, "open")
+        server.route("GET", "/stats", self._get_stats)
+        server.route("GET", "/transfers", self._get_transfers)
+        server.route("DELETE", "/transfers/{id}", self._delete_transfer)
+        server.route("POST", "/drain", self._drain)
+        server.route("DELETE", "/drain", self._drain)
+
+    async def _generate(self, job: Job, emit: Emit) -> None:
+        with self._metrics.outcome():
+            if self._draining:
+                raise Unavailable("the worker is draining")
+            await self._generator.generate(job, emit)
+
+    def _set_draining(self, draining: bool) -> None:
+        if draining != self._draining:
+            log.info("draining" if draining else "back in rotation")
+        self._draining = draining
+        self._events.notify()
+
+    def _ailment(self) -> str | None:
+        if self._generator.is_stalled:
+            return f"the engine has made no progress for {self._engine.stalled_for:.1f} s"
+        if stuck := stuck_blocks(self._transceiver):
+            total = sum(self._runner.pool.size.blocks)
+            if 2 * stuck >= total or self._scheduler.is_blocked:
+                return f"{stuck} of {total} blocks are stuck under transfers that will not end"
+        return None
+
+    def _state(self) -> Literal["serving", "draining", "unhealthy"]:
+        return "unhealthy" if self._ailment() else "draining" if self._draining else "serving"
+
+    def _status(self) -> WorkerStatus:
+        sequences = self._scheduler.sequences
+        tokens = sum(s.num_pending if self._role == "ctx" else len(s.tokens) for s in sequences)
+        return WorkerStatus(
+            role=self._role,
+            state=self._state(),
+            load=Load(len(sequences), tokens),
+            protocol=PROTOCOL_VERSION,
+            model=self._runner.fingerprint,
+            layout=self._runner.layout,
+            max_seq_len=self._runner.max_seq_len,
+        )
+
+    def _stats(self) -> Stats:
+        return take_stats(self._role, self._state(), self._scheduler, self._transceiver)
+
+    async def _get_health(self, http: web.Request) -> web.Response:
+        if reason := self._ailment() or (self._draining and "the worker is draining"):
+            raise Unavailable(reason)
+        return json_response({"status": "ok"})
+
+    async def _get_stats(self, http: web.Request) -> web.Response:
+        return json_response(self._stats())
+
+    async def _get_transfers(self, http: web.Request) -> web.Response:
+        return json_response({"transfers": self._transceiver.transfers()})
+
+    async def _delete_transfer(self, http: web.Request) -> web.Response:
+        self._handoff.release(transfer_id := http.match_info["id"])
+        return json_response({"released": transfer_id})
+
+    async def _drain(self, http: web.Request) -> web.Response:
+        if self._retiring and http.method == "DELETE":
+            raise Unavailable("the worker is shutting down")
+        self._set_draining(http.method == "POST")
+        remaining = self._completions.open, self._transceiver.stats.in_flight
+        return json_response(
+            {"state": self._state(), "requests": remaining[0], "transfers": remaining[1]}
+        )
+
+
+def _reachable_name(bound: str) -> str:
+    """Peers cannot dial a wildcard."""
+    return socket.gethostname() if bound in ("0.0.0.0", "::") else bound
+
+
+async def _cancel(task: "asyncio.Task[None]") -> None:
+    task.cancel()
+    await asyncio.wait([task])
