@@ -210,7 +210,7 @@ class Cluster:
 
     def wait_in_rotation(self, *workers: Server, timeout: float = 60) -> None:
         def ready() -> bool:
-            urls = {_with_scheme(m["url"]) for m in self.members() if m["state"] == "ready"}
+            urls = {_with_scheme(m["url"]) for m in self.members() if m["state"] == "serving"}
             return all(worker.url in urls for worker in workers)
 
         names = ", ".join(worker.name for worker in workers)
