@@ -59,6 +59,9 @@ class Faults:
             faults.rules += [FaultRule("ctx.send", "drop", request_id) for request_id in doomed]
         return faults
 
+    def watches(self, point: Point, request_id: str = "") -> bool:
+        return any(rule.applies(point, request_id) for rule in self.rules)
+
     def fire(self, point: Point, request_id: str = "") -> FaultRule | None:
         """The rule for the caller to carry out here, if any. A `kill` does not return."""
         for rule in self.rules:

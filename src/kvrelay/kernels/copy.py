@@ -4,7 +4,7 @@ A packed buffer is `[blocks, layers, parts, heads, tokens, dim]`, contiguous, wh
 pool is in. Gathering also changes the block size, so a conversion costs no pass of its own.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
@@ -14,6 +14,14 @@ from kvrelay.kernels import copy_cuda
 from kvrelay.kernels.paged import Paged
 
 Blocks = NDArray[np.int32]
+
+
+def prepare(groups: Iterable[Paged]) -> None:
+    """Compile and upload now what a first copy on a GPU would otherwise wait for."""
+    for paged in groups:
+        _ = paged.planes
+        for gathers in (True, False):
+            copy_cuda.kernel(paged.unit.itemsize, gathers)
 
 
 def gather(
@@ -35,7 +43,7 @@ def gather(
     if paged.device.type == "cuda":
         copy_cuda.copy(paged, blocks, heads, packed, count, tokens_per_block, skip, True, stream)
         return
-    ids, size = torch.from_numpy(blocks).long(), paged.tokens_per_block
+    ids, size = torch.from_numpy(blocks.astype(np.int64)), paged.tokens_per_block
     pairs = _slabs(paged, heads, packed, count, tokens_per_block)
     if (count, tokens_per_block, skip) == (len(blocks), size, 0):
         for slab, out in pairs:
@@ -61,7 +69,7 @@ def scatter(
     if paged.device.type == "cuda":
         copy_cuda.copy(paged, blocks, heads, packed, count, size, 0, False, stream)
         return
-    ids = torch.from_numpy(blocks).long()
+    ids = torch.from_numpy(blocks.astype(np.int64))
     for slab, values in _slabs(paged, heads, packed, count, size):
         slab.index_put_((ids,), values)
 

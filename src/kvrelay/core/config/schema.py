@@ -19,7 +19,7 @@ class TransceiverConfig(Struct, kw_only=True):
     max_lease_ms: Positive | None = None
     queue_timeout_ms: Positive = 240_000
     kv_load_failure_policy: Literal["fail", "recompute"] = "fail"
-    staging_mib: Positive | None = None
+    staging_mib: Positive = 256
     control_port: Port = 0
     ucx_port_range: Annotated[str, Meta(pattern=r"^\d+-\d+$")] | None = None
     allow_tcp: bool = True

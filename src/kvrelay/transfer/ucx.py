@@ -1,0 +1,175 @@
+"""All of UCXX. This uses its private core layer, so pyproject.toml pins the version."""
+
+import ctypes
+import functools
+import ipaddress
+import os
+import re
+import zlib
+from typing import Any, NamedTuple
+
+from kvrelay.core.errors import ConfigError, TransferError
+
+# The user's own environment wins over each of these.
+ENVIRONMENT = {
+    # With error handling on, UCX would otherwise pass over shared memory and CMA for TCP.
+    "UCX_MM_ERROR_HANDLING": "y",
+    "UCX_CMA_MEMORY_INVALIDATE": "y",
+    # Off by default on a host without NVLink, where it then stages through host memory.
+    "UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on",
+    "UCX_TCP_CONN_NB": "y",  # a blocking connect would stall the event loop
+    "UCX_WARN_UNUSED_ENV_VARS": "n",
+    "UCX_LOG_FILE": "stderr",
+    "UCX_LOG_LEVEL": "error",  # it warns of each message that a reset throws away
+    "UCX_DEBUG_SIGNO": "0",  # leave SIGHUP alone
+}
+for name, value in ENVIRONMENT.items():
+    os.environ.setdefault(name, value)
+
+from ucxx._lib import libucxx  # noqa: E402
+from ucxx._lib.arr import Array  # noqa: E402
+
+UCXError: type[Exception] = libucxx.UCXError
+Request = Any
+
+_libc = ctypes.CDLL(None)
+_libc.open_memstream.restype = ctypes.c_void_p
+_libucp = ctypes.CDLL("libucp.so.0")  # UCXX has loaded it
+_view_of = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
+_WRITABLE = 0x200
+_discarded = Array(bytearray(1))
+
+
+class Buffer(NamedTuple):
+    """A bare address, so that a request which UCX never finishes keeps no tensor alive."""
+
+    address: int
+    nbytes: int
+    cuda: bool
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        data = self.address, False
+        return {"shape": (self.nbytes,), "typestr": "|u1", "data": data, "version": 3}
+
+    def array(self) -> Any:
+        return Array(self if self.cuda else _view_of(self.address, self.nbytes, _WRITABLE))
+
+
+def configure(host: str, port_range: str | None) -> None:
+    """Create the process's one UCX context. The first caller's settings hold."""
+    if _is_loopback(host):
+        os.environ.setdefault("UCX_NET_DEVICES", "lo")
+    if port_range:
+        os.environ["UCX_TCP_PORT_RANGE"] = port_range
+    try:
+        _context()
+    except UCXError as error:
+        raise ConfigError(f"UCX cannot start; check the UCX_ variables: {error}") from None
+
+
+@functools.cache
+def _context() -> Any:
+    # In a put rendezvous the sender writes, and nothing on the receiver could stop it.
+    return _immortal(libucxx.UCXContext({"PROTOS": "^rndv/put/*"}, (libucxx.Feature.TAG,)))
+
+
+class Worker:
+    """One link's UCX worker: on a sender it has an endpoint to each receiving rank.
+
+    Creating and destroying one blocks. Nothing else does. One thread at a time may use it.
+    """
+
+    def __init__(self, peers: list[bytes]) -> None:
+        addresses = [libucxx.UCXAddress.create_from_buffer(_unsealed(peer)) for peer in peers]
+        self._worker = _immortal(libucxx.UCXWorker(_context()))
+        self._endpoints: list[Any] = []
+        self._requests: set[Request] = set()
+        self.address = _sealed(bytes(self._worker.address))
+        self.progress = self._worker.progress_once
+        try:
+            for address in addresses:
+                endpoint = self._worker.create_endpoint_from_worker_address(address, True)
+                self._endpoints.append(_immortal(endpoint))
+        except UCXError:
+            self.destroy()
+            raise
+
+    def send(self, rank: int, buffer: Buffer, tag: int) -> Request:
+        return self._track(self._endpoints[rank].tag_send(buffer.array(), libucxx.UCXXTag(tag)))
+
+    def arrived(self, tag: int) -> int | None:
+        """The length of the message with this tag, once it can be received."""
+        probe = self._worker.tag_probe(libucxx.UCXXTag(tag))
+        return probe.length if probe.matched else None
+
+    def receive(self, buffer: Buffer | None, tag: int) -> Request:
+        """Without a buffer the message is truncated, which completes its send and moves nothing."""
+        array = buffer.array() if buffer else _discarded
+        return self._track(self._worker.tag_recv(array, libucxx.UCXXTag(tag)))
+
+    def finish(self, request: Request) -> None:
+        """Forget a completed request, and raise its error if it had one."""
+        self._requests.remove(request)
+        request.check_error()
+
+    def transport(self, rank: int, cuda: bool) -> str:
+        """What carries large messages to `rank`, such as "cma". It is known after a first send."""
+        memory = "cuda" if cuda else "host"
+        table = rf"ucp_tag_send\*[^\n]* from {memory}\b.*?\.\.inf \|[^|]*\|([^|]*)\|"
+        row = re.search(table, _describe(self._endpoints[rank].handle), re.DOTALL)
+        return "+".join(dict.fromkeys(re.findall(r"(\w+)/", row[1]))) if row else "unknown"
+
+    def destroy(self) -> None:
+        """After this, UCX starts no read or write for any of this worker's requests.
+
+        UCXX cannot cancel a half-finished receive, and its destructors would wait for one for
+        ever. So its objects are never collected, and UCX's own worker is destroyed under them.
+        """
+        for endpoint in self._endpoints:
+            endpoint.close_blocking()
+        while self._worker.progress_once():
+            pass
+        for request in self._requests:
+            _immortal(request)
+        _libucp.ucp_worker_destroy(ctypes.c_void_p(self._worker.handle))
+
+    def _track(self, request: Request) -> Request:
+        self._requests.add(request)
+        return request
+
+
+def _immortal(thing: Any) -> Any:
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+    return thing
+
+
+def _describe(endpoint: int) -> str:
+    """UCX tells which protocols it chose only by printing them."""
+    text, size = ctypes.c_char_p(), ctypes.c_size_t()
+    file = ctypes.c_void_p(_libc.open_memstream(ctypes.byref(text), ctypes.byref(size)))
+    _libucp.ucp_ep_print_info(ctypes.c_void_p(endpoint), file)
+    _libc.fclose(file)
+    description = (text.value or b"").decode()
+    _libc.free(text)
+    return description
+
+
+def _sealed(address: bytes) -> bytes:
+    return zlib.crc32(address).to_bytes(4) + address
+
+
+def _unsealed(sealed: bytes) -> bytes:
+    """UCX aborts the process on a malformed address, so garbage must not reach it."""
+    if len(sealed) <= 4 or _sealed(sealed[4:]) != sealed:
+        raise TransferError("the peer's UCX address is damaged")
+    return sealed[4:]
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

@@ -1,0 +1,367 @@
+"""The lease protocol's rules, each as a race that is played out event by event."""
+
+import msgspec
+import pytest
+
+from kvrelay.core.faults import FaultRule, Faults
+from kvrelay.transfer import (
+    BlockTable,
+    TransceiverConfig,
+    TransferCancelled,
+    TransferError,
+    TransferTimeout,
+    messages,
+)
+from tests.transfer.pools import Memory
+from tests.transfer.simulation import World
+
+T = 1.0
+CONFIG = TransceiverConfig(kv_transfer_timeout_ms=1000)
+SOURCE, TARGET = BlockTable([3, 9, 4]), BlockTable([7, 1, 2])
+
+
+class Pair:
+    def __init__(self, ctx_config=CONFIG, gen_config=CONFIG, gen_memory=None, **gen_settings):
+        self.world, self.faults, self.freed = World(), Faults(), []
+        self.source, self.target = Memory(), gen_memory or Memory()
+        self.ctx = self.world.sender(*self.source.pools, config=ctx_config, faults=self.faults)
+        self.gen = self.world.receiver(
+            *self.target.pools, config=gen_config, faults=self.faults, **gen_settings
+        )
+        self.kv = self.source.kv(10)
+        self.source.write(SOURCE, self.kv)
+
+    def offer(self, tables=(SOURCE,), **options):
+        return self.ctx.side.offer(
+            tables, 10, b"digest", lambda: self.freed.append("ctx"), b"token", **options
+        )
+
+    def pull(self, lease, table=TARGET, digest=b"digest", claim=None):
+        claim = claim or self.gen.side.claim(lease.ticket)
+        claim.pull([table], num_tokens=10, digest=digest, free=lambda: self.freed.append("gen"))
+        return claim
+
+    def assert_clean_and_serving(self):
+        self.faults.rules.clear()
+        self.ctx.frozen = self.gen.frozen = False
+        self.world.run_for(T)
+        assert not self.ctx.side.jobs
+        assert not self.gen.side.jobs
+        assert self.ctx.side.stats.in_flight == self.gen.side.stats.in_flight == 0
+        self.source.write(SOURCE, self.kv)
+        claim = self.pull(self.offer(), BlockTable([20, 21, 22]))
+        self.world.run()
+        assert claim.promise.result().payload == b"token"
+        assert self.target.holds(BlockTable([20, 21, 22]), self.kv)
+
+
+@pytest.fixture
+def pair():
+    pair = Pair()
+    yield pair
+    pair.assert_clean_and_serving()
+
+
+def failure(transfer):
+    return type(transfer.promise.exception())
+
+
+def test_a_commit_frees_the_sender_and_hands_the_receiver_its_blocks(pair):
+    lease = pair.offer()
+    claim = pair.pull(lease)
+    pair.world.run()
+    assert claim.promise.result().nbytes == lease.promise.result().nbytes == 3 * 1024
+    assert pair.target.holds(TARGET, pair.kv)
+    assert pair.target.written_blocks() == {7, 1, 2}
+    assert pair.freed == ["ctx"]
+
+
+def test_a_lease_that_nobody_collects_ends_at_the_timeout(pair):
+    lease = pair.offer()
+    pair.world.advance(T - 0.01)
+    assert not pair.freed
+    pair.world.advance(0.02)
+    assert (failure(lease), pair.freed) == (TransferTimeout, ["ctx"])
+    late = pair.pull(lease)
+    pair.world.run()
+    assert failure(late) is TransferTimeout
+
+
+def test_a_queued_claim_keeps_its_lease_alive_up_to_the_cap(pair):
+    lease = pair.offer()
+    claim = pair.gen.side.claim(lease.ticket)
+    pair.world.run_for(4.9 * T)
+    assert not lease.promise.done()
+    assert claim.is_connected
+    pair.world.run_for(0.2 * T)
+    assert failure(lease) is failure(claim) is TransferTimeout
+    assert "max_lease_ms" in str(claim.promise.exception())
+
+
+def test_renewals_follow_the_shorter_of_the_two_timeouts():
+    pair = Pair(gen_config=TransceiverConfig(kv_transfer_timeout_ms=60_000))
+    lease = pair.offer()
+    claim = pair.gen.side.claim(lease.ticket)
+    pair.world.run_for(3 * T)
+    pair.pull(lease, claim=claim)
+    pair.world.run()
+    assert claim.promise.result()
+
+
+def test_a_late_read_of_reused_blocks_is_never_committed():
+    pair = Pair(gen_config=TransceiverConfig(kv_transfer_timeout_ms=1900))
+    claim = pair.pull(pair.offer())
+    pair.world.run(until="land")
+    pair.gen.frozen = True
+    pair.world.run_for(1.2 * T)
+    assert pair.freed == ["ctx"]
+    pair.source.write(SOURCE, pair.source.kv(10, seed=1))
+    pair.gen.frozen = False
+    pair.world.run(skip=["Refuse", "Reset", "Ping"])
+    assert pair.target.holds(TARGET, pair.source.kv(10, seed=1))
+    assert not claim.promise.done()
+    pair.world.run()
+    assert isinstance(claim.promise.exception(), TransferError)
+    pair.assert_clean_and_serving()
+
+
+def test_a_commit_does_not_count_before_the_last_receive(pair):
+    claim = pair.pull(pair.offer())
+    pair.world.run(until="land")
+    pair.world.do(pair.world.events()[0])
+    held_back = pair.gen.movers[0].reports.pop()
+    pair.world.run()
+    assert claim.commit
+    assert not claim.promise.done()
+    pair.gen.movers[0].reports.append(held_back)
+    pair.world.run()
+    assert claim.promise.result()
+
+
+def test_blocks_under_an_open_receive_stay_held_until_the_link_is_reset(pair):
+    waiting = pair.offer()
+    queued = pair.gen.side.claim(waiting.ticket)
+    claim = pair.pull(pair.offer())
+    pair.world.run_for(1.1 * T, skip=["land", "close"])
+    assert failure(claim) is TransferTimeout
+    assert "gen" not in pair.freed
+    assert pair.gen.side.stuck == 0
+    pair.world.run_for(T, skip=["land", "close"])
+    assert pair.gen.side.stuck == 3
+    pair.world.run()
+    assert "gen" in pair.freed
+    assert pair.gen.side.stuck == 0
+    pair.pull(waiting, claim=queued)
+    pair.world.run()
+    assert queued.promise.result(), "an unpulled lease survives a reset"
+
+
+@pytest.mark.parametrize("moment", ["Hello", "Pull", "post", "Chunk", "match", "land", "sent"])
+@pytest.mark.parametrize("side", ["ctx", "gen"])
+def test_a_release_at_any_moment_ends_both_sides_at_once_and_resets_nothing(pair, side, moment):
+    lease = pair.offer()
+    claim = pair.pull(lease)
+    pair.world.run(until=moment)
+    (lease if side == "ctx" else claim).release()
+    pair.world.run()
+    assert sorted(pair.freed) == ["ctx", "gen"]
+    assert failure(lease if side == "ctx" else claim) is TransferCancelled
+    assert not pair.ctx.side.jobs
+    assert len(pair.world.workers) == 2
+
+
+def test_a_release_holds_even_before_the_offer(pair):
+    pair.ctx.side.release("early")
+    with pytest.raises(TransferCancelled):
+        pair.offer(transfer_id="early")
+    assert not pair.freed
+
+
+def test_cancelling_a_promise_releases_its_transfer(pair):
+    claim = pair.pull(pair.offer())
+    pair.world.run(skip=["Commit"])
+    claim.promise.cancel()
+    pair.world.events()[0][1]()  # the commit comes before the promise's callbacks have run
+    assert sorted(pair.freed) == ["ctx", "gen"]
+
+
+def test_a_ticket_works_once(pair):
+    lease = pair.offer()
+    first, second = pair.pull(lease), pair.pull(lease, BlockTable([11, 12, 13]))
+    pair.world.run()
+    third = pair.pull(lease, BlockTable([11, 12, 13]))
+    pair.world.run()
+    assert first.promise.result()
+    assert all("has been used" in str(claim.promise.exception()) for claim in (second, third))
+    assert pair.target.written_blocks() == {7, 1, 2}
+
+
+def test_the_answers_to_an_earlier_claim_cannot_complete_a_later_one(pair):
+    lease = pair.offer()
+    first = pair.pull(lease)
+    pair.world.run(until="Commit")
+    first.release()
+    second = pair.pull(lease, digest=b"another prompt")
+    pair.world.run()
+    assert failure(second) is TransferError
+
+
+def test_a_ticket_for_another_prompt_is_refused_and_spoils_nothing(pair):
+    lease = pair.offer()
+    wrong = pair.pull(lease, digest=b"other")
+    pair.world.run()
+    assert "another prompt" in str(wrong.promise.exception())
+    right = pair.pull(lease)
+    pair.world.run()
+    assert right.promise.result()
+
+
+@pytest.mark.parametrize("change", [{"transfer_id": "made-up"}, {"epoch": "an-earlier-life"}])
+def test_an_altered_ticket_is_refused(pair, change):
+    claim = pair.gen.side.claim(msgspec.structs.replace(pair.offer().ticket, **change))
+    pair.world.run()
+    assert failure(claim) is TransferError
+    assert pair.gen.side.stats.failed == 1
+
+
+def test_with_a_secret_an_unsigned_address_is_never_dialled():
+    world = World()
+    ctx = world.sender(*Memory().pools, config=CONFIG, secret="s")
+    gen = world.receiver(*Memory().pools, config=CONFIG, secret="s")
+    ticket = ctx.side.offer([SOURCE], 10, b"", lambda: None).ticket
+    with pytest.raises(TransferError, match="signature"):
+        gen.side.claim(msgspec.structs.replace(ticket, port=9))
+    assert not world.events()
+
+    stranger = world.receiver(*Memory().pools, config=CONFIG)
+    claim = stranger.side.claim(ticket.signed(None))
+    world.run()
+    assert "cluster secret" in str(claim.promise.exception())
+    assert ticket.transfer_id in ctx.side.live
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"gen_memory": Memory(dim=16)}, "head_dim differs: 8 and 16"),
+        ({"gen_memory": Memory(windows=(8,))}, "windows differs: [None] and [8]"),
+        ({"model": "other"}, "model differs: '' and 'other'"),
+        (
+            {
+                "gen_memory": Memory(tokens=1024, blocks=1),
+                "gen_config": TransceiverConfig(staging_mib=1),
+            },
+            "raise staging_mib",
+        ),
+    ],
+)
+def test_peers_that_cannot_be_converted_are_refused_by_field(settings, cause):
+    pair = Pair(**settings)
+    claim = pair.gen.side.claim(pair.offer().ticket)
+    pair.world.run()
+    assert cause in str(claim.promise.exception())
+
+
+def test_a_frozen_sender_fails_connecting_and_pulling_on_time(pair):
+    pair.ctx.frozen = True
+    connecting = pair.gen.side.claim(pair.offer().ticket)
+    pair.world.run_for(1.05 * T)
+    assert failure(connecting) is TransferTimeout
+    pair.assert_clean_and_serving()
+
+    pair.ctx.frozen = True
+    pulling = pair.pull(pair.offer())
+    pair.world.run_for(1.05 * T)
+    assert (failure(pulling), pair.freed[-1]) == (TransferTimeout, "gen")
+    pair.world.run_for(1.05 * T)
+    assert not pair.gen.side.links
+
+
+def test_a_dead_receiver_frees_its_leases_at_once():
+    pair = Pair()
+    pair.gen.side.claim(pair.offer().ticket)
+    pair.world.run()
+    pair.gen.crash()
+    pair.world.run()
+    assert pair.freed == ["ctx"]
+
+
+def test_chunks_go_during_prefill_and_progress_keeps_the_receiver_waiting(pair):
+    lease = pair.offer(None)
+    claim = pair.pull(lease)
+    for ready, sent in [(0, set()), (3, set()), (6, {7}), (9, {7, 1})]:
+        lease.advance([SOURCE], ready)
+        pair.world.run_for(0.9 * T)
+        assert pair.target.written_blocks() == sent
+    lease.finish([SOURCE], b"first token")
+    pair.world.run()
+    assert claim.promise.result().payload == b"first token"
+    assert pair.target.holds(TARGET, pair.kv)
+
+
+def test_a_stalled_prefill_ends_at_the_receivers_timeout(pair):
+    lease = pair.offer(None)
+    claim = pair.pull(lease)
+    pair.world.run_for(1.05 * T)
+    assert failure(lease) is failure(claim) is TransferTimeout
+
+
+def test_tokens_that_the_sender_has_dropped_are_refused(pair):
+    claim = pair.pull(pair.offer([BlockTable([9, 4], start=4)]))
+    pair.world.run()
+    assert "holds tokens from 4 on" in str(claim.promise.exception())
+
+
+def test_a_receiver_that_has_everything_gets_only_the_commit(pair):
+    claim = pair.pull(pair.offer(), BlockTable([], start=10))
+    pair.world.run()
+    assert (claim.promise.result().nbytes, claim.promise.result().payload) == (0, b"token")
+
+
+@pytest.mark.parametrize(
+    ("point", "written"),
+    [("gen.pull", set()), ("ctx.send", set()), ("ctx.chunk", {7}), ("ctx.commit", {7, 1, 2})],
+)
+@pytest.mark.parametrize("action", ["drop", "delay", "error"])
+def test_fault_points(pair, point, written, action):
+    pair.faults.rules.append(FaultRule(point, action, ms=500))
+    lease = pair.offer()
+    claim = pair.pull(lease)
+    pair.world.run_for(0.4 * T)
+    assert pair.target.written_blocks() == written
+    assert lease.promise.done() == claim.promise.done() == (action == "error")
+    pair.world.run_for(0.7 * T)
+    expected = {"drop": TransferTimeout, "delay": type(None), "error": TransferError}[action]
+    assert failure(claim) is expected
+    assert lease.promise.done()
+
+
+@pytest.mark.parametrize(
+    "forged",
+    [
+        lambda claim, link: messages.Commit(claim, b"", "cma", 0.0),
+        lambda claim, link: messages.Chunk(claim, link.attachment, 99, 0, 2, 2),
+        lambda claim, link: messages.Chunk(claim, link.attachment, 99, 1, 0, 1),
+    ],
+)
+def test_a_sender_that_breaks_the_protocol_loses_its_link(pair, forged):
+    claim = pair.pull(pair.offer())
+    pair.world.run(until="Pull")
+    pair.ctx.side.links[0].wire.send(forged(claim.job, claim.link))
+    pair.world.run()
+    assert failure(claim) is TransferError
+    assert not pair.target.written_blocks()
+
+
+@pytest.mark.parametrize(
+    ("table", "cause"),
+    [
+        (BlockTable([1, 2]), "need 3 blocks"),
+        (BlockTable([1, 2, 32]), "outside the pool"),
+        (BlockTable([1, -1, 2]), "outside the pool"),
+    ],
+)
+def test_a_bad_table_is_refused_and_stays_the_callers(pair, table, cause):
+    with pytest.raises(ValueError, match=cause):
+        pair.offer([table])
+    assert not pair.freed
