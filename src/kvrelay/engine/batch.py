@@ -1,10 +1,10 @@
 """What the scheduler asks of the model in one step."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import msgspec
 
+from kvrelay.cache import PoolOp
 from kvrelay.core.layout import BlockTable
 from kvrelay.core.sampling import SamplingParams
 
@@ -36,4 +36,4 @@ class Batch(msgspec.Struct, frozen=True):
     """One step: the pool operations in order, then one forward pass. Either part may be empty."""
 
     rows: Sequence[Row] = ()
-    ops: Sequence[Any] = ()
+    ops: Sequence[PoolOp] = ()

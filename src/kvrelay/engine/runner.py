@@ -1,0 +1,79 @@
+"""The model as the engine sees it: one object, however many ranks are behind it."""
+
+from collections.abc import Callable
+
+import msgspec
+import torch
+
+from kvrelay.core.config import WorkerConfig
+from kvrelay.core.errors import KVRelayError
+from kvrelay.core.sampling import SampledToken, SamplingParams
+from kvrelay.engine.batch import Batch, Sample
+from kvrelay.engine.host import thread_share
+from kvrelay.engine.rank import Rank, device_of
+from kvrelay.engine.ranks import Followers, ServeRank
+from kvrelay.engine.sampling import sample
+
+__all__ = ["Runner"]
+
+# Touches every part of the sampler, whose GPU kernels load on first use.
+_WARM_UP = SamplingParams(
+    temperature=1, top_p=0.5, min_tokens=1, presence_penalty=1, repetition_penalty=2, logprobs=1
+)
+
+
+class Runner:
+    """Loads a model, sizes and owns its KV pool, and runs batches. Every call blocks.
+
+    `host_ranks` model processes share this host's cores. With tensor parallelism, each rank above
+    0 calls `serve_rank(pool, layout, socket, rank)` on a thread, with the other end of its entry
+    in `rank_sockets`. If one dies, `on_rank_death` is called from another thread, and a `run` in
+    progress may never return.
+    """
+
+    def __init__(
+        self,
+        config: WorkerConfig,
+        *,
+        host_ranks: int = 1,
+        serve_rank: ServeRank | None = None,
+        on_rank_death: Callable[[KVRelayError], None] | None = None,
+    ) -> None:
+        self.device = device_of(config, 0)
+        share = thread_share(max(host_ranks, config.tensor_parallel_size))
+        threads = config.num_threads or min(share, torch.get_num_threads())
+        self._followers = Followers(config, threads, serve_rank)
+        try:
+            self._rank = rank = Rank(config, 0, threads, self._followers)
+            self._followers.receive()
+        except BaseException:
+            self._followers.shutdown()
+            raise
+        if on_rank_death:
+            self._followers.watch(on_rank_death)
+        self.rank_sockets = self._followers.sockets
+        self.pool, self.layout, self.quota = rank.pool, rank.pool.layout, rank.quota
+        self.max_seq_len, self.fingerprint = rank.max_seq_len, rank.model.fingerprint
+        self.vocab_size, self.eos_token_ids = rank.model.vocab_size, rank.model.eos_token_ids
+        with rank.working():
+            logits = torch.zeros((1, self.vocab_size), device=self.device)
+            sample(logits, [Sample(_WARM_UP, [0], 1)], self.eos_token_ids)
+
+    def run(self, batch: Batch) -> list[SampledToken]:
+        """One token for each row that asks for one. By then every rank has written the KV."""
+        if self._followers:
+            rows = [msgspec.structs.replace(row, sample=None) for row in batch.rows]
+            self._followers.send(Batch(rows, batch.ops))
+        samples = {index: row.sample for index, row in enumerate(batch.rows) if row.sample}
+        with self._rank.working():
+            logits = self._rank.step(batch, list(samples))
+            tokens = (
+                [] if logits is None else sample(logits, [*samples.values()], self.eos_token_ids)
+            )
+        self._followers.receive()
+        return tokens
+
+    def shutdown(self) -> None:
+        """End the other ranks, and free the weights and the pool. Repeatable."""
+        self._rank.shutdown()
+        self._followers.shutdown()
