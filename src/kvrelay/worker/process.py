@@ -7,7 +7,7 @@ import os
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import uvloop
 from aiohttp import web
@@ -89,7 +89,7 @@ async def _still_loading(http: web.Request) -> web.Response:
     raise Unavailable("the model is still loading")
 
 
-async def _finishes_before(work: "asyncio.Future[object]", stop: asyncio.Event) -> bool:
+async def _finishes_before(work: asyncio.Future[Any], stop: asyncio.Event) -> bool:
     stopping = asyncio.ensure_future(stop.wait())
     await asyncio.wait([work, stopping], return_when=asyncio.FIRST_COMPLETED)
     stopping.cancel()

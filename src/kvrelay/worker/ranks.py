@@ -19,13 +19,5 @@ def serve_transfers(
     config: WorkerConfig, pool: KVPool, layout: KVLayout, sock: socket.socket, rank: int
 ) -> None:
     """Blocks until rank 0 closes `sock`."""
-    uvloop.run(
-        serve_rank(
-            transfer_pool(pool),
-            sock,
-            rank=rank,
-            ranks=config.tensor_parallel_size,
-            config=config.cache_transceiver_config,
-            host=config.hostname,
-        )
-    )
+    transceiver = config.cache_transceiver_config
+    uvloop.run(serve_rank(transfer_pool(pool), sock, config=transceiver, host=config.hostname))

@@ -45,6 +45,9 @@ _LAST_STEP_SECONDS = 5
 
 
 class Worker:
+    _transceiver: Sender | Receiver
+    _handoff: Outbound | Inbound
+
     def __init__(
         self,
         cluster: ClusterConfig,
@@ -238,6 +241,6 @@ def _reachable_name(bound: str) -> str:
     return socket.gethostname() if bound in ("0.0.0.0", "::") else bound
 
 
-async def _cancel(task: "asyncio.Task[None]") -> None:
+async def _cancel(task: asyncio.Task[None]) -> None:
     task.cancel()
     await asyncio.wait([task])
