@@ -104,7 +104,7 @@ class Generator:
             ctx_queue_ms=_ms(prefill.queue_seconds),
             prefill_ms=_ms(prefill.seconds),
             transfer_ms=_ms(receipt.seconds),
-            after_prefill_ms=_ms(receipt.seconds),
+            after_prefill_ms=_ms(receipt.seconds - receipt.hidden_seconds),
             transfer_bytes=receipt.nbytes,
             transport=receipt.transport,
         )
