@@ -52,7 +52,7 @@ class DecodeGraphs:
 
 
 def can_capture(paged: PagedModel) -> bool:
-    """False for a model whose Python code reads values off the GPU, as some routers of experts do."""
+    """False for a model whose Python reads values off the GPU, as some expert routers do."""
     step = paged.prepare([], [1])
     with warnings.catch_warnings(action="ignore"):  # torch calls this mode a prototype
         torch.cuda.set_sync_debug_mode("error")

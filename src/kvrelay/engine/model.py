@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 from transformers import AttentionInterface
 
 from kvrelay.core.config import WorkerConfig
+from kvrelay.engine.fusion import fuse_norms
 from kvrelay.engine.sharding import Shard
 from kvrelay.engine.weights import open_model, place_weights
 from kvrelay.kernels.attention import Operands
@@ -38,6 +39,8 @@ class Model:
         self.module = open_model(config, device, ATTENTION)
         self._shard = Shard(self.module, rank, config.tensor_parallel_size)
         self.fingerprint = place_weights(self.module, config, device, self._shard.share)
+        if device.type == "cuda":
+            fuse_norms(self.module)
         self.settings = self.module.config.get_text_config()
         self.vocab_size: int = self.module.get_input_embeddings().weight.shape[0]
         eos = self.module.generation_config.eos_token_id
@@ -59,8 +62,15 @@ class Model:
         logits: Tensor = output.logits[0]
         return logits
 
+    def weight_bytes(self) -> int:
+        """Of all but the input embeddings, of which a step reads only a few rows."""
+        named = self.module.named_parameters(remove_duplicate=False)
+        total: int = sum(parameter.nbytes for _, parameter in named)
+        return total - int(self.module.get_input_embeddings().weight.nbytes)
+
     def unload(self) -> None:
-        self.module.to("meta")
+        for parameter in self.module.parameters():
+            parameter.data = parameter.new_empty(0)
 
 
 def attention(

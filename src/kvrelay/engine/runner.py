@@ -55,6 +55,7 @@ class Runner:
         self.pool, self.layout, self.quota = rank.pool, rank.pool.layout, rank.quota
         self.max_seq_len, self.fingerprint = rank.max_seq_len, rank.model.fingerprint
         self.vocab_size, self.eos_token_ids = rank.model.vocab_size, rank.model.eos_token_ids
+        self.weight_bytes = rank.model.weight_bytes()
         with rank.working():
             logits = torch.zeros((1, self.vocab_size), device=self.device)
             sample(logits, [Sample(_WARM_UP, [0], 1)], self.eos_token_ids)

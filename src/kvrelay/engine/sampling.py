@@ -93,7 +93,7 @@ def _gumbel(like: Tensor, samples: Sequence[Sample]) -> Tensor:
 
 
 def _mix(counter: Tensor) -> Tensor:
-    """SplitMix64's output for a counter. torch has no unsigned arithmetic, but int64 wraps alike."""
+    """SplitMix64's output for a counter. torch cannot shift uint64, but int64 wraps alike."""
     x = counter * _signed(0x9E3779B97F4A7C15)
     x = (x ^ _shift(x, 30)) * _signed(0xBF58476D1CE4E5B9)
     x = (x ^ _shift(x, 27)) * _signed(0x94D049BB133111EB)

@@ -93,7 +93,7 @@ class PagedModel:
         ends: np.ndarray,
         order: np.ndarray,
     ) -> None:
-        """Column `c` of the table is the block of a sequence's tokens from `c * tokens_per_block`."""
+        """Column `c` holds the block of a sequence's tokens from `c * tokens_per_block`."""
         layout = self._pool.layout.groups[group]
         size = self._pool.layout.tokens_per_block
         width = blocks_for(int(ends.max()), size)

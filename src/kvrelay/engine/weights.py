@@ -22,7 +22,7 @@ _PROVENANCE = ("_name_or_path", "_commit_hash", "transformers_version")
 
 
 def open_model(config: WorkerConfig, device: torch.device, attention: str) -> Any:
-    """The model on the CPU. A checkpoint is only mapped, and dummy weights are not yet filled in."""
+    """The model on the CPU. A checkpoint is only mapped, and dummy weights are still empty."""
     try:
         return _open(config, device, attention)
     except Exception as error:  # the hub, JSON, safetensors and each model have their own kinds

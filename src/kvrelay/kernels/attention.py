@@ -1,6 +1,7 @@
 """Attention over a paged pool: what a step asks for, and the torch version."""
 
 from collections import defaultdict
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -53,7 +54,7 @@ class TorchAttention:
         self._new = self._locate(queries.rows[:, None], queries.positions[:, None])
         positions, bounds = queries.positions.tolist(), queries.bounds.tolist()
         alike = defaultdict(list)
-        for first, end in zip(bounds, bounds[1:], strict=False):
+        for first, end in pairwise(bounds):
             context = min(positions[first], window or positions[first])
             alike[end - first, (context // 64).bit_length()].append(range(first, end))
         self._bundles = [
@@ -75,7 +76,7 @@ class TorchAttention:
         return output
 
     def _locate(self, rows: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """Layer 0's K and V vectors, `[n, heads, m]`, of `rows` `[n, 1]` at `positions` `[n, m]`."""
+        """Layer 0's K and V vectors `[n, heads, m]` of rows `[n, 1]` at positions `[n, m]`."""
         heads, tokens_per_block = self._pool.shape[3:5]
         pages = self._offsets[rows, :, positions // tokens_per_block].long()
         first_head = pages * (heads * tokens_per_block) + (positions % tokens_per_block)[..., None]
