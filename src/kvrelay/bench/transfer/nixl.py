@@ -1,0 +1,86 @@
+"""NIXL's side of the benchmark, at its best.
+
+Memory is registered, descriptors are prepared and the request is made before the clock starts. The
+result is the better of READ and WRITE, and the passive side does nothing but drive UCX.
+"""
+
+import functools
+import statistics
+import time
+from multiprocessing.connection import Connection
+from typing import Any
+
+import numpy as np
+from nixl_cu13._api import nixl_agent, nixl_agent_config
+
+from kvrelay.bench.transfer.case import WARM_UPS, Case, Timing
+from kvrelay.bench.transfer.workload import Memory
+from kvrelay.core.errors import KVRelayError
+
+SLOW_SECONDS = 1.0  # a run this long is not repeated in full
+
+
+def run(memory: Memory, case: Case, repeats: int, peer: Connection) -> Timing | None:
+    agent, remote, their_address = _connect(memory, peer)
+    timings = []
+    for operation, source_acts in ("READ", False), ("WRITE", True):
+        peer.send(memory.blocks(case))
+        their_blocks = peer.recv()
+        handles = []
+        if source_acts == memory.is_source:
+            local = _prepare(agent, "NIXL_INIT_AGENT", memory, memory.words.data_ptr(), case)
+            far = _prepare(agent, remote, memory, their_address, case)
+            pairs = zip(memory.blocks(case), their_blocks, strict=True)
+            handles = [agent.make_prepped_xfer(operation, local, a, far, b) for a, b in pairs]
+        samples: list[float] = []
+        while len(samples) < WARM_UPS + (repeats if min(samples, default=0) < SLOW_SECONDS else 1):
+            samples.append(_once(agent, handles, memory, case, peer))
+        timings.append(Timing(statistics.median(samples[WARM_UPS:]), operation))
+        for handle in handles:
+            handle.release()
+    return None if memory.is_source else min(timings)
+
+
+@functools.cache
+def _connect(memory: Memory, peer: Connection) -> tuple[Any, str, int]:
+    name = "source" if memory.is_source else "target"
+    agent = nixl_agent(name, nixl_agent_config(enable_prog_thread=False))
+    agent.register_memory(memory.words)
+    peer.send((agent.get_agent_metadata(), memory.words.data_ptr()))
+    metadata, address = peer.recv()
+    return agent, agent.add_remote_agent(metadata), address
+
+
+def _prepare(agent: Any, owner: str, memory: Memory, address: int, case: Case) -> Any:
+    size = case.piece_kib * 1024
+    descriptors = np.empty((case.pieces, 3), np.uint64)
+    descriptors[:, 0] = address + size * np.arange(case.pieces)
+    descriptors[:, 1:] = size, memory.words.device.index or 0
+    return agent.prep_xfer_dlist(owner, descriptors, "VRAM" if memory.words.is_cuda else "DRAM")
+
+
+def _once(agent: Any, handles: list[Any], memory: Memory, case: Case, peer: Connection) -> float:
+    """Both processes call this. The one with handles moves the bytes."""
+    if not memory.is_source:
+        memory.clear(case)
+    peer.send("ready")
+    peer.recv()
+    if handles:
+        started = time.perf_counter()
+        for handle in handles:
+            agent.transfer(handle)
+        for handle in handles:
+            while (state := agent.check_xfer_state(handle)) == "PROC":
+                pass
+            if state != "DONE":
+                raise KVRelayError(f"NIXL failed in {case}")
+        seconds = time.perf_counter() - started
+        peer.send(seconds)
+    else:
+        while not peer.poll():
+            for _ in range(100):
+                agent.get_new_notifs()
+        seconds = peer.recv()
+    if not memory.is_source:
+        memory.check(case)
+    return seconds
