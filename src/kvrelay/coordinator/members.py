@@ -65,6 +65,8 @@ class Member(Candidate):
         with await self.client.request("GET", "/events", self._timeout) as stream:
             if stream.status == 401:
                 raise KVRelayError("it has another KVRELAY_CLUSTER_SECRET")
+            if stream.status == 503:
+                raise Disconnected(f"{self.client.name} is starting or stopping")
             if stream.status != 200:
                 raise KVRelayError(f"it answers GET /events with {stream.status}")
             while not feed.needs_snapshot:

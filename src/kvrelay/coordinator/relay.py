@@ -124,6 +124,7 @@ class _Passage:
             self._prompts.update(dict.fromkeys(aware, prompt))
             if length > _HASH_OFF_LOOP_TOKENS:
                 await asyncio.to_thread(prompt.prepare, list(self._relay.fleet.members.values()))
+        self._timeline.timings.routing_ms = _ms_since(job.arrived)  # each pick adds to it
 
     async def _attempt(self) -> Delta:
         relay, job, timeline = self._relay, self._job, self._timeline
@@ -140,8 +141,6 @@ class _Passage:
             local = cached and len(job.tokens) - cached <= relay.max_local_prefill
             ctx = None if local else self._pick("ctx", rotation.partners[gen])
         job.attempts += 1
-        if job.attempts == 1:
-            timeline.timings.routing_ms = _ms_since(job.arrived)
         prefilled = await self._prefill(ctx) if ctx else None
         if ctx and "gen" not in self._routes:  # only now, when its load is freshest
             self._pick("gen", relay.fleet.rotation.partners.get(ctx) or self._gens_for(ctx))
@@ -188,18 +187,23 @@ class _Passage:
 
     def _pick(self, role: Role, candidates: list[Member]) -> Member:
         if self._avoided:
-            candidates = self._least_suspect(candidates)
+            candidates = self._least_suspect(role, candidates)
         if not candidates:
             raise _NoWorker(f"no live {role} worker can take the request")
-        prompt = self._prompts[role]
-        route = self._routes[role] = self._relay.routers[role].pick(candidates, prompt, monotonic())
+        prompt, started = self._prompts[role], monotonic()
+        route = self._routes[role] = self._relay.routers[role].pick(candidates, prompt, started)
         if role in self._relay.cache_aware:
             self._relay.metrics.count_hit(role, route.cached_tokens, prompt.length)
         setattr(self._timeline, role, route.candidate.url)
+        timings = self._timeline.timings
+        timings.routing_ms = (timings.routing_ms or 0.0) + _ms_since(started)
         return route.candidate
 
-    def _least_suspect(self, candidates: list[Member]) -> list[Member]:
+    def _least_suspect(self, role: Role, candidates: list[Member]) -> list[Member]:
         usable = [member for member in candidates if member not in self._excluded]
+        if role == "ctx":  # no prefill that every gen would turn away
+            partners = self._relay.fleet.rotation.partners
+            usable = [ctx for ctx in usable if not self._excluded.issuperset(partners[ctx])]
         if self._delivered:  # an answer is never finished by other weights
             usable = [member for member in usable if member.status.model == self._model]
         return [member for member in usable if member not in self._avoided] or usable

@@ -1,0 +1,55 @@
+"""`kvrelay bench coordinator`: what the coordinator costs, beside vllm-router."""
+
+import json
+import shutil
+from typing import Annotated, Any
+
+import typer
+
+from kvrelay.core.errors import ConfigError
+
+__all__ = ["command"]
+
+
+def command(
+    vllm_router: Annotated[
+        str | None,
+        typer.Option(metavar="PROGRAM", help="The peer. By default, vllm-router if on the PATH."),
+    ] = None,
+    seconds: Annotated[float, typer.Option(min=0.01, help="Of load in each round.")] = 2.0,
+    streams: Annotated[int, typer.Option(min=1, help="To hold open at once.")] = 5000,
+    workers: Annotated[int, typer.Option(min=2, help="To route over, half of each role.")] = 256,
+    as_json: Annotated[bool, typer.Option("--json", help="End with one line of JSON.")] = False,
+) -> None:
+    """Request rate, added latency, open streams and routing time, against mock workers."""
+    import uvloop
+
+    from kvrelay.bench.coordinator.measure import ROUNDS, measure
+    from kvrelay.testing.progress import progress
+
+    peer = shutil.which(vllm_router or "vllm-router")
+    if vllm_router and not peer:
+        raise ConfigError(f"--vllm-router: {vllm_router} is not a program")
+    with progress("starting", ROUNDS * (2 if peer else 1) + 2) as advance:
+        result = uvloop.run(measure(peer, seconds, streams, workers, advance))
+    _show(result)
+    if as_json:
+        print(json.dumps(result))
+
+
+def _show(result: dict[str, Any]) -> None:
+    from rich.console import Console
+    from rich.table import Table
+
+    table = Table("router, on one core", "requests/s", "CPU µs each", "added ms, median")
+    for row in result["rows"]:
+        figures = f"{row['requests_per_s']:,.0f}", f"{row['cpu_us']:.0f}", f"{row['added_ms']:.3f}"
+        table.add_row(row["router"], *figures)
+    Console().print(table)
+    ratio, streams, routing = result["ratio"], result["streams"], result["routing"]
+    print(f"rate: {ratio:.2f} x vllm-router" if ratio else "vllm-router is not installed")
+    print("streams: {held:,} held of {opened:,}, at {kib_each:.0f} KiB each".format(**streams))
+    print(
+        "routing {prompt_tokens:,} tokens by cache over {workers} workers: {routing_ms:.2f} ms, "
+        "of {request_ms:.2f} ms for the whole request".format(**routing)
+    )

@@ -1,0 +1,12 @@
+import json
+
+from kvrelay.bench.coordinator import command
+
+
+def test_each_measurement_runs(capsys):
+    command(seconds=0.02, streams=20, workers=4, as_json=True)
+    result = json.loads(capsys.readouterr().out.splitlines()[-1])
+    assert result["rows"][0]["router"] == "kvrelay"
+    assert result["rows"][0]["requests_per_s"] > 0
+    assert result["streams"]["held"] == 20
+    assert 0 < result["routing"]["routing_ms"] < result["routing"]["request_ms"]

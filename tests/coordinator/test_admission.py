@@ -1,0 +1,33 @@
+import asyncio
+import socket
+
+from kvrelay.api import writer
+from tests.coordinator.stage import until
+
+
+async def test_ten_times_the_limit_is_refused_and_the_rest_served(stage):
+    await stage.start(max_concurrent_requests=20)
+    go_on = asyncio.Event()
+    stage.gen[0].script[0] = lambda job: go_on.wait()
+    flood = [asyncio.create_task(stage.complete()) for _ in range(200)]
+    await until(lambda: sum(task.done() for task in flood) == 180)
+    go_on.set()
+    answers = await asyncio.gather(*flood)
+    assert sorted(answer.status for answer in answers) == [200] * 20 + [429] * 180
+    assert {a.headers["Retry-After"] for a in answers if a.status == 429} == {"1"}
+    assert len(stage.ctx[0].jobs) == 20
+    assert (await stage.complete(n=20)).status == 200
+    assert "max_concurrent_requests" in (await stage.complete(n=21)).error["message"]
+
+
+async def test_a_reader_that_stops_holds_up_its_gen_and_is_then_dropped(stage, monkeypatch):
+    monkeypatch.setattr(writer, "STALLED_READER_SECONDS", 0.5)
+    await stage.start()
+    [gen] = stage.gen
+    gen.padding = "x" * 50_000
+    body = b'{"prompt": [1], "max_tokens": 20000, "stream": true}'  # a gigabyte
+    head = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n" % len(body)
+    with socket.create_connection(("127.0.0.1", stage.port)) as never_read:
+        never_read.sendall(head + body)
+        await until(lambda: gen.cancelled)
+    assert gen.emitted * len(gen.padding) < 64 << 20  # the kernel's buffers, and little more
