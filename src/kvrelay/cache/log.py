@@ -4,7 +4,9 @@ from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 
+from kvrelay.core import events
 from kvrelay.core.events import Tier
+from kvrelay.core.hashing import key_of
 
 
 class BlocksStored(Struct, frozen=True):
@@ -45,3 +47,16 @@ class EventLog:
         self.next_id += 1
         for listener in self.listeners:
             listener(change)
+
+
+def as_event(change: Change) -> events.Event:
+    """A change as routers learn of it: by keys alone."""
+    match change:
+        case BlocksStored(digests):
+            return events.Stored(list(map(key_of, digests)))
+        case BlocksMoved(digests, tier):
+            return events.Stored(list(map(key_of, digests)), tier)
+        case BlocksRemoved(digests):
+            return events.Removed(list(map(key_of, digests)))
+        case CacheCleared():
+            return events.Cleared()

@@ -35,7 +35,7 @@ class BlockManager:
         """`max_chunk` is the most tokens that a sequence computes in one step."""
         self.layout, self.log = layout, EventLog()
         self._block_size = layout.tokens_per_block
-        self._reuse = config.enable_block_reuse
+        self.reuse = config.enable_block_reuse
         self._generation = 0
         self._ops: list[PoolOp] = []
         self._ops_taken = self._ops_done = 0
@@ -69,7 +69,7 @@ class BlockManager:
 
         Without `reuse` the sequence neither looks up blocks nor stores any.
         """
-        reuse, length = reuse and self._reuse, len(tokens)
+        reuse, length = reuse and self.reuse, len(tokens)
         digests = block_digests(root_digest(salt), tokens, self._block_size) if reuse else []
         for cached in cached_prefix(self._groups, digests, length), 0:
             demands = [to_compute(group, digests, cached, length) for group in self._groups]
@@ -95,7 +95,7 @@ class BlockManager:
         With `resample` the last token will be computed again, so its block is never a shared one.
         """
         size, length = self._block_size, len(tokens)
-        digests = block_digests(root_digest(salt), tokens, size) if self._reuse else []
+        digests = block_digests(root_digest(salt), tokens, size) if self.reuse else []
         reusable = digests[: (length - resample) // size]
         demands = [to_receive(group, reusable, length, room) for group in self._groups]
         if (spans := self._acquire(demands)) is None:
@@ -108,7 +108,7 @@ class BlockManager:
             span.published = blocks_for(start, size)  # a window's first block may arrive in part
         widest = self.logged_group.index
         cached = missing[widest].start if demands[widest].reused else 0
-        allocation = self._allocation(spans, cached, length, salt, digests if self._reuse else None)
+        allocation = self._allocation(spans, cached, length, salt, digests if self.reuse else None)
         allocation.missing = missing
         self.hold(allocation)
         return allocation

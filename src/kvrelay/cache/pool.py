@@ -42,7 +42,7 @@ class KVPool:
         self._memory = memory = _Memory(torch.empty(0, device=device).device)
         self.device, self.tensors = memory.device, memory.on_device
         self._finalizer = weakref.finalize(self, memory.release_forgotten)
-        self._finalizer.atexit = False  # type: ignore[misc]
+        self._finalizer.atexit = False
         try:
             for index, (group, count) in enumerate(zip(layout.groups, heads, strict=True)):
                 block = (group.layers, group.parts, count, layout.tokens_per_block, group.head_dim)

@@ -57,6 +57,7 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     role: Role
     state: Literal["serving", "draining", "unhealthy"] = "serving"
     load: Load = Load()
+    max_seq_len: int = 0
     # A ctx and a gen can be paired only if these agree.
     protocol: int = 0
     model: str = ""
@@ -70,6 +71,7 @@ class Snapshot(Struct, frozen=True, kw_only=True, tag="snapshot"):
     next_id: int
     hash_version: int
     tokens_per_block: Positive
+    reuse: bool = True
     window: Positive | None = None  # set if no layer attends to the whole prefix
     device: list[int] = []
     host: list[int] = []

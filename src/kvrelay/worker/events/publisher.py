@@ -23,7 +23,7 @@ class Publisher:
         self._pending: list[dict[str, Any]] = []
         self._sent: deque[list[bytes]] = deque(maxlen=config.buffer_steps)
         self._sequence = 0
-        self._context = zmq.Context()
+        self._context = zmq.asyncio.Context()
         self._replaying: asyncio.Task[None] | None = None
 
     def start(self) -> None:
@@ -31,7 +31,7 @@ class Publisher:
         if endpoint := self._config.replay_endpoint:
             # A ROUTER drops what passes its high-water mark, and one replay must not.
             socket = self._open(zmq.ROUTER, endpoint, 2 * (self._config.buffer_steps + 1))
-            self._replaying = asyncio.create_task(self._replay(zmq.asyncio.Socket(socket)))
+            self._replaying = asyncio.create_task(self._replay(socket))
 
     def publish(self, event: dict[str, Any]) -> None:
         """Send `event` in one batch with the others of this turn of the loop."""
@@ -45,7 +45,7 @@ class Publisher:
             await asyncio.wait([self._replaying])
         self._context.destroy(linger=0)
 
-    def _open(self, kind: int, endpoint: str, high_water_mark: int) -> "zmq.Socket[bytes]":
+    def _open(self, kind: int, endpoint: str, high_water_mark: int) -> zmq.asyncio.Socket:
         socket = self._context.socket(kind)
         socket.sndhwm, socket.maxmsgsize, socket.ipv6 = high_water_mark, 1024, ":" in self._hostname
         address, is_ours = locate(endpoint, self._hostname, self._port_offset)
@@ -67,15 +67,14 @@ class Publisher:
         self._socket.send_multipart(frames)  # a PUB socket drops rather than waits
 
     async def _replay(self, socket: zmq.asyncio.Socket) -> None:
-        with socket:
-            while True:
-                match await socket.recv_multipart():
-                    case [client, b"", start] if len(start) == 8:
-                        # Big-endian numbers compare as their bytes do.
-                        batches = [frames for frames in self._sent if frames[1] >= start]
-                        for frames in [*batches, END_OF_REPLAY]:
-                            await socket.send_multipart([client, b"", *frames])
-                            await asyncio.sleep(0)  # such a send never yields by itself
+        while True:
+            match await socket.recv_multipart():
+                case [client, b"", start] if len(start) == 8:
+                    # Big-endian numbers compare as their bytes do.
+                    batches = [frames for frames in self._sent if frames[1] >= start]
+                    for frames in [*batches, END_OF_REPLAY]:
+                        await socket.send_multipart([client, b"", *frames])
+                        await asyncio.sleep(0)  # such a send never yields by itself
 
 
 def locate(endpoint: str, hostname: str, offset: int) -> tuple[str, bool]:

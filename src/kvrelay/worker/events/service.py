@@ -30,7 +30,7 @@ class EventService:
     ) -> None:
         """`hostname` and `port_offset` place the ZMQ publisher's sockets."""
         self._manager, group = manager, manager.logged_group
-        self._stream = EventStream(group, epoch, status, faults)
+        self._stream = EventStream(manager, epoch, status, faults)
         self._polled: TrtllmEvents | None = None
         self._publisher: Publisher | None = None
         if config.event_buffer_max_size:

@@ -7,8 +7,8 @@ from collections.abc import Callable
 import msgspec
 from aiohttp import web
 
-from kvrelay.cache.group import BlockGroup
-from kvrelay.cache.log import BlocksMoved, BlocksRemoved, BlocksStored, CacheCleared, Change
+from kvrelay.cache import BlockManager
+from kvrelay.cache.log import Change, as_event
 from kvrelay.core import events
 from kvrelay.core.events import HEARTBEAT_SECONDS, Snapshot, Update, WorkerStatus
 from kvrelay.core.faults import FaultRule, Faults
@@ -39,12 +39,12 @@ class Reader:
 
 class EventStream:
     def __init__(
-        self, group: BlockGroup, epoch: str, status: Callable[[], WorkerStatus], faults: Faults
+        self, manager: BlockManager, epoch: str, status: Callable[[], WorkerStatus], faults: Faults
     ) -> None:
-        self._group, self._epoch, self._status, self._faults = group, epoch, status, faults
+        self._manager, self._epoch, self._status, self._faults = manager, epoch, status, faults
         self._readers: set[Reader] = set()
         self._open = True
-        group.log.listeners.append(self._record)
+        manager.log.listeners.append(self._record)
 
     async def serve(self, request: web.Request) -> web.StreamResponse:
         response = web.StreamResponse(headers={"Content-Type": "application/vnd.msgpack"})
@@ -82,11 +82,11 @@ class EventStream:
         reader.due.clear()
         backlog, reader.backlog, reader.backlog_keys = reader.backlog, [], 0
         heartbeat = Update(
-            epoch=self._epoch, next_id=self._group.log.next_id, status=self._status()
+            epoch=self._epoch, next_id=self._manager.log.next_id, status=self._status()
         )
         messages: list[events.Message] = [heartbeat]
         if backlog is None:
-            messages.insert(0, snapshot_of(self._group, self._epoch))
+            messages.insert(0, snapshot_of(self._manager, self._epoch))
         elif backlog:
             messages = [msgspec.structs.replace(heartbeat, events=backlog)]
         data = b"".join(map(msgspec.msgpack.encode, messages))
@@ -104,25 +104,15 @@ class EventStream:
         return not (rule and rule.action == "error")
 
 
-def snapshot_of(group: BlockGroup, epoch: str) -> Snapshot:
+def snapshot_of(manager: BlockManager, epoch: str) -> Snapshot:
+    group = manager.logged_group
     return Snapshot(
         epoch=epoch,
         next_id=group.log.next_id,
         hash_version=HASH_VERSION,
         tokens_per_block=group.tokens_per_block,
+        reuse=manager.reuse,
         window=group.layout.window,
         device=list(map(key_of, group.on_device)),
         host=list(map(key_of, group.on_host)),
     )
-
-
-def as_event(change: Change) -> events.Event:
-    match change:
-        case BlocksStored(digests):
-            return events.Stored(list(map(key_of, digests)))
-        case BlocksMoved(digests, tier):
-            return events.Stored(list(map(key_of, digests)), tier)
-        case BlocksRemoved(digests):
-            return events.Removed(list(map(key_of, digests)))
-        case CacheCleared():
-            return events.Cleared()

@@ -49,7 +49,7 @@ class VllmEvents:
     def _stored(self, chain: list[bytes], tier: Tier) -> None:
         blocks = [self._blocks[digest] for digest in chain]
         parent, _, salt = blocks[0]
-        event = {
+        event: dict[str, Any] = {
             "type": "BlockStored",
             "block_hashes": list(map(key_of, chain)),
             "parent_block_hash": key_of(parent) if parent else None,

@@ -1,0 +1,128 @@
+"""`kvrelay bench index`: the cost of a look-up and of a route, beside Dynamo's radix tree."""
+
+import importlib.util
+import json
+import random
+import statistics
+import time
+from array import array
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Annotated, Any
+
+import typer
+
+BLOCK_TOKENS = 32
+PROBES = 200
+Keys = list[int]
+
+
+def command(
+    workers: Annotated[int, typer.Option(min=1)] = 8,
+    blocks: Annotated[int, typer.Option(min=1, help="Indexed, over all workers.")] = 256_000,
+    prompt_blocks: Annotated[int, typer.Option(min=2, help="In each prompt.")] = 430,
+    peer: Annotated[bool, typer.Option(help="Run Dynamo too, if it is installed.")] = True,
+    as_json: Annotated[bool, typer.Option("--json", help="End with one line of JSON.")] = False,
+) -> None:
+    """Time to find every worker's overlap with a hashed prompt, and the index's memory.
+
+    Every worker has the start of every prompt, so none is ruled out early. The peer is
+    dynamo.llm.RadixTree, from the package ai-dynamo-runtime.
+    """
+    import rich
+    from rich.table import Column, Table
+
+    stored = partial(_prompts, max(workers, blocks // prompt_blocks), prompt_blocks)
+    result = {"workers": workers, **_measure_ours(stored, workers), "dynamo": None}
+    if peer and importlib.util.find_spec("dynamo"):
+        result["dynamo"] = _measure_dynamo(stored, workers)
+
+    columns = {"lookup_us": "look-up, µs", "route_us": "whole route, µs", "mib": "memory, MiB"}
+    table = Table("", *(Column(label, justify="right") for label in columns.values()))
+    table.title = f"{result['blocks']:,} blocks, {workers:,} workers"
+    for name in ("kvrelay", "dynamo"):
+        row = result[name] or {}
+        table.add_row(name, *(f"{row[key]:,.1f}" if key in row else "-" for key in columns))
+    rich.print(table)
+    if as_json:
+        print(json.dumps(result))
+
+
+def _prompts(count: int, length: int) -> Iterator[Keys]:
+    """Prompts that share a system prompt of a tenth of their length. The same each time."""
+    rng = random.Random(0)
+    system = [rng.getrandbits(64) for _ in range(length // 10 + 1)]
+    for _ in range(count):
+        yield system + [rng.getrandbits(64) for _ in range(length - len(system))]
+
+
+def _probes(stored: Iterator[Keys], workers: int) -> list[tuple[Keys, int, int]]:
+    """Prompts that leave a stored one part-way, each with that one's worker and their overlap."""
+    rng, probes = random.Random(1), []
+    for number, keys in zip(range(PROBES), stored, strict=False):
+        depth = rng.randrange(len(keys) // 2, len(keys))
+        probe = keys[:depth] + [rng.getrandbits(64) for _ in keys[depth:]]
+        probes.append((probe, number % workers, depth))
+    return probes
+
+
+def _measure_ours(stored: Callable[[], Iterator[Keys]], workers: int) -> dict[str, Any]:
+    from kvrelay.coordinator.index import Directory
+    from kvrelay.coordinator.routing import Candidate, Prompt, Router
+
+    before, directory = _resident_mib(), Directory()
+    candidates = [Candidate(str(number), directory) for number in range(workers)]
+    indexes = [candidate.index for candidate in candidates]
+    for index in indexes:
+        index.restart(BLOCK_TOKENS)
+    for number, keys in enumerate(stored()):
+        indexes[number % workers].store(keys)
+    mib = _resident_mib() - before
+
+    class Hashed(Prompt):
+        def __init__(self, keys: Keys) -> None:
+            self.length, self._keys = len(keys) * BLOCK_TOKENS, {BLOCK_TOKENS: keys}
+
+    def route(keys: Keys) -> None:
+        now = time.monotonic()
+        router.pick(candidates, Hashed(keys), now).finish(now)
+
+    router, probes = Router("kv_cache_aware", "ctx"), _probes(stored(), workers)
+    look_up = directory.match
+    assert all(dict(look_up(keys))[depth] >> worker & 1 for keys, worker, depth in probes)
+    timings = {"lookup_us": _median_us(look_up, probes), "route_us": _median_us(route, probes)}
+    return {"blocks": sum(map(len, indexes)), "kvrelay": {**timings, "mib": mib}}
+
+
+def _measure_dynamo(stored: Callable[[], Iterator[Keys]], workers: int) -> dict[str, float]:
+    from dynamo.llm import RadixTree
+
+    before, tree = _resident_mib(), RadixTree()
+    for number, keys in enumerate(stored()):
+        blocks = [{"block_hash": key, "tokens_hash": key} for key in keys]
+        event = {"event_id": number, "data": {"stored": {"parent_hash": None, "blocks": blocks}}}
+        tree.apply_event(number % workers, json.dumps(event).encode())
+    mib = _resident_mib() - before
+
+    def look_up(keys: Keys) -> Any:
+        return tree.find_matches(keys).scores
+
+    probes = _probes(stored(), workers)
+    assert all(look_up(keys)[worker, 0] == depth for keys, worker, depth in probes)
+    return {"lookup_us": _median_us(look_up, probes), "mib": mib}
+
+
+def _median_us(work: Callable[[Keys], object], probes: list[tuple[Keys, int, int]]) -> float:
+    seconds = []
+    for probe, _, _ in probes * 5:
+        keys = array("Q", probe).tolist()  # new objects, as when a prompt has just been hashed
+        start = time.perf_counter()
+        work(keys)
+        seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds) * 1e6
+
+
+def _resident_mib() -> float:
+    import psutil
+
+    return psutil.Process().memory_info().rss / 2**20

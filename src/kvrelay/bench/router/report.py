@@ -1,0 +1,85 @@
+"""The router benchmark's command, table and plot."""
+
+import importlib.util
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from kvrelay.core.errors import ConfigError
+
+_TRACE_HELP = (
+    "A Mooncake-format trace (.jsonl or .jsonl.xz), or a synthetic one: "
+    "agents, documents, hot or unique."
+)
+_COLUMNS = {"hit_rate": "hit rate", "ttft_mean_s": "mean TTFT, s", "ttft_p99_s": "p99 TTFT, s"}
+
+
+def command(
+    trace: Annotated[str, typer.Argument(help=_TRACE_HELP)],
+    workers: Annotated[int, typer.Option(min=1, help="Simulated ctx workers.")] = 8,
+    capacity_tokens: Annotated[int, typer.Option(min=1, help="Each one's pool.")] = 1_024_000,
+    load: Annotated[float, typer.Option(min=0.01, help="Round robin's; it sets the rate.")] = 0.8,
+    trtllm_block_tokens: Annotated[
+        int, typer.Option(min=1, help="The block that TensorRT-LLM's score counts in.")
+    ] = 32,
+    plot: Annotated[Path | None, typer.Option(help="Draw the result in this image file.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="End with one line of JSON.")] = False,
+) -> None:
+    """Replay a trace through the real index, allocator and policy, and through other policies."""
+    from kvrelay.bench.router.peers import routers
+    from kvrelay.bench.router.replay import rate_for_load, replay
+    from kvrelay.bench.router.traces import BLOCK_TOKENS, load_trace
+    from kvrelay.testing.progress import progress
+
+    if plot and not importlib.util.find_spec("matplotlib"):
+        raise ConfigError("--plot needs matplotlib: pip install 'kvrelay[plot]'")
+    requests = load_trace(trace)
+    longest = max(request.input_length for request in requests)
+    if longest > capacity_tokens - capacity_tokens % BLOCK_TOKENS:
+        raise ConfigError(f"a prompt of {longest:,} tokens does not fit in --capacity-tokens")
+
+    policies, rows = routers(trtllm_block_tokens), []
+    with progress("finding the rate", len(policies)) as advance:
+        rate = rate_for_load(requests, workers, capacity_tokens, load)
+        for name, router in policies.items():
+            outcome = replay(requests, router, workers, capacity_tokens, rate)
+            rows.append({"policy": name, **outcome._asdict()})
+            advance(name)
+    title = f"{len(requests):,} requests, {workers} workers at {rate:,.0f} tokens/s"
+    _print_table(rows, title)
+    if as_json:
+        print(json.dumps({"rows": rows, "tokens_per_second": rate}))
+    if plot:
+        _draw(rows, title, plot)
+
+
+def _print_table(rows: list[dict[str, Any]], title: str) -> None:
+    import rich
+    from rich.table import Column, Table
+
+    table = Table("policy", *(Column(c, justify="right") for c in _COLUMNS.values()), title=title)
+    for row in rows:
+        table.add_row(row["policy"], *(f"{row[key]:.3f}" for key in _COLUMNS))
+    rich.print(table)
+
+
+def _draw(rows: list[dict[str, Any]], title: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 2.8), layout="constrained")
+    figure.suptitle(title)
+    names = [row["policy"] for row in rows]
+    colours = ["tab:blue" if name == "kv_cache_aware" else "darkgray" for name in names]
+    panels = figure.subplots(1, len(_COLUMNS), sharey=True)
+    for axes, (key, label) in zip(panels, _COLUMNS.items(), strict=True):
+        bars = axes.barh(names, [row[key] for row in rows], color=colours)
+        axes.bar_label(bars, fmt="%.3g", padding=2)
+        axes.set_xlabel(label)
+        axes.margins(x=0.2)
+        axes.spines[["top", "right"]].set_visible(False)
+    try:
+        figure.savefig(path, dpi=120)
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"cannot write {path}: {error}") from None
