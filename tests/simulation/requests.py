@@ -56,9 +56,9 @@ class Request:
         fields = CompletionRequest(max_tokens=self.max_tokens, resume=list(self.tokens))
         job = Job(fields, self.name, 0, self.prompt, leg)
         self.worker = worker
-        self.task = worker.loop.create_task(worker.generator.generate(job, self._receive))
+        self.task = worker.loop.create_task(worker.generator.generate(job, self.receive))
 
-    async def _receive(self, delta):
+    async def receive(self, delta):
         if delta.ticket:
             self.ticket = delta.ticket
         else:
