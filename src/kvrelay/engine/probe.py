@@ -17,6 +17,7 @@ __all__ = ["LayerPlace", "find_layout", "longest_sequence", "without_context"]
 
 _PROBE = f"{ATTENTION}_probe"
 _TOKENS = 8
+_OWN_ATTENTION = "it does not leave attention to transformers' attention interface"
 _HARMLESS_TENSORS = ("position_ids", "cache_position")
 
 
@@ -94,14 +95,16 @@ def _probe(model: Model) -> list[Call]:
 
     order = torch.arange(_TOKENS, device=model.device)
     tokens = (order * 7 + 3) % model.vocab_size
-    model.module.config._attn_implementation = _PROBE
     # With a padding mask given, transformers does not look for packed sequences.
-    forwards = model.forward(
-        tokens, order, order, record, attention_mask=torch.ones_like(order)[None]
-    )
+    unpadded = torch.ones_like(order)[None]
+    model.module.config._attn_implementation = _PROBE
+    try:
+        forwards = model.forward(tokens, order, order, record, attention_mask=unpadded)
+    except (TypeError, AttributeError) as error:  # such as arithmetic on a _Mask
+        raise ValueError(f"{_OWN_ATTENTION} ({error})") from error
     model.module.config._attn_implementation = ATTENTION
     if not calls:
-        raise ValueError("it does not use transformers' attention interface")
+        raise ValueError(_OWN_ATTENTION)
 
     # A step lays many sequences side by side, so only attention and position_ids may tell a token
     # where it is. Then, without attention, the order of the tokens cannot matter.

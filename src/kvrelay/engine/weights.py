@@ -4,6 +4,7 @@ import hashlib
 import json
 import zlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -53,6 +54,8 @@ def place_weights(
 
 
 def _open(config: WorkerConfig, device: torch.device, attention: str) -> Any:
+    if config.model.startswith(("/", ".", "~")) and not Path(config.model).is_dir():
+        raise ValueError("there is no such folder")
     settings = AutoConfig.from_pretrained(config.model, trust_remote_code=False)
     if getattr(settings, "quantization_config", None):
         raise ValueError("quantized checkpoints are not supported")
@@ -68,11 +71,17 @@ def _open(config: WorkerConfig, device: torch.device, attention: str) -> Any:
         model.generation_config = GenerationConfig.from_model_config(settings)
     else:
         model, report = AutoModelForCausalLM.from_pretrained(
-            config.model, config=settings, output_loading_info=True, **options
+            config.model,
+            config=settings,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+            **options,
         )
         # transformers would carry on with random values, and other ones in each process.
         if missing := sorted(report["missing_keys"]):
             raise ValueError(f"its checkpoint lacks {len(missing)} weights, such as {missing[0]}")
+        if misshapen := sorted(report["mismatched_keys"]):
+            raise ValueError(f"its config and checkpoint differ on the shape of {misshapen[0][0]}")
     return model.eval().requires_grad_(False)
 
 
