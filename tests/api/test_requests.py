@@ -76,6 +76,8 @@ async def test_chat_has_its_own_names_for_length_and_logprobs():
         ({"stop_token_ids": [50]}, "stop_token_ids"),
         ({"cache_salt": "é" * 513}, "cache_salt"),
         ({"echo": True}, "echo"),
+        ({"prompt_logprobs": 0}, "prompt_logprobs"),
+        ({"skip_special_tokens": False}, "skip_special_tokens"),
         ({"best_of": 2}, "best_of"),
         ({"suffix": "end"}, "suffix"),
         ({"tools": [{"type": "function"}]}, "tools"),

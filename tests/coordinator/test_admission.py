@@ -1,8 +1,10 @@
 import asyncio
 import socket
 
-from kvrelay.api import writer
-from tests.coordinator.stage import until
+from kvrelay.api import completions, writer
+from tests.coordinator.stage import hang, until
+
+HEAD = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n"
 
 
 async def test_ten_times_the_limit_is_refused_and_the_rest_served(stage):
@@ -20,14 +22,25 @@ async def test_ten_times_the_limit_is_refused_and_the_rest_served(stage):
     assert "max_concurrent_requests" in (await stage.complete(n=21)).error["message"]
 
 
+async def test_bodies_count_for_what_has_arrived(stage, monkeypatch):
+    monkeypatch.setattr(completions, "MAX_OPEN_BYTES", 0)  # which leaves max_body_bytes
+    await stage.start(max_body_bytes=10_000)
+    stage.gen[0].script[1] = hang
+    with socket.create_connection(("127.0.0.1", stage.port)) as only_promised:
+        only_promised.sendall(HEAD % 10_000)
+        async with stage.send("x" * 90, stream=True, padding=" " * 6000) as first:
+            second = await stage.complete(max_tokens=1, padding=" " * 6000)
+            small = await stage.complete(max_tokens=1)
+    assert (first.status, second.status, small.status) == (200, 429, 200)
+
+
 async def test_a_reader_that_stops_holds_up_its_gen_and_is_then_dropped(stage, monkeypatch):
     monkeypatch.setattr(writer, "STALLED_READER_SECONDS", 0.5)
     await stage.start()
     [gen] = stage.gen
     gen.padding = "x" * 50_000
     body = b'{"prompt": [1], "max_tokens": 20000, "stream": true}'  # a gigabyte
-    head = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n" % len(body)
     with socket.create_connection(("127.0.0.1", stage.port)) as never_read:
-        never_read.sendall(head + body)
+        never_read.sendall(HEAD % len(body) + body)
         await until(lambda: gen.cancelled)
     assert gen.emitted * len(gen.padding) < 64 << 20  # the kernel's buffers, and little more

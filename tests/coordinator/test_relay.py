@@ -89,6 +89,26 @@ async def test_a_stream_resumes_on_another_gen_with_each_token_once(stage):
     assert answer.parts[-1]["usage"]["completion_tokens"] == 4
 
 
+async def test_a_stream_may_end_on_a_gen_that_once_turned_it_away(stage):
+    await stage.start(gen=TWO)
+    first, second = stage.gen
+    first.script[0], second.script[2] = Unavailable("restarting"), second.die
+    assert (await stage.complete(stream=True)).tokens == ANSWER
+
+
+async def test_an_overlapped_prefill_weighs_on_its_ctx_until_the_first_token(stage):
+    by_load = {"router": {"type": "load_balancing"}}
+    await stage.start(TWO, schedule_style="generation_first", context_servers=by_load)
+    stage.gen[0].script[0] = hang
+    prefilling = asyncio.create_task(stage.complete())
+    await until(lambda: stage.gen[0].jobs)
+    stage.gen[0].script.clear()
+    for _ in range(3):
+        await stage.complete()
+    prefilling.cancel()
+    assert [len(ctx.jobs) for ctx in stage.ctx] == [1, 3]
+
+
 async def test_a_stream_is_not_finished_by_other_weights(stage):
     await stage.start(*[[{}, {"model": "newer"}]] * 2)
     stage.gen[0].script[2] = stage.gen[0].die

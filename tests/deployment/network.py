@@ -34,6 +34,10 @@ class Host:
     def run(self, script):
         subprocess.run([*self.prefix, "sh", "-ec", script], check=True)
 
+    def bytes_sent(self):
+        counter = Path(f"/proc/{self.holder.pid}/root/sys/class/net/eth0/statistics/tx_bytes")
+        return int(counter.read_text())
+
     def kvrelay(self, arguments, env, output):
         variables = {"pid": self.holder.pid, "arguments": arguments}
         return launcher.fork("builtins:exec", _RUN_INSIDE, variables, env=env, output=output)
@@ -76,6 +80,12 @@ class Network(ExitStack):
 
     def reconnect(self, host):
         self.switch.run(f"ip link set {self._port(host)} master switch")
+
+    def throttle(self, host):
+        host.run("tc qdisc add dev eth0 root tbf rate 1mbit burst 5kb latency 100ms")
+
+    def unthrottle(self, host):
+        host.run("tc qdisc delete dev eth0 root")
 
     def _new_host(self):
         self._hosts.append(host := Host(f"10.77.0.{len(self._hosts) + 1}"))

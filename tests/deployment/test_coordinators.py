@@ -64,6 +64,17 @@ def test_processes_on_one_port_answer_as_one(start_another):
     assert [child.is_running() for child in children] == [False, False]
 
 
+def test_a_second_signal_cuts_the_drain_short(kvrelay_cluster, start_another):
+    another = start_another(context_servers={"router": {"type": "round_robin"}})
+    kvrelay_cluster.inject("gen.decode", "drop")
+    call = another.send("x", stream=True)
+    next(call.events())
+    another.signal(signal.SIGTERM)
+    wait_until(lambda: another.get("/health").status == 503)
+    assert another.terminate() == 0
+    call.close()
+
+
 def test_processes_on_one_port_end_together(start_another):
     many = start_another(num_workers=2, context_servers={"router": {"type": "round_robin"}})
     psutil.Process(many.pid).children()[0].send_signal(signal.SIGKILL)

@@ -74,6 +74,7 @@ def test_input_past_a_limit_is_refused(kvrelay_cluster):
         assert "cache_salt" in server.complete("x", cache_salt="s" * 1025).error["message"]
         assert "X-Request-Id" in server.complete("x", request_id="i" * 257).error["message"]
         assert (server.get("/nowhere").status, server.get("/v1/completions").status) == (404, 405)
+        server.post("/v1/completions", '{"prompt": "x"}\r\n'.encode("utf-8-sig")).ok()
         server.complete("x", cache_salt="s" * 1024, request_id="i" * 256).ok()
 
 

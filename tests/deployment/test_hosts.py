@@ -28,11 +28,10 @@ class Site:
             "device": "cpu",
             "num_threads": 1,
             "hostname": "0.0.0.0",
-            "enable_fault_injection": True,
             "disagg_cluster": {"cluster_uri": f"etcd://{host.address}:2379"},
             "kv_cache_config": {"max_tokens": 8192, "poison_freed_blocks": True},
             "cache_transceiver_config": {
-                "kv_transfer_timeout_ms": 2000,
+                "kv_transfer_timeout_ms": 3000,
                 "control_port": 8100,
                 "ucx_port_range": "8200-8299",
             },
@@ -62,7 +61,7 @@ class Site:
 
 @pytest.fixture
 def site(etcd, tmp_path):
-    if not all(map(shutil.which, ["ip", "unshare", "nsenter"])):
+    if not all(map(shutil.which, ["ip", "tc", "unshare", "nsenter"])):
         pytest.skip("needs iproute2 and util-linux")
     if os.geteuid() or subprocess.run(["unshare", "--net", "--mount", "true"]).returncode:
         pytest.skip("needs root, to make network namespaces")
@@ -117,13 +116,22 @@ def test_workers_come_and_go_and_a_partition_ends_in_a_retry(site):
 
     prompt = "A long prompt, whose KV is half way when the network parts. " * 20
     expected = workers[0].complete(prompt, cache_salt="reference").tokens
-    senders = [worker for worker in workers if worker.role == "ctx"]
+    senders = {ctx: site.hosts[ctx].bytes_sent() for ctx in workers if ctx.role == "ctx"}
     for ctx in senders:
-        ctx.inject("ctx.chunk", "delay", ms=1500)
+        site.network.throttle(site.hosts[ctx])
     call = coordinator.send(prompt)
-    cut = wait_until(lambda: next((ctx for ctx in senders if ctx.faults()[0]["fired"]), None))
+
+    def sending():  # 600 kB in all, and seconds at this rate
+        return [
+            ctx
+            for ctx, before in senders.items()
+            if site.hosts[ctx].bytes_sent() > before + 100_000
+        ]
+
+    [cut] = wait_until(sending, "KV on the wire")
     site.network.cut_off(site.hosts[cut])
-    senders[1 - senders.index(cut)].delete("/faults")
+    for ctx in senders:
+        site.network.unthrottle(site.hosts[ctx])
     reply = call.reply()
     assert (reply.tokens, reply.attempts) == (expected, 2)
     for worker in workers:
@@ -132,7 +140,6 @@ def test_workers_come_and_go_and_a_partition_ends_in_a_retry(site):
 
     site.network.reconnect(site.hosts[cut])
     site.wait_for(coordinator, workers)
-    cut.delete("/faults")
     completed = cut.stats()["transfers"]["completed"]
     for salt in "1234":
         assert coordinator.complete(prompt, cache_salt=salt).tokens == expected

@@ -11,14 +11,14 @@ from kvrelay.api.jobs import Job, Tokenize, make_jobs
 from kvrelay.api.logs import current_request_id
 from kvrelay.api.replies import Delta
 from kvrelay.api.requests import PATHS, Request, parse_request
-from kvrelay.api.server import Server, json_response, read_body
+from kvrelay.api.server import Server, client_has_left, json_response, read_body
 from kvrelay.api.writer import ReplyWriter
 from kvrelay.core.errors import Overloaded
 
 Emit = Callable[[Delta], Awaitable[None]]
 Generate = Callable[[Job, Emit], Awaitable[None]]
 
-_LARGEST_BODIES = 32  # open requests together hold at most this many times max_body_bytes
+MAX_OPEN_BYTES = 256 << 20  # the bodies of all open requests together
 
 
 class Completions:
@@ -32,7 +32,7 @@ class Completions:
         self,
         server: Server,
         generate: Generate,
-        tokenize: Tokenize | None,
+        tokenize: Tokenize,
         *,
         accept_legs: bool,
         max_open: int,
@@ -59,19 +59,20 @@ class Completions:
         return json_response({"object": "list", "data": [card | {"owned_by": "kvrelay"}]})
 
     async def _complete(self, shape: type[Request], http: web.Request) -> web.StreamResponse:
-        limit = self._config.max_body_bytes
-        # Admitted before it is read, so that a flood costs no memory.
-        choices, size = 1, min(http.content_length or limit, limit)
-        self._admit(choices, size)
+        choices = size = 0
+
+        def admit(more_bytes: int, more_choices: int = 0) -> None:
+            nonlocal choices, size
+            self._admit(more_choices, more_bytes)
+            choices, size = choices + more_choices, size + more_bytes
+
         try:
-            body = await read_body(http, limit)
-            self._open_bytes += len(body) - size
-            size = len(body)
+            admit(0, 1)  # before the body is read, so that a flood costs no memory
+            body = await read_body(http, self._config.max_body_bytes, admit)
             request = parse_request(body, shape, accept_legs=self._accept_legs)
+            del body
             jobs = await make_jobs(request, current_request_id.get(), self._tokenize)
-            if len(jobs) > 1:
-                self._admit(len(jobs) - 1, 0)
-                choices = len(jobs)
+            admit(0, len(jobs) - 1)
             return await self._answer(http, request, jobs)
         finally:
             self.open -= choices
@@ -80,8 +81,8 @@ class Completions:
     def _admit(self, choices: int, size: int) -> None:
         if self.open + choices > self._max_open:
             reason = f"at most {self._max_open} choices may be open ({self._limit_name})"
-        elif self._open_bytes + size > _LARGEST_BODIES * max(self._config.max_body_bytes, 8 << 20):
-            reason = f"open requests already hold {self._open_bytes} bytes"
+        elif self._open_bytes + size > max(MAX_OPEN_BYTES, self._config.max_body_bytes):
+            reason = f"the bodies of open requests already add up to {self._open_bytes} bytes"
         else:
             self.open += choices
             self._open_bytes += size
@@ -96,9 +97,9 @@ class Completions:
         heartbeat = _Heartbeat(writer, jobs, request.heartbeat_ms) if request.heartbeat_ms else None
         try:
             await self._generate_all(jobs, writer)
-        except ConnectionResetError:
-            raise
         except Exception as error:
+            if client_has_left(http):
+                raise
             return await writer.fail(error)
         finally:
             if heartbeat:

@@ -4,6 +4,7 @@ import asyncio
 import base64
 import contextlib
 import logging
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,7 @@ log = logging.getLogger(__name__)
 Members = set[tuple[Role, str]]  # role and host:port
 
 _FAILURES = (aiohttp.ClientError, TimeoutError, msgspec.DecodeError, KeyError)
+_HOST_AND_PORT = re.compile(r"([\w.-]+|\[[0-9a-fA-F:]+:[0-9a-fA-F]*\]):\d{1,5}", re.ASCII)
 _CALL_SECONDS = 2
 _RETRY_SECONDS = 0.5
 
@@ -25,7 +27,8 @@ class _Etcd:
     """`etcd://a:2379,b:2379` names several servers, and a failure moves on to the next."""
 
     def __init__(self, config: MembershipConfig, session: aiohttp.ClientSession) -> None:
-        self._servers = config.cluster_uri.removeprefix("etcd://").rstrip("/").split(",")
+        servers = config.cluster_uri.removeprefix("etcd://").rstrip("/").split(",")
+        self._servers = [s if _HOST_AND_PORT.fullmatch(s) else f"{s}:2379" for s in servers]
         self._session = session
         self._reachable = True
         self.prefix = f"/kvrelay/{config.cluster_name}/workers/"
@@ -107,7 +110,7 @@ def _members(listing: Any, prefix: str) -> Members:
     for entry in listing.get("kvs", ()):
         key = base64.b64decode(entry["key"]).decode(errors="replace")
         role, _, url = key.removeprefix(prefix).partition("/")
-        if role in ("ctx", "gen"):
+        if role in ("ctx", "gen") and _HOST_AND_PORT.fullmatch(url):
             members.add(("ctx" if role == "ctx" else "gen", url))
     return members
 

@@ -82,13 +82,13 @@ class Job:
         return most
 
 
-async def make_jobs(request: Request, request_id: str, tokenize: Tokenize | None) -> list[Job]:
+async def make_jobs(request: Request, request_id: str, tokenize: Tokenize) -> list[Job]:
     """Choices in OpenAI's order: each prompt's `n` together. The i-th is seeded seed + i."""
     arrived, n = time.monotonic(), request.n or 1
     prompts = _one_prompt_each(request, n)
     jobs: list[Job] = []
     for single, tokens in prompts:
-        if not tokens and tokenize:
+        if not tokens:
             tokens = await tokenize(single)
         for draw in range(n):
             own = single if n == 1 else replace(single, n=None, seed=_nth_seed(single.seed, draw))

@@ -21,7 +21,7 @@ class Usage(Struct):
 
     @classmethod
     def of(cls, prompt: int, completion: int, cached: int = 0) -> "Usage":
-        return cls(prompt, completion, prompt + completion, PromptDetails(cached))
+        return cls(prompt, completion, prompt + completion, PromptDetails(min(cached, prompt)))
 
     @property
     def cached_tokens(self) -> int:

@@ -51,6 +51,7 @@ class BaseRequest(Struct, kw_only=True, omit_defaults=True):
 
     cache_salt: str | None = None
     add_special_tokens: bool | None = None
+    skip_special_tokens: bool | None = None
     return_token_ids: bool | None = None
     return_timings: bool | None = None
 
@@ -107,27 +108,50 @@ _LEG_FIELDS = frozenset(
     ["disaggregated_params", "kv_transfer_params", "prompt_token_ids", "resume", "heartbeat_ms"]
 )
 
-# Fields that would change the answer, each with the values, besides null, at which it does not.
+# Fields that would change the answer, and the value, if any, at which each does not. Null, false
+# and an empty list or string never do.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "allowed_token_ids": (),
+    "audio": (),
+    "bad_token_ids": (),
+    "bad_words": (),
     "best_of": (1,),
+    "chat_template": (),
+    "documents": (),
+    "ebnf": (),
+    "echo": (),
     "function_call": ("none", "auto"),
+    "functions": (),
+    "grammar": (),
+    "guided_choice": (),
+    "guided_grammar": (),
+    "guided_json": (),
+    "guided_regex": (),
+    "include_stop_str_in_output": (),
+    "json_schema": (),
     "length_penalty": (1,),
+    "logits_processors": (),
+    "lora_path": (),
+    "lora_request": (),
     "modalities": (["text"],),
+    "no_repeat_ngram_size": (0,),
+    "no_stop_trim": (),
+    "num_beams": (1,),
+    "prompt_embeds": (),
+    "prompt_logprobs": (),
     "reasoning_effort": ("none",),
+    "regex": (),
     "response_format": ({"type": "text"},),
-    "skip_special_tokens": (True,),
+    "return_hidden_states": (),
+    "stop_regex": (),
+    "structured_outputs": (),
+    "suffix": (),
     "tool_choice": ("none", "auto"),
+    "tools": (),
+    "truncate_prompt_tokens": (),
     "typical_p": (1,),
-    **dict.fromkeys(
-        ["echo", "include_stop_str_in_output", "no_stop_trim", "return_hidden_states"], (False,)
-    ),
-    **dict.fromkeys(["use_beam_search", "no_repeat_ngram_size"], (False,)),
-    **dict.fromkeys(["bad_words", "documents", "functions", "logits_processors", "tools"], ([],)),
-    **dict.fromkeys(["chat_template", "suffix"], ("",)),
-    **dict.fromkeys(["guided_choice", "guided_grammar", "guided_json", "guided_regex"], ()),
-    **dict.fromkeys(["ebnf", "grammar", "json_schema", "regex", "structured_outputs"], ()),
-    **dict.fromkeys(["allowed_token_ids", "audio", "lora_path", "lora_request", "verbosity"], ()),
-    **dict.fromkeys(["prompt_embeds", "prompt_logprobs", "truncate_prompt_tokens"], ()),
+    "use_beam_search": (),
+    "verbosity": (),
     "web_search_options": (),
 }
 
@@ -144,13 +168,16 @@ def parse_request(body: bytes, shape: type[Request], *, accept_legs: bool) -> Re
                 if msgspec.json.decode(fields[name]) is not None:
                     raise BadRequest(f"{name} is for the coordinator to set, not for clients")
         for name in _UNSUPPORTED.keys() & fields:
-            if msgspec.json.decode(fields[name]) not in (None, *_UNSUPPORTED[name]):
+            value = msgspec.json.decode(fields[name])
+            if value is not False and value not in (None, [], "", *_UNSUPPORTED[name]):
                 raise BadRequest(f"{name} is not supported")
         request: Request = _DECODERS[shape].decode(body)
     except msgspec.ValidationError as error:
         raise BadRequest(f"invalid request: {error}") from None
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise BadRequest(f"the body is not valid JSON: {error}") from None
+    if request.skip_special_tokens is False:
+        raise BadRequest("skip_special_tokens: false is not supported")
     if request.cache_salt and len(request.cache_salt.encode()) > MAX_SALT_BYTES:
         raise BadRequest(f"cache_salt is longer than the limit of {MAX_SALT_BYTES} bytes")
     if isinstance(request, ChatRequest):

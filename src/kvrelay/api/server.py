@@ -6,7 +6,9 @@ import logging
 import random
 import signal
 import socket
+from codecs import BOM_UTF8
 from collections.abc import Awaitable, Callable, Iterable
+from contextlib import nullcontext
 from itertools import filterfalse
 from typing import Literal, cast
 
@@ -40,7 +42,7 @@ class Server:
         self.faults = Faults.configured(config.enable_fault_injection)
         self.registry = CollectorRegistry()
         ProcessCollector(namespace="kvrelay", registry=self.registry)
-        self._app = web.Application(client_max_size=config.max_body_bytes + 1)
+        self._app = web.Application()
         self._runner = web.AppRunner(
             self._app, access_log=None, handler_cancellation=True, shutdown_timeout=0.5
         )
@@ -48,6 +50,8 @@ class Server:
 
     def route(self, method: str, path: str, handler: Handler, access: Access = "cluster") -> None:
         self._app.router.add_route(method, path, _guarded(handler, access))
+        if (method, access) == ("GET", "open"):  # some load balancers probe with HEAD
+            self.route("HEAD", path, handler, access)
 
     def add_routes(self, routes: Iterable[web.RouteDef]) -> None:
         for route in routes:
@@ -110,22 +114,34 @@ def json_response(value: object, status: int = 200) -> web.Response:
     return web.Response(body=body, status=status, content_type="application/json")
 
 
-async def read_body(http: web.Request, limit: int) -> bytes:
+async def read_body(
+    http: web.Request, limit: int, admit: Callable[[int], None] = lambda size: None
+) -> bytes:
+    """`admit` hears of each piece before it is kept, and may refuse it."""
+    if (http.content_length or 0) > limit:
+        raise _too_large(limit)
+    content, body = http.content, bytearray()
     try:
-        if (http.content_length or 0) <= limit:
-            if http.content.is_eof():  # all here already, so spare the timer
-                body = await http.read()
-            else:
-                body = await asyncio.wait_for(http.read(), _BODY_SECONDS)
-            if len(body) <= limit:
-                return body
-    except web.HTTPRequestEntityTooLarge:
-        pass
+        # Most bodies are here already, and need no timer.
+        async with nullcontext() if content.is_eof() else asyncio.timeout(_BODY_SECONDS):
+            while piece := await content.readany():
+                if len(body) + len(piece) > limit:
+                    raise _too_large(limit)
+                admit(len(piece))
+                body += piece
     except TimeoutError:
         raise BadRequest(f"the body did not arrive within {_BODY_SECONDS} s") from None
     except web.RequestPayloadError:
         raise BadRequest("the body's encoding is broken") from None
-    raise TooLarge(f"the body is over the limit of {limit} bytes (max_body_bytes)")
+    return bytes(body).removeprefix(BOM_UTF8)
+
+
+def _too_large(limit: int) -> TooLarge:
+    return TooLarge(f"the body is over the limit of {limit} bytes (max_body_bytes)")
+
+
+def client_has_left(http: web.Request) -> bool:
+    return http.transport is None or http.transport.is_closing()
 
 
 def authorization() -> dict[str, str]:
@@ -180,9 +196,9 @@ def _guarded(handler: Handler, access: Access) -> Handler:
                     f"X-Request-Id must be {MAX_REQUEST_ID} printable characters at most"
                 )
             response = await handler(http)
-        except ConnectionResetError:  # the client left in mid-write
-            raise asyncio.CancelledError from None
         except Exception as error:
+            if isinstance(error, ConnectionError) and client_has_left(http):
+                raise asyncio.CancelledError from None
             response = failure_response(error)
         response.headers["X-Request-Id"] = request_id
         return response

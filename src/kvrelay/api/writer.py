@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 
 import msgspec
 from aiohttp import web
@@ -15,6 +15,7 @@ from kvrelay.api.requests import ChatRequest, Request
 from kvrelay.api.server import failure_response, reportable
 
 STALLED_READER_SECONDS = 60
+_NEVER_WAITS_BYTES = 8192  # well under a transport's high-water mark
 _INTERIM_STATUS = b"HTTP/1.1 102 Processing\r\n\r\n"
 _COMMENT_CHUNK = b"3\r\n:\n\n\r\n"
 
@@ -47,7 +48,8 @@ class ReplyWriter:
 
     def show_progress(self) -> None:
         """Bytes that mean nothing to an HTTP client, but that restart a coordinator's deadline."""
-        if (transport := self._http.transport) and not transport.get_write_buffer_size():
+        transport = self._http.transport
+        if transport and not transport.is_closing() and not transport.get_write_buffer_size():
             transport.write(_INTERIM_STATUS if self._stream is None else _COMMENT_CHUNK)
 
     async def finish(self) -> web.StreamResponse:
@@ -134,19 +136,19 @@ class ReplyWriter:
             )
             self._add_attempts(self._stream)
             await self._stream.prepare(self._http)
-        await self._patiently(self._stream.write(event))
+        await self._patiently(self._stream.write, event)
 
     async def _end(self, stream: web.StreamResponse, last: bytes) -> web.StreamResponse:
-        await self._patiently(stream.write_eof(last))
+        await self._patiently(stream.write_eof, last)
         return stream
 
-    async def _patiently(self, write: Awaitable[None]) -> None:
+    async def _patiently(self, write: Callable[[bytes], Awaitable[None]], data: bytes) -> None:
         """A write waits for a slow reader, which is what bounds memory; but not for ever."""
         transport = self._http.transport
-        if not transport or not transport.get_write_buffer_size():
-            return await write
+        if not transport or transport.get_write_buffer_size() + len(data) < _NEVER_WAITS_BYTES:
+            return await write(data)
         give_up = asyncio.get_running_loop().call_later(STALLED_READER_SECONDS, transport.abort)
         try:
-            await write
+            await write(data)
         finally:
             give_up.cancel()

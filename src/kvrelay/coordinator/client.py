@@ -114,7 +114,7 @@ class Response(asyncio.Protocol):
             await self._wait()
         data = b"".join(self._chunks)
         self._chunks.clear()
-        if self._buffered > _BUFFER_BYTES and not self._error:
+        if self._buffered > _BUFFER_BYTES and not self._transport.is_closing():
             self._transport.resume_reading()
         self._buffered = 0
         return data
@@ -141,7 +141,7 @@ class Response(asyncio.Protocol):
     def _begin(self, request: bytes, patience: float) -> None:
         self.status, self._silence, self._patience = 0, 0.0, patience
         self._complete = self._reusable = self._is_idle = False
-        if not self._error:
+        if not self._transport.is_closing():  # else `connection_lost` is on its way
             self._transport.write(request)
 
     def _wait(self) -> "asyncio.Future[None]":
@@ -183,7 +183,7 @@ class Response(asyncio.Protocol):
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self._fail(Disconnected(f"{self._client.name} does not speak HTTP"))
-        if self._buffered > _BUFFER_BYTES and not self._error:
+        if self._buffered > _BUFFER_BYTES and not self._transport.is_closing():
             self._transport.pause_reading()
         self._wake()
 

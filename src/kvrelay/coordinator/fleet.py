@@ -5,6 +5,7 @@ import logging
 from dataclasses import dataclass, field
 
 from kvrelay.api.etcd import Members, watch_members
+from kvrelay.coordinator.index import Directory
 from kvrelay.coordinator.members import Member
 from kvrelay.core.config import ClusterConfig, Role
 
@@ -55,6 +56,7 @@ class Fleet:
         self.etcd_reachable: bool | None = False if config.disagg_cluster else None
         self._config = config
         self._timeout = config.worker_timeout_ms / 1000
+        self._directories = {role: Directory() for role in ROLES}
         self._listed: Members = set()
         self._followers: dict[Member, asyncio.Task[None]] = {}
         self._rotation = Rotation.of([])
@@ -62,11 +64,7 @@ class Fleet:
 
     @property
     def rotation(self) -> Rotation:
-        if self._stale:  # made when needed: hundreds of workers may change at once
-            before, self._stale = self._rotation, False
-            self._rotation = Rotation.of(list(self.members.values()))
-            for member in self._rotation.unpaired.keys() - before.unpaired.keys():
-                log.warning("%s", self._rotation.unpaired[member])
+        self._refresh()
         return self._rotation
 
     async def run(self) -> None:
@@ -92,13 +90,24 @@ class Fleet:
         self._listed = set(listed)
         for role, url in listed:
             if (role, url) not in self.members:
-                member = self.members[role, url] = Member(url, role, self._timeout, self._expire)
+                member = Member(url, role, self._directories[role], self._timeout, self._expire)
+                self.members[role, url] = member
                 self._followers[member] = self._tasks.create_task(member.follow())
 
     def _expire(self) -> None:
         self._stale = True
 
+    def _refresh(self) -> None:
+        """Not at each change, since hundreds of workers may change at once."""
+        if self._stale:
+            before, self._stale = self._rotation, False
+            self._rotation = Rotation.of(list(self.members.values()))
+            for member in self._rotation.unpaired.keys() - before.unpaired.keys():
+                log.warning("%s", self._rotation.unpaired[member])
+
     def sweep(self, elapsed: float) -> None:
+        """Expire deadlines, and forget the workers that have left."""
+        self._refresh()
         for key, member in list(self.members.items()):
             member.client.sweep(elapsed)
             # A worker that etcd has lost stays while it answers: etcd may be what is broken.

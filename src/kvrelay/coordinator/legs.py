@@ -43,6 +43,7 @@ _decode = msgspec.json.Decoder(_Reply).decode
 class Legs:
     def __init__(self, config: ClusterConfig) -> None:
         self._style = config.schedule_style
+        self.overlapped = config.schedule_style == "generation_first"
         self._margin = config.worker_timeout_ms / 1000
         sections = config.context_servers, config.generation_servers
         self.timeout = max(section.cache_transceiver_config.timeout for section in sections)
@@ -68,6 +69,7 @@ class Legs:
     ) -> Delta:
         """The generation leg; with nothing prefilled, gen does it all. Returns the last delta."""
         params, stream = prefilled.params if prefilled else None, bool(job.request.stream)
+        stream |= self.overlapped  # for only the first token tells when ctx has finished
         with await self._send(gen, job, params, resume, stream, True) as response:
             if stream and response.status == 200:
                 return await _read_stream(gen, response, emit)

@@ -7,7 +7,7 @@ from typing import Literal
 
 from kvrelay.api import authorization
 from kvrelay.coordinator.client import Client, Disconnected, Silent
-from kvrelay.coordinator.index import EventFeed
+from kvrelay.coordinator.index import Directory, EventFeed
 from kvrelay.coordinator.routing import Candidate
 from kvrelay.core.config import Role
 from kvrelay.core.errors import KVRelayError
@@ -22,8 +22,15 @@ _RECONNECT_SECONDS = 0.2
 
 
 class Member(Candidate):
-    def __init__(self, url: str, role: Role, timeout: float, changed: Callable[[], None]) -> None:
-        super().__init__(url)
+    def __init__(
+        self,
+        url: str,
+        role: Role,
+        directory: Directory,
+        timeout: float,
+        changed: Callable[[], None],
+    ) -> None:
+        super().__init__(url, directory)
         self.role: Role = role
         self.client = Client(url, f"{role} {url}", authorization(), timeout)
         self.state: State = "down"

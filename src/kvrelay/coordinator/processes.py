@@ -3,12 +3,14 @@
 import asyncio
 import logging
 import multiprocessing
+import signal
 import socket
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 
 import uvloop
 
-from kvrelay.api import Tokenizer, address, configure_logging, listen, stop_signal
+from kvrelay.api import Tokenizer, address, configure_logging, listen
 from kvrelay.coordinator.fleet import ROLES
 from kvrelay.coordinator.relay import cache_aware_roles
 from kvrelay.coordinator.service import Coordinator
@@ -17,9 +19,13 @@ from kvrelay.core.errors import ConfigError, KVRelayError
 
 log = logging.getLogger(__name__)
 
+_STOP_SIGNALS = signal.SIGTERM, signal.SIGINT
+
 
 def serve(config: ClusterConfig) -> None:
-    """Run a coordinator until SIGTERM or SIGINT."""
+    """Run a coordinator until SIGTERM or SIGINT has drained it. A second one cuts that short."""
+    for number in _STOP_SIGNALS:  # until it serves, there is nothing to drain
+        signal.signal(number, lambda *_: sys.exit(0))
     configure_logging(config, f"coordinator:{config.port}")
     if not config.disagg_cluster and (empty := [r for r in ROLES if not config.section(r).urls]):
         section = "context_servers" if empty[0] == "ctx" else "generation_servers"
@@ -39,15 +45,18 @@ def _serve_many(config: ClusterConfig, port: int, tokenizer: Tokenizer | None) -
     """The processes share nothing, and end together: a supervisor restarts them as one."""
     private = [socket.create_server(("127.0.0.1", 0)) for _ in range(config.num_workers)]
     urls = [address(*listener.getsockname()) for listener in private]
+    childrens_end, parents_end = socket.socketpair()
 
     def run(number: int, lifelines: Sequence[int]) -> None:
         configure_logging(config, f"coordinator:{port}/{number}")
         listeners = [listen(config, port, shared=True), private[number]]
-        uvloop.run(_run(Coordinator(config, tokenizer, urls), listeners, lifelines))
+        uvloop.run(
+            _run(Coordinator(config, tokenizer, urls), listeners, lifelines, parents_end.close)
+        )
 
     def run_child(number: int) -> None:
-        parent = multiprocessing.parent_process()
-        run(number, [parent.sentinel] if parent else [])
+        parents_end.close()
+        run(number, [childrens_end.fileno()])
 
     fork = multiprocessing.get_context("fork")  # safe: there is no loop or thread yet
     children = [fork.Process(target=run_child, args=[n]) for n in range(1, config.num_workers)]
@@ -56,8 +65,7 @@ def _serve_many(config: ClusterConfig, port: int, tokenizer: Tokenizer | None) -
     try:
         run(0, [child.sentinel for child in children])
     finally:
-        for child in children:
-            child.terminate()
+        parents_end.close()
         for child in children:
             child.join()
     if failed := [child.exitcode for child in children if child.exitcode]:
@@ -65,15 +73,27 @@ def _serve_many(config: ClusterConfig, port: int, tokenizer: Tokenizer | None) -
 
 
 async def _run(
-    coordinator: Coordinator, listeners: list[socket.socket], lifelines: Sequence[int] = ()
+    coordinator: Coordinator,
+    listeners: list[socket.socket],
+    lifelines: Sequence[int] = (),
+    tell_others: Callable[[], None] = lambda: None,
 ) -> None:
-    """A lifeline becomes readable when the process at its other end has gone."""
-    loop, stop = asyncio.get_running_loop(), stop_signal()
+    """A lifeline becomes readable when the process at its other end stops."""
+    loop, stop = asyncio.get_running_loop(), asyncio.Event()
 
-    def cut(lifeline: int) -> None:
-        loop.remove_reader(lifeline)
+    def begin_to_stop() -> None:
+        for lifeline in lifelines:
+            loop.remove_reader(lifeline)
+        tell_others()
         stop.set()
 
+    def first_signal() -> None:
+        begin_to_stop()
+        for number in _STOP_SIGNALS:
+            loop.add_signal_handler(number, coordinator.stop_waiting)
+
+    for number in _STOP_SIGNALS:
+        loop.add_signal_handler(number, first_signal)
     for lifeline in lifelines:
-        loop.add_reader(lifeline, cut, lifeline)
+        loop.add_reader(lifeline, begin_to_stop)
     await coordinator.run(listeners, stop)

@@ -118,6 +118,11 @@ class _Passage:
     async def _prepare_prompts(self) -> None:
         job, aware = self._job, self._relay.cache_aware
         length = len(job.tokens)  # 0 for text, unless a router needs it tokenized
+        if 0 < (longest := self._relay.fleet.rotation.max_seq_len) < length:
+            raise BadRequest(
+                f"the prompt is too long: its {length} tokens exceed "
+                f"the maximum context length of {longest} tokens"
+            )
         self._prompts = dict.fromkeys(ROLES, Prompt.of_length(length))
         if aware:
             prompt = Prompt(job.tokens, job.request.cache_salt)
@@ -150,7 +155,8 @@ class _Passage:
         last = await relay.legs.decode(gen, job, prefilled, self._delivered, self._deliver)
         if last.timings and last.timings.transfer_ms is not None:  # else gen recomputed
             self._lease = None
-        self._routes["gen"].finish(monotonic())
+        for route in self._routes.values():
+            route.finish(monotonic())
         return last
 
     async def _prefill(self, ctx: Member) -> Prefilled:
@@ -161,7 +167,8 @@ class _Passage:
         except (BadRequest, Overloaded, Unavailable, Unreachable):  # ctx never took it on
             self._lease = None
             raise
-        self._routes["ctx"].finish(monotonic())
+        if not relay.legs.overlapped:
+            self._routes["ctx"].finish(monotonic())
         if prefilled.timings:
             self._timeline.timings.update(prefilled.timings)
         if relay.faults.rules:
@@ -182,6 +189,9 @@ class _Passage:
     async def _deliver(self, delta: Delta) -> None:
         if self._timeline.ttft_ms is None:
             self._timeline.ttft_ms = _ms_since(self._job.arrived)
+        if route := self._routes.get("ctx"):
+            route.finish(monotonic())
+        self._excluded.clear()  # by the time that this gen fails, they may be back
         self._delivered += delta.token_ids
         await self._emit(delta)
 
@@ -242,4 +252,4 @@ class _NoWorker(Unavailable):
 
 
 def _ms_since(start: float) -> float:
-    return (monotonic() - start) * 1000
+    return round((monotonic() - start) * 1000, 3)

@@ -1,10 +1,10 @@
 """One coordinator process, from its first connection to its last."""
 
 import asyncio
-import contextlib
 import gc
 import logging
 import socket
+from time import monotonic
 
 from aiohttp import web
 
@@ -31,14 +31,14 @@ class Coordinator:
         """Without a tokenizer, text is left for ctx to tokenize."""
         self._config = config
         self._tokenizer = tokenizer
-        self._draining = False
+        self._drain_deadline: float | None = None
         self._server = server = Server(config)
         self._fleet = Fleet(config)
         self._relay = Relay(config, self._fleet, server.faults, Metrics(server.registry))
         self._completions = Completions(
             server,
             self._generate,
-            self._tokenize if tokenizer else None,
+            self._tokenize,
             accept_legs=False,
             max_open=config.max_concurrent_requests,
         )
@@ -72,31 +72,32 @@ class Coordinator:
             for client in self._processes:
                 client.sweep(tick)
 
+    def stop_waiting(self) -> None:
+        """Cut the drain short."""
+        self._drain_deadline = 0.0
+
     async def _drain(self) -> None:
-        self._draining = True
+        self._drain_deadline = monotonic() + self._config.drain_timeout_ms / 1000
         log.info("stopping, with %d requests to finish", self._completions.open)
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(self._config.drain_timeout_ms / 1000):
-                while self._completions.open:
-                    await asyncio.sleep(_DRAIN_POLL_SECONDS)
+        while self._completions.open and monotonic() < self._drain_deadline:
+            await asyncio.sleep(_DRAIN_POLL_SECONDS)
+
+    def _refuse_if_draining(self) -> None:
+        if self._drain_deadline is not None:
+            raise Unavailable("this coordinator is stopping")
 
     async def _generate(self, job: Job, emit: Emit) -> None:
-        if self._draining:
-            raise Unavailable("this coordinator is stopping")
+        self._refuse_if_draining()
         await self._relay.generate(job, emit)
 
     async def _tokenize(self, request: Request) -> list[int]:
-        assert self._tokenizer
         rotation = self._fleet.rotation
-        if rotation.problem:
-            raise Unavailable(rotation.problem)
+        if not self._tokenizer or rotation.problem:  # left to ctx, or to fail for want of one
+            return []
         return await self._tokenizer.encode(request, rotation.max_seq_len)
 
     async def _health(self, http: web.Request) -> web.Response:
-        if (
-            problem := "this coordinator is stopping"
-            if self._draining
-            else self._fleet.rotation.problem
-        ):
+        self._refuse_if_draining()
+        if problem := self._fleet.rotation.problem:
             raise Unavailable(problem)
         return json_response({"status": "serving"})
