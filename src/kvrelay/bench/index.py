@@ -14,7 +14,14 @@ import typer
 
 BLOCK_TOKENS = 32
 PROBES = 200
+COLUMNS = {
+    "repeated_us": "look-up of one\nprompt, µs",
+    "distinct_us": "of distinct\nprompts, µs",  # which miss the processor's caches
+    "route_us": "whole\nroute, µs",
+    "mib": "memory,\nMiB",
+}
 Keys = list[int]
+Probe = tuple[Keys, int, int]
 
 
 def command(
@@ -37,12 +44,11 @@ def command(
     if peer and importlib.util.find_spec("dynamo"):
         result["dynamo"] = _measure_dynamo(stored, workers)
 
-    columns = {"lookup_us": "look-up, µs", "route_us": "whole route, µs", "mib": "memory, MiB"}
-    table = Table("", *(Column(label, justify="right") for label in columns.values()))
+    table = Table("", *(Column(label, justify="right") for label in COLUMNS.values()))
     table.title = f"{result['blocks']:,} blocks, {workers:,} workers"
     for name in ("kvrelay", "dynamo"):
         row = result[name] or {}
-        table.add_row(name, *(f"{row[key]:,.1f}" if key in row else "-" for key in columns))
+        table.add_row(name, *(f"{row[key]:,.1f}" if key in row else "-" for key in COLUMNS))
     rich.print(table)
     if as_json:
         print(json.dumps(result))
@@ -56,7 +62,7 @@ def _prompts(count: int, length: int) -> Iterator[Keys]:
         yield system + [rng.getrandbits(64) for _ in range(length - len(system))]
 
 
-def _probes(stored: Iterator[Keys], workers: int) -> list[tuple[Keys, int, int]]:
+def _probes(stored: Iterator[Keys], workers: int) -> list[Probe]:
     """Prompts that leave a stored one part-way, each with that one's worker and their overlap."""
     rng, probes = random.Random(1), []
     for number, keys in zip(range(PROBES), stored, strict=False):
@@ -90,7 +96,7 @@ def _measure_ours(stored: Callable[[], Iterator[Keys]], workers: int) -> dict[st
     router, probes = Router("kv_cache_aware", "ctx"), _probes(stored(), workers)
     look_up = directory.match
     assert all(dict(look_up(keys))[depth] >> worker & 1 for keys, worker, depth in probes)
-    timings = {"lookup_us": _median_us(look_up, probes), "route_us": _median_us(route, probes)}
+    timings = {**_time_look_ups(look_up, probes), "route_us": _median_us(route, probes)}
     return {"blocks": sum(map(len, indexes)), "kvrelay": {**timings, "mib": mib}}
 
 
@@ -109,10 +115,17 @@ def _measure_dynamo(stored: Callable[[], Iterator[Keys]], workers: int) -> dict[
 
     probes = _probes(stored(), workers)
     assert all(look_up(keys)[worker, 0] == depth for keys, worker, depth in probes)
-    return {"lookup_us": _median_us(look_up, probes), "mib": mib}
+    return {**_time_look_ups(look_up, probes), "mib": mib}
 
 
-def _median_us(work: Callable[[Keys], object], probes: list[tuple[Keys, int, int]]) -> float:
+def _time_look_ups(look_up: Callable[[Keys], object], probes: list[Probe]) -> dict[str, float]:
+    return {
+        "repeated_us": _median_us(look_up, probes[:1] * len(probes)),
+        "distinct_us": _median_us(look_up, probes),
+    }
+
+
+def _median_us(work: Callable[[Keys], object], probes: list[Probe]) -> float:
     seconds = []
     for probe, _, _ in probes * 5:
         keys = array("Q", probe).tolist()  # new objects, as when a prompt has just been hashed

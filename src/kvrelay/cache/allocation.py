@@ -17,6 +17,7 @@ class Span:
     blocks: list[int]
     first: int
     published: int  # the blocks before this one need no publishing
+    head: bytes | None = None  # a name to publish the first block under, which is not whole
 
     @property
     def stop(self) -> int:

@@ -21,6 +21,9 @@ class RunAllocator:
         for start, stop in self._stop_of.items():
             yield from range(start, stop)
 
+    def has_run(self, length: int) -> bool:
+        return not length or (bool(self._by_length) and self._by_length[-1][0] >= length)
+
     def take(self, count: int, after: int | None = None) -> list[int]:
         """`count` free blocks in as few runs as can be, carrying on from block `after` if free."""
         assert count <= self._count

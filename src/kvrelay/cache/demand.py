@@ -1,6 +1,7 @@
 """What a new sequence asks of each group, given what the groups have cached. Nothing changes."""
 
 from collections.abc import Sequence
+from hashlib import sha256
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ class Demand(NamedTuple):
     start: int
     reused: list[bytes]
     fresh: int
+    head: bytes | None = None  # the name of a first block that is to be filled only from `start`
 
 
 def cached_prefix(groups: Sequence[BlockGroup], digests: list[bytes], length: int) -> int:
@@ -48,5 +50,11 @@ def to_compute(group: BlockGroup, digests: list[bytes], position: int, length: i
 def to_receive(group: BlockGroup, digests: list[bytes], length: int, room: int) -> Demand:
     """For a prompt that a transfer brings. Each group lacks what it lacks, whatever the others."""
     size, start = group.tokens_per_block, group.layout.first_needed(length - 1)
-    reused = list(takewhile(group.__contains__, digests[start // size :]))
-    return Demand(start, reused, blocks_for(length + room, size) - start // size - len(reused))
+    wanted, head = digests[start // size :], None
+    if start % size and wanted and wanted[0] not in group:
+        # A ctx with smaller blocks may have dropped the tokens before the window. What arrives
+        # without them is cached under another name, which only the same window asks for.
+        head = wanted[0] = sha256(b"from %d of %b" % (start, wanted[0])).digest()
+    reused = list(takewhile(group.__contains__, wanted))
+    fresh = blocks_for(length + room, size) - start // size - len(reused)
+    return Demand(start, reused, fresh, None if reused else head)

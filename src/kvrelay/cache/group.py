@@ -10,6 +10,10 @@ from kvrelay.cache.quota import PoolSize, most_blocks
 from kvrelay.core.events import Tier
 from kvrelay.core.layout import KVLayout
 
+# If eviction freed only what is asked for, each sequence would inherit the last one's fragments,
+# and runs would shrink to single blocks. With a thirty-second of the pool to spare they merge.
+HEADROOM_DIVISOR = 32
+
 
 class BlockGroup:
     """A device block is free, cached (published, with no user) or in use.
@@ -61,7 +65,9 @@ class BlockGroup:
                 self.cached.pop(after, None)
                 self.users[after] = self.users.get(after, 0) + 1
         count = len(returning) + fresh
-        self._evict(count - len(self.free))
+        if not self.free.has_run(count):
+            wanted = count + self.num_blocks // HEADROOM_DIVISOR
+            self._evict(min(wanted - len(self.free), len(self.cached)))
         blocks = self.free.take(count, after)
         self.users.update(dict.fromkeys(blocks, 1))
         if returning:

@@ -19,6 +19,12 @@ class BlocksStored(Struct, frozen=True):
     start: int
 
 
+class PartStored(Struct, frozen=True):
+    """The end of a block, where a window begins. Other systems' formats cannot describe it."""
+
+    digest: bytes
+
+
 class BlocksMoved(Struct, frozen=True):
     digests: list[bytes]
     tier: Tier  # where they are now
@@ -33,7 +39,7 @@ class CacheCleared(Struct, frozen=True):
     pass
 
 
-Change = BlocksStored | BlocksMoved | BlocksRemoved | CacheCleared
+Change = BlocksStored | PartStored | BlocksMoved | BlocksRemoved | CacheCleared
 
 
 class EventLog:
@@ -54,6 +60,8 @@ def as_event(change: Change) -> events.Event:
     match change:
         case BlocksStored(digests):
             return events.Stored(list(map(key_of, digests)))
+        case PartStored(digest):
+            return events.Stored([key_of(digest)])
         case BlocksMoved(digests, tier):
             return events.Stored(list(map(key_of, digests)), tier)
         case BlocksRemoved(digests):

@@ -10,7 +10,7 @@ from kvrelay.cache.allocation import Allocation, Span
 from kvrelay.cache.allocator import runs
 from kvrelay.cache.demand import Demand, cached_prefix, to_compute, to_receive
 from kvrelay.cache.group import BlockGroup
-from kvrelay.cache.log import BlocksStored, CacheCleared, EventLog
+from kvrelay.cache.log import BlocksStored, CacheCleared, EventLog, PartStored
 from kvrelay.cache.ops import Copy, PoolOp
 from kvrelay.cache.quota import PoolSize, widest_group
 from kvrelay.core.config import KVCacheConfig
@@ -105,7 +105,7 @@ class BlockManager:
             start = max(demand.start, span.published * size)
             lacking = span.blocks[len(demand.reused) : blocks_for(length, size) - span.first]
             missing.append(BlockTable(lacking, start))
-            span.published = blocks_for(start, size)  # a window's first block may arrive in part
+            span.published = blocks_for(start, size)
         widest = self.logged_group.index
         cached = missing[widest].start if demands[widest].reused else 0
         allocation = self._allocation(spans, cached, length, salt, digests if self.reuse else None)
@@ -206,9 +206,9 @@ class BlockManager:
         if not all(g.can_supply(d.reused, d.fresh) for g, d in self._by_group(demands)):
             return None
         spans = []
-        for group, (start, reused, fresh) in self._by_group(demands):
+        for group, (start, reused, fresh, head) in self._by_group(demands):
             first = start // self._block_size
-            spans.append(Span(group.acquire(reused, fresh), first, first + len(reused)))
+            spans.append(Span(group.acquire(reused, fresh), first, first + len(reused), head))
         return spans
 
     def _allocation(
@@ -234,7 +234,12 @@ class BlockManager:
     def _publish(
         self, owner: Allocation, group: BlockGroup, span: Span, tokens: Sequence[int], stop: int
     ) -> None:
-        if span.published >= stop or owner.generation != self._generation:
+        if owner.generation != self._generation:
+            return
+        if span.head and group.publish(span.blocks[0], span.head):
+            group.log.append(PartStored(span.head))
+        span.head = None
+        if span.published >= stop:
             return
         size, digests = self._block_size, owner.digests
         parent = digests[-1] if digests else root_digest(owner.salt)

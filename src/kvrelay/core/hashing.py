@@ -26,7 +26,7 @@ def root_digest(salt: str | None) -> bytes:
     """The parent of a sequence's first block. No two salts share one, absent and empty included."""
     if salt is None:
         return sha256(b"\x00").digest()
-    text = _utf8(salt)
+    text = salt.encode()
     return sha256(b"\x02" + len(text).to_bytes(8, "little") + text).digest()
 
 
@@ -53,10 +53,6 @@ def prompt_digest(tokens: Sequence[int], salt: str | None) -> bytes:
     return sha256(root_digest(salt) + array("I", tokens).tobytes()).digest()
 
 
-def _utf8(salt: str) -> bytes:
-    return salt.encode(errors="surrogatepass")  # JSON can spell half of a surrogate pair
-
-
 # TensorRT-LLM's v1_block_key, which only its event format uses.
 _U32, _U64 = 2**32 - 1, 2**64 - 1
 _GOLDEN, _MIX_A, _MIX_B, _MIX_32 = 0x9E3779B9, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB, 0x045D9F3B
@@ -70,7 +66,9 @@ def v1_block_hashes(
     for tokens in blocks:
         terms = list(map(_narrow_term, tokens))
         if parent == 0 and salt is not None:
-            terms.insert(0, _wide_term(int.from_bytes(sha256(_utf8(salt)).digest()[:8], "little")))
+            terms.insert(
+                0, _wide_term(int.from_bytes(sha256(salt.encode()).digest()[:8], "little"))
+            )
         state = len(tokens) ^ (parent * _MIX_A & _U64)
         for term in terms:
             state ^= (term + (state << 6) + (state >> 2)) & _U64

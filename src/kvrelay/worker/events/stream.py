@@ -55,7 +55,8 @@ class EventStream:
             with contextlib.suppress(ConnectionError):
                 while self._open and await self._send(reader, response):
                     with contextlib.suppress(TimeoutError):
-                        await asyncio.wait_for(reader.due.wait(), HEARTBEAT_SECONDS)
+                        async with asyncio.timeout(HEARTBEAT_SECONDS):
+                            await reader.due.wait()
         finally:
             self._readers.remove(reader)
         return response

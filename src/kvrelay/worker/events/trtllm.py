@@ -46,10 +46,11 @@ class TrtllmEvents:
                 self._store(change)
             case BlocksMoved(digests, tier):
                 level = {"type": "event_diff", "old_value": 1 - tier, "new_value": tier}
-                for block_hash in map(self._hashes.get, digests):
+                for block_hash in [self._hashes[d] for d in digests if d in self._hashes]:
                     self._add("updated", block_hash=block_hash, cache_level=level, priority=None)
             case BlocksRemoved(digests):
-                self._add("removed", block_hashes=[self._hashes.pop(d) for d in digests])
+                if hashes := [self._hashes.pop(d) for d in digests if d in self._hashes]:
+                    self._add("removed", block_hashes=hashes)
             case CacheCleared() if self._hashes:  # the format has no word for it
                 self._add("removed", block_hashes=list(self._hashes.values())[::-1])
                 self._hashes.clear()

@@ -4,6 +4,8 @@ from array import array
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from kvrelay.cache.group import BlockGroup
 from kvrelay.cache.log import BlocksMoved, BlocksRemoved, BlocksStored, CacheCleared, Change
 from kvrelay.core.events import Tier
@@ -26,6 +28,8 @@ class VllmEvents:
         group.log.listeners.append(self._record)
 
     def _record(self, change: Change) -> None:
+        if isinstance(change, BlocksMoved | BlocksRemoved):  # parts of blocks were never announced
+            change = replace(change, digests=[d for d in change.digests if d in self._blocks])
         match change:
             case BlocksStored(digests, parent, salt, tokens, start):
                 for digest in digests:
@@ -33,12 +37,12 @@ class VllmEvents:
                     self._blocks[digest] = _Block(parent, own, salt)
                     parent, start = digest, start + self._block_size
                 self._stored(digests, Tier.DEVICE)
-            case BlocksMoved(digests, tier):
+            case BlocksMoved(digests, tier) if digests:
                 # Readers want parents first, and blocks are offloaded tail first.
                 for digest in reversed(digests) if tier is Tier.HOST else digests:
                     self._stored([digest], tier)
                 self._removed(digests, Tier(1 - tier))
-            case BlocksRemoved(digests, tier):
+            case BlocksRemoved(digests, tier) if digests:
                 self._removed(digests, tier)
                 for digest in digests:
                     del self._blocks[digest]
@@ -59,8 +63,10 @@ class VllmEvents:
             "medium": MEDIUM[tier],
             "lora_name": None,
         }
-        if salt is not None and parent is None:  # the rest of the chain inherits it
-            event["extra_keys"] = [[salt]] + [None] * (len(chain) - 1)
+        if salt is not None:
+            event["cache_salt"] = salt  # where SGLang puts it, and Dynamo looks for it
+            if parent is None:
+                event["extra_keys"] = [[salt]] + [None] * (len(chain) - 1)
         self._publish(event)
 
     def _removed(self, digests: list[bytes], tier: Tier) -> None:
