@@ -56,7 +56,7 @@ class Fleet:
         self.etcd_reachable: bool | None = False if config.disagg_cluster else None
         self._config = config
         self._timeout = config.worker_timeout_ms / 1000
-        self._directories = {role: Directory() for role in ROLES}
+        self._directory = Directory()
         self._listed: Members = set()
         self._followers: dict[Member, asyncio.Task[None]] = {}
         self._rotation = Rotation.of([])
@@ -90,7 +90,7 @@ class Fleet:
         self._listed = set(listed)
         for role, url in listed:
             if (role, url) not in self.members:
-                member = Member(url, role, self._directories[role], self._timeout, self._expire)
+                member = Member(url, role, self._directory, self._timeout, self._expire)
                 self.members[role, url] = member
                 self._followers[member] = self._tasks.create_task(member.follow())
 
