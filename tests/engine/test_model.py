@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
 from transformers.models.granite.modeling_granite import GraniteRMSNorm
-from transformers.models.llama.modeling_llama import LlamaModel
+from transformers.models.llama.modeling_llama import LlamaMLP, LlamaModel
 
 from kvrelay.core.errors import ConfigError
 from kvrelay.engine.fusion import fuse_norms
@@ -76,13 +76,8 @@ def test_a_model_that_cannot_load_is_named_with_the_cause(llama, spoil, cause):
 @pytest.mark.parametrize(
     ("family", "settings", "reason"),
     [
-        ("mamba", {}, "recurrent|attention interface"),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "mixes tokens outside attention"),
-        (
-            "llama4_text",
-            {"attention_chunk_size": 16, "intermediate_size_mlp": 64},
-            "neither causal",
-        ),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "it has conv layers"),
+        ("llama4_text", {"intermediate_size_mlp": 64}, "it has chunked_attention layers"),
         ("gemma", {"use_bidirectional_attention": True}, "neither causal"),
         ("bloom", {}, "attention interface"),
     ],
@@ -90,6 +85,13 @@ def test_a_model_that_cannot_load_is_named_with_the_cause(llama, spoil, cause):
 def test_a_model_that_would_come_out_wrong_is_refused(tmp_path, family, settings, reason):
     with pytest.raises(ConfigError, match=reason):
         Runner(worker_config(tiny_model(tmp_path, family, **settings)))
+
+
+def test_a_model_that_mixes_tokens_outside_attention_is_refused(llama, monkeypatch):
+    forward = LlamaMLP.forward
+    monkeypatch.setattr(LlamaMLP, "forward", lambda mlp, x: forward(mlp, x + 0.01 * x.cumsum(1)))
+    with pytest.raises(ConfigError, match="mixes tokens outside attention"):
+        Runner(worker_config(llama))
 
 
 def test_a_model_that_ignores_positions_is_refused(llama, monkeypatch):

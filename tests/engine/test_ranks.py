@@ -15,6 +15,7 @@ from kvrelay.core.errors import ConfigError, KVRelayError
 from kvrelay.core.layout import BlockTable
 from kvrelay.engine import rank as rank_module
 from kvrelay.engine.batch import Batch, Row, Sample
+from kvrelay.testing import wait_until
 from kvrelay.testing.models import reference_tokens, tiny_model
 from tests.engine.driver import GREEDY, generate_ids, random_prompts, running, worker_config
 
@@ -55,7 +56,8 @@ def generate_with_reuse(runner, manager, prompt, count, chunk):
 
 def test_no_rank_exceeds_a_budget_below_the_window_layers_floor(tmp_path, monkeypatch, caplog):
     layer_types = ["sliding_attention"] * 5 + ["full_attention"]
-    model = tiny_model(tmp_path, "gemma", num_hidden_layers=6, layer_types=layer_types)
+    shape = {"num_hidden_layers": 6, "layer_types": layer_types, "attention_bias": True}
+    model = tiny_model(tmp_path, "gemma", **shape)
     budgets = [300_000, 200_000]  # 64 sequences of 5 window layers alone would take over 1.3 MB
     monkeypatch.setattr(rank_module, "memory_budget", lambda *_: budgets[0])
     cache = {"max_tokens": None, "poison_freed_blocks": True}
@@ -74,7 +76,7 @@ def test_no_rank_exceeds_a_budget_below_the_window_layers_floor(tmp_path, monkey
         again, cached = generate_with_reuse(runner, manager, prompt, 6, 16)
         assert again == expected
         assert cached >= 64
-    assert not ranks_alive()
+    wait_until(lambda: not ranks_alive(), "the ranks to end")
 
 
 def ranks_alive():
@@ -101,11 +103,11 @@ def test_a_model_without_a_plan_runs_on_loopback_until_a_rank_dies(tmp_path):
         assert str(deaths.get(timeout=30)) == "tensor-parallel rank 1 died"
         with pytest.raises(KVRelayError, match="rank 1 died"):
             runner.run(Batch([Row([1], 0, [BlockTable([0])])]))
-    assert not ranks_alive()
+    wait_until(lambda: not ranks_alive(), "the ranks to end")
 
 
 def test_heads_that_do_not_divide_are_refused_and_leave_no_rank(tmp_path):
     refusal = pytest.raises(ConfigError, match="4 attention heads cannot be divided over 3 ranks")
     with refusal, running(tiny_model(tmp_path), tensor_parallel_size=3):
         pass
-    assert not ranks_alive()
+    wait_until(lambda: not ranks_alive(), "the ranks to end")

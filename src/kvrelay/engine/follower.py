@@ -46,8 +46,7 @@ class Leader:
 
 
 def follow(index: int, line: "Connection[Any, Any]", sock: socket.socket) -> None:
-    # A collective may wait for a dead rank 0 for ever.
-    _in_background(lambda: (wait_for_hangup([line]), os._exit(1)))
+    _in_background(_exit_with_leader, line)
     leader = Leader(line, index)
     config, threads, _, serve_rank = leader.orders
     try:
@@ -55,21 +54,26 @@ def follow(index: int, line: "Connection[Any, Any]", sock: socket.socket) -> Non
     except KVRelayError as error:
         line.send(error)
         return
-    transfers = _in_background(
-        lambda: serve_rank and serve_rank(rank.pool, rank.pool.layout, sock, index)
-    )
-    while (batch := leader.ask("ready")) is not None:
+    transfers = serve_rank and _in_background(serve_rank, rank.pool, rank.pool.layout, sock, index)
+    while (batch := leader.ask("done")) is not None:
         with rank.working():
             rank.step(batch)
-    transfers.join()
+    if transfers:
+        transfers.join()
     rank.shutdown()
     dist.destroy_process_group()
 
 
-def _in_background(work: Callable[[], object]) -> threading.Thread:
+def _exit_with_leader(line: "Connection[Any, Any]") -> None:
+    """The main thread may not notice: a collective can wait for a dead rank for ever."""
+    wait_for_hangup([line])
+    os._exit(1)
+
+
+def _in_background(work: Callable[..., None], *args: object) -> threading.Thread:
     def run() -> None:
         try:
-            work()
+            work(*args)
         except Exception:
             _die()
 

@@ -84,8 +84,7 @@ def without_context(call: Call) -> Tensor:
 
 
 def _probe(model: Model) -> list[Call]:
-    if getattr(model.module, "_is_stateful", False):
-        raise ValueError("it has recurrent layers, whose state is not KV")
+    _check_settings(model.settings)
     calls: list[Call] = []
 
     def record(call: Call) -> Tensor:
@@ -117,6 +116,15 @@ def _probe(model: Model) -> list[Call]:
     if len(model.forward(tokens, order, order[:1], without_context)) != 1:
         raise ValueError("it ignores logits_to_keep")
     return calls
+
+
+def _check_settings(settings: Any) -> None:
+    """What a probe of a few tokens could miss, since it may only show in a long sequence."""
+    kinds = set(getattr(settings, "layer_types", None) or ())
+    if unknown := sorted(kinds - {"full_attention", "sliding_attention"}):
+        raise ValueError(f"it has {unknown[0]} layers, and the pool serves full and sliding ones")
+    if getattr(settings, "attn_temperature_tuning", False):
+        raise ValueError("attn_temperature_tuning ignores position_ids")
 
 
 def _check(call: Call) -> None:

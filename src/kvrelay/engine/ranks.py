@@ -100,7 +100,8 @@ class Followers:
         if lines := list(self._lines):
             threading.Thread(target=report, name="rank-watcher", daemon=True).start()
 
-    def shutdown(self) -> None:
+    def shutdown(self, grace: float = _EXIT_SECONDS) -> None:
+        """Ask the ranks to exit, and kill those that have not after `grace` seconds."""
         if self._stopping or not self:
             return
         self._stopping = True
@@ -111,7 +112,7 @@ class Followers:
                 line.send(None)
         try:
             self._cleanup.close()
-            self._launcher.wait(_EXIT_SECONDS)
+            self._launcher.wait(grace)
         except subprocess.TimeoutExpired:
             os.killpg(self._launcher.pid, signal.SIGKILL)
             self._launcher.wait()
@@ -127,7 +128,8 @@ class Followers:
                 sock, their_sock = socket.socketpair()
                 self._lines.append(line)
                 self.sockets.append(sock)
-                descriptors += [theirs.enter_context(e).fileno() for e in (their_line, their_sock)]
+                descriptors.append(theirs.enter_context(their_line).fileno())
+                descriptors.append(theirs.enter_context(their_sock).fileno())
             self._launcher = subprocess.Popen(
                 [sys.executable, "-P", "-m", "kvrelay.engine.follower", *map(str, descriptors)],
                 stdin=subprocess.DEVNULL,
@@ -148,7 +150,7 @@ def join_group(rendezvous: str, rank: int, ranks: int, device: torch.device) -> 
     on_gpu = device.type == "cuda"
     dist.init_process_group(
         "nccl" if on_gpu else "gloo",
-        store=dist.FileStore(rendezvous, ranks),
+        init_method=f"file://{rendezvous}",
         rank=rank,
         world_size=ranks,
         device_id=device if on_gpu else None,

@@ -47,7 +47,7 @@ class Runner:
             self._rank = rank = Rank(config, 0, threads, self._followers)
             self._followers.receive()
         except BaseException:
-            self._followers.shutdown()
+            self._followers.shutdown(grace=0)
             raise
         if on_rank_death:
             self._followers.watch(on_rank_death)

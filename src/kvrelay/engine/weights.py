@@ -70,13 +70,14 @@ def _open(config: WorkerConfig, device: torch.device, attention: str) -> Any:
         model.tie_weights()
         model.generation_config = GenerationConfig.from_model_config(settings)
     else:
-        model, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             config.model,
             config=settings,
             output_loading_info=True,
             ignore_mismatched_sizes=True,
             **options,
         )
+        model, report = loaded
         # transformers would carry on with random values, and other ones in each process.
         if missing := sorted(report["missing_keys"]):
             raise ValueError(f"its checkpoint lacks {len(missing)} weights, such as {missing[0]}")

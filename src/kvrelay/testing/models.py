@@ -61,7 +61,11 @@ def tiny_model(folder: str | Path, family: str = "llama", *, seed: int = 0, **co
     model_config = AutoConfig.for_model(model_type, **{**_COMMON, **settings, **config})
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        AutoModelForCausalLM.from_config(model_config).save_pretrained(folder)
+        model = AutoModelForCausalLM.from_config(model_config)
+        for name, parameter in model.named_parameters():
+            if name.endswith("bias"):  # these start as zeros, which would hide a mistake
+                torch.nn.init.normal_(parameter, std=0.2)
+    model.save_pretrained(folder)
     _write_tokenizer(folder)
     return Path(folder)
 
