@@ -1,5 +1,3 @@
-import gc
-
 import pytest
 
 from tests.coordinator.stage import Stage
@@ -9,4 +7,3 @@ from tests.coordinator.stage import Stage
 async def stage():
     async with Stage() as stage:
         yield stage
-    gc.unfreeze()  # a coordinator takes its process to be its own

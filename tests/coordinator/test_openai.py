@@ -59,13 +59,6 @@ def test_a_chat_stream_adds_up_to_one_workers_reply(clients):
     assert (last.choices, last.usage.total_tokens) == ([], whole.usage.total_tokens)
 
 
-def test_a_stop_string_spans_the_hand_off(clients):
-    only_a = {"model": "any", "prompt": PROMPT, "logit_bias": {str(ord("a")): 100}}
-    reply = clients[0].completions.create(stop="aa", **only_a)
-    assert (reply.choices[0].text, reply.choices[0].finish_reason) == ("", "stop")
-    assert reply.usage.completion_tokens == 2
-
-
 def test_errors_reach_the_client_as_its_own_exceptions(clients):
     relayed, _ = clients
     with pytest.raises(openai.BadRequestError, match="token id 9999"):

@@ -67,6 +67,13 @@ class Fleet:
         self._refresh()
         return self._rotation
 
+    def gens_for(self, ctx: Member) -> list[Member]:
+        """Also for a ctx that has left the rotation, as one that drains honours its leases."""
+        if partners := self.rotation.partners.get(ctx):
+            return partners
+        serving = (m for m in self.members.values() if m.role == "gen" and m.state == "serving")
+        return [gen for gen in serving if not gen.mismatch(ctx)]
+
     async def run(self) -> None:
         """Follow the workers until cancelled."""
         config = self._config

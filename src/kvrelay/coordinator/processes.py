@@ -1,6 +1,7 @@
 """Starts the coordinator: one process, or `num_workers` of them that share its port."""
 
 import asyncio
+import gc
 import logging
 import multiprocessing
 import signal
@@ -96,4 +97,5 @@ async def _run(
         loop.add_signal_handler(number, first_signal)
     for lifeline in lifelines:
         loop.add_reader(lifeline, begin_to_stop)
+    gc.freeze()  # the libraries' objects need not be walked again and again
     await coordinator.run(listeners, stop)

@@ -5,12 +5,13 @@ import logging
 from time import monotonic
 
 from kvrelay.api import Delta, Emit, Job
-from kvrelay.coordinator.client import Disconnected, Unreachable
+from kvrelay.coordinator.client import Unreachable
 from kvrelay.coordinator.fleet import ROLES, Fleet
 from kvrelay.coordinator.legs import Legs, Prefilled
 from kvrelay.coordinator.members import Member
 from kvrelay.coordinator.metrics import Metrics
 from kvrelay.coordinator.routing import Prompt, Route, Router
+from kvrelay.coordinator.suspects import Suspects
 from kvrelay.coordinator.timelines import Timeline, Timelines
 from kvrelay.core.config import ClusterConfig, Role
 from kvrelay.core.errors import (
@@ -18,7 +19,6 @@ from kvrelay.core.errors import (
     KVRelayError,
     Overloaded,
     TooLarge,
-    TransferError,
     TransferTimeout,
     Unavailable,
 )
@@ -62,6 +62,10 @@ class Relay:
             if not timeline.failures or isinstance(error, BadRequest):  # no attempt recorded it
                 timeline.fail(error, _ms_since(job.arrived))
             raise
+        except Exception as error:
+            if not isinstance(error, ConnectionError):  # which is the client leaving
+                timeline.outcome = KVRelayError.code
+            raise
         finally:
             timeline.attempts, timeline.total_ms = job.attempts, _ms_since(job.arrived)
             self.timelines.add(timeline)
@@ -76,7 +80,7 @@ class Relay:
 
 
 class _Passage:
-    """One job's way through the cluster, and what it has learnt from its failures."""
+    """One job's way through the cluster."""
 
     def __init__(self, relay: Relay, job: Job, emit: Emit, timeline: Timeline) -> None:
         self._relay = relay
@@ -84,15 +88,13 @@ class _Passage:
         self._emit = emit
         self._timeline = timeline
         self._delivered: list[int] = []
-        self._model: str | None = None  # whose tokens those are
-        self._avoided: set[Member] = set()  # used again only for want of others
-        self._excluded: set[Member] = set()
+        self._suspects = Suspects()
         self._routes: dict[Role, Route[Member]] = {}  # the current attempt's
         self._leg: Role = "ctx"  # the one that it has reached
         self._lease: tuple[Member, str] | None = None  # one that may be left behind
 
     async def run(self) -> None:
-        relay, failure, retries = self._relay, None, 0
+        relay, failure = self._relay, None
         await self._prepare_prompts()
         while True:
             try:
@@ -105,8 +107,9 @@ class _Passage:
             except KVRelayError as error:
                 failure = error
                 self._timeline.fail(error, _ms_since(self._job.arrived))
-                retries += self._blame(error)
-                if retries > relay.max_retries:
+                pair = [route.candidate for route in self._routes.values()]
+                self._suspects.blame(error, self._routes[self._leg].candidate, pair)
+                if self._suspects.retries > relay.max_retries:
                     raise
                 relay.metrics.retries.labels(error.code).inc()
                 log.warning("attempt %d failed: %s", self._job.attempts, error)
@@ -132,26 +135,13 @@ class _Passage:
         self._timeline.timings.routing_ms = _ms_since(job.arrived)  # each pick adds to it
 
     async def _attempt(self) -> Delta:
-        relay, job, timeline = self._relay, self._job, self._timeline
-        timeline.ctx = timeline.gen = None
-        rotation = relay.fleet.rotation
-        if rotation.problem:
-            raise _NoWorker(rotation.problem)
-        ctx: Member | None
-        if relay.max_local_prefill is None:
-            ctx = self._pick("ctx", rotation.paired["ctx"])
-        else:
-            gen = self._pick("gen", rotation.paired["gen"])
-            cached = self._routes["gen"].cached_tokens
-            local = cached and len(job.tokens) - cached <= relay.max_local_prefill
-            ctx = None if local else self._pick("ctx", rotation.partners[gen])
+        relay, job = self._relay, self._job
+        ctx = self._pick_ctx()
         job.attempts += 1
         prefilled = await self._prefill(ctx) if ctx else None
-        if ctx and "gen" not in self._routes:  # only now, when its load is freshest
-            self._pick("gen", relay.fleet.rotation.partners.get(ctx) or self._gens_for(ctx))
-        gen = self._routes["gen"].candidate
-        self._model = gen.status.model
-        self._leg = "gen"
+        if ctx and "gen" not in self._routes:  # only now, when the loads are freshest
+            self._pick("gen", relay.fleet.gens_for(ctx))
+        self._leg, gen = "gen", self._routes["gen"].candidate
         last = await relay.legs.decode(gen, job, prefilled, self._delivered, self._deliver)
         if last.timings and last.timings.transfer_ms is not None:  # else gen recomputed
             self._lease = None
@@ -189,15 +179,28 @@ class _Passage:
     async def _deliver(self, delta: Delta) -> None:
         if self._timeline.ttft_ms is None:
             self._timeline.ttft_ms = _ms_since(self._job.arrived)
-        if route := self._routes.get("ctx"):
+        if route := self._routes.get("ctx"):  # an overlapped prefill is now over too
             route.finish(monotonic())
-        self._excluded.clear()  # by the time that this gen fails, they may be back
+        self._suspects.note_output(self._routes["gen"].candidate)
         self._delivered += delta.token_ids
         await self._emit(delta)
 
+    def _pick_ctx(self) -> Member | None:
+        """None if gen, which then has to be picked first, has enough to do without."""
+        rotation, max_local = self._relay.fleet.rotation, self._relay.max_local_prefill
+        self._timeline.ctx = self._timeline.gen = None
+        if rotation.problem:
+            raise _NoWorker(rotation.problem)
+        if max_local is None:
+            return self._pick("ctx", rotation.paired["ctx"])
+        gen = self._pick("gen", rotation.paired["gen"])
+        cached = self._routes["gen"].cached_tokens
+        if cached and len(self._job.tokens) - cached <= max_local:
+            return None
+        return self._pick("ctx", rotation.partners[gen])
+
     def _pick(self, role: Role, candidates: list[Member]) -> Member:
-        if self._avoided:
-            candidates = self._least_suspect(role, candidates)
+        candidates = self._suspects.narrow(candidates, self._relay.fleet.rotation)
         if not candidates:
             raise _NoWorker(f"no live {role} worker can take the request")
         prompt, started = self._prompts[role], monotonic()
@@ -206,36 +209,8 @@ class _Passage:
             self._relay.metrics.count_hit(role, route.cached_tokens, prompt.length)
         setattr(self._timeline, role, route.candidate.url)
         timings = self._timeline.timings
-        timings.routing_ms = (timings.routing_ms or 0.0) + _ms_since(started)
+        timings.routing_ms = round((timings.routing_ms or 0.0) + _ms_since(started), 3)
         return route.candidate
-
-    def _least_suspect(self, role: Role, candidates: list[Member]) -> list[Member]:
-        usable = [member for member in candidates if member not in self._excluded]
-        if role == "ctx":  # no prefill that every gen would turn away
-            partners = self._relay.fleet.rotation.partners
-            usable = [ctx for ctx in usable if not self._excluded.issuperset(partners[ctx])]
-        if self._delivered:  # an answer is never finished by other weights
-            usable = [member for member in usable if member.status.model == self._model]
-        return [member for member in usable if member not in self._avoided] or usable
-
-    def _gens_for(self, ctx: Member) -> list[Member]:
-        """For a ctx that left the rotation during its prefill. It still honours its leases."""
-        members = self._relay.fleet.members.values()
-        serving = (m for m in members if m.role == "gen" and m.state == "serving")
-        return [gen for gen in serving if not gen.mismatch(ctx)]
-
-    def _blame(self, error: KVRelayError) -> bool:
-        """Steer the next attempt away from the cause. Returns whether this one costs a retry."""
-        worker = self._routes[self._leg].candidate
-        self._avoided.add(worker)
-        turned_away = isinstance(error, Unavailable | Unreachable) or (
-            isinstance(error, Disconnected) and worker.status.state == "draining"
-        )
-        if turned_away or isinstance(error, Overloaded):
-            self._excluded.add(worker)
-        elif type(error) in (TransferError, TransferTimeout):  # either end may be at fault
-            self._avoided.update(route.candidate for route in self._routes.values())
-        return not turned_away
 
     def _end_attempt(self) -> None:
         now = monotonic()

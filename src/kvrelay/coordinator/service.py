@@ -1,7 +1,6 @@
 """One coordinator process, from its first connection to its last."""
 
 import asyncio
-import gc
 import logging
 import socket
 from time import monotonic
@@ -53,7 +52,6 @@ class Coordinator:
         async with asyncio.TaskGroup() as tasks:
             chores = [tasks.create_task(self._fleet.run()), tasks.create_task(self._sweep())]
             await self._server.start(*listeners)
-            gc.freeze()  # the libraries' objects need not be walked again and again
             try:
                 await stop.wait()
                 await self._drain()

@@ -40,7 +40,7 @@ class Timeline(Struct):
         if last.timings:
             self.timings.update(last.timings)
         if self.ttft_ms is None:  # not streamed: only gen saw the first token
-            self.ttft_ms = max(0.0, at_ms - (self.timings.decode_ms or 0.0))
+            self.ttft_ms = max(0.0, round(at_ms - (self.timings.decode_ms or 0.0), 3))
         self.usage, last.timings = last.usage, self.timings
 
     def __str__(self) -> str:
