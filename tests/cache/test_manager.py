@@ -113,6 +113,16 @@ def test_a_window_keeps_and_receives_only_its_own_blocks():
     manager.free(incoming)
 
 
+def test_a_reserved_prefill_cannot_be_starved_by_one_that_shares_its_window():
+    manager, tokens = manager_of(blocks=5, windows=(8,), chunk=4), prompt(0, 40)
+    long = manager.reserve(tokens, None)
+    manager.advance(long, tokens, 4), manager.advance(long, tokens, 8)
+    assert manager.reserve(tokens[:9], None) is None
+    for computed in range(12, 41, 4):
+        manager.advance(long, tokens, computed)
+    manager.free(long)
+
+
 def test_a_window_that_was_received_is_reused_only_from_its_own_start():
     manager, tokens = manager_of(windows=(8,)), prompt(0, 23)
     lacking = []

@@ -41,6 +41,8 @@ class BlockManager:
         self._ops_taken = self._ops_done = 0
         self._held: dict[int, list[Span]] = {}  # by id, so as to keep no allocation alive
         self._orphans: deque[list[Span]] = deque()
+        self._last_prompt: tuple[Sequence[int], str | None] = (), None
+        self._last_digests: list[bytes] = []
         widest = widest_group(layout)
         self._groups = [
             BlockGroup(
@@ -70,7 +72,7 @@ class BlockManager:
         Without `reuse` the sequence neither looks up blocks nor stores any.
         """
         reuse, length = reuse and self.reuse, len(tokens)
-        digests = block_digests(root_digest(salt), tokens, self._block_size) if reuse else []
+        digests = self._digests(tokens, salt) if reuse else []
         for cached in cached_prefix(self._groups, digests, length), 0:
             demands = [to_compute(group, digests, cached, length) for group in self._groups]
             # Reuse can take a few blocks more than computing does, and a small pool may lack them.
@@ -95,7 +97,7 @@ class BlockManager:
         With `resample` the last token will be computed again, so its block is never a shared one.
         """
         size, length = self._block_size, len(tokens)
-        digests = block_digests(root_digest(salt), tokens, size) if self.reuse else []
+        digests = self._digests(tokens, salt) if self.reuse else []
         reusable = digests[: (length - resample) // size]
         demands = [to_receive(group, reusable, length, room) for group in self._groups]
         if (spans := self._acquire(demands)) is None:
@@ -200,6 +202,13 @@ class BlockManager:
 
     def _by_group(self, items: list[T]) -> Iterator[tuple[BlockGroup, T]]:
         return zip(self._groups, items, strict=False)  # a freed allocation has no spans
+
+    def _digests(self, tokens: Sequence[int], salt: str | None) -> list[bytes]:
+        # The head of a blocked queue asks again at every step.
+        if (tokens, salt) != self._last_prompt:
+            self._last_digests = block_digests(root_digest(salt), tokens, self._block_size)
+            self._last_prompt = tokens[:], salt
+        return self._last_digests.copy()
 
     def _acquire(self, demands: list[Demand]) -> list[Span] | None:
         self._adopt_orphans()
