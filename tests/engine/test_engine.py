@@ -48,6 +48,18 @@ def test_a_burst_makes_one_batch_and_an_idle_engine_keeps_no_timer():
     assert not [timer for *_, timer in rig.loop._timers if timer.callback]
 
 
+def test_first_and_last_tokens_are_told_at_once_and_the_rest_behind_the_next_step():
+    rig, told = Rig(), []
+    sequence = rig.submit(2, 3)
+    sequence.on_change = lambda: told.append(len(sequence.output))
+    rig.end_step()
+    rig.end_step()
+    assert told == [1]
+    rig.loop.advance(0.01)
+    rig.end_step()
+    assert sorted(set(told)) == [1, 2, 3]
+
+
 def test_the_queue_times_out_behind_a_step_that_hangs():
     rig = Rig()
     rig.submit(2)

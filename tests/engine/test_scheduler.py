@@ -146,6 +146,17 @@ def test_nothing_overtakes_a_prompt_that_waits_for_blocks():
     assert bench.run() == [[(0, 12), (0, 1)]]
 
 
+def test_a_prompt_that_does_not_fit_is_tried_again_only_when_it_might(monkeypatch):
+    bench, tries = Bench(blocks=4), []
+    bench.add(4, max_tokens=6)
+    bench.step()
+    reserve = bench.blocks.reserve
+    monkeypatch.setattr(bench.blocks, "reserve", lambda *a: tries.append(a) or reserve(*a))
+    long = bench.add(16)
+    bench.run()
+    assert (len(tries), long.finish_reason) == (2, "length")
+
+
 @pytest.mark.parametrize(
     ("kind", "length", "max_tokens", "fits"),
     [

@@ -22,7 +22,7 @@ class Request:
         self.attempts += 1
         self.ctx, self.gen, self.transfer_id = ctx, gen, f"{self.name}.{self.attempts}"
         if self.style == "plain":
-            self._send(gen, None)
+            self._send(ctx if len(self.prompt) % 2 else gen, None)
         else:
             style = "context_first" if self.style == "vllm" else self.style
             self._send(ctx, ContextLeg(self.transfer_id, style))

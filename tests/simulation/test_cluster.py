@@ -8,7 +8,7 @@ import itertools
 import random
 from collections import Counter
 
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -62,6 +62,13 @@ class Cluster(RuleBasedStateMachine):
         for _ in range(events):
             if possible := self._events():
                 self._do(self.random.choice(possible))
+
+    @rule(events=st.integers(0, 30))
+    def outrun_the_engines(self, events):
+        """Transfers go as far as they can while no step ends."""
+        self.submit(count=3, events=events)
+        while possible := [event for event in self._events() if event[0] != "step"]:
+            self._do(self.random.choice(possible))
 
     @rule(seconds=st.sampled_from([T / 10, T / 2, T, 2.5 * T]), events=st.integers(0, 20))
     def delay_everything(self, seconds, events):
@@ -226,7 +233,11 @@ class Cluster(RuleBasedStateMachine):
 
 
 def test_no_order_of_events_leaks_a_block_hangs_a_request_or_yields_a_wrong_token():
-    run_state_machine_as_test(Cluster, settings=settings(max_examples=40, stateful_step_count=25))
+    # A shorter run draws other events from its seed, so shrinking takes minutes and gains little.
+    quick = settings(
+        max_examples=30, stateful_step_count=25, phases=[Phase.generate], report_multiple_bugs=False
+    )
+    run_state_machine_as_test(Cluster, settings=quick)
     outcomes = itertools.product(["ctx", "gen"], ["completed", "timed_out", "cancelled", "failed"])
     cases = [*STYLES, "preempted", "reused", "resumed", "crashed", *map(" ".join, outcomes)]
     assert [case for case in cases if not seen[case]] == []

@@ -47,10 +47,11 @@ class VirtualLoop(VirtualClock):
 
     def __init__(self):
         super().__init__()
-        self.unhandled = []
+        self.unhandled, self.tasks = [], []
 
     def create_task(self, coroutine, **options):
-        return asyncio.Task(coroutine, loop=self)
+        self.tasks.append(asyncio.Task(coroutine, loop=self))
+        return self.tasks[-1]
 
     def call_exception_handler(self, context):
         self.unhandled.append(context)
@@ -167,6 +168,7 @@ class Worker:
         counts = self.blocks.counts()
         assert counts.total == counts.free + counts.cached + counts.active + counts.held
         assert counts.active + counts.held == len(owned), "a block has no owner"
+        assert owned or self.step or not self.scheduler.waiting, "the queue waits for nothing"
 
         writable = self.node.movers[0].writable_blocks()
         assert writable <= lent, "a receive can write to blocks that were taken back"
@@ -185,6 +187,9 @@ class Worker:
 
     def end(self):
         """Give back what a process's exit would."""
+        for task in self.loop.tasks:
+            task.cancel()
+        self.loop.advance()
         for sequence in self.scheduler.seen:
             if sequence.allocation:
                 sequence.allocation.spans.clear()

@@ -11,6 +11,7 @@ pytestmark = pytest.mark.kvrelay(
     max_queue_size=1,
     stall_timeout_ms=1000,
     drain_timeout_ms=300,
+    context_servers={"max_seq_len": 125},
     kv_cache_config={"max_tokens": 128},
     cache_transceiver_config={"queue_timeout_ms": 1500, "kv_load_failure_policy": "recompute"},
 )
@@ -109,6 +110,19 @@ def test_a_chat_without_a_length_gets_what_the_pool_can_hold(kvrelay_cluster):
     chat = {"messages": [{"role": "user", "content": "x" * 100}], "ignore_eos": True}
     reply = kvrelay_cluster.coordinator.post("/v1/chat/completions", chat)
     assert (reply.finish_reason, reply.body["usage"]["total_tokens"]) == ("length", 129)
+
+
+def test_ctx_needs_room_for_the_prompt_alone(kvrelay_cluster):
+    assert len(kvrelay_cluster.complete("x" * 124, max_tokens=4).tokens) == 4
+    refused = kvrelay_cluster.complete("x" * 125, max_tokens=1)
+    assert (refused.status, "length of 125" in refused.error["message"]) == (400, True)
+
+
+def test_a_lease_that_ends_uncollected_is_logged_under_its_request(kvrelay_cluster):
+    ctx = kvrelay_cluster.ctx[0]
+    transfer_id = kvrelay_cluster.context_only("a", request_id="lost")["transfer_id"]
+    ctx.delete(f"/transfers/{transfer_id}").ok()
+    wait_until(lambda: f"[lost] freed the blocks of transfer {transfer_id}" in ctx.log())
 
 
 def test_a_leg_sent_to_the_wrong_role_is_refused(kvrelay_cluster):

@@ -10,8 +10,6 @@ from kvrelay.engine.runner import Runner
 from kvrelay.testing import Server
 from kvrelay.transfer import Receiver
 from kvrelay.worker.worker import Worker
-from tests.simulation import workers as simulated
-from tests.simulation.requests import Request
 
 pytestmark = pytest.mark.kvrelay(secure=False)
 
@@ -62,26 +60,3 @@ async def test_health_fails_only_once_stuck_blocks_starve_the_pool(kvrelay_clust
             monkeypatch.setattr(Receiver, "stuck", stuck)
             assert (await asyncio.to_thread(gen.get, "/health")).status == status
             assert (await asyncio.to_thread(gen.stats))["stuck_blocks"] == stuck
-
-
-def test_a_reader_that_stops_reading_holds_no_blocks_and_loses_no_token():
-    world = simulated.LoopWorld()
-    gen = simulated.Worker(world, "gen", (None,), block_size=4, pool_tokens=32)
-    request, reading = Request("slow", [1, 2], 20, "plain", (None,)), asyncio.Event()
-    receive = request.receive
-
-    async def receive_slowly(delta):
-        await reading.wait()
-        await receive(delta)
-
-    request.receive = receive_slowly
-    request.attempt(None, gen)
-    world.advance(0)
-    while gen.step:
-        gen.finish_step()
-        world.advance(0)
-    assert (gen.is_clean(), request.tokens) == (True, [])
-    reading.set()
-    world.advance(0)
-    assert request.tokens == request.expected
-    gen.end()

@@ -4,14 +4,14 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextvars import Context
 
 from kvrelay.core.errors import KVRelayError
 from kvrelay.core.sampling import SampledToken
 from kvrelay.engine.batch import Batch
 from kvrelay.engine.scheduler import Scheduler
-from kvrelay.engine.sequence import Sequence
+from kvrelay.engine.sequence import Sequence, State
 
 __all__ = ["Engine", "RunStep"]
 
@@ -22,6 +22,9 @@ RunStep = Callable[[Batch], Awaitable[list[SampledToken]]]
 # One failed step may be one request's doing. This many in a row are the device's.
 _MAX_FAILED_STEPS = 3
 _TICK = 0.001
+# Writing a batch's tokens to their clients holds the GIL. So all but first and last tokens wait
+# until the model's thread has launched the next step, and are written while the device works.
+_HEAD_START = 0.002
 
 
 class Engine:
@@ -117,20 +120,33 @@ class Engine:
             self._timer = self._loop.call_later(max(delay, _TICK), self._on_deadline)
 
     async def _finish(self, batch: Batch, result: Awaitable[list[SampledToken]]) -> None:
+        advanced = []
         try:
             sampled = await result
         except Exception as cause:
-            log.exception("a step of %d sequences failed", len(batch.rows))
-            error = KVRelayError(f"the model's step failed: {type(cause).__name__}: {cause}")
-            self.scheduler.fail_step(error)
-            self._failed_steps += 1
-            # After pool ops that may not have run, the cache could hold the wrong bytes.
-            if batch.ops or self._failed_steps >= _MAX_FAILED_STEPS:
-                self.stop(error)
-                self._on_failure(error)
+            self._fail(batch, cause)
         else:
             self._failed_steps = 0
-            self.scheduler.finish(sampled, self._now())
+            advanced = self.scheduler.finish(sampled, self._now())
         finally:
             self._step = None
         self._look_for_work()
+        streaming = [s for s in advanced if s.state is State.RUNNING and len(s.output) > 1]
+        _tell(s for s in advanced if s.state is not State.RUNNING or len(s.output) <= 1)
+        if streaming:
+            self._loop.call_later(_HEAD_START if self._step else 0, _tell, streaming)
+
+    def _fail(self, batch: Batch, cause: Exception) -> None:
+        log.error("a step of %d sequences failed", len(batch.rows), exc_info=cause)
+        error = KVRelayError(f"the model's step failed: {type(cause).__name__}: {cause}")
+        self.scheduler.fail_step(error)
+        self._failed_steps += 1
+        # After pool ops that may not have run, the cache could hold the wrong bytes.
+        if batch.ops or self._failed_steps >= _MAX_FAILED_STEPS:
+            self.stop(error)
+            self._on_failure(error)
+
+
+def _tell(sequences: Iterable[Sequence]) -> None:
+    for sequence in sequences:
+        sequence.on_change()

@@ -6,14 +6,15 @@ else may be called at any moment, also while a step runs.
 
 import math
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from kvrelay.cache import BlockManager
 from kvrelay.core.config import WorkerConfig
-from kvrelay.core.errors import BadRequest, KVRelayError, Overloaded
-from kvrelay.core.faults import FaultRule, Faults, Point
+from kvrelay.core.errors import BadRequest, InjectedFault, KVRelayError, Overloaded
+from kvrelay.core.faults import Faults
 from kvrelay.core.sampling import SampledToken
-from kvrelay.engine.batch import Batch, Row, Sample
+from kvrelay.engine.batch import Batch
+from kvrelay.engine.plan import StepPlan
 from kvrelay.engine.sequence import Kind, Sequence, State
 
 __all__ = ["Scheduler", "TokenCounts"]
@@ -30,14 +31,6 @@ class TokenCounts:
     reused: int = 0
 
 
-@dataclass(slots=True)
-class _Step:
-    budget: int  # tokens that may still join
-    started_at: float
-    sequences: list[Sequence] = field(default_factory=list)
-    rows: list[Row] = field(default_factory=list)
-
-
 class Scheduler:
     def __init__(self, blocks: BlockManager, config: WorkerConfig, faults: Faults) -> None:
         self.blocks = blocks
@@ -49,7 +42,8 @@ class Scheduler:
         self._config = config
         self._queue_timeout = config.cache_transceiver_config.queue_timeout_ms / 1000
         self._faults = faults
-        self._step: _Step | None = None
+        self._step: StepPlan | None = None
+        self._unfit: Sequence | None = None  # found no blocks, and none have been freed since
 
     @property
     def sequences(self) -> list[Sequence]:
@@ -111,6 +105,7 @@ class Scheduler:
         resample, sequence.kind = sequence.kind is Kind.RESAMPLED, Kind.PLAIN
         sequence.state = State.RUNNING
         self._advance(sequence, len(sequence.tokens) - resample, None if resample else first, now)
+        sequence.on_change()
 
     def admit_transfers(self, now: float) -> None:
         """Reserve for the transfers at the head of the queue. They need not wait for a step."""
@@ -121,21 +116,21 @@ class Scheduler:
         """The next step, if there is anything to do and the last one has finished."""
         if self._step is not None:
             return None
-        step = _Step(self._config.max_num_tokens, now)
+        step = StepPlan(self._config.max_num_tokens, now, self._faults)
         self._schedule_decodes(step, now)
         for sequence in [s for s in self.running if not s.is_decoding]:
-            self._take(step, sequence, now)
+            self._take(step, sequence)
         # A prompt is admitted only when it can begin, so it finds all that earlier ones stored.
         while self.waiting and step.budget and (admitted := self._admit(now)):
             if admitted.state is State.RUNNING:
-                self._take(step, admitted, now)
+                self._take(step, admitted)
         if not step.rows and not self.blocks.has_ops:
             return None
         self._step = step
         return Batch(step.rows, self.blocks.take_ops())
 
-    def finish(self, sampled: list[SampledToken], now: float) -> None:
-        """Take in the step's result: one token for each row that asked for one."""
+    def finish(self, sampled: list[SampledToken], now: float) -> list[Sequence]:
+        """Take in one token for each row that asked. Returns the sequences whose owners to tell."""
         step, tokens = self._end_step(), iter(sampled)
         for sequence, row in zip(step.sequences, step.rows, strict=True):
             token = next(tokens) if row.sample else None
@@ -149,10 +144,9 @@ class Scheduler:
         self.blocks.ops_done()
         for sequence in self.receiving:
             self._open_if_ready(sequence)
-        for sequence in self.running:
-            # A gen that waits for this prompt must hear that its turn is coming.
-            if sequence.kind is Kind.CONTEXT and sequence.paused_until is None:
-                sequence.on_change()
+        # A gen that waits for a prompt must hear that its turn is coming, also when it got none.
+        contexts = [s for s in self.running if s.kind is Kind.CONTEXT and s.paused_until is None]
+        return step.sequences + contexts
 
     def fail_step(self, error: KVRelayError) -> None:
         """End the sequences of a step that raised. Nothing that it wrote is published."""
@@ -179,12 +173,12 @@ class Scheduler:
             return now - self._step.started_at
         return now - max((s.progressed_at for s in self.running if not s.starved), default=now)
 
-    def _schedule_decodes(self, step: _Step, now: float) -> None:
+    def _schedule_decodes(self, step: StepPlan, now: float) -> None:
         for sequence in [s for s in self.running if s.is_decoding]:
             if sequence.state is State.RUNNING:  # or an older one has just preempted it
                 sequence.starved = not self._grow(sequence, now)
                 if not sequence.starved:
-                    self._take(step, sequence, now)
+                    self._take(step, sequence)
 
     def _grow(self, sequence: Sequence, now: float) -> bool:
         """Find a block for its next token, at the cost of younger sequences if need be.
@@ -201,10 +195,10 @@ class Scheduler:
         return True
 
     def _preempt(self, sequence: Sequence, now: float) -> None:
-        self.blocks.free(sequence.blocks)
+        self._free(sequence)
         self.running.remove(sequence)
         self.waiting.appendleft(sequence)
-        sequence.state, sequence.allocation, sequence.num_computed = State.WAITING, None, 0
+        sequence.state, sequence.num_computed = State.WAITING, 0
         sequence.starved, sequence.progressed_at = False, now
         self.preemptions += 1
 
@@ -214,6 +208,8 @@ class Scheduler:
         if full or any(s.starved for s in self.running):
             return None
         sequence = self.waiting[0]
+        if sequence is self._unfit:  # another try would only hash its prompt again
+            return None
         if sequence.awaits_transfer:
             to_decode = sequence.max_kv_tokens - len(sequence.tokens)
             sequence.allocation = self.blocks.reserve_incoming(
@@ -225,6 +221,7 @@ class Scheduler:
         else:
             sequence.allocation = self.blocks.reserve(sequence.tokens, sequence.salt)
         if sequence.allocation is None:
+            self._unfit = sequence
             return None
         self._begin(self.waiting.popleft(), now)
         return sequence
@@ -250,38 +247,17 @@ class Scheduler:
             sequence.state = State.RECEIVING
             sequence.on_change()
 
-    def _take(self, step: _Step, sequence: Sequence, now: float) -> None:
-        """Add as many of its pending tokens to the step as the budget allows."""
-        if not step.budget or self._held_back(sequence, now):
-            return
-        start, count = sequence.num_computed, min(sequence.num_pending, step.budget)
-        sample = None
-        if count == sequence.num_pending:
-            sample = Sample(sequence.params, sequence.tokens, sequence.num_prompt_tokens)
-        step.rows.append(
-            Row(sequence.tokens[start : start + count], start, sequence.tables, sample)
-        )
-        step.sequences.append(sequence)
-        step.budget -= count
-        sequence.in_step, sequence.paused_until = True, None
-
-    def _held_back(self, sequence: Sequence, now: float) -> bool:
-        """The fault points. A rule fires before a step, and holds back only its own sequence."""
-        if sequence.paused_until is None and self._faults.rules:
-            point: Point = "gen.decode" if sequence.is_decoding else "ctx.prefill"
-            match self._faults.fire(point, sequence.request_id):
-                case FaultRule(action="delay", ms=ms):
-                    sequence.paused_until = now + ms / 1000
-                case FaultRule(action="drop"):
-                    sequence.paused_until = math.inf
-                case FaultRule(action="error") as rule:
-                    self.remove(sequence, rule.error())
-                    return True
-        return sequence.paused_until is not None and now < sequence.paused_until
+    def _take(self, step: StepPlan, sequence: Sequence) -> None:
+        try:
+            step.take(sequence)
+        except InjectedFault as fault:
+            self.remove(sequence, fault)
 
     def _advance(
         self, sequence: Sequence, end: int, token: SampledToken | None, now: float
     ) -> None:
+        if not sequence.is_decoding:
+            self._unfit = None  # a prefill stores blocks to share, and its windows pass others
         sequence.num_computed, sequence.progressed_at = end, now
         self.blocks.advance(sequence.blocks, sequence.tokens, end)
         if token is not None:
@@ -295,9 +271,8 @@ class Scheduler:
                 sequence.tokens.append(token.token_id)
                 if sequence.finish_reason:
                     self.remove(sequence)
-        sequence.on_change()
 
-    def _end_step(self) -> _Step:
+    def _end_step(self) -> StepPlan:
         step, self._step = self._step, None
         assert step is not None, "no step is running"
         for sequence in step.sequences:
@@ -307,8 +282,11 @@ class Scheduler:
     def _collect(self, sequence: Sequence) -> None:
         in_use = sequence.state is not State.FINISHED or sequence.in_step or sequence.lent
         if sequence.allocation is not None and not in_use:
-            self.blocks.free(sequence.allocation)
-            sequence.allocation = None
+            self._free(sequence)
+
+    def _free(self, sequence: Sequence) -> None:
+        self.blocks.free(sequence.blocks)
+        sequence.allocation = self._unfit = None
 
     def _short_of_blocks(self) -> list[Sequence]:
         return [*self.waiting, *(s for s in self.running if s.starved)]

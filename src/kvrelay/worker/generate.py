@@ -2,6 +2,7 @@
 
 import logging
 import math
+import sys
 import time
 from dataclasses import dataclass, field
 
@@ -147,8 +148,17 @@ class Generator:
         return _Choice(job, emit, params, end_tokens, transcript, time.monotonic())
 
     def _params(self, job: Job) -> SamplingParams:
-        params = job.sampling(self.limits.max_seq_len, self.limits.vocab_size)
-        if job.request.max_tokens or job.request.max_completion_tokens or _is_context(job):
+        max_seq_len, vocab_size = self.limits.max_seq_len, self.limits.vocab_size
+        if isinstance(job.leg, ContextLeg):
+            # Ctx may be sized for prompts alone. How long the output can be is for gen to say.
+            if (length := len(job.tokens) + len(job.request.resume or ())) >= max_seq_len:
+                raise BadRequest(
+                    f"the prompt is too long: its {length} tokens leave no room for output "
+                    f"in the maximum context length of {max_seq_len} tokens"
+                )
+            return job.sampling(sys.maxsize, vocab_size)
+        params = job.sampling(max_seq_len, vocab_size)
+        if job.request.max_tokens or job.request.max_completion_tokens:
             return params
         # A length that the client did not ask for is no reason to refuse it.
         room = self.engine.scheduler.blocks.max_tokens + 1 - len(job.tokens)
@@ -175,10 +185,6 @@ class Generator:
     def _refuse(self, job: Job) -> None:
         if isinstance(job.leg, GenerationLeg) and isinstance(self.handoff, Inbound):
             self.handoff.refuse(job.leg.ticket, job.request_id)
-
-
-def _is_context(job: Job) -> bool:
-    return isinstance(job.leg, ContextLeg)
 
 
 def _ms(seconds: float | None) -> float | None:

@@ -4,6 +4,7 @@ Blocks are lent to a transfer before it can touch them, and only the transfer gi
 """
 
 import asyncio
+import logging
 from contextlib import suppress
 from functools import partial
 
@@ -18,6 +19,8 @@ from kvrelay.engine.engine import Engine
 from kvrelay.engine.sequence import Sequence, State
 from kvrelay.transfer import Claim, Lease, Receipt, Receiver, Sender
 from kvrelay.worker.follow import Follower
+
+log = logging.getLogger(__name__)
 
 
 class Prefill(msgspec.Struct, frozen=True, array_like=True):
@@ -82,6 +85,7 @@ class Outbound:
             transfer_id=transfer_id,
             request_id=sequence.request_id,
         )
+        lease.promise.add_done_callback(partial(_log_ending, sequence, transfer_id))
         if not prefilled:
             feeder = asyncio.create_task(_feed(lease, follower))
             self._feeders.add(feeder)
@@ -105,6 +109,13 @@ async def _feed(lease: Lease, follower: Follower) -> None:
         lease.finish(sequence.tables, _encode(sequence))
     else:
         lease.release()
+
+
+def _log_ending(sequence: Sequence, transfer_id: str, promise: asyncio.Future[Receipt]) -> None:
+    """By now the request has been answered, so nobody else would tell of a failure."""
+    if error := sequence.error or promise.exception():
+        level = logging.INFO if isinstance(error, TransferCancelled) else logging.WARNING
+        log.log(level, "freed the blocks of transfer %s: %s", transfer_id, error)
 
 
 class Inbound:

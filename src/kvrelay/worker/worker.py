@@ -101,6 +101,8 @@ class Worker:
         await self._server.start(listener)
         self._started.push_async_callback(self._server.stop)
         self._started.push_async_callback(self._events.shutdown)
+        # Also before the server, so that a request which waits on a peer still gets its error.
+        self._started.push_async_callback(self._transceiver.shutdown)
 
         if membership := self._cluster.disagg_cluster:
             task = asyncio.create_task(stay_registered(membership, self._role, address(host, port)))
@@ -109,7 +111,7 @@ class Worker:
             "serving %s on http://%s, with room for %d tokens",
             config.model,
             address(config.hostname, port),
-            runner.pool.size.blocks[0] * runner.layout.tokens_per_block,
+            max(runner.pool.size.blocks) * runner.layout.tokens_per_block,
         )
 
     async def retire(self) -> None:

@@ -1,0 +1,44 @@
+"""A step in the making: the sequences that are in it, and what is left of its token budget."""
+
+import math
+from dataclasses import dataclass, field
+
+from kvrelay.core.faults import FaultRule, Faults, Point
+from kvrelay.engine.batch import Row, Sample
+from kvrelay.engine.sequence import Sequence
+
+
+@dataclass(slots=True)
+class StepPlan:
+    budget: int
+    started_at: float
+    faults: Faults
+    sequences: list[Sequence] = field(default_factory=list)
+    rows: list[Row] = field(default_factory=list)
+
+    def take(self, sequence: Sequence) -> None:
+        """Add as many of its pending tokens as the budget allows. Raises an injected error."""
+        if not self.budget or self._is_paused(sequence):
+            return
+        start, tokens = sequence.num_computed, sequence.tokens
+        end = min(len(tokens), start + self.budget)
+        sample = None
+        if end == len(tokens):
+            sample = Sample(sequence.params, tokens, sequence.num_prompt_tokens)
+        self.rows.append(Row(tokens[start:end], start, sequence.tables, sample))
+        self.sequences.append(sequence)
+        self.budget -= end - start
+        sequence.in_step, sequence.paused_until = True, None
+
+    def _is_paused(self, sequence: Sequence) -> bool:
+        """The fault points. A rule fires before each step, and holds back only its own sequence."""
+        if sequence.paused_until is None and self.faults.rules:
+            point: Point = "gen.decode" if sequence.is_decoding else "ctx.prefill"
+            match self.faults.fire(point, sequence.request_id):
+                case FaultRule(action="delay", ms=ms):
+                    sequence.paused_until = self.started_at + ms / 1000
+                case FaultRule(action="drop"):
+                    sequence.paused_until = math.inf
+                case FaultRule(action="error") as rule:
+                    raise rule.error()
+        return sequence.paused_until is not None and self.started_at < sequence.paused_until
