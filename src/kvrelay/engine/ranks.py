@@ -140,6 +140,7 @@ class Followers:
                     "PYTHONPATH": os.pathsep.join(sys.path),
                     # Otherwise an import that asks for a GPU starts CUDA, which no fork survives.
                     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+                    "OPENBLAS_NUM_THREADS": "1",  # or NumPy starts threads before the fork
                 },
             )
 
