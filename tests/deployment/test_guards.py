@@ -68,12 +68,16 @@ def test_input_past_a_limit_is_refused(kvrelay_cluster):
         assert server.post("/v1/completions", too_big).code == "request_too_large"
         packed = {"headers": {"Content-Encoding": "gzip"}}
         assert server.post("/v1/completions", gzip.compress(too_big), **packed).status == 413
+        assert "encoding" in server.post("/v1/completions", b"not gzip", **packed).error["message"]
         assert "JSON" in server.post("/v1/completions", b"{").error["message"]
         for prompt in "x" * 500_000, [1] * 5000:
             assert "maximum context length" in server.complete(prompt).error["message"]
         assert "cache_salt" in server.complete("x", cache_salt="s" * 1025).error["message"]
         assert "X-Request-Id" in server.complete("x", request_id="i" * 257).error["message"]
-        assert (server.get("/nowhere").status, server.get("/v1/completions").status) == (404, 405)
+        assert (server.get("/no%0Awhere").code, server.get("/v1/completions").status) == (
+            "not_found",
+            405,
+        )
         server.post("/v1/completions", '{"prompt": "x"}\r\n'.encode("utf-8-sig")).ok()
         server.complete("x", cache_salt="s" * 1024, request_id="i" * 256).ok()
 
@@ -86,7 +90,7 @@ def test_one_id_runs_through_all_logs_and_no_secret_or_prompt_does(kvrelay_clust
             garbled.sendall(f"GET / HTTP/1.1\r\nAuthorization: Bearer {KEY}\0\r\n\r\n".encode())
             assert b" 400 " in garbled.recv(100)
         wait_until(lambda server=server: "[trace-me]" in server.log())
-        for private in KEY, server.secret, "confidential", "pepper":
+        for private in KEY, server.secret, "confidential", "pepper", "Traceback":
             assert private not in server.log()
 
 

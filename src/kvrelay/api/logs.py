@@ -5,6 +5,7 @@ from contextvars import ContextVar
 from datetime import UTC, datetime
 
 from aiohttp.http import HttpProcessingError
+from aiohttp.web import RequestPayloadError
 from msgspec import json
 
 from kvrelay.core.config import ProcessConfig
@@ -43,7 +44,8 @@ class _Formatter(logging.Formatter):
 
 def _without_bad_requests(record: logging.LogRecord) -> bool:
     """aiohttp quotes the bytes that it cannot parse, and they may be a key or a prompt."""
-    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
+    error = record.exc_info[1] if record.exc_info else None
+    return not isinstance(error, HttpProcessingError | RequestPayloadError)
 
 
 def configure_logging(config: ProcessConfig, process: str) -> None:

@@ -71,7 +71,7 @@ class Server:
                 return error_response(f"{http.method} is not allowed here", 405, BadRequest.code)
             raise NotFound(f"no route for {http.method} {http.rel_url.raw_path[:200]}")
 
-        self.route("*", "/{path:.*}", unknown, "open")
+        self.route("*", "/{path:(?s:.*)}", unknown, "open")
         await self._runner.setup()
         for listener in listeners:
             await web.SockSite(self._runner, listener, backlog=BACKLOG).start()
