@@ -129,6 +129,7 @@ def _table(report: "Report") -> "Table":
 
 
 def _conclude(report: "Report", logs: str) -> None:
+    print(f"KV moved over {', '.join(sorted(report.transports)) or 'no link'}")
     for error, count in report.errors.most_common():
         print(f"{count} failed with {error}")
     for problem in report.problems():

@@ -107,12 +107,12 @@ class Cluster:
 
     def start(self) -> Self:
         try:
-            for server in self.servers:
-                if server.launch and not server.running:
+            for server in self._needed:
+                if not server.running:
                     server.start()
             self.wait_ready()
-        except BaseException:
-            self.stop()
+        except BaseException as error:
+            self.__exit__(None, error, None)
             raise
         return self
 
@@ -199,7 +199,7 @@ class Cluster:
         """Wait until every worker is healthy, and then for the coordinator to know it."""
 
         def healthy() -> bool:
-            for server in self.servers:
+            for server in self._needed:
                 server.check_running()
             return all(worker.is_healthy() for worker in self.workers)
 
@@ -236,6 +236,11 @@ class Cluster:
         """The end of each server's log."""
         tails = {server.name: server.log().splitlines()[-lines:] for server in self.servers}
         return "\n".join("\n".join([f"--- {name}", *tail]) for name, tail in tails.items() if tail)
+
+    @property
+    def _needed(self) -> list[Server]:
+        """A coordinator cannot run without both roles."""
+        return self.servers if self.ctx and self.gen else self.workers
 
     def _of(self, role: str) -> list[Server]:
         return [server for server in self.servers if server.role == role]

@@ -24,15 +24,16 @@ from typing import Any, NoReturn
 
 import msgspec
 
+# Not kvrelay.transfer: loading UCX sets and reads variables, and each child has its own.
 _PRELOAD = (
-    "aiohttp.web",
-    "prometheus_client",
-    "typer",
-    "uvloop",
-    "yaml",
+    "kvrelay.cli",
+    "kvrelay.coordinator",
+    "kvrelay.engine.engine",
+    "kvrelay.engine.runner",
     "transformers.models.auto.modeling_auto",
     "transformers.models.auto.tokenization_auto",
     "transformers.models.llama.modeling_llama",
+    "zmq.asyncio",
 )
 _MAX_JOB_BYTES = 1 << 20
 _PR_SET_PDEATHSIG = 1

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Literal
 
@@ -28,20 +29,24 @@ def make_cases(cluster: Cluster, prompts: Sequence[list[int]], margin: float) ->
         best = sorted(top.values(), reverse=True)
         return len(best) > 1 and best[0] - best[1] >= margin
 
-    cases, refusal = [], f"none has a margin of {margin} between its top two logits"
-    for prompt in prompts:
+    def answer(prompt: list[int]) -> Case | str:
         try:
-            reply = cluster.reference(prompt, max_tokens=_MAX_TOKENS, logprobs=2)
+            reply = cluster.reference(prompt, max_tokens=_MAX_TOKENS, logprobs=2, timeout=600)
         except AssertionError as error:  # too long for this cluster, as a rule
-            refusal = str(error)
-            continue
+            return str(error)
         tops = reply.body["choices"][0]["logprobs"]["top_logprobs"]
-        if clear := len(list(itertools.takewhile(is_clear, tops))):
-            reply = cluster.reference(prompt, max_tokens=clear) if clear < len(tops) else reply
-            cases.append(Case(prompt, reply.tokens, reply.text))
-    if not cases:
-        raise KVRelayError(f"no prompt has an answer to compare with: {refusal}")
-    return cases
+        clear = len(list(itertools.takewhile(is_clear, tops)))
+        if not clear:
+            return f"the top two logits are within {margin}"
+        if clear < len(tops):
+            reply = cluster.reference(prompt, max_tokens=clear, timeout=600)
+        return Case(prompt, reply.tokens, reply.text)
+
+    with ThreadPoolExecutor(8) as threads:
+        answers = list(threads.map(answer, prompts))
+    if cases := [case for case in answers if isinstance(case, Case)]:
+        return cases
+    raise KVRelayError(f"no prompt has an answer to compare with: {answers[0]}")
 
 
 def judge(call: Call, case: Case) -> tuple[Outcome, str]:

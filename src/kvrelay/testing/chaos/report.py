@@ -19,6 +19,7 @@ class Report:
     errors: Counter[str] = field(default_factory=Counter)  # failed requests, by error code
     leaked_blocks: int = 0
     audits: int = 0
+    transports: set[str] = field(default_factory=set)
     findings: list[str] = field(default_factory=list)  # each broken promise, in words
 
     def total(self, column: str) -> int:
@@ -48,6 +49,7 @@ class Report:
             "faults": self.faults,
             "leaked_blocks": self.leaked_blocks,
             "audits": self.audits,
+            "transports": sorted(self.transports),
             "seed": self.seed,
             "errors": dict(self.errors),
             "problems": self.problems(),

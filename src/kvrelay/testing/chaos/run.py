@@ -87,7 +87,7 @@ def run_chaos(
         min_success = 0.99 if owned and spares and cluster.config.max_retries > 1 else 1 - rate
     _check_injection(cluster)
     report = Report(seed, min_success)
-    cases = make_cases(cluster, make_prompts(seed), margin)
+    cases = make_cases(cluster, make_prompts(seed)[-max(4, requests) :], margin)
     run = _Run(cluster, cases, report, patience, on_progress)
     size = min(_REQUESTS_PER_AUDIT, -(-requests // max(1, len(styles))))
     for start in range(0, requests, size):
@@ -169,7 +169,9 @@ class _Run:
         except AssertionError as leak:
             findings.append(f"leaked: {leak}")
         for worker in (worker for worker in cluster.workers if worker.running):
-            blocks = worker.stats()["blocks"]
+            stats = worker.stats()
+            blocks, links = stats["blocks"], stats.get("links", ())
+            self._report.transports.update(link["transport"] for link in links if link["bytes"])
             if missing := abs(blocks["total"] - blocks["free"] - blocks["cached"]):
                 self._report.leaked_blocks += missing
                 findings.append(f"{worker.name} leaked {missing} blocks: {blocks}")

@@ -1,0 +1,36 @@
+from collections import Counter
+
+import pytest
+
+from kvrelay.core.errors import ConfigError
+from kvrelay.testing.chaos.schedule import KINDS, OUTAGES, make_prompts, make_schedule, select_kinds
+
+
+def test_a_seed_stands_for_one_schedule():
+    assert make_schedule(7, 200, 0.2, KINDS) == make_schedule(7, 200, 0.2, KINDS)
+    assert make_schedule(7, 200, 0.2, KINDS) != make_schedule(8, 200, 0.2, KINDS)
+    assert make_prompts(7) == make_prompts(7) != make_prompts(8)
+
+
+def test_every_kind_comes_equally_often_and_half_of_it_in_mid_transfer():
+    faults = [r.fault for r in make_schedule(0, 100 * len(KINDS), 0.1, KINDS) if r.fault]
+    assert Counter(fault.kind for fault in faults) == dict.fromkeys(KINDS, 10)
+    assert Counter(fault.kind for fault in faults if fault.mid_transfer) == dict.fromkeys(KINDS, 5)
+
+
+@pytest.mark.parametrize(
+    ("patterns", "kinds"),
+    [
+        (["ctx.send:drop"], ["ctx.send:drop"]),
+        (["kill", "client"], ["client:disconnect", "ctx:kill", "gen:kill"]),
+        (["gen.*:error"], ["gen.pull:error", "gen.decode:error"]),
+    ],
+)
+def test_kinds_are_named_whole_by_half_or_by_wildcard(patterns, kinds):
+    assert select_kinds(patterns, outages=True) == kinds
+
+
+def test_anothers_processes_are_never_signalled():
+    assert not set(select_kinds([], outages=False)) & set(OUTAGES)
+    with pytest.raises(ConfigError, match="must start the cluster"):
+        select_kinds(["kill"], outages=False)
