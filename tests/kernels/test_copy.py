@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from kvrelay.kernels.copy import gather, scatter
-from kvrelay.kernels.copy_cuda import MAX_BLOCKS
+from kvrelay.kernels.copy_cuda import MANY_BLOCKS, Selection, copy
 from kvrelay.kernels.paged import Paged
 
 # The order in memory of [blocks, layers, parts, heads, tokens, dim].
@@ -106,9 +106,32 @@ def test_scatter_writes_its_blocks_and_heads_and_nothing_else(device, data):
     assert torch.equal(contents(layers), expected)
 
 
+@pytest.mark.gpu
+@examples
+@given(st.data())
+def test_a_copy_between_two_pools_converts_as_plain_indexing_does(data):
+    layers, origin, heads = data.draw(pools("cuda"))
+    source = contents(layers)
+    tokens, skip = data.draw(st.integers(1, 33)), data.draw(st.integers(-9, 20))
+    shape = (6, *source.shape[1:3], len(heads) + 1, tokens, source.shape[5])
+    order = data.draw(st.sampled_from(list(ORDERS.values())))
+    target = random_pool(shape, order, source.dtype, "cuda")
+    blocks = np.array(data.draw(st.lists(st.integers(0, 5), min_size=1, unique=True)), np.int32)
+    expected = contents(target)
+    expected[blocks.tolist(), :, :, 1:] = plain_gather(
+        source, origin, heads, len(blocks), tokens, skip
+    )
+    sides = (
+        Selection(Paged(layers).pages, origin, heads.start),
+        Selection(Paged(target).pages, blocks, 1),
+    )
+    copy(*sides, len(heads), len(blocks), tokens, skip)
+    assert torch.equal(target.cpu(), expected)
+
+
 @pytest.mark.parametrize(("tokens_per_block", "skip"), [(2, 0), (1, 1), (5, -3)])
 def test_more_blocks_than_one_launch_takes(device, tokens_per_block, skip):
-    blocks = np.random.default_rng(0).permutation(2 * MAX_BLOCKS + 7).astype(np.int32)
+    blocks = np.random.default_rng(0).permutation(2 * MANY_BLOCKS + 7).astype(np.int32)
     pool = random_pool((len(blocks), 1, 2, 1, 2, 8), ORDERS["layer-major HND"], torch.half, device)
     count = 2 * len(blocks) // tokens_per_block
     check_gather(pool, blocks, range(1), count, tokens_per_block, skip, device)

@@ -11,6 +11,7 @@ from kvrelay.transfer import BlockTable, Pool, Sender, TransceiverConfig
 
 SHAPE = 128, 4, 2, 4, 32, 128  # blocks of 512 KiB
 TOKENS = SHAPE[4]
+GPU_ALLOCATION = 4 << 30  # around the pool, so that its return cannot be mistaken for a context's
 
 
 def contents(device):
@@ -59,6 +60,9 @@ def _main(pipe, device, environment, timeout_ms):
 
 async def _serve(pipe, device, config):
     memory, lease = contents(device), None
+    if device == "cuda":
+        allocation = torch.empty(GPU_ALLOCATION // 4, dtype=torch.int32, device=device)
+        memory = allocation[-memory.numel() :].view(SHAPE)
     sender = await Sender.start(Pool(memory), config=config)
     while True:
         match await asyncio.to_thread(pipe.recv):

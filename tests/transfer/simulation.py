@@ -21,6 +21,8 @@ from kvrelay.transfer import messages, moves
 from kvrelay.transfer.claims import Claims
 from kvrelay.transfer.leases import Leases
 
+INCOMING = moves.Receive, moves.Read
+
 
 class Timer:
     def __init__(self, callback):
@@ -139,6 +141,8 @@ class Mover:
                 self.channels[command.channel] = Channel(command.peers)
             case moves.Close():
                 channel.closing = True
+            case moves.Map():
+                self.reports.append(moves.Mapped(command.channel, True))
             case moves.Move():
                 channel.tasks.append(Task(command))
             case moves.Drain():
@@ -149,13 +153,13 @@ class Mover:
                         self.reports.append(moves.Broken(command.channel, "overdue"))
                     elif not task.begun:
                         self._end(channel, task, ok=False)
-                        if isinstance(task.move, moves.Receive):
+                        if isinstance(task.move, INCOMING):
                             channel.drains.append(task.move.tag)
 
     def writable_blocks(self):
         """(group, block) for each block that a posted receive can still write."""
         tasks = [task for channel in self.channels.values() for task in channel.tasks]
-        receives = [t.move for t in tasks if t.begun and isinstance(t.move, moves.Receive)]
+        receives = [t.move for t in tasks if t.begun and isinstance(t.move, INCOMING)]
         return {(move.group, int(block)) for move in receives for block in blocks_of(move)}
 
     def events(self):
@@ -174,7 +178,7 @@ class Mover:
             if tag in channel.arrived:
                 yield "drain", lambda tag=tag: self._drain(channel, tag)
         for task in channel.tasks:
-            if isinstance(task.move, moves.Send):
+            if not isinstance(task.move, INCOMING):
                 if not task.begun and not channel.closing:
                     yield "post", lambda task=task: self._post(channel, task)
                 elif task.taken:
@@ -198,8 +202,9 @@ class Mover:
 
     def _post(self, channel, task):
         task.begun = True
-        target = self.node.world.workers[channel.peers[task.move.target]]
-        target.arrived[task.move.tag] = self, task
+        lent = isinstance(task.move, moves.Lend)
+        for peer in channel.peers if lent else [channel.peers[task.move.target]]:
+            self.node.world.workers[peer].arrived[task.move.tag] = self, task
         self.reports.append(moves.Posted(task.move.job, task.move.tag, "virtual"))
 
     def _drain(self, channel, tag):
@@ -209,6 +214,10 @@ class Mover:
     def _land(self, channel, task):
         source, sending = channel.arrived.pop(task.move.tag)
         send, receive = sending.move, task.move
+        if isinstance(receive, moves.Read):
+            what = receive.group, receive.origin_head, receive.heads, receive.origin, receive.nbytes
+            how = len(blocks_of(receive)), self.pool.layout.tokens_per_block, receive.skip
+            send = moves.Send(0, 0, 0, *what, self.rank, *how)
         assert send.nbytes == receive.nbytes
         packed = torch.empty(send.nbytes, dtype=torch.uint8)
         shape = {"count": send.count, "tokens_per_block": send.tokens_per_block, "skip": send.skip}
@@ -258,7 +267,7 @@ class World:
         self._dialled = deque()
 
     def sender(self, *pools, model="", **settings):
-        """One pool for each rank. `settings` are config, secret and faults."""
+        """One pool for each rank. `settings` are config, secret, faults and can_map."""
         node = self._node(pools)
         node.side = Leases(pools[0], node.movers, node.clock, model=model, **settings)
         node.side.address = "node", len(self.nodes)

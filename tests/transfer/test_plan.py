@@ -9,7 +9,7 @@ from kvrelay.transfer import BlockTable, TransceiverConfig, plan
 from tests.transfer.pools import Memory
 from tests.transfer.simulation import World
 
-COSTS = plan.Costs(1, 8, packed_bytes=3, direct_bytes=10)  # with 1-byte blocks, 4 make a long run
+COSTS = plan.Costs(1, 8, slots=2, packed_bytes=3, direct_bytes=10)  # with 1-byte blocks, 4 make a long run
 
 
 def messages(source, target):
@@ -77,8 +77,10 @@ def test_any_two_layouts_deliver_the_same_kv(data):
     kvs = [source.kv(tokens, seed) for seed in range(len(windows))]
 
     world, random = World(), data.draw(st.randoms(use_true_random=True))
-    ctx = world.sender(*source.pools, config=TransceiverConfig())
-    gen = world.receiver(*target.pools, config=TransceiverConfig())
+    ctx = world.sender(*source.pools, config=TransceiverConfig(), can_map=True)
+    gen = world.receiver(
+        *target.pools, config=TransceiverConfig(), can_map=data.draw(st.booleans())
+    )
     lease = ctx.side.offer(None, tokens, b"", lambda: None)
     claim = gen.side.claim(lease.ticket)
     claim.pull(pulled, num_tokens=tokens, digest=b"", free=lambda: None)

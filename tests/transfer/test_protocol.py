@@ -21,10 +21,12 @@ SOURCE, TARGET = BlockTable([3, 9, 4]), BlockTable([7, 1, 2])
 
 
 class Pair:
-    def __init__(self, ctx_config=CONFIG, gen_config=CONFIG, gen_memory=None, **gen_settings):
+    def __init__(self, gen_config=CONFIG, gen_memory=None, **gen_settings):
         self.world, self.faults, self.freed = World(), Faults(), []
         self.source, self.target = Memory(), gen_memory or Memory()
-        self.ctx = self.world.sender(*self.source.pools, config=ctx_config, faults=self.faults)
+        self.ctx = self.world.sender(
+            *self.source.pools, config=CONFIG, faults=self.faults, can_map=True
+        )
         self.gen = self.world.receiver(
             *self.target.pools, config=gen_config, faults=self.faults, **gen_settings
         )
@@ -55,9 +57,9 @@ class Pair:
         assert self.target.holds(BlockTable([20, 21, 22]), self.kv)
 
 
-@pytest.fixture
-def pair():
-    pair = Pair()
+@pytest.fixture(params=["sent", "mapped"])
+def pair(request):
+    pair = Pair(can_map=request.param == "mapped")
     yield pair
     pair.assert_clean_and_serving()
 

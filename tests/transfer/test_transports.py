@@ -17,7 +17,7 @@ from kvrelay.transfer import (
     TransferError,
     TransferTimeout,
 )
-from tests.transfer.peer import SHAPE, TOKENS, RemoteSender, contents
+from tests.transfer.peer import GPU_ALLOCATION, SHAPE, TOKENS, RemoteSender, contents
 
 TIMEOUT_MS = 1500
 CANARY = -7
@@ -28,11 +28,13 @@ TRANSPORTS = {
     "tcp": ("cpu", {"UCX_TLS": "tcp"}),
     "posix": ("cpu", {"UCX_TLS": "posix"}),
     "cuda_ipc": ("cuda", {}),
+    "cuda_ipc unmapped": ("cuda", {}),
 }
 
 
 @pytest.fixture(
-    scope="module", params=["cma", "tcp", "posix", pytest.param("cuda_ipc", marks=pytest.mark.gpu)]
+    scope="module",
+    params=[pytest.param(n, marks=[pytest.mark.gpu] * ("cuda" in n)) for n in TRANSPORTS],
 )
 def transport(request):
     return request.param
@@ -63,7 +65,8 @@ class Gen:
         return receipt
 
 
-async def start_gen(device, **settings):
+async def start_gen(transport, **settings):
+    device, settings["allow_mapped_reads"] = TRANSPORTS[transport][0], "unmapped" not in transport
     memory = torch.zeros(SHAPE, dtype=torch.int32, device=device)
     config = TransceiverConfig(**{"kv_transfer_timeout_ms": TIMEOUT_MS, **settings})
     return Gen(await Receiver.start(Pool(memory), config=config), memory)
@@ -71,7 +74,7 @@ async def start_gen(device, **settings):
 
 @pytest.fixture
 async def gen(transport):
-    gen = await start_gen(TRANSPORTS[transport][0])
+    gen = await start_gen(transport)
     yield gen
     await gen.receiver.shutdown()
 
@@ -87,8 +90,9 @@ async def under_way(claim):
 @pytest.mark.parametrize("target", [RUN, SHUFFLED[::-1]], ids=["run", "fragments"])
 async def test_the_bytes_arrive_by_the_expected_transport(sender, gen, transport, source, target):
     receipt = await gen.fetch(sender, source, target)
-    assert (receipt.nbytes, receipt.transport) == (gen.memory.nbytes, transport)
-    assert gen.receiver.links()[0]["transport"] == transport
+    assert (receipt.nbytes, receipt.transport) == (gen.memory.nbytes, transport.split()[0])
+    (link,) = gen.receiver.links()
+    assert (link["transport"], link["mapped"]) == (receipt.transport, transport == "cuda_ipc")
 
 
 async def test_nothing_lands_in_freed_blocks_when_a_frozen_sender_thaws(sender, gen):
@@ -109,7 +113,7 @@ async def test_nothing_lands_in_freed_blocks_when_a_frozen_sender_thaws(sender, 
 
 
 async def test_a_read_after_the_lease_ended_is_never_committed(sender, transport):
-    gen = await start_gen(TRANSPORTS[transport][0], kv_transfer_timeout_ms=60_000)
+    gen = await start_gen(transport, kv_transfer_timeout_ms=60_000)
     async with gen.receiver:
         await gen.fetch(sender)
         claim, freed = gen.pull(await sender.offer(RUN, overwrite_when_freed=True), RUN)
@@ -136,7 +140,7 @@ async def test_a_release_in_mid_transfer_touches_no_other_transfer(sender, gen):
 
 
 async def test_allow_tcp_refuses_tcp_alone(sender, transport):
-    gen = await start_gen(TRANSPORTS[transport][0], allow_tcp=False)
+    gen = await start_gen(transport, allow_tcp=False)
     async with gen.receiver:
         if transport == "tcp":
             with pytest.raises(TransferError, match="allow_tcp is false"):
@@ -162,7 +166,5 @@ async def test_a_killed_sender_costs_one_transfer_and_leaves_nothing_behind(send
     await gen.receiver.shutdown()
     gc.collect()
     assert psutil.Process().num_fds() < descriptors - 2
-    if (
-        device.type == "cuda"
-    ):  # both staging rings and the dead sender's pool, which was mapped here
-        assert torch.cuda.mem_get_info()[0] - free_bytes >= 2 * (256 << 20) + gen.memory.nbytes
+    if device.type == "cuda":  # the dead sender's pool was mapped here
+        assert torch.cuda.mem_get_info()[0] - free_bytes >= GPU_ALLOCATION

@@ -1,5 +1,6 @@
-// Copies between a paged pool and a packed buffer [block, plane, head, token, unit], where a plane
-// is one layer's K or V. The compiler is given UNIT, GATHER, MAX_BLOCKS, THREADS and PER_THREAD.
+// Copies blocks in one pass, whatever the two layouts. Each side is a paged pool or a packed buffer
+// [block, plane, head, token, unit], where a plane is one layer's K or V, and the index space is the
+// packed one. The compiler is given UNIT, MAX_BLOCKS, THREADS and PER_THREAD.
 
 // Division by a multiplication and a shift: with five real divisions for each 16 bytes, arithmetic
 // would be the limit, not memory.
@@ -15,44 +16,51 @@ struct Axis {
   }
 };
 
-struct Shape {
-  long long block_stride, head_stride, token_stride, first_head;  // of the pool, in units
-  Axis row, tokens, heads, planes;                                // of the packed buffer
-  Axis pool_tokens;
+struct Side {
+  UNIT* packed;         // null for a pool
+  char* const* planes;  // of a pool: where block 0 of each plane is
+  long long first_head, block_stride, head_stride, token_stride;  // in bytes
+
+  __device__ UNIT* row(unsigned plane, int block, unsigned head, unsigned token) const {
+    const long long offset = block * block_stride + head * head_stride + token * token_stride;
+    return reinterpret_cast<UNIT*>(planes[plane] + first_head + offset);
+  }
 };
 
 // Block numbers ride in the launch itself, so nothing is uploaded and nothing has to be kept alive.
-struct Blocks {
-  int ids[MAX_BLOCKS];
+struct Copy {
+  Side source, target;
+  Axis row, tokens, heads, planes, source_tokens;
+  unsigned units;
+  int skip, last_token;  // in the source's blocks
+  int source_blocks[MAX_BLOCKS], target_blocks[MAX_BLOCKS];
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS)
-    copy_blocks(UNIT* const* __restrict__ planes, UNIT* __restrict__ packed, long long units,
-                long long skip, long long last_token, const __grid_constant__ Shape shape,
-                const __grid_constant__ Blocks blocks) {
+extern "C" __global__ void __launch_bounds__(THREADS) copy_blocks(const __grid_constant__ Copy c) {
   const unsigned first = blockIdx.x * THREADS * PER_THREAD + threadIdx.x;
-  UNIT* paged[PER_THREAD];
+  const UNIT* from[PER_THREAD];
+  UNIT* to[PER_THREAD];
   UNIT values[PER_THREAD];
 
 #pragma unroll
   for (int i = 0; i < PER_THREAD; ++i) {
     // Threads past the end load the last unit again, and store nothing.
-    const unsigned at = min(first + i * THREADS, unsigned(units) - 1);
-    unsigned index = at;
-    const unsigned unit = shape.row.pop(index);
-    const unsigned token = shape.tokens.pop(index);
-    const unsigned head = shape.heads.pop(index);
-    const unsigned plane = shape.planes.pop(index);
-    unsigned block = min(max(int(index * shape.tokens.size + token) + int(skip), 0), int(last_token));
-    const unsigned slot = shape.pool_tokens.pop(block);
-    paged[i] = planes[plane] + shape.first_head + blocks.ids[block] * shape.block_stride +
-               head * shape.head_stride + slot * shape.token_stride + unit;
-    values[i] = GATHER ? *paged[i] : packed[at];
+    const unsigned at = min(first + i * THREADS, c.units - 1);
+    unsigned block = at;
+    const unsigned unit = c.row.pop(block);
+    const unsigned token = c.tokens.pop(block);
+    const unsigned head = c.heads.pop(block);
+    const unsigned plane = c.planes.pop(block);
+    unsigned origin = min(max(int(block * c.tokens.size + token) + c.skip, 0), c.last_token);
+    const unsigned slot = c.source_tokens.pop(origin);
+    from[i] = c.source.packed ? c.source.packed + at
+                              : c.source.row(plane, c.source_blocks[origin], head, slot) + unit;
+    to[i] = c.target.packed ? c.target.packed + at
+                            : c.target.row(plane, c.target_blocks[block], head, token) + unit;
   }
-
 #pragma unroll
-  for (int i = 0; i < PER_THREAD; ++i) {
-    const unsigned at = first + i * THREADS;
-    if (at < unsigned(units)) (GATHER ? packed[at] : *paged[i]) = values[i];
-  }
+  for (int i = 0; i < PER_THREAD; ++i) values[i] = *from[i];
+#pragma unroll
+  for (int i = 0; i < PER_THREAD; ++i)
+    if (first + i * THREADS < c.units) *to[i] = values[i];
 }

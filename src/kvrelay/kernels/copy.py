@@ -4,7 +4,7 @@ A packed buffer is `[blocks, layers, parts, heads, tokens, dim]`, contiguous, wh
 pool is in. Gathering also changes the block size, so a conversion costs no pass of its own.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -14,14 +14,6 @@ from kvrelay.kernels import copy_cuda
 from kvrelay.kernels.paged import Paged
 
 Blocks = NDArray[np.int32]
-
-
-def prepare(groups: Iterable[Paged]) -> None:
-    """Compile and upload now what a first copy on a GPU would otherwise wait for."""
-    for paged in groups:
-        _ = paged.planes
-        for gathers in (True, False):
-            copy_cuda.kernel(paged.unit.itemsize, gathers)
 
 
 def gather(
@@ -41,7 +33,8 @@ def gather(
     `blocks` repeat the nearest one, so no stale byte of `packed` survives.
     """
     if paged.device.type == "cuda":
-        copy_cuda.copy(paged, blocks, heads, packed, count, tokens_per_block, skip, True, stream)
+        source = copy_cuda.Selection(paged.pages, blocks, heads.start)
+        copy_cuda.copy(source, packed, len(heads), count, tokens_per_block, skip, stream)
         return
     ids, size = torch.from_numpy(blocks.astype(np.int64)), paged.tokens_per_block
     pairs = _slabs(paged, heads, packed, count, tokens_per_block)
@@ -67,7 +60,8 @@ def scatter(
     """Write the start of `packed`, a tensor of bytes in the pool's own block size, to `blocks`."""
     count, size = len(blocks), paged.tokens_per_block
     if paged.device.type == "cuda":
-        copy_cuda.copy(paged, blocks, heads, packed, count, size, 0, False, stream)
+        target = copy_cuda.Selection(paged.pages, blocks, heads.start)
+        copy_cuda.copy(packed, target, len(heads), count, size, 0, stream)
         return
     ids = torch.from_numpy(blocks.astype(np.int64))
     for slab, values in _slabs(paged, heads, packed, count, size):

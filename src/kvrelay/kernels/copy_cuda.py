@@ -1,90 +1,119 @@
-"""Launches copy.cu, the GPU's version of gather and scatter."""
+"""Launches copy.cu: the GPU's gather and scatter, and its copy from one pool into another."""
 
 import functools
 import struct
 from importlib.resources import files
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from kvrelay.kernels.cuda import compiled, launch
-from kvrelay.kernels.paged import Paged
+from kvrelay.kernels.paged import Pages
 
-MAX_BLOCKS = 960  # what fits in a launch's 4 KiB of arguments
+# Block numbers that one launch holds for each side. Many take longer to pass, so few are the rule.
+FEW_BLOCKS, MANY_BLOCKS = 256, 4000
 MAX_UNITS = 1 << 30  # the kernel's indices are 32 bits wide
 THREADS = 256
 PER_THREAD = 4
 
 _C_TYPES = {16: "uint4", 8: "uint2", 4: "int", 2: "short", 1: "char"}
-_BLOCKS = np.dtype((np.void, 4 * MAX_BLOCKS))
+_HEADER = struct.Struct("12q15II2i")  # the kernel's `Copy`, up to its block numbers
+
+
+class Selection(NamedTuple):
+    pages: Pages
+    blocks: NDArray[np.int32]
+    first_head: int
+
+
+def prepare(pages: Pages) -> None:
+    """Compile now what a first copy would otherwise wait for."""
+    for capacity in FEW_BLOCKS, MANY_BLOCKS:
+        _kernel(pages.addressing.width, capacity)
 
 
 def copy(
-    paged: Paged,
-    blocks: NDArray[np.int32],
-    heads: range,
-    packed: torch.Tensor,
+    source: Selection | torch.Tensor,
+    target: Selection | torch.Tensor,
+    heads: int,
     count: int,
     tokens_per_block: int,
-    skip: int,
-    gather: bool,
-    stream: torch.cuda.Stream | None,
+    skip: int = 0,
+    stream: torch.cuda.Stream | None = None,
 ) -> None:
-    slab, size, width = paged.slabs[0], paged.tokens_per_block, paged.unit.itemsize
-    axes = (slab.shape[-1], tokens_per_block, len(heads), paged.layers * paged.parts, size)
-    block_units = axes[0] * axes[1] * axes[2] * axes[3]
-    if count * block_units * width > packed.nbytes:
-        raise ValueError(f"{count} blocks do not fit in a buffer of {packed.nbytes} bytes")
-    shape = _shape(slab.stride(), heads.start, axes)
-    function, planes = kernel(width, gather), paged.planes.data_ptr()
-    ids = np.empty(MAX_BLOCKS, np.int32)  # a launch copies its arguments, so one array serves all
-    step = max(1, min((MAX_BLOCKS - 1) * size // tokens_per_block, MAX_UNITS // block_units))
+    """Fill `count` blocks of `tokens_per_block`, from `skip` tokens into the source's blocks."""
+    pools = [side.pages.addressing for side in (source, target) if isinstance(side, Selection)]
+    width, planes = min(pool.width for pool in pools), len(pools[0].planes)
+    size = pools[0].tokens_per_block  # the source's, where that matters
+    row = pools[0].row_bytes // width
+    axes = _axes(row, tokens_per_block, heads, planes, size)
+    block_units = row * tokens_per_block * heads * planes
+    for side in source, target:
+        if isinstance(side, torch.Tensor) and side.nbytes < count * block_units * width:
+            raise ValueError(f"{count} blocks do not fit in a buffer of {side.nbytes} bytes")
+
+    few = max(count, count * tokens_per_block // size + 1) < FEW_BLOCKS
+    capacity = FEW_BLOCKS if few else MANY_BLOCKS
+    step = max(
+        1, min(capacity, (capacity - 1) * size // tokens_per_block, MAX_UNITS // block_units)
+    )
+    # A launch copies its argument, so one array serves them all.
+    argument = np.empty(_HEADER.size // 4 + 2 * capacity, np.int32)
+    source_ids, target_ids = argument[_HEADER.size // 4 :].reshape(2, capacity)
+    by_value = argument.view(_opaque(argument.nbytes))
     for done in range(0, count, step):
         units = min(step, count - done) * block_units
-        token = skip + done * tokens_per_block
-        first = min(max(token // size, 0), len(blocks) - 1)
-        some = blocks[first : first + MAX_BLOCKS]
-        ids[: len(some)] = some
-        launch(
-            function,
-            (-(-units // (THREADS * PER_THREAD)),),
-            (THREADS,),
-            planes,
-            packed.data_ptr() + done * block_units * width,
-            units,
-            token - first * size,
-            len(some) * size - 1,
-            shape,
-            ids.view(_BLOCKS),
-            stream=stream,
-        )
+        token, held = skip + done * tokens_per_block, 1
+        if isinstance(source, Selection):
+            first = min(max(token // size, 0), len(source.blocks) - 1)
+            token, held = token - first * size, _fill(source_ids, source.blocks[first:])
+        if isinstance(target, Selection):
+            _fill(target_ids, target.blocks[done:])
+        offset = done * block_units * width
+        sides = *_side(source, offset), *_side(target, offset)
+        _HEADER.pack_into(argument.data, 0, *sides, *axes, units, token, held * size - 1)
+        grid = -(-units // (THREADS * PER_THREAD))
+        launch(_kernel(width, capacity), (grid,), (THREADS,), by_value, stream=stream)
+
+
+def _fill(ids: NDArray[np.int32], blocks: NDArray[np.int32]) -> int:
+    count = min(len(ids), len(blocks))
+    ids[:count] = blocks[:count]
+    return count
+
+
+def _side(side: Selection | torch.Tensor, offset: int) -> tuple[int, ...]:
+    if isinstance(side, torch.Tensor):
+        return side.data_ptr() + offset, 0, 0, 0, 0, 0
+    pool = side.pages.addressing
+    strides = pool.block_stride, pool.head_stride, pool.token_stride
+    return 0, side.pages.planes.data_ptr(), side.first_head * pool.head_stride, *strides
+
+
+@functools.lru_cache(maxsize=256)
+def _axes(*sizes: int) -> list[int]:
+    """Each size with Granlund and Montgomery's constants, which divide exactly below 2**31."""
+    fields = []
+    for size in sizes:
+        shift = (size - 1).bit_length()
+        fields += [size, (((1 << shift) - size) << 32) // size + 1, shift]
+    return fields
 
 
 @functools.cache
-def kernel(width: int, gather: bool) -> Any:
+def _opaque(nbytes: int) -> np.dtype[np.void]:
+    return np.dtype((np.void, nbytes))
+
+
+@functools.cache
+def _kernel(width: int, capacity: int) -> Any:
     macros = {
         "UNIT": _C_TYPES[width],
-        "GATHER": int(gather),
-        "MAX_BLOCKS": MAX_BLOCKS,
+        "MAX_BLOCKS": capacity,
         "THREADS": THREADS,
         "PER_THREAD": PER_THREAD,
     }
     source = files("kvrelay.kernels").joinpath("copy.cu").read_text()
     return compiled(source, "copy_blocks", *(f"-D{name}={v}" for name, v in macros.items()))
-
-
-@functools.lru_cache(maxsize=256)
-def _shape(strides: tuple[int, ...], first_head: int, axes: tuple[int, ...]) -> NDArray[np.void]:
-    """The kernel's `Shape`."""
-    block, _, _, head, token, _ = strides
-    divisors = [number for size in axes for number in _divisor(size)]
-    fields = struct.pack("4q15I4x", block, head, token, first_head * head, *divisors)
-    return np.frombuffer(fields, np.dtype((np.void, len(fields))))
-
-
-def _divisor(size: int) -> tuple[int, int, int]:
-    """Granlund and Montgomery's constants, exact for dividends below 2**31."""
-    shift = (size - 1).bit_length()
-    return size, (((1 << shift) - size) << 32) // size + 1, shift

@@ -7,6 +7,7 @@ import mmap
 from collections.abc import Sequence
 
 import torch
+from msgspec import Struct
 
 HUGE_PAGE = 2 << 20
 
@@ -25,6 +26,27 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device | st
     memory = torch.frombuffer(pages, dtype=torch.uint8)
     skip = -memory.data_ptr() % HUGE_PAGE
     return memory[skip : skip + nbytes].view(dtype).view(*shape)
+
+
+class Addressing(Struct, array_like=True, frozen=True):
+    """Where a pool's rows are, in bytes: all that a kernel needs, and no tensor."""
+
+    planes: list[int]  # block 0 of each layer's K and V
+    blocks: int
+    tokens_per_block: int
+    row_bytes: int
+    block_stride: int
+    head_stride: int
+    token_stride: int
+    width: int  # of the unit that rows are aligned to
+
+
+class Pages:
+    """Addressing with its planes on a GPU. The pool may be another process's, mapped into this."""
+
+    def __init__(self, addressing: Addressing, device: torch.device) -> None:
+        self.addressing = addressing
+        self.planes = torch.tensor(addressing.planes, device=device)
 
 
 class Paged:
@@ -51,10 +73,12 @@ class Paged:
         self.slabs = _joined([s.as_strided(s.shape, _strides(s)).view(self.unit) for s in slabs])
 
     @functools.cached_property
-    def planes(self) -> torch.Tensor:
-        """On the device, the address of block 0 for each layer and part."""
-        addresses = [part.data_ptr() for slab in self.slabs for layer in slab[0] for part in layer]
-        return torch.tensor(addresses, device=self.device)
+    def pages(self) -> Pages:
+        planes = [part.data_ptr() for slab in self.slabs for layer in slab[0] for part in layer]
+        width, row = self.unit.itemsize, self.head_dim * self.dtype.itemsize
+        block, _, _, head, token, _ = (stride * width for stride in self.slabs[0].stride())
+        size = self.blocks, self.tokens_per_block, row
+        return Pages(Addressing(planes, *size, block, head, token, width), self.device)
 
 
 def _strides(slab: torch.Tensor) -> list[int]:

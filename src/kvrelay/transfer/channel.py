@@ -10,19 +10,33 @@ import torch
 
 from kvrelay.core.errors import TransferError
 from kvrelay.transfer import ucx
-from kvrelay.transfer.moves import Broken, Done, Posted, Receive, Report, Send
+from kvrelay.transfer.exposure import Source, expose
+from kvrelay.transfer.mapping import Export
+from kvrelay.transfer.moves import (
+    Broken,
+    Done,
+    Lend,
+    Mapped,
+    Opened,
+    Posted,
+    Read,
+    Receive,
+    Report,
+    Send,
+)
 from kvrelay.transfer.plan import is_run
 from kvrelay.transfer.pool import Pool
 from kvrelay.transfer.staging import Slot, Staging
 
 WINDOW = 8  # moves under way at once: the most that a new transfer waits behind
 
+AnyMove = Send | Receive | Lend | Read
 Steps = Generator[None, None, None]
 
 
 @dataclass(eq=False, slots=True)
 class _Task:
-    move: Send | Receive
+    move: AnyMove
     fence: torch.cuda.Event | None  # UCX ignores stream order, so the caller's kernels end first
     steps: Steps | None = None
     slot: Slot | None = None
@@ -40,16 +54,29 @@ class Channel:
         self._cuda = pool.device.type == "cuda"
         self._queued: dict[int, deque[_Task]] = {}  # by job, in the order of their turns
         self._running: list[_Task] = []
-        self._drains: list[Steps] = []
+        self._chores: list[Steps] = []  # they touch no memory, so nobody waits for them
+        self._sources: dict[int, Source] = {}
+        self._events: list[torch.cuda.Event] = []  # spare ones: a new one costs as much as a launch
         self._transports: dict[int, str] = {}
 
     @property
     def busy(self) -> bool:
-        return self.working and bool(self._queued or self._running or self._drains)
+        return self.working and bool(self._queued or self._running or self._chores)
 
-    def create(self, peers: list[bytes]) -> None:
+    def create(self, peers: list[bytes], exported: Export | None) -> Opened:
         """Blocks."""
-        self.worker = ucx.Worker(peers)
+        self.worker = ucx.Worker()
+        for rank, address in enumerate(peers):
+            self.worker.connect(rank, address)
+        address = expose(self._pool, exported, self.worker) if exported else self.worker.address
+        return Opened(self.number, address)
+
+    def map(self, exposures: list[bytes]) -> Mapped:
+        """Blocks."""
+        for rank, exposed in enumerate(exposures):
+            if exposed and rank not in self._sources:
+                self._sources[rank] = Source(exposed, self.worker, rank, self._pool)
+        return Mapped(self.number, all(source.prepare() for source in self._sources.values()))
 
     def destroy(self) -> None:
         """Blocks until nothing that was begun can still touch memory."""
@@ -57,18 +84,23 @@ class Channel:
             self.worker.destroy()
         if self._cuda and any(task.begun for task in self._running):
             torch.cuda.synchronize(self._pool.device)  # UCX's copies are on streams of its own
+        for source in self._sources.values():
+            source.mapping.close()
 
-    def add(self, move: Send | Receive, fence: torch.cuda.Event | None) -> None:
+    def add(self, move: AnyMove, fence: torch.cuda.Event | None) -> None:
         self._queued.setdefault(move.job, deque()).append(_Task(move, fence))
 
-    def drain(self, tag: int) -> None:
-        self._drains.append(self._drain(tag))
+    def drain(self, tag: int, lender: int | None) -> None:
+        self._chores.append(self._drain(tag) if lender is None else self._acknowledge(tag, lender))
 
     def cancel(self, job: int, overdue: bool) -> None:
         running = [task for task in self._running if task.move.job == job]
         for task in [*self._queued.pop(job, ()), *(t for t in running if not t.begun)]:
-            if isinstance(task.move, Receive):
-                self.drain(task.move.tag)
+            match task.move:
+                case Receive(tag=tag):
+                    self.drain(tag, None)
+                case Read(tag=tag, source=source):
+                    self.drain(tag, source)
             self._end(task, ok=False)
         if overdue and any(task.begun for task in running):
             self.fail("a UCX operation was still open at the timeout")
@@ -87,7 +119,7 @@ class Channel:
         """Advance all that can advance without waiting. Returns whether anything did."""
         try:
             moved: bool = self.worker.progress()
-            self._drains = [steps for steps in self._drains if not _finished(steps)]
+            self._chores = [steps for steps in self._chores if not _finished(steps)]
             moved |= self._admit()
             for task in list(self._running):
                 assert task.steps
@@ -108,8 +140,7 @@ class Channel:
         task = tasks.popleft()
         if tasks:
             self._queued[job] = tasks
-        move = task.move
-        task.steps = self._send(task, move) if isinstance(move, Send) else self._receive(task, move)
+        task.steps = self._perform(task)
         self._running.append(task)
         return True
 
@@ -122,9 +153,41 @@ class Channel:
             task.slot = None
         self._report(Done(task.move.job, task.move.tag, ok))
 
+    def _perform(self, task: _Task) -> Steps:
+        while task.fence and not task.fence.query():
+            yield
+        match task.move:
+            case Read():
+                yield from self._read(task, task.move)
+            case Lend():
+                yield from self._lend(task, task.move)
+            case Send():
+                yield from self._send(task, task.move)
+            case Receive():
+                yield from self._receive(task, task.move)
+
+    def _lend(self, task: _Task, move: Lend) -> Steps:
+        task.begun = True
+        self._report(Posted(move.job, move.tag, "cuda_ipc"))
+        yield from self._drain(move.tag)
+
+    def _read(self, task: _Task, move: Read) -> Steps:
+        stream = self._staging.stream
+        assert stream
+        task.begun = True
+        self._sources[move.source].read(move, stream)
+        copied = self._events.pop() if self._events else torch.cuda.Event()
+        copied.record(stream)
+        while not copied.query():
+            yield
+        self._events.append(copied)
+        acknowledgement = self._acknowledge(move.tag, move.source)
+        if not _finished(acknowledgement):
+            self._chores.append(acknowledgement)
+
     def _send(self, task: _Task, move: Send) -> Steps:
         converts = move.tokens_per_block != self._pool.layout.tokens_per_block
-        buffer = yield from self._begin(task, may_be_direct=not converts)
+        buffer = yield from self._begin(task, move, may_be_direct=not converts)
         if task.slot:
             task.slot.gather(self._pool, move)
             while task.slot.busy():
@@ -133,9 +196,7 @@ class Channel:
         if move.target not in self._transports:
             self._transports[move.target] = self.worker.transport(move.target, self._cuda)
         self._report(Posted(move.job, move.tag, self._transports[move.target]))
-        while not request.completed:
-            yield
-        self.worker.finish(request)
+        yield from self._complete(request)
 
     def _receive(self, task: _Task, move: Receive) -> Steps:
         # Until its message is here a receive is not posted, so it can be dropped at no cost.
@@ -143,11 +204,8 @@ class Channel:
             yield
         if length != move.nbytes:  # UCX itself accepts a short message
             raise TransferError(f"a message of {length} bytes was announced as {move.nbytes}")
-        buffer = yield from self._begin(task, may_be_direct=True)
-        request = self.worker.receive(buffer, move.tag)
-        while not request.completed:
-            yield
-        self.worker.finish(request)
+        buffer = yield from self._begin(task, move, may_be_direct=True)
+        yield from self._complete(self.worker.receive(buffer, move.tag))
         if task.slot:
             task.slot.scatter(self._pool, move)
             while task.slot.busy():
@@ -156,17 +214,21 @@ class Channel:
     def _drain(self, tag: int) -> Steps:
         while self.worker.arrived(tag) is None:
             yield
-        request = self.worker.receive(None, tag)
+        with contextlib.suppress(ucx.UCXError):  # it is truncated
+            yield from self._complete(self.worker.receive(None, tag))
+
+    def _acknowledge(self, tag: int, lender: int) -> Steps:
+        yield from self._complete(self.worker.send(lender, None, tag))
+
+    def _complete(self, request: ucx.Request) -> Steps:
         while not request.completed:
             yield
-        with contextlib.suppress(ucx.UCXError):
-            self.worker.finish(request)
+        self.worker.finish(request)
 
-    def _begin(self, task: _Task, may_be_direct: bool) -> Generator[None, None, ucx.Buffer]:
+    def _begin(
+        self, task: _Task, move: Send | Receive, may_be_direct: bool
+    ) -> Generator[None, None, ucx.Buffer]:
         """The pool's own memory where the message is one run of it, or else a staging slot."""
-        while task.fence and not task.fence.query():
-            yield
-        move = task.move
         paged, blocks = self._pool.groups[move.group], np.frombuffer(move.blocks, np.int32)
         if may_be_direct and paged.block_major and move.heads == paged.heads and is_run(blocks):
             address = paged.address + int(blocks[0]) * (move.nbytes // len(blocks))

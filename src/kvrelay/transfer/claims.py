@@ -71,7 +71,6 @@ class Claims(Side[Claim]):
         super().__init__(*args, **kwargs)
         self._dial = dial
         self._by_sender: dict[tuple[str, str, int], Link] = {}
-        self._addresses: dict[Link, dict[int, bytes]] = {}  # by rank, while a channel opens
 
     @property
     def stuck(self) -> int:
@@ -89,10 +88,10 @@ class Claims(Side[Claim]):
         claim.linked = self._clock.create_future()
         self._add(claim, lambda: self._expire(claim), claim.release)
         claim.link.wire.send(messages.Renew(claim.job, claim.transfer_id))
-        if claim.link.attachment is None:
-            claim.silence.restart()
-        else:
+        if claim.link.ready:
             claim.linked.set_result(None)
+        else:
+            claim.silence.restart()
         return claim
 
     def pull(
@@ -120,7 +119,6 @@ class Claims(Side[Claim]):
 
     def drop(self, link: Link, error: TransferError) -> None:
         self._by_sender = {key: ours for key, ours in self._by_sender.items() if ours is not link}
-        self._addresses.pop(link, None)
         super().drop(link, error)
 
     # Links.
@@ -138,20 +136,30 @@ class Claims(Side[Claim]):
             raise ProtocolError("the sender has restarted since it gave out the ticket")
         self._authenticate(peer)
         link.routes = pair(peer, self._hello)
-        self._attach(link)
-
-    def _attach(self, link: Link) -> None:
-        self._addresses[link] = {}
         self._open_channel(link, [])
 
-    def _on_opened(self, link: Link, rank: int, address: bytes) -> None:
-        addresses = self._addresses[link]
-        addresses[rank] = address
-        if len(addresses) < len(self._movers):
-            return
+    def _on_opened(self, link: Link, addresses: list[bytes]) -> None:
         assert link.channel is not None
         link.attachment = link.channel
-        link.wire.send(messages.Attach(link.channel, [addresses[r] for r in sorted(addresses)]))
+        link.wire.send(messages.Attach(link.channel, addresses))
+        if not self._both_can_map(link):
+            self._on_ready(link)
+
+    def _on_expose(self, link: Link, expose: messages.Expose) -> None:
+        assert link.peer
+        if len(expose.exposures) != link.peer.ranks or link.ready:
+            raise ProtocolError("an Expose answers an Attach, with one pool for each rank")
+        for rank, mover in enumerate(self._movers):
+            sources = {route.source for route in link.routes if route.target == rank}
+            needed = [e if source in sources else b"" for source, e in enumerate(expose.exposures)]
+            mover(moves.Map(expose.attachment, needed))
+
+    def _on_mapped(self, link: Link, readable: list[bool]) -> None:
+        link.mapped = all(readable) and self._config.allow_mapped_reads
+        self._on_ready(link)
+
+    def _on_ready(self, link: Link) -> None:
+        link.ready = True
         for claim in self._transfers_on(link):
             if not claim.linked.done():
                 claim.linked.set_result(None)
@@ -160,11 +168,11 @@ class Claims(Side[Claim]):
             self._ask(claim)
 
     def _on_broken(self, link: Link, error: TransferError) -> None:
-        if link.attachment is None:  # it never opened, so another try would fare no better
+        if not link.ready:  # it never opened, so another try would fare no better
             self.drop(link, error)
         else:
             self._close_channel(link, error)
-            self._attach(link)
+            self._open_channel(link, [])
 
     def _on_heartbeat(self, link: Link) -> None:
         super()._on_heartbeat(link)
@@ -176,31 +184,31 @@ class Claims(Side[Claim]):
 
     def _ask(self, claim: Claim) -> None:
         link = claim.link
-        waits = claim.settled or claim.paused or not claim.free or link.attachment is None
+        waits = claim.settled or claim.paused or not claim.free or not link.ready
         if waits or claim.channel is not None or not self._passes(claim, "gen.pull", self._ask):
             return
         assert link.attachment is not None
         claim.channel = link.channel
         wants = [self._want(claim, group) for group in range(len(claim.tables))]
-        link.wire.send(
-            messages.Pull(
-                claim.job, claim.transfer_id, link.attachment, claim.digest, claim.num_tokens, wants
-            )
-        )
+        what = claim.digest, claim.num_tokens, wants, link.mapped
+        link.wire.send(messages.Pull(claim.job, claim.transfer_id, link.attachment, *what))
         claim.announced = [bytearray(len(claim.tables[r.group].blocks)) for r in link.routes]
 
     def _want(self, claim: Claim, group: int) -> messages.Want:
         table, paged = claim.tables[group], self._pool.groups[group]
-        route = next(route for route in claim.link.routes if route.group == group)
-        if not paged.block_major or route.heads != paged.heads:
-            return messages.Want(table.start, [])
-        runs = plan.long_runs(table.blocks, table.first, route.block_bytes, self._costs)
+        runs = []
+        if paged.block_major and not claim.link.mapped:
+            route = next(route for route in claim.link.routes if route.group == group)
+            if route.heads == paged.heads:
+                runs = plan.long_runs(table.blocks, table.first, route.block_bytes, self._costs)
         return messages.Want(table.start, runs[:MAX_RUNS])
 
     def _handle(self, link: Link, message: Message) -> None:
         match message:
             case Chunk() if message.attachment == link.attachment:
                 self._on_chunk(link, message)
+            case messages.Expose() if message.attachment == link.attachment:
+                self._on_expose(link, message)
             case messages.Reset(attachment) if attachment == link.attachment:
                 self._on_broken(link, TransferError("the sender reset the link"))
             case messages.Progress(number) if claim := self._pulled(link, number):
@@ -220,8 +228,11 @@ class Claims(Side[Claim]):
         if chunk.route >= len(link.routes):
             raise ProtocolError("a Chunk names a route that does not exist")
         route, claim = link.routes[chunk.route], self._pulled(link, chunk.claim)
+        if bool(chunk.origin) != link.mapped or len(chunk.origin) % 4:
+            raise ProtocolError("a Chunk names the sender's blocks just for a mapped read")
         if claim is None:
-            self._movers[route.target](moves.Drain(chunk.attachment, chunk.tag))
+            lender = route.source if link.mapped else None
+            self._movers[route.target](moves.Drain(chunk.attachment, chunk.tag, lender))
             return
         table, flags = claim.tables[route.group], claim.announced[chunk.route]
         start = chunk.first - table.first
@@ -229,20 +240,17 @@ class Claims(Side[Claim]):
         if start < 0 or stop > len(flags) or 1 in flags[start:stop]:
             raise ProtocolError("a Chunk repeats blocks, or has some that were not asked for")
         flags[start:stop] = b"\1" * chunk.count
-        receive = moves.Receive(
-            channel=chunk.attachment,
-            job=claim.job,
-            tag=chunk.tag,
-            group=route.group,
-            first_head=route.target_head,
-            heads=route.heads,
-            blocks=table.blocks[start:stop].tobytes(),
-            nbytes=chunk.count * route.block_bytes,
-        )
+        blocks, nbytes = table.blocks[start:stop].tobytes(), chunk.count * route.block_bytes
+        what = route.group, route.target_head, route.heads, blocks, nbytes
+        move = chunk.attachment, claim.job, chunk.tag, *what
         claim.open_moves += 1
-        claim.nbytes += receive.nbytes
+        claim.nbytes += nbytes
         claim.silence.restart()
-        self._movers[route.target](receive)
+        if link.mapped:
+            read = moves.Read(*move, route.source, chunk.origin, route.source_head, chunk.skip)
+            self._movers[route.target](read)
+        else:
+            self._movers[route.target](moves.Receive(*move))
 
     def _on_done(self, claim: Claim, tag: int) -> None:
         if not claim.settled:

@@ -1,7 +1,7 @@
 """The sender's state machine. A lease ends in a commit, a release or its timer, and only once."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from msgspec import ValidationError, convert
@@ -13,7 +13,7 @@ from kvrelay.transfer import messages, moves, plan
 from kvrelay.transfer.clock import Timer
 from kvrelay.transfer.link import Link, Wire, pair
 from kvrelay.transfer.messages import Chunk, Hello, Message, ProtocolError, Pull
-from kvrelay.transfer.side import Receipt, Side, Transfer
+from kvrelay.transfer.side import Receipt, Side, Table, Transfer
 
 REMEMBERED_ENDINGS = 4096
 
@@ -159,6 +159,11 @@ class Leases(Side[Lease]):
             self._open_channel(link, attach.addresses)
             link.attachment = attach.attachment
 
+    def _on_opened(self, link: Link, addresses: list[bytes]) -> None:
+        if self._both_can_map(link):
+            assert link.attachment is not None
+            link.wire.send(messages.Expose(link.attachment, addresses))
+
     def _claimed(self, link: Link, message: messages.Renew | Pull) -> Lease | None:
         """The lease, if nobody has pulled it yet. Otherwise the claim is told why not."""
         lease = self.live.get(message.transfer_id)
@@ -180,7 +185,7 @@ class Leases(Side[Lease]):
             if (lease.link, lease.claim) == (link, pull.claim):
                 lease.link = None
             return
-        lease.link, lease.claim, lease.pull = link, pull.claim, pull
+        lease.link, lease.claim, lease.pull, link.mapped = link, pull.claim, pull, pull.mapped
         lease.channel, lease.started, lease.unposted = link.channel, time.perf_counter(), {}
         size = link.peer.layout.tokens_per_block
         lease.cursors = [pull.wants[route.group].start // size for route in link.routes]
@@ -234,41 +239,45 @@ class Leases(Side[Lease]):
     def _send_span(self, lease: Lease, link: Link, pull: Pull, index: int, span: range) -> None:
         assert link.peer
         assert link.channel is not None
-        route, costs = link.routes[index], self._costs
-        table, paged = lease.tables[route.group], self._pool.groups[route.group]
-        ours, theirs = paged.tokens_per_block, link.peer.layout.tokens_per_block
+        route = link.routes[index]
+        table = lease.tables[route.group]
+        ours, theirs = self._pool.layout.tokens_per_block, link.peer.layout.tokens_per_block
+        for piece in self._pieces(link.peer, pull, route, table, span):
+            first = max(piece.start * theirs // ours, table.first)
+            stop = blocks_for(piece.stop * theirs, ours)
+            blocks = table.blocks[first - table.first : stop - table.first].tobytes()
+            skip, nbytes = piece.start * theirs - first * ours, len(piece) * route.block_bytes
+            tag = next(self._numbers)
+            announcement = lease.claim, pull.attachment, tag, index, piece.start, len(piece)
+            move: moves.Move
+            if pull.mapped:
+                lease.unposted[tag] = Chunk(*announcement, blocks, skip)
+                move = moves.Lend(link.channel, lease.job, tag)
+            else:
+                lease.unposted[tag] = Chunk(*announcement)
+                what = route.group, route.source_head, route.heads, blocks, nbytes
+                how = route.target, len(piece), theirs, skip
+                move = moves.Send(link.channel, lease.job, tag, *what, *how)
+            lease.open_moves += 1
+            lease.nbytes += nbytes
+            self._movers[route.source](move)
+        self._restart(lease)
 
-        direct: list[plan.Run] = []
+    def _pieces(
+        self, peer: Hello, pull: Pull, route: plan.Route, table: Table, span: range
+    ) -> Iterator[range]:
+        paged, costs = self._pool.groups[route.group], self._costs
+        ours, theirs = paged.tokens_per_block, peer.layout.tokens_per_block
+        if pull.mapped:
+            return plan.mapped(span, route.block_bytes, blocks_for(theirs, ours), costs)
+        direct: Iterable[plan.Run] = ()
         their_runs = pull.wants[route.group].runs
         if their_runs and ours == theirs and paged.block_major and route.heads == paged.heads:
             blocks = table.blocks[span.start - table.first : span.stop - table.first]
             our_runs = plan.long_runs(blocks, span.start, route.block_bytes, costs)
-            direct += plan.shared_runs(our_runs, their_runs, route.block_bytes, costs)
-
-        slot_bytes = min(self._hello.slot_bytes, link.peer.slot_bytes)
-        for piece in plan.plan(span, direct, route.block_bytes, slot_bytes, costs):
-            first = max(piece.start * theirs // ours, table.first)
-            stop = blocks_for(piece.stop * theirs, ours)
-            send = moves.Send(
-                channel=link.channel,
-                job=lease.job,
-                tag=next(self._numbers),
-                group=route.group,
-                first_head=route.source_head,
-                heads=route.heads,
-                blocks=table.blocks[first - table.first : stop - table.first].tobytes(),
-                nbytes=len(piece) * route.block_bytes,
-                target=route.target,
-                count=len(piece),
-                tokens_per_block=theirs,
-                skip=piece.start * theirs - first * ours,
-            )
-            chunk = Chunk(lease.claim, pull.attachment, send.tag, index, piece.start, len(piece))
-            lease.unposted[send.tag] = chunk
-            lease.open_moves += 1
-            lease.nbytes += send.nbytes
-            self._movers[route.source](send)
-        self._restart(lease)
+            direct = plan.shared_runs(our_runs, their_runs, route.block_bytes, costs)
+        slot_bytes = min(self._hello.slot_bytes, peer.slot_bytes)
+        return plan.plan(span, direct, route.block_bytes, slot_bytes, costs)
 
     def _on_posted(self, lease: Lease, tag: int, transport: str) -> None:
         link = lease.link

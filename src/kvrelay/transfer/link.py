@@ -30,6 +30,9 @@ class Link:
         self.routes: list[Route] = []
         self.channel: int | None = None  # this side's movers know the UCX workers by it
         self.attachment: int | None = None  # the receiver's `channel`, once both sides know it
+        self.answers: dict[int, Any] = {}  # by rank, to the command that all movers are at
+        self.ready = False  # for pulls, on a receiver
+        self.mapped = False
         self.transport: str | None = None
         self.nbytes = 0
         self.seconds = 0.0
@@ -39,6 +42,7 @@ class Link:
             "peer": self.name,
             "epoch": self.peer and self.peer.epoch,
             "transport": self.transport,
+            "mapped": self.mapped,
             "bytes": self.nbytes,
             "gbps": self.nbytes / self.seconds / 1e9 if self.seconds else None,
         }

@@ -4,7 +4,8 @@ The receiver numbers each of its claims, and the sender's answers carry that num
 an earlier use of a ticket cannot be taken for the answer to a later one.
 """
 
-from typing import Annotated, Any
+from collections.abc import Callable
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
@@ -17,6 +18,7 @@ MAX_PAYLOAD_BYTES = MAX_FRAME_BYTES // 2
 
 Number = Annotated[int, Meta(ge=0, lt=2**53)]
 Positive = Annotated[int, Meta(gt=0, lt=2**53)]
+S = TypeVar("S", bound=Struct)
 
 
 class ProtocolError(Exception):
@@ -39,6 +41,7 @@ class Hello(Message, frozen=True):
     slot_bytes: Positive
     timeout_ms: Positive
     allow_tcp: bool
+    can_map: bool  # its pool is on a GPU, so a receiver may be able to map the sender's
 
 
 class Reject(Message, frozen=True):
@@ -80,6 +83,7 @@ class Pull(Message, frozen=True):
     digest: bytes
     num_tokens: Positive
     wants: list[Want]
+    mapped: bool = False  # the receiver will read the sender's pool itself
 
 
 class Release(Message, frozen=True):
@@ -91,6 +95,13 @@ class Release(Message, frozen=True):
 # From the sender.
 
 
+class Expose(Message, frozen=True):
+    """The answer to an Attach, where both can map: each rank's pool, with its UCX keys."""
+
+    attachment: Number
+    exposures: list[bytes]
+
+
 class Chunk(Message, frozen=True):
     """A send is posted. Blocks are in the receiver's size, counted from the sequence's start."""
 
@@ -100,6 +111,8 @@ class Chunk(Message, frozen=True):
     route: Number
     first: Number
     count: Positive
+    origin: bytes = b""  # for a mapped read: the sender's blocks, as int32
+    skip: Annotated[int, Meta(gt=-(2**30), lt=2**30)] = 0  # where in them the first token is
 
 
 class Progress(Message, frozen=True):
@@ -127,25 +140,24 @@ class Reset(Message, frozen=True):
     attachment: Number
 
 
-_ToSender = Hello | Reject | Ping | Attach | Renew | Pull | Release
-_ToReceiver = Hello | Reject | Ping | Chunk | Progress | Commit | Refuse | Reset
+def parser(*kinds: type[S]) -> Callable[[Any], S]:
+    """Turns a frame into one of these. A union would do, but msgspec studies it anew each time."""
+    by_name = {kind.__name__: kind for kind in kinds}
+
+    def parse(frame: Any) -> S:
+        match frame:
+            # Another version's Hello may have any shape after its first field.
+            case ["Hello", int(version), *_] if version != PROTOCOL_VERSION:
+                raise ProtocolError(f"protocol version differs: {PROTOCOL_VERSION} and {version}")
+            case [str(name), *_] if name in by_name:
+                try:
+                    return msgspec.convert(frame, by_name[name], builtin_types=(bytes,))
+                except msgspec.ValidationError as error:
+                    raise ProtocolError(f"malformed {name}: {error!s:.200}") from None
+        raise ProtocolError("malformed control message")
+
+    return parse
 
 
-def to_sender(frame: Any) -> Message:
-    return _parse(frame, _ToSender)
-
-
-def to_receiver(frame: Any) -> Message:
-    return _parse(frame, _ToReceiver)
-
-
-def _parse(frame: Any, expected: Any) -> Message:
-    match frame:
-        # Another version's Hello may have any shape after its first field.
-        case ["Hello", int(version), *_] if version != PROTOCOL_VERSION:
-            raise ProtocolError(f"protocol version differs: {PROTOCOL_VERSION} and {version}")
-    try:
-        message: Message = msgspec.convert(frame, expected, builtin_types=(bytes,))
-    except msgspec.ValidationError as error:
-        raise ProtocolError(f"malformed control message: {error!s:.200}") from None
-    return message
+to_sender = parser(Hello, Reject, Ping, Attach, Renew, Pull, Release)
+to_receiver = parser(Hello, Reject, Ping, Expose, Chunk, Progress, Commit, Refuse, Reset)

@@ -15,7 +15,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import torch
 
 from kvrelay.core.config import TransceiverConfig
-from kvrelay.transfer import moves, ucx
+from kvrelay.transfer import exposure, mapping, moves, ucx
 from kvrelay.transfer.channel import Channel
 from kvrelay.transfer.pool import Pool
 from kvrelay.transfer.staging import Staging
@@ -32,6 +32,8 @@ class Mover:
 
     def __init__(self, pool: Pool, staging: Staging) -> None:
         self._pool, self._staging = pool, staging
+        self.can_map = pool.device.type == "cuda" and mapping.SUPPORTED
+        self._exported: mapping.Export | None = None
         self._loop = asyncio.get_running_loop()
         self._channels: dict[int, Channel] = {}
         # A thread for each channel, so that one which blocks holds up no other.
@@ -65,14 +67,17 @@ class Mover:
     def do(self, command: moves.Command) -> None:
         """Reports follow later, never from inside this call."""
         match command:
-            case moves.Send() | moves.Receive():
+            case moves.Send() | moves.Receive() | moves.Lend() | moves.Read():
                 self._channels[command.channel].add(command, self._fence)
             case moves.Drain():
-                self._channels[command.channel].drain(command.tag)
+                self._channels[command.channel].drain(command.tag, command.lender)
             case moves.Cancel():
                 self._channels[command.channel].cancel(command.job, command.overdue)
             case moves.Open():
                 self._open(command.channel, command.peers)
+            case moves.Map():
+                channel = self._channels[command.channel]
+                self._off_loop(channel, lambda: channel.map(command.exposures))
             case moves.Close():
                 self._close(command.channel)
         self._wake()
@@ -88,22 +93,29 @@ class Mover:
         for channel in list(self._closing):
             self._closed(channel)
         self._deliver()
+        if self._exported:
+            self._exported.close()
         self._staging.release()
 
     def _open(self, number: int, peers: list[bytes]) -> None:
         channel = Channel(number, self._pool, self._staging, self._reports.append)
         thread = ThreadPoolExecutor(1, "kvrelay-link", _enter, (self._pool.device,))
         self._channels[number], self._threads[number] = channel, thread
+        if peers and self.can_map and not self._exported:
+            self._exported = exposure.export(self._pool, self._staging.address)
+        self._off_loop(channel, lambda: channel.create(peers, self._exported))
 
-        def created(outcome: asyncio.Future[None]) -> None:
+    def _off_loop(self, channel: Channel, work: Callable[[], moves.Report]) -> None:
+        def done(outcome: asyncio.Future[moves.Report]) -> None:
             if error := outcome.exception():
-                channel.fail(f"cannot create a UCX worker: {error}")
-            elif number in self._channels:
+                channel.fail(f"cannot set UCX up: {error}")
+            else:
                 channel.working = True
-                self._reports.append(moves.Opened(number, channel.worker.address))
+                self._reports.append(outcome.result())
             self._wake()
 
-        self._loop.run_in_executor(thread, channel.create, peers).add_done_callback(created)
+        channel.working = False
+        self._loop.run_in_executor(self._threads[channel.number], work).add_done_callback(done)
 
     def _close(self, number: int) -> None:
         channel, thread = self._channels.pop(number), self._threads.pop(number)

@@ -14,6 +14,7 @@ Blocks = NDArray[np.int32]
 Run = tuple[int, int]  # start, stop
 
 MIB = 1 << 20
+MAX_ORIGINS = 1 << 16  # block numbers in one Chunk, which must fit in a control frame
 
 
 class Costs(NamedTuple):
@@ -21,6 +22,7 @@ class Costs(NamedTuple):
 
     message_seconds: float  # one more message, in both processes
     copy_bytes_per_second: float
+    slots: int  # that the staging ring is cut into
     packed_bytes: int  # a packed message: large enough to pay for itself, small enough to pipeline
     direct_bytes: int  # the longest message, and so the longest that another transfer waits
 
@@ -31,8 +33,8 @@ class Costs(NamedTuple):
 
 
 COSTS = {
-    "cpu": Costs(100e-6, 10e9, packed_bytes=2 * MIB, direct_bytes=4 * MIB),
-    "cuda": Costs(60e-6, 1500e9, packed_bytes=64 * MIB, direct_bytes=1024 * MIB),
+    "cpu": Costs(100e-6, 10e9, slots=16, packed_bytes=2 * MIB, direct_bytes=4 * MIB),
+    "cuda": Costs(60e-6, 1500e9, slots=4, packed_bytes=64 * MIB, direct_bytes=1024 * MIB),
 }
 
 
@@ -111,6 +113,12 @@ def plan(
         yield from _cut(start, stop, direct_blocks)
         done = stop
     yield from _cut(done, span.stop, packed_blocks)
+
+
+def mapped(span: range, block_bytes: int, origins_per_block: int, costs: Costs) -> Iterator[range]:
+    """Cut `span` into mapped reads. Where blocks lie makes no difference to those."""
+    most = min(costs.direct_bytes // block_bytes, MAX_ORIGINS // origins_per_block)
+    return _cut(span.start, span.stop, max(1, most))
 
 
 def _cut(start: int, stop: int, most: int) -> Iterator[range]:

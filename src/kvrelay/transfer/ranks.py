@@ -4,12 +4,10 @@ import asyncio
 import socket
 from collections.abc import Callable
 
-import msgspec
-
 from kvrelay.core.config import TransceiverConfig
 from kvrelay.transfer.control import Connection
 from kvrelay.transfer.mover import Mover
-from kvrelay.transfer.moves import AnyCommand, AnyReport, Report
+from kvrelay.transfer.moves import Report, to_mover, to_rank_0
 from kvrelay.transfer.pool import Pool
 
 
@@ -20,7 +18,7 @@ async def serve_rank(
     mover = await Mover.start(pool, config, host)
     connection, lost = Connection(), asyncio.Event()
     mover.report = connection.send
-    connection.on_frame = lambda frame: mover.do(msgspec.convert(frame, AnyCommand))
+    connection.on_frame = lambda frame: mover.do(to_mover(frame))
     connection.on_lost = lambda _: lost.set()
     try:
         await asyncio.get_running_loop().create_unix_connection(lambda: connection, sock=sock)
@@ -33,7 +31,7 @@ async def serve_rank(
 async def connect_rank(sock: socket.socket, report: Callable[[Report], None]) -> Connection:
     """Rank 0's end. A dead rank reports nothing more, and its worker is about to end with it."""
     connection = Connection()
-    connection.on_frame = lambda frame: report(msgspec.convert(frame, AnyReport))
+    connection.on_frame = lambda frame: report(to_rank_0(frame))
     connection.on_lost = lambda _: None
     await asyncio.get_running_loop().create_unix_connection(lambda: connection, sock=sock)
     return connection

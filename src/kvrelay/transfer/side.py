@@ -94,6 +94,7 @@ class Side(ABC, Generic[T]):
         secret: str | None = None,
         faults: Faults | None = None,
         fence: Callable[[], None] = lambda: None,
+        can_map: bool = False,
     ) -> None:
         self.epoch = new_id()
         self.links: list[Link] = []
@@ -111,9 +112,10 @@ class Side(ABC, Generic[T]):
             model=model,
             layout=pool.layout,
             ranks=len(movers),
-            slot_bytes=slot_bytes(config),
+            slot_bytes=slot_bytes(pool, config),
             timeout_ms=config.kv_transfer_timeout_ms,
             allow_tcp=config.allow_tcp,
+            can_map=can_map,
         )
 
     def on_message(self, link: Link, message: Message) -> None:
@@ -151,8 +153,9 @@ class Side(ABC, Generic[T]):
             case moves.Posted(job, tag, transport):
                 self._on_posted(self.jobs[job], tag, transport)
             case moves.Opened(channel, address):
-                if link := self._link_of(channel):
-                    self._on_opened(link, rank, address)
+                self._gather(channel, rank, address, self._on_opened)
+            case moves.Mapped(channel, readable):
+                self._gather(channel, rank, readable, self._on_mapped)
             case moves.Broken(channel, reason):
                 if link := self._link_of(channel):
                     log.warning("resetting the link to %s: %s", link.name, reason)
@@ -195,6 +198,9 @@ class Side(ABC, Generic[T]):
     def _handle(self, link: Link, message: Message) -> None: ...
 
     @abstractmethod
+    def _on_opened(self, link: Link, addresses: list[bytes]) -> None: ...
+
+    @abstractmethod
     def _on_done(self, transfer: T, tag: int) -> None: ...
 
     @abstractmethod
@@ -207,8 +213,8 @@ class Side(ABC, Generic[T]):
     def _on_posted(self, transfer: T, tag: int, transport: str) -> None:
         """Only a sender's movers report this."""
 
-    def _on_opened(self, link: Link, rank: int, address: bytes) -> None:
-        """Only a receiver waits for this."""
+    def _on_mapped(self, link: Link, readable: list[bool]) -> None:
+        """Only a receiver's movers report this."""
 
     def _on_heartbeat(self, link: Link) -> None:
         link.wire.send(messages.Ping())
@@ -253,11 +259,23 @@ class Side(ABC, Generic[T]):
     def _close_channel(self, link: Link, error: TransferError) -> None:
         """Ends what was pulled over the link. What was not, and the connection, go on."""
         channel, link.channel, link.attachment = link.channel, None, None
+        link.answers, link.ready, link.mapped = {}, False, False
         if channel is not None:
             self._tell_movers(moves.Close(channel))
             for transfer in self._transfers_on(link):
                 if transfer.channel == channel:
                     self._fail(transfer, error)
+
+    def _gather(
+        self, channel: int, rank: int, answer: Any, then: Callable[[Link, list[Any]], None]
+    ) -> None:
+        if link := self._link_of(channel):
+            link.answers[rank] = answer
+            if len(link.answers) == len(self._movers):
+                then(link, [link.answers.pop(rank) for rank in range(len(self._movers))])
+
+    def _both_can_map(self, link: Link) -> bool:
+        return self._hello.can_map and link.peer is not None and link.peer.can_map
 
     def _link_of(self, channel: int) -> Link | None:
         return next((link for link in self.links if link.channel == channel), None)

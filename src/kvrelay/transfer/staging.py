@@ -6,17 +6,15 @@ import numpy as np
 import torch
 
 from kvrelay.core.config import TransceiverConfig
-from kvrelay.kernels import copy
+from kvrelay.kernels import copy, copy_cuda
 from kvrelay.kernels.paged import allocate
 from kvrelay.transfer.moves import Receive, Send
-from kvrelay.transfer.plan import MIB
+from kvrelay.transfer.plan import COSTS, MIB
 from kvrelay.transfer.pool import Pool
 
-SLOTS = 8
 
-
-def slot_bytes(config: TransceiverConfig) -> int:
-    return config.staging_mib * MIB // SLOTS
+def slot_bytes(pool: Pool, config: TransceiverConfig) -> int:
+    return config.staging_mib * MIB // COSTS[pool.device.type].slots
 
 
 class Slot:
@@ -52,14 +50,17 @@ class Slot:
 
 class Staging:
     def __init__(self, pool: Pool, config: TransceiverConfig) -> None:
-        self.slot_bytes = slot_bytes(config)
-        memory = allocate((SLOTS, self.slot_bytes), torch.uint8, pool.device)
+        self.slot_bytes = slot_bytes(pool, config)
+        slots = COSTS[pool.device.type].slots
+        memory = allocate((slots, self.slot_bytes), torch.uint8, pool.device)
         # High priority, so that a gather runs between prefill's kernels and not after them.
         stream = torch.cuda.Stream(pool.device, priority=-1) if memory.is_cuda else None
+        self.address, self.stream = memory.data_ptr(), stream
         self._free = [Slot(slot, stream) for slot in memory]
         self._held: Counter[int] = Counter()
         if stream:
-            copy.prepare(pool.groups)
+            for group in pool.groups:
+                copy_cuda.prepare(group.pages)
             torch.cuda.current_stream(pool.device).synchronize()
 
     def take(self, channel: int) -> Slot | None:

@@ -57,7 +57,8 @@ class _Parts(Generic[S]):
         for rank, sock in enumerate(ranks, 1):
             self.ranks.append(await connect_rank(sock, functools.partial(self.report, rank)))
         movers = [self.mover.do, *(rank.send for rank in self.ranks)]
-        self.side = make_side(pool, movers, self.loop, config=config, fence=self.mover.fence)
+        abilities = {"fence": self.mover.fence, "can_map": self.mover.can_map}
+        self.side = make_side(pool, movers, self.loop, config=config, **abilities)
 
     def report(self, rank: int, report: moves.Report) -> None:
         self.side.on_report(rank, report)

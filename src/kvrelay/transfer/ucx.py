@@ -8,6 +8,8 @@ import re
 import zlib
 from typing import Any, NamedTuple
 
+import psutil
+
 from kvrelay.core.errors import ConfigError, TransferError
 
 # The user's own environment wins over each of these.
@@ -30,16 +32,17 @@ from ucxx._lib import libucxx  # noqa: E402
 from ucxx._lib.arr import Array  # noqa: E402
 
 UCXError: type[Exception] = libucxx.UCXError
+VERSION: tuple[int, int, int] = libucxx.get_ucx_version()
 Request = Any
 
 _libc = ctypes.CDLL(None)
 _libc.open_memstream.restype = ctypes.c_void_p
-_libucp = ctypes.CDLL("libucp.so.0")  # UCXX has loaded it
+libucp = ctypes.CDLL("libucp.so.0")  # UCXX has loaded it
 _view_of = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
 )
 _WRITABLE = 0x200
-_discarded = Array(bytearray(1))
+_ONE_BYTE = Array(bytearray(1))
 
 
 class Buffer(NamedTuple):
@@ -76,29 +79,39 @@ def _context() -> Any:
     return _immortal(libucxx.UCXContext({"PROTOS": "^rndv/put/*"}, (libucxx.Feature.TAG,)))
 
 
-class Worker:
-    """One link's UCX worker: on a sender it has an endpoint to each receiving rank.
+def context_handle() -> ctypes.c_void_p:
+    return ctypes.c_void_p(_context().handle)
 
-    Creating and destroying one blocks. Nothing else does. One thread at a time may use it.
+
+def loaded_module(name: str) -> str:
+    """The path of a module that UCX has loaded, which a search for libraries would not find."""
+    return next(m.path for m in psutil.Process().memory_maps() if f"/{name}.so" in m.path)
+
+
+class Worker:
+    """One link's UCX worker.
+
+    Creating, connecting and destroying block. Nothing else does. One thread at a time may use it.
     """
 
-    def __init__(self, peers: list[bytes]) -> None:
-        addresses = [libucxx.UCXAddress.create_from_buffer(_unsealed(peer)) for peer in peers]
+    def __init__(self) -> None:
         self._worker = _immortal(libucxx.UCXWorker(_context()))
-        self._endpoints: list[Any] = []
+        self._endpoints: dict[int, Any] = {}
         self._requests: set[Request] = set()
-        self.address = _sealed(bytes(self._worker.address))
+        self.address = sealed(bytes(self._worker.address))
         self.progress = self._worker.progress_once
-        try:
-            for address in addresses:
-                endpoint = self._worker.create_endpoint_from_worker_address(address, True)
-                self._endpoints.append(_immortal(endpoint))
-        except UCXError:
-            self.destroy()
-            raise
 
-    def send(self, rank: int, buffer: Buffer, tag: int) -> Request:
-        return self._track(self._endpoints[rank].tag_send(buffer.array(), libucxx.UCXXTag(tag)))
+    def connect(self, rank: int, address: bytes) -> int:
+        """Returns UCX's handle of the endpoint."""
+        peer = libucxx.UCXAddress.create_from_buffer(unsealed(address))
+        endpoint = _immortal(self._worker.create_endpoint_from_worker_address(peer, True))
+        self._endpoints[rank] = endpoint
+        return int(endpoint.handle)
+
+    def send(self, rank: int, buffer: Buffer | None, tag: int) -> Request:
+        """Without a buffer, a message that says only that it was sent."""
+        array = buffer.array() if buffer else _ONE_BYTE
+        return self._track(self._endpoints[rank].tag_send(array, libucxx.UCXXTag(tag)))
 
     def arrived(self, tag: int) -> int | None:
         """The length of the message with this tag, once it can be received."""
@@ -107,7 +120,7 @@ class Worker:
 
     def receive(self, buffer: Buffer | None, tag: int) -> Request:
         """Without a buffer the message is truncated, which completes its send and moves nothing."""
-        array = buffer.array() if buffer else _discarded
+        array = buffer.array() if buffer else _ONE_BYTE
         return self._track(self._worker.tag_recv(array, libucxx.UCXXTag(tag)))
 
     def finish(self, request: Request) -> None:
@@ -128,13 +141,13 @@ class Worker:
         UCXX cannot cancel a half-finished receive, and its destructors would wait for one for
         ever. So its objects are never collected, and UCX's own worker is destroyed under them.
         """
-        for endpoint in self._endpoints:
+        for endpoint in self._endpoints.values():
             endpoint.close_blocking()
         while self._worker.progress_once():
             pass
         for request in self._requests:
             _immortal(request)
-        _libucp.ucp_worker_destroy(ctypes.c_void_p(self._worker.handle))
+        libucp.ucp_worker_destroy(ctypes.c_void_p(self._worker.handle))
 
     def _track(self, request: Request) -> Request:
         self._requests.add(request)
@@ -150,22 +163,22 @@ def _describe(endpoint: int) -> str:
     """UCX tells which protocols it chose only by printing them."""
     text, size = ctypes.c_char_p(), ctypes.c_size_t()
     file = ctypes.c_void_p(_libc.open_memstream(ctypes.byref(text), ctypes.byref(size)))
-    _libucp.ucp_ep_print_info(ctypes.c_void_p(endpoint), file)
+    libucp.ucp_ep_print_info(ctypes.c_void_p(endpoint), file)
     _libc.fclose(file)
     description = (text.value or b"").decode()
     _libc.free(text)
     return description
 
 
-def _sealed(address: bytes) -> bytes:
+def sealed(address: bytes) -> bytes:
     return zlib.crc32(address).to_bytes(4) + address
 
 
-def _unsealed(sealed: bytes) -> bytes:
+def unsealed(data: bytes) -> bytes:
     """UCX aborts the process on a malformed address, so garbage must not reach it."""
-    if len(sealed) <= 4 or _sealed(sealed[4:]) != sealed:
+    if len(data) <= 4 or sealed(data[4:]) != data:
         raise TransferError("the peer's UCX address is damaged")
-    return sealed[4:]
+    return data[4:]
 
 
 def _is_loopback(host: str) -> bool:

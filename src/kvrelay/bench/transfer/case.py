@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 TOKENS_PER_BLOCK = 16
 SMALLEST_PIECE_KIB = 32  # one layer of four heads; a larger piece has more layers
-WARM_UPS = 2
+WARM_UPS = 3
 
 Placement = Literal["scattered", "contiguous"]
 

@@ -32,10 +32,13 @@ def run(memory: Memory, case: Case, repeats: int, peer: Connection) -> Timing | 
             far = _prepare(agent, remote, memory, their_address, case)
             pairs = zip(memory.blocks(case), their_blocks, strict=True)
             handles = [agent.make_prepped_xfer(operation, local, a, far, b) for a, b in pairs]
-        samples: list[float] = []
-        while len(samples) < WARM_UPS + (repeats if min(samples, default=0) < SLOW_SECONDS else 1):
-            samples.append(_once(agent, handles, memory, case, peer))
-        timings.append(Timing(statistics.median(samples[WARM_UPS:]), operation))
+        once = functools.partial(_once, agent, handles, peer)
+        with memory.checked(case, True):
+            once()
+        slow = min(once() for _ in range(WARM_UPS - 1)) > SLOW_SECONDS
+        timings.append(
+            Timing(statistics.median(once() for _ in range(1 if slow else repeats)), operation)
+        )
         for handle in handles:
             handle.release()
     return None if memory.is_source else min(timings)
@@ -59,28 +62,23 @@ def _prepare(agent: Any, owner: str, memory: Memory, address: int, case: Case) -
     return agent.prep_xfer_dlist(owner, descriptors, "VRAM" if memory.words.is_cuda else "DRAM")
 
 
-def _once(agent: Any, handles: list[Any], memory: Memory, case: Case, peer: Connection) -> float:
+def _once(agent: Any, handles: list[Any], peer: Connection) -> float:
     """Both processes call this. The one with handles moves the bytes."""
-    if not memory.is_source:
-        memory.clear(case)
     peer.send("ready")
     peer.recv()
-    if handles:
-        started = time.perf_counter()
-        for handle in handles:
-            agent.transfer(handle)
-        for handle in handles:
-            while (state := agent.check_xfer_state(handle)) == "PROC":
-                pass
-            if state != "DONE":
-                raise KVRelayError(f"NIXL failed in {case}")
-        seconds = time.perf_counter() - started
-        peer.send(seconds)
-    else:
+    if not handles:
         while not peer.poll():
             for _ in range(100):
                 agent.get_new_notifs()
-        seconds = peer.recv()
-    if not memory.is_source:
-        memory.check(case)
+        return float(peer.recv())
+    started = time.perf_counter()
+    for handle in handles:
+        agent.transfer(handle)
+    for handle in handles:
+        while (state := agent.check_xfer_state(handle)) == "PROC":
+            pass
+        if state != "DONE":
+            raise KVRelayError("a NIXL transfer failed")
+    seconds = time.perf_counter() - started
+    peer.send(seconds)
     return seconds

@@ -3,6 +3,7 @@
 import asyncio
 import statistics
 import time
+from array import array
 from multiprocessing.connection import Connection
 
 import uvloop
@@ -20,35 +21,33 @@ def run(memory: Memory, case: Case, repeats: int, peer: Connection) -> Timing | 
 
 async def _send(memory: Memory, case: Case, repeats: int, peer: Connection) -> None:
     async with await Sender.start(Pool(memory.pool(case))) as sender:
-        for _ in range(WARM_UPS + repeats):
-            leases = [
-                sender.offer(tables, num_tokens=tokens, digest=b"", free=lambda: None)
+        runs = [
+            [
+                sender.offer(tables, num_tokens=tokens, digest=b"", free=lambda: None).ticket
                 for tables, tokens in _transfers(memory, case)
             ]
-            peer.send([lease.ticket for lease in leases])
-            await asyncio.gather(*(lease.promise for lease in leases))
-            await asyncio.to_thread(peer.recv)
+            for _ in range(WARM_UPS + repeats + 1)
+        ]
+        peer.send(runs)
+        await asyncio.to_thread(peer.recv)
 
 
 async def _receive(memory: Memory, case: Case, repeats: int, peer: Connection) -> Timing:
     samples, transfers = [], _transfers(memory, case)
     async with await Receiver.start(Pool(memory.pool(case))) as receiver:
-        for _ in range(WARM_UPS + repeats):
-            claims = [receiver.claim(ticket) for ticket in await asyncio.to_thread(peer.recv)]
-            await asyncio.gather(*(claim.connected() for claim in claims))
-            memory.clear(case)
-            await asyncio.sleep(0.005)  # so that the sender is asleep, as an idle worker is
-
-            started = time.perf_counter()
-            for claim, (tables, tokens) in zip(claims, transfers, strict=True):
-                claim.pull(tables, num_tokens=tokens, digest=b"", free=lambda: None)
-            receipts = [await claim.promise for claim in claims]
-            samples.append(time.perf_counter() - started)
-
-            memory.check(case)
-            peer.send("checked")
-    return Timing(statistics.median(samples[WARM_UPS:]), receipts[0].transport)
+        runs = [[receiver.claim(ticket) for ticket in tickets] for tickets in peer.recv()]
+        await runs[0][0].connected()
+        for claims in runs:
+            with memory.checked(case, claims is runs[0] or claims is runs[-1]):
+                started = time.perf_counter()
+                for claim, (tables, tokens) in zip(claims, transfers, strict=True):
+                    claim.pull(tables, num_tokens=tokens, digest=b"", free=lambda: None)
+                receipts = [await claim.promise for claim in claims]
+                samples.append(time.perf_counter() - started)
+        peer.send("done")
+    return Timing(statistics.median(samples[WARM_UPS:-1]), receipts[0].transport)
 
 
 def _transfers(memory: Memory, case: Case) -> list[tuple[list[BlockTable], int]]:
-    return [([BlockTable(b)], len(b) * TOKENS_PER_BLOCK) for b in memory.blocks(case)]
+    tables = [array("i", blocks.tobytes()) for blocks in memory.blocks(case)]
+    return [([BlockTable(blocks)], len(blocks) * TOKENS_PER_BLOCK) for blocks in tables]

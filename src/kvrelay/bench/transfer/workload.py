@@ -1,9 +1,9 @@
 """What is moved, where it lies, and the check that it arrived."""
 
+import contextlib
 import itertools
-import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -37,11 +37,20 @@ class Memory:
         """This side's blocks for each of the case's transfers."""
         return np.array_split(_order(case, self.is_source), case.transfers)
 
-    def clear(self, case: Case) -> None:
-        self.pool(case).zero_()
-        self.wait()
+    @contextlib.contextmanager
+    def checked(self, case: Case, wanted: bool) -> Iterator[None]:
+        """Around a run: empty the target before it, and compare every byte after it.
 
-    def check(self, case: Case) -> None:
+        Timed runs follow back to back, so the checks are on the runs around them.
+        """
+        if wanted := wanted and not self.is_source:
+            self.pool(case).zero_()
+            self.wait()
+        yield
+        if wanted:
+            self._compare(case)
+
+    def _compare(self, case: Case) -> None:
         pieces = self.words[: case.nbytes // 8].view(case.pieces, -1)
         source, target = (torch.tensor(_order(case, side), device=pieces.device) for side in (1, 0))
         width = pieces.shape[1]
@@ -71,13 +80,13 @@ def median_seconds(work: Callable[[], object], device: str, repeats: int) -> flo
         for _ in range(repeats):
             work()
             marks.append(time.perf_counter())
-        return statistics.median(np.diff(marks).tolist())
+        return float(np.median(np.diff(marks)))
     events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
     for event in events:
         work()
         event.record()
     torch.cuda.synchronize()
-    return statistics.median(a.elapsed_time(b) / 1000 for a, b in itertools.pairwise(events))
+    return float(np.median([a.elapsed_time(b) for a, b in itertools.pairwise(events)])) / 1000
 
 
 def copy_seconds(nbytes: int, device: str, repeats: int) -> float:

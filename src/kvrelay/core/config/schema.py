@@ -23,6 +23,7 @@ class TransceiverConfig(Struct, kw_only=True):
     control_port: Port = 0
     ucx_port_range: Annotated[str, Meta(pattern=r"^\d+-\d+$")] | None = None
     allow_tcp: bool = True
+    allow_mapped_reads: bool = True
 
     def __post_init__(self) -> None:
         if self.max_lease < self.timeout:
@@ -139,11 +140,11 @@ class ClusterConfig(ProcessConfig, kw_only=True):
 
 
 def api_key() -> str | None:
-    return os.environ.get("KVRELAY_API_KEY") or None
+    return os.environ.get("KVRELAY_API_KEY", "").strip() or None
 
 
 def cluster_secret() -> str | None:
-    return os.environ.get("KVRELAY_CLUSTER_SECRET") or None
+    return os.environ.get("KVRELAY_CLUSTER_SECRET", "").strip() or None
 
 
 def _host_and_port(url: str) -> str:
