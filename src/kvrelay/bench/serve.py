@@ -1,7 +1,8 @@
 """`kvrelay bench serve`: latency with the hand-off, beside the same workers used plainly."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -40,7 +41,7 @@ def command(
     requests: Annotated[int, typer.Option(min=1, help="For each column.")] = 16,
     concurrency: Annotated[int, typer.Option(min=1, help="Clients at once.")] = 4,
     rate: Annotated[
-        float | None, typer.Option(min=0.001, help="Poisson arrivals a second.")
+        float | None, typer.Option(min=0.001, help="Poisson arrivals a second, instead of clients.")
     ] = None,
     input_tokens: Annotated[int, typer.Option(min=1, help="Random tokens a prompt.")] = 256,
     output_tokens: Annotated[int, typer.Option(min=1, help="Tokens an answer.")] = 32,
@@ -59,13 +60,14 @@ def command(
         raise ConfigError("--config and --device describe a cluster to start, so not with --url")
     asked_for = model if url else None
     load = Load(requests, concurrency, input_tokens, output_tokens, rate, asked_for, extensions)
+    targets: Generator[Target, None, None]
     if url:
-        targets = iter([(u, [_base(one) for one in u.split(",")], api_key()) for u in url])
+        targets = ((u, [_base(one) for one in u.split(",")], api_key()) for u in url)
     else:
         targets = _own_cluster(load_config(config, {"model": model, "device": device}))
 
     rows = []
-    with progress("starting", requests * (len(url) if url else 3)) as advance:
+    with progress("starting", requests * (len(url) if url else 3)) as advance, closing(targets):
         for name, urls, key in targets:
             samples, seconds = uvloop.run(measure(urls, key, load, partial(advance, name)))
             rows.append({"mode": name, **summarize(samples, seconds)})
@@ -79,7 +81,7 @@ def _base(url: str) -> str:
     return (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
 
 
-def _own_cluster(config: ClusterConfig) -> Iterator[Target]:
+def _own_cluster(config: ClusterConfig) -> Generator[Target, None, None]:
     from kvrelay.testing import Cluster
 
     ctx, gen = len(config.context_servers.urls) or 1, len(config.generation_servers.urls) or 1

@@ -22,7 +22,7 @@ class Load:
     concurrency: int
     input_tokens: int
     output_tokens: int
-    rate: float | None = None  # Poisson arrivals a second; None sends as soon as a client is free
+    rate: float | None = None  # Poisson arrivals a second, which wait for no client to be free
     model: str | None = None  # None asks the server
     extensions: bool = True  # ignore_eos and the like, which OpenAI's API lacks
 
@@ -53,7 +53,7 @@ async def measure(
             if error := (await _stream(session, url, _body(model, load))).error:
                 raise KVRelayError(f"{url} failed the first request: {error}")
 
-        clients = asyncio.Semaphore(load.concurrency)
+        clients = asyncio.Semaphore(load.requests if load.rate else load.concurrency)
         bodies = [_body(model, load) for _ in range(load.requests)]
         arrivals = random.Random(0)
 

@@ -43,7 +43,10 @@ def demo(
     config = load_config(None, settings)
     console.print(f"1. Start a coordinator and two workers with {config.model}", style="bold")
     console.print("   (the first run downloads the model)" if not tiny else "   (random weights)")
-    with Cluster(config) as cluster:
+    cluster = Cluster(config)
+    with console.status("loading"):
+        cluster.start()
+    with cluster:
         for server in cluster.servers:
             console.print(f"   {server.role:<12} {server.url}  pid {server.pid}")
         try:
@@ -83,8 +86,8 @@ def _answer(cluster: "Cluster", console: "Console", prompt: str) -> None:
         f"\n   hand-off: {timings['transfer_bytes']:,} bytes in {timings['transfer_ms']:.1f} ms "
         f"over {timings['transport']}, after {timings['prefill_ms']:.0f} ms of prefill"
     )
-    computed = [worker.stats()["tokens"]["prefilled"] for worker in cluster.gen]
-    console.print(f"   prompt tokens that gen computed itself: {computed[0]}")
+    computed = cluster.gen[0].stats()["tokens"]["prefilled"]
+    console.print(f"   prompt tokens that gen computed itself: {computed}")
 
 
 def _lose_one(cluster: "Cluster", console: "Console", prompt: str) -> None:

@@ -5,11 +5,12 @@ import signal
 import sys
 import time
 from typing import TYPE_CHECKING, Annotated
+from urllib.parse import urlsplit
 
 import typer
 
 from kvrelay.cli.options import ConfigFile, Device, Host, Model, Port, given
-from kvrelay.core.config import cluster_secret, load_config
+from kvrelay.core.config import ProcessConfig, cluster_secret, load_config
 
 if TYPE_CHECKING:
     from kvrelay.testing import Cluster
@@ -28,13 +29,13 @@ def up(
 ) -> None:
     """Run a coordinator and its workers on this host. Ctrl-C ends them all.
 
-    The workers share the host's cores and GPUs. They accept only KVRELAY_CLUSTER_SECRET, which is
-    random unless you set it: do so if you want to call them yourself.
+    The workers share the host's cores and GPUs, and one that dies is replaced. They accept only
+    KVRELAY_CLUSTER_SECRET, which is random unless you set it: do so to call them yourself.
     """
     from kvrelay.testing import Cluster
 
-    flags = given(model=model, port=port, hostname=host, device=device)
-    settings = load_config(config, flags)
+    settings = load_config(config, given(model=model, port=port, device=device))
+    settings.hostname = host or settings.hostname  # the workers need not be exposed with it
     cluster = Cluster(
         settings,
         ctx=ctx or len(settings.context_servers.urls) or 1,
@@ -43,6 +44,7 @@ def up(
         keep_ports=True,
         capture_logs=False,
     )
+    _check_ports(cluster)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     _say(f"starting {len(cluster.ctx)} ctx and {len(cluster.gen)} gen with {settings.model}")
@@ -52,6 +54,15 @@ def up(
             _watch(cluster)
         _say("finishing the requests in flight; Ctrl-C again ends them now")
         _drain(cluster)
+
+
+def _check_ports(cluster: "Cluster") -> None:
+    """Before anything starts, or another cluster's healthy answers could pass for this one's."""
+    from kvrelay.api import listen
+
+    for server in cluster.servers:
+        hostname = urlsplit(server.url).hostname or ""
+        listen(ProcessConfig(hostname=hostname, allow_insecure_bind=True), server.port).close()
 
 
 def _say(message: str) -> None:

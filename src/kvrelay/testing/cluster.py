@@ -80,7 +80,7 @@ class Cluster:
 
     @classmethod
     def attach(cls, url: str, *, secret: str | None = None, key: str | None = None) -> Self:
-        """A handle on the cluster behind a coordinator. The keys default to the environment's."""
+        """A handle on a coordinator and its serving workers. Keys default to the environment's."""
         url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         secret, key = secret or cluster_secret(), key or api_key()
         self = cls.__new__(cls)
@@ -90,7 +90,7 @@ class Cluster:
             workers = self.members()
         except (*UNREACHABLE, AssertionError, TypeError, KeyError, ValueError) as error:
             raise KVRelayError(f"cannot read {url}/cluster_info: {error}") from None
-        for worker in workers:
+        for worker in (worker for worker in workers if worker["state"] == "serving"):
             role, address = worker["role"], _with_scheme(worker["url"])
             admin_url = _with_scheme(worker.get("admin_url") or address)
             name = f"{role}{len(self._of(role))}"
@@ -228,8 +228,11 @@ class Cluster:
         for server in self.servers:
             if server.process:
                 server.thaw()
-        self.start()
         self.clear_faults()
+        for worker in self.workers:
+            if worker.process and worker.running:
+                worker.delete("/drain")
+        self.start()
         self.wait_clean()
 
     def logs(self, lines: int = 60) -> str:

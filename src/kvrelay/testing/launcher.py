@@ -102,7 +102,7 @@ def _server() -> tuple[socket.socket, subprocess.Popen[bytes]]:
     }
     with theirs:
         argv = [sys.executable, "-P", __file__]
-        return ours, subprocess.Popen(argv, stdin=theirs, env=env, start_new_session=True)
+        return ours, subprocess.Popen(argv, stdin=theirs.fileno(), env=env, start_new_session=True)
 
 
 def _serve(owner: socket.socket) -> None:

@@ -94,7 +94,10 @@ def run_chaos(
         if styles:
             cluster.use_style(styles[start * len(styles) // requests])
         run.play(schedule[start : start + size], concurrency)
-        run.audit()
+        try:
+            run.audit()
+        except UNREACHABLE as error:
+            report.findings.append(f"a worker does not answer /stats: {error}")
         if report.findings:
             break
     return report
@@ -181,12 +184,10 @@ class _Run:
     ) -> None:
         case = self._cases[request.case % len(self._cases)]
         request_id = f"chaos-{self._id}-{request.number}"
-        strike = request.fault and Strike(
-            self._cluster, request.fault, request_id, self._longest_fault, self._out
-        )
-        landing = None
+        strike = landing = None
         try:
-            if strike:
+            if fault := request.fault:
+                strike = Strike(self._cluster, fault, request_id, self._longest_fault, self._out)
                 strike.arm()
             call = self._cluster.coordinator.send(
                 case.prompt,

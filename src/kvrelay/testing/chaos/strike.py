@@ -64,8 +64,7 @@ class Strike:
 
     def _add_rule(self, point: Point, action: Action, ms: float) -> None:
         # On every server that the request might reach. The first to fire disarms the others.
-        rule = {"point": point, "action": action, "ms": ms, "count": 1}
-        rule["request_id"] = self._rule_id
+        rule = {"point": point, "action": action, "request_id": self._rule_id, "ms": ms, "count": 1}
         for server in self._cluster.servers_at(point):
             if self._ask(server, lambda s: s.post("/faults", rule, timeout=_ADMIN_TIMEOUT).ok()):
                 self._armed.append(server)
@@ -89,7 +88,9 @@ class Strike:
         """The gen that is pulling this request's blocks now."""
         for gen in self._cluster.gen:
             transfers = self._ask(gen, lambda s: s.transfers(timeout=_ADMIN_TIMEOUT)) or ()
-            if any(transfer["request_id"] == self._request_id for transfer in transfers):
+            if any(
+                t["request_id"] == self._request_id and t["state"] == "moving" for t in transfers
+            ):
                 return gen
         return None
 
