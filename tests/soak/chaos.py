@@ -1,10 +1,13 @@
 """20,000 requests under chaos, half over shared memory and half over TCP."""
 
+import itertools
 import json
 import os
 import subprocess
 import sys
 from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from kvrelay.testing.chaos.schedule import DISCONNECT, KINDS, OUTAGES
 
@@ -15,8 +18,10 @@ TRANSPORTS = {"cma": {}, "tcp": {"UCX_TLS": "tcp"}}
 def soak_chaos(scale, seed):
     """Yields whether each check passed, and what it found."""
     kinds, totals = defaultdict(Counter), Counter()
-    for offset, (transport, env) in enumerate(TRANSPORTS.items()):
-        report = run(round(REQUESTS * scale / len(TRANSPORTS)), seed + offset, env)
+    requests = round(REQUESTS * scale / len(TRANSPORTS))
+    with ThreadPoolExecutor() as threads:  # side by side, since each mostly waits out its faults
+        reports = threads.map(partial(run, requests), itertools.count(seed), TRANSPORTS.values())
+    for transport, report in zip(TRANSPORTS, reports, strict=True):
         yield not report["problems"], f"{transport}: {report['problems'] or 'no problem'}"
         yield transport in report["transports"], f"{transport}: moved by {report['transports']}"
         totals.update({key: value for key, value in report.items() if isinstance(value, int)})
