@@ -89,6 +89,13 @@ async def test_a_stream_resumes_on_another_gen_with_each_token_once(stage):
     assert answer.parts[-1]["usage"]["completion_tokens"] == 4
 
 
+async def test_a_stream_that_has_outgrown_ctx_resumes_on_gen_alone(stage):
+    await stage.start(gen=TWO)
+    stage.gen[0].script[2], stage.ctx[0].script[2] = stage.gen[0].die, BadRequest("too long")
+    assert (await stage.complete(stream=True)).tokens == ANSWER
+    assert [job.leg for job in stage.gen[1].jobs] == [None]
+
+
 async def test_a_stream_may_end_on_a_gen_that_once_turned_it_away(stage):
     await stage.start(gen=TWO)
     first, second = stage.gen

@@ -149,14 +149,19 @@ class _Passage:
             route.finish(monotonic())
         return last
 
-    async def _prefill(self, ctx: Member) -> Prefilled:
+    async def _prefill(self, ctx: Member) -> Prefilled | None:
         relay, job, transfer_id = self._relay, self._job, new_id()
         self._leg, self._lease = "ctx", (ctx, transfer_id)
         try:
             prefilled = await relay.legs.prefill(ctx, job, transfer_id, self._delivered)
-        except (BadRequest, Overloaded, Unavailable, Unreachable):  # ctx never took it on
-            self._lease = None
-            raise
+        except (BadRequest, Overloaded, Unavailable, Unreachable) as refusal:
+            self._lease = None  # ctx never took it on
+            if not (self._delivered and isinstance(refusal, BadRequest)):
+                raise
+            # The resumed output has outgrown ctx, which need hold only prompts. Gen does it all.
+            self._routes.pop("ctx").finish(monotonic(), ok=False)
+            self._timeline.ctx = None
+            return None
         if not relay.legs.overlapped:
             self._routes["ctx"].finish(monotonic())
         if prefilled.timings:
