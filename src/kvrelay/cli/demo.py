@@ -1,6 +1,7 @@
 """`kvrelay demo`: one hand-off that works, and one that is lost and cleans up after itself."""
 
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -14,9 +15,11 @@ if TYPE_CHECKING:
 
     from kvrelay.testing import Call, Cluster
 
+Ask = Callable[..., "Call"]
+
 _TIMEOUT_MS = 3000
-_MAX_TOKENS = 48
-_QUESTION = "In two sentences, why is the sky blue?"
+_MAX_TOKENS = 64
+_QUESTION = "What is the capital of France, and what is it known for? Be brief."
 
 
 def demo(
@@ -50,8 +53,9 @@ def demo(
         for server in cluster.servers:
             console.print(f"   {server.role:<12} {server.url}  pid {server.pid}")
         try:
-            _answer(cluster, console, prompt)
-            _lose_one(cluster, console, prompt)
+            ask = _asker(cluster, prompt)
+            _answer(cluster, console, ask, prompt)
+            _lose_one(cluster, console, ask)
         except AssertionError as error:
             raise KVRelayError(str(error)) from None
         console.print("\n4. Stop", style="bold")
@@ -59,22 +63,27 @@ def demo(
         console.print("   " + ", ".join(f"{role} exited {code}" for role, code in codes.items()))
 
 
-def _ask(cluster: "Cluster", prompt: str, **fields: Any) -> "Call":
-    """As a chat if the model has a template, and as plain text if not."""
-    fields = {"max_tokens": _MAX_TOKENS, "temperature": 0, **fields}
-    chat = {"messages": [{"role": "user", "content": prompt}], **fields}
-    probe = {**chat, "max_tokens": 1, "stream": False, "cache_salt": "probe"}
-    if cluster.ctx[0].post("/v1/chat/completions", probe).status == 200:
-        return cluster.coordinator.call("POST", "/v1/chat/completions", chat)
-    return cluster.coordinator.call("POST", "/v1/completions", {"prompt": prompt, **fields})
+def _asker(cluster: "Cluster", prompt: str) -> Ask:
+    """Asks as a chat if the model has a template. Finding out also connects the two workers."""
+    forms: dict[str, dict[str, Any]] = {
+        "/v1/chat/completions": {"messages": [{"role": "user", "content": prompt}]},
+        "/v1/completions": {"prompt": prompt},
+    }
+    for path, body in forms.items():
+        reply = cluster.coordinator.post(path, {**body, "max_tokens": 1, "cache_salt": "warm-up"})
+        if reply.status == 200:
+            break
+    reply.ok()
+    body = {**body, "max_tokens": _MAX_TOKENS, "temperature": 0}
+    return lambda **fields: cluster.coordinator.call("POST", path, {**body, **fields})
 
 
-def _answer(cluster: "Cluster", console: "Console", prompt: str) -> None:
+def _answer(cluster: "Cluster", console: "Console", ask: Ask, prompt: str) -> None:
     from kvrelay.testing.client import text_of
 
     console.print("\n2. Prefill on ctx, hand the KV cache over, decode on gen", style="bold")
     console.print(f"   > {prompt}\n   ", end="")
-    call = _ask(cluster, prompt, stream=True, return_timings=True)
+    call = ask(stream=True, return_timings=True)
     timings: dict[str, Any] = {}
     for event in call.events():
         for choice in event.get("choices", ()) if isinstance(event, dict) else ():
@@ -90,14 +99,14 @@ def _answer(cluster: "Cluster", console: "Console", prompt: str) -> None:
     console.print(f"   prompt tokens that gen computed itself: {computed}")
 
 
-def _lose_one(cluster: "Cluster", console: "Console", prompt: str) -> None:
+def _lose_one(cluster: "Cluster", console: "Console", ask: Ask) -> None:
     from kvrelay.testing import wait_until
 
     console.print("\n3. Drop a request between the two legs, and tell no one", style="bold")
     (ctx,) = cluster.ctx
     cluster.wait_clean()
     cluster.inject("coordinator.handoff", "drop", count=1)
-    call = _ask(cluster, prompt)
+    call = ask()
     held = wait_until(lambda: ctx.stats()["blocks"]["held"], "ctx to hold blocks")
     start = time.monotonic()
     console.print(f"   0.00 s  blocks held on ctx: {held}; kv_transfer_timeout_ms: {_TIMEOUT_MS}")

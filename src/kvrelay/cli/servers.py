@@ -22,6 +22,11 @@ def _worker_command(role: Role, summary: str) -> Callable[..., None]:
         settings = load_config(config, flags)
         port = port or _only_port(settings.section(role), role)
 
+        if settings.section(role).engine == "vllm":
+            from kvrelay.integrations.vllm import launch
+
+            launch.serve(settings.section(role), role, port)
+
         from kvrelay.worker import serve
 
         serve(settings, role, port)

@@ -53,7 +53,8 @@ class Reply:
     @property
     def ticket(self) -> Json:
         """What a context-only request returns."""
-        ticket: Json = self._choices[0]["disaggregated_params"]
+        vllm = self.ok().body.get("kv_transfer_params")
+        ticket: Json = vllm["tickets"][0] if vllm else self._choices[0]["disaggregated_params"]
         return ticket
 
     @property

@@ -76,6 +76,8 @@ class Cluster:
         self.config = load_config(config, settings)
         if {self.config.section(role).hostname for role in ROLES} <= {"127.0.0.1", "localhost"}:
             self._env.setdefault("UCX_NET_DEVICES", "lo")  # or UCX listens on every interface
+        if self.config.context_servers.engine == "vllm":  # killed, it leaves its sockets behind
+            self._env["TMPDIR"] = str(self._folder)
         self.servers = self._plan({"ctx": ctx, "gen": gen}, fork, keep_ports)
 
     @classmethod
@@ -158,14 +160,20 @@ class Cluster:
 
     def context_only(self, prompt: Prompt, on: Server | None = None, **fields: Any) -> Json:
         """Have a ctx prefill `prompt` and lease its blocks. Returns the ticket."""
-        params = {"request_type": "context_only"}
-        return (on or self.ctx[0]).complete(prompt, disaggregated_params=params, **fields).ticket
+        if (ctx := on or self.ctx[0]).is_vllm:
+            leg = {**fields, "max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}
+        else:
+            leg = {**fields, "disaggregated_params": {"request_type": "context_only"}}
+        return ctx.complete(prompt, **leg).ticket
 
     def generation_only(
         self, prompt: Prompt, ticket: Json, on: Server | None = None, **fields: Any
     ) -> Reply:
-        params = {**ticket, "request_type": "generation_only"}
-        return (on or self.gen[0]).complete(prompt, disaggregated_params=params, **fields)
+        if (gen := on or self.gen[0]).is_vllm:
+            leg = {"kv_transfer_params": {"do_remote_prefill": True, "tickets": [ticket]}}
+        else:
+            leg = {"disaggregated_params": {**ticket, "request_type": "generation_only"}}
+        return gen.complete(prompt, **leg, **fields)
 
     def inject(self, point: Point, action: Action, **rule: Any) -> None:
         """Add a fault rule to every server that has the point."""
@@ -265,6 +273,9 @@ class Cluster:
             section.urls = section.urls[: len(each[role])] if keep_ports else []
             while len(section.urls) < len(each[role]):
                 section.urls.append(f"{_reachable(section.hostname)}:{self._free_port()}")
+            section.admin_urls = section.admin_urls[: len(section.urls)] if keep_ports else []
+            while section.loads_connector and len(section.admin_urls) < len(section.urls):
+                section.admin_urls.append(f"{_reachable(section.hostname)}:{self._free_port()}")
         shared = self._write("cluster", config)
         planned = [
             (role, index, load_config(shared, own))
@@ -289,7 +300,10 @@ class Cluster:
         log_file = self._folder / f"{name}.log" if self._capture_logs else None
         launch = Launch(config, self._folder / f"{name}.yaml", log_file, dict(self._env), fork)
         keys = self._env.get("KVRELAY_CLUSTER_SECRET"), self._env.get("KVRELAY_API_KEY")
-        return Server(role, name, f"http://{address}", f"http://{address}", *keys, launch)
+        admin = address
+        for section in map(config.section, ROLES):
+            admin = dict(zip(section.urls, section.admin_urls, strict=False)).get(address, admin)
+        return Server(role, name, f"http://{address}", f"http://{admin}", *keys, launch)
 
 
 def _with_scheme(address: str) -> str:

@@ -54,7 +54,7 @@ class Server:
         timeout: float = 60,
     ) -> Call:
         """Send `body` (JSON, or bytes as they are) with the right key, and do not wait."""
-        is_admin = path.startswith(("/stats", "/transfers", "/faults"))
+        is_admin = path.startswith(("/stats", "/transfers", "/faults", "/drain"))
         is_public = self.role == "coordinator" and path.startswith("/v1/")
         key = self.api_key if is_public else self.secret or self.api_key
         authorization = {"Authorization": f"Bearer {key}"} if key else {}
@@ -115,6 +115,11 @@ class Server:
         """The rules, each with how often it has `fired`."""
         rules: list[Json] = self.get("/faults").ok().body["rules"]
         return rules
+
+    @property
+    def is_vllm(self) -> bool:
+        """With kvrelay's connector, which is what has a side port."""
+        return self.admin_url != self.url
 
     @property
     def port(self) -> int:

@@ -1,0 +1,111 @@
+"""`kvrelay status`: a cluster at a glance, as its coordinator sees it."""
+
+import contextlib
+import json
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from kvrelay.cli.options import ConfigFile
+from kvrelay.core.config import api_key, cluster_secret, load_config
+from kvrelay.core.errors import ConfigError, KVRelayError
+
+__all__ = ["status"]
+
+_REFRESH_SECONDS = 1
+_PATIENCE_SECONDS = 10  # the coordinator itself waits a few for a silent worker
+
+
+def status(
+    url: Annotated[
+        str | None,
+        typer.Option("--url", metavar="URL", help="The coordinator. Default: 127.0.0.1:8000."),
+    ] = None,
+    config: ConfigFile = None,
+    watch: Annotated[
+        bool, typer.Option("--watch", "-w", help="Refresh each second, until Ctrl-C.")
+    ] = False,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print one line of JSON; with --watch, one a second.")
+    ] = False,
+) -> None:
+    """Show a running cluster's workers, pools, leases and links.
+
+    Sends KVRELAY_API_KEY, or else KVRELAY_CLUSTER_SECRET. Exits with 1 if the cluster cannot serve.
+    """
+    from rich.console import Console
+
+    from kvrelay.cli.status.view import view
+
+    url = _coordinator(url, config)
+    if watch:
+        with contextlib.suppress(KeyboardInterrupt):
+            _watch(url, as_json)
+        return
+    info = _read(url)
+    if as_json:
+        print(json.dumps(info))
+    else:
+        Console().print(view(url, info))
+    raise typer.Exit(1 if info["problem"] else 0)
+
+
+def _coordinator(url: str | None, file: Path | None) -> str:
+    if url and file:
+        raise ConfigError("give --url or --config, not both")
+    if not url:
+        config = load_config(file)
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.hostname, config.hostname)
+        url = f"[{host}]:{config.port}" if ":" in host else f"{host}:{config.port}"
+    return (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+
+
+def _read(url: str) -> dict[str, Any]:
+    from kvrelay.testing.client import UNREACHABLE, Call
+
+    key = api_key() or cluster_secret()
+    headers = {"Authorization": f"Bearer {key}"} if key else {}
+    if key and not key.isprintable():  # or http.client's complaint would quote it
+        raise ConfigError("the key has a character that cannot be sent in a header")
+    try:
+        reply = Call(
+            "GET", f"{url}/cluster_info?details=1", None, headers, _PATIENCE_SECONDS
+        ).reply()
+    except (*UNREACHABLE, ValueError) as error:
+        raise KVRelayError(f"cannot reach a coordinator at {url}: {error}") from None
+    if reply.status == 401:
+        raise KVRelayError(f"{url} asks for a key: set KVRELAY_API_KEY to the coordinator's")
+    if not isinstance(reply.body, dict) or "warnings" not in reply.body:
+        raise KVRelayError(f"{url} is no kvrelay coordinator: /cluster_info gave {reply.status}")
+    return reply.body
+
+
+def _watch(url: str, as_json: bool) -> None:
+    from rich.console import Console
+    from rich.live import Live
+
+    from kvrelay.cli.status.view import view
+
+    console = Console()
+    if console.is_terminal and not as_json:
+        with Live(console=console, screen=True, auto_refresh=False) as live:
+            for info in _readings(url):
+                live.update(view(url, info), refresh=True)
+    for info in _readings(url):
+        if as_json:
+            print(json.dumps(info), flush=True)
+        else:
+            console.print(view(url, info), "")
+
+
+def _readings(url: str) -> Iterator[dict[str, Any]]:
+    """Without end. A coordinator that goes away is news to show, and may come back."""
+    while True:
+        try:
+            yield _read(url)
+        except KVRelayError as error:
+            yield {"problem": str(error)}
+        time.sleep(_REFRESH_SECONDS)
