@@ -25,6 +25,7 @@ class Job:
     leg: ContextLeg | GenerationLeg | None = None
     arrived: float = 0.0  # by the monotonic clock, before tokenizing
     attempts: int = 0
+    characters_sent: int = 0  # kept for a worker that cannot resume, and so repeats them
     # While this holds, a leg with nothing to say tells its coordinator that it is not forgotten.
     is_progressing: Callable[[], bool] = lambda: False
     # Called if the reply, and so a ticket in it, will never be complete.

@@ -5,7 +5,7 @@ import ipaddress
 import resource
 import socket
 
-from kvrelay.core.config import ProcessConfig, cluster_secret
+from kvrelay.core.config import ProcessConfig, WorkerConfig, cluster_secret
 from kvrelay.core.errors import ConfigError
 
 BACKLOG = 4096
@@ -36,6 +36,12 @@ def raise_file_limit() -> None:
     """Each open stream takes a descriptor or two, and the usual soft limit is 1,024."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def advertised_host(config: WorkerConfig) -> str:
+    """The name by which peers dial a worker, which cannot be a wildcard."""
+    wildcard = config.hostname in ("0.0.0.0", "::")
+    return config.advertised_hostname or (socket.gethostname() if wildcard else config.hostname)
 
 
 def address(host: str, port: int) -> str:

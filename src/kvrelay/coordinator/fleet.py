@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from kvrelay.api.etcd import Members, watch_members
 from kvrelay.coordinator.index import Directory
 from kvrelay.coordinator.members import Member
+from kvrelay.coordinator.vllm import VllmMember
 from kvrelay.core.config import ClusterConfig, Role
 
 log = logging.getLogger(__name__)
@@ -86,7 +87,7 @@ class Fleet:
                 await asyncio.Event().wait()
             finally:
                 for member in self.members.values():
-                    member.client.abort("the coordinator is stopping")
+                    member.abort("the coordinator is stopping")
 
     def _hear_from_etcd(self, listed: Members | None) -> None:
         self.etcd_reachable = listed is not None
@@ -97,9 +98,15 @@ class Fleet:
         self._listed = set(listed)
         for role, url in listed:
             if (role, url) not in self.members:
-                member = Member(url, role, self._directory, self._timeout, self._expire)
-                self.members[role, url] = member
+                member = self.members[role, url] = self._meet(role, url)
                 self._followers[member] = self._tasks.create_task(member.follow())
+
+    def _meet(self, role: Role, url: str) -> Member:
+        section, shared = self._config.section(role), (self._directory, self._timeout, self._expire)
+        if section.engine == "kvrelay":
+            return Member(url, role, *shared)
+        admin_url = section.admin_urls[section.urls.index(url)] if section.admin_urls else None
+        return VllmMember(url, admin_url, role, *shared)
 
     def _expire(self) -> None:
         self._stale = True
@@ -116,10 +123,10 @@ class Fleet:
         """Expire deadlines, and forget the workers that have left."""
         self._refresh()
         for key, member in list(self.members.items()):
-            member.client.sweep(elapsed)
+            member.sweep(elapsed)
             # A worker that etcd has lost stays while it answers: etcd may be what is broken.
             if key not in self._listed and member.state == "down" and not member.requests:
                 log.info("%s has left", member.client.name)
                 self._followers.pop(member).cancel()
-                member.client.abort(f"{member.client.name} has left")
+                member.abort(f"{member.client.name} has left")
                 del self.members[key]

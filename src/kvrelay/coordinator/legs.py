@@ -1,4 +1,4 @@
-"""How a leg is put to a worker and how its answer is read. Nothing else knows the wire."""
+"""How a leg is put to a worker and how its answer is read. vllm/legs.py has vLLM's way."""
 
 import logging
 from typing import Any
@@ -81,7 +81,7 @@ class Legs:
     async def release(self, ctx: Member, transfer_id: str, request_id: str) -> None:
         try:
             path = f"/transfers/{transfer_id}"
-            await ctx.client.fetch("DELETE", path, self._margin, request_id=request_id)
+            await ctx.admin.fetch("DELETE", path, self._margin, request_id=request_id)
         except KVRelayError as error:
             log.info("transfer %s is left to its timeout: %s", transfer_id, error)
 

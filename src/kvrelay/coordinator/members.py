@@ -33,6 +33,8 @@ class Member(Candidate):
         super().__init__(url, directory)
         self.role: Role = role
         self.client = Client(url, f"{role} {url}", authorization(), timeout)
+        self.admin_url: str | None = url  # where /stats, /transfers and /faults are, if anywhere
+        self.admin = self.client
         self.state: State = "down"
         self.why_down = "not reached yet"
         self.status = WorkerStatus(role=role)  # the last one heard
@@ -49,6 +51,15 @@ class Member(Candidate):
             or (ours.layout and theirs.layout and ours.layout.mismatch(theirs.layout))
             or describe_mismatch(iter([("model", ours.model, theirs.model)]))
         )
+
+    def sweep(self, elapsed: float) -> None:
+        self.client.sweep(elapsed)
+        if self.admin is not self.client:
+            self.admin.sweep(elapsed)
+
+    def abort(self, reason: str) -> None:
+        self.client.abort(reason)
+        self.admin.abort(reason)
 
     async def follow(self) -> None:
         """Until cancelled."""
@@ -94,7 +105,7 @@ class Member(Candidate):
 
     def _lose(self, error: KVRelayError) -> None:
         if isinstance(error, Silent):  # frozen or cut off: its legs will not end by themselves
-            self.client.abort(f"{self.client.name} stopped answering")
+            self.abort(f"{self.client.name} stopped answering")
         expected = isinstance(error, Disconnected | Silent) and self.state in ("down", "draining")
         if self.why_down != str(error) and not expected:
             log.warning("%s is down: %s", self.client.name, error)

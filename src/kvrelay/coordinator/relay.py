@@ -13,6 +13,7 @@ from kvrelay.coordinator.metrics import Metrics
 from kvrelay.coordinator.routing import Prompt, Route, Router
 from kvrelay.coordinator.suspects import Suspects
 from kvrelay.coordinator.timelines import Timeline, Timelines
+from kvrelay.coordinator.vllm import VllmLegs
 from kvrelay.core.config import ClusterConfig, Role
 from kvrelay.core.errors import (
     BadRequest,
@@ -43,7 +44,7 @@ class Relay:
         self.fleet = fleet
         self.faults = faults
         self.metrics = metrics
-        self.legs = Legs(config)
+        self.legs = (VllmLegs if config.context_servers.engine == "vllm" else Legs)(config)
         self.timelines = Timelines(config.perf_metrics_max_requests)
         self.routers = {role: Router(config.section(role).router.type, role) for role in ROLES}
         self.max_retries = config.max_retries

@@ -67,7 +67,8 @@ class Cluster:
         self._env = {**os.environ, **(env or {})}
         if config is None:
             config = self._write("defaults", _TEST_SETTINGS)
-            settings = {**settings, "model": str(settings.get("model") or default_model())}
+            shape = {"head_dim": 64} if settings.get("engine") == "vllm" else {}  # for its kernels
+            settings = {**settings, "model": str(settings.get("model") or default_model(**shape))}
         elif isinstance(config, ClusterConfig):
             config = self._write("given", config)
         if secure and not self._env.get("KVRELAY_CLUSTER_SECRET"):

@@ -78,9 +78,7 @@ class Leases(Side[Lease]):
         _check_size(payload)
         lease = Lease(next(self._numbers), transfer_id, request_id, self._clock.time())
         lease.owner, lease.num_tokens, lease.digest, lease.free = self, num_tokens, digest, free
-        timeout_ms = self._config.kv_transfer_timeout_ms
-        ticket = Ticket(transfer_id, self.epoch, *self.address, timeout_ms)
-        lease.ticket = ticket.signed(self._secret)
+        lease.ticket = self.ticket_for(transfer_id)
         self._add(lease, lambda: self._expire(lease), lease.release)
         self.live[transfer_id] = lease
         too_old = f"the lease reached max_lease_ms ({1000 * self._config.max_lease:.0f})"
@@ -92,6 +90,10 @@ class Leases(Side[Lease]):
             lease.tables, lease.ready_tokens, lease.payload = checked, num_tokens, payload
             lease.silence.restart()
         return lease
+
+    def ticket_for(self, transfer_id: str) -> Ticket:
+        timeout_ms = self._config.kv_transfer_timeout_ms
+        return Ticket(transfer_id, self.epoch, *self.address, timeout_ms).signed(self._secret)
 
     def advance(
         self, lease: Lease, tables: Sequence[BlockTable] | None, ready: int, payload: bytes | None

@@ -189,6 +189,10 @@ class Sender(_Transceiver[Leases]):
         """End that lease. If it has not been offered yet, its `offer` will raise."""
         self._side.release(transfer_id)
 
+    def ticket_for(self, transfer_id: str) -> Ticket:
+        """The ticket that an `offer` with this id has, for a scheduler that needs it sooner."""
+        return self._side.ticket_for(transfer_id)
+
     def check(self, transfer_id: str) -> None:
         """Raise what an `offer` with this id would, before any work is spent on it."""
         self._side.check(transfer_id)

@@ -20,6 +20,7 @@ from kvrelay.api import (
     json_response,
     stay_registered,
 )
+from kvrelay.api.sockets import advertised_host
 from kvrelay.cache import BlockManager
 from kvrelay.core.config import ClusterConfig, Role, cluster_secret
 from kvrelay.core.errors import KVRelayError, Unavailable
@@ -78,7 +79,7 @@ class Worker:
     async def start(self, listener: socket.socket) -> None:
         """Each part is stopped by `shutdown` before those that it stands on."""
         config, runner, port = self._config, self._runner, listener.getsockname()[1]
-        host = config.advertised_hostname or _reachable_name(config.hostname)
+        host = advertised_host(config)
         self._transceiver, self._handoff = await self._start_transfer(host)
         self._started.push_async_callback(self._transceiver.shutdown)
 
@@ -236,11 +237,6 @@ class Worker:
         return json_response(
             {"state": self._state(), "requests": remaining[0], "transfers": remaining[1]}
         )
-
-
-def _reachable_name(bound: str) -> str:
-    """Peers cannot dial a wildcard."""
-    return socket.gethostname() if bound in ("0.0.0.0", "::") else bound
 
 
 async def _cancel(task: asyncio.Task[None]) -> None:

@@ -102,6 +102,8 @@ class WorkerConfig(ProcessConfig, kw_only=True):
     urls: list[str] = []  # normalised to host:port
     router: RouterConfig = field(default_factory=RouterConfig)
     engine: Literal["kvrelay", "vllm"] = "kvrelay"
+    admin_urls: list[str] = []  # for each of vLLM's urls, the connector's side port
+    engine_args: list[str] = []  # for `vllm serve`
     advertised_hostname: str | None = None
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
     device: Annotated[str, Meta(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
@@ -121,6 +123,17 @@ class WorkerConfig(ProcessConfig, kw_only=True):
         self.urls = [_host_and_port(url) for url in self.urls]
         if repeated := [url for url in self.urls if self.urls.count(url) > 1]:
             raise ValueError(f"urls lists {repeated[0]} twice")
+        self.admin_urls = [_host_and_port(url) for url in self.admin_urls]
+        if (self.admin_urls or self.engine_args) and self.engine != "vllm":
+            raise ValueError("admin_urls and engine_args are for `engine: vllm`")
+        if self.admin_urls and len(self.admin_urls) != len(self.urls):
+            raise ValueError("admin_urls needs one side port for each of urls")
+
+    @property
+    def loads_connector(self) -> bool:
+        """Whether starting this worker means starting vLLM with kvrelay's connector."""
+        others = (arg for arg in self.engine_args if arg.startswith("--kv-transfer-config"))
+        return self.engine == "vllm" and not any(others)
 
 
 class ClusterConfig(ProcessConfig, kw_only=True):
@@ -134,6 +147,14 @@ class ClusterConfig(ProcessConfig, kw_only=True):
     disagg_cluster: MembershipConfig | None = None
     context_servers: WorkerConfig = field(default_factory=WorkerConfig)
     generation_servers: WorkerConfig = field(default_factory=WorkerConfig)
+
+    def __post_init__(self) -> None:
+        if (engine := self.context_servers.engine) != self.generation_servers.engine:
+            raise ValueError("context_servers and generation_servers must have the same engine")
+        if engine == "vllm" and self.schedule_style != "context_first":
+            raise ValueError("`engine: vllm` needs `schedule_style: context_first`")
+        if engine == "vllm" and self.disagg_cluster:
+            raise ValueError("vLLM servers do not register in disagg_cluster: list their urls")
 
     def section(self, role: Role) -> WorkerConfig:
         return self.context_servers if role == "ctx" else self.generation_servers

@@ -1,0 +1,30 @@
+"""What the side port of a vLLM server's connector tells a coordinator."""
+
+from msgspec import Struct
+
+from kvrelay.api.errors import ErrorDetail
+from kvrelay.api.handoff import Timings
+from kvrelay.core.events import WorkerStatus
+
+
+class Publisher(Struct, frozen=True):
+    """vLLM's ZMQ sockets, as its --kv-events-config names them."""
+
+    endpoint: str
+    replay_endpoint: str | None
+    tokens_per_block: int
+
+
+class EngineStatus(Struct, frozen=True):
+    """`GET /status`."""
+
+    epoch: str
+    status: WorkerStatus
+    publisher: Publisher | None
+
+
+class Outcome(Struct, frozen=True):
+    """`GET /transfers/{id}`: how a load ended, which vLLM's own reply leaves out."""
+
+    timings: Timings | None = None
+    error: ErrorDetail | None = None

@@ -1,0 +1,1 @@
+"""Connectors that give other engines kvrelay's hand-off."""

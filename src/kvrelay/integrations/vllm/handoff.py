@@ -1,0 +1,120 @@
+"""Carries orders out on a Sender or a Receiver. All of it runs on their event loop."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from functools import partial
+
+from kvrelay.api.errors import ErrorDetail
+from kvrelay.api.handoff import Timings
+from kvrelay.api.vllm import Outcome
+from kvrelay.core.errors import KVRelayError, TransferError
+from kvrelay.integrations.vllm.layout import Cache
+from kvrelay.integrations.vllm.orders import Abandon, Expect, Fetch, Lend, Offer, Order
+from kvrelay.transfer import Claim, Lease, Receipt, Receiver, Sender
+
+log = logging.getLogger(__name__)
+
+REMEMBERED_OUTCOMES = 4096
+
+# Gives a request's blocks back to vLLM, with whether they hold its prompt.
+HandBack = Callable[[str, bool], None]
+
+
+class Outbound:
+    """Each `Lend` is answered by one hand-back."""
+
+    def __init__(self, sender: Sender, cache: Cache, hand_back: HandBack) -> None:
+        self.transceiver, self._cache, self._hand_back = sender, cache, hand_back
+        self._prefilling: dict[str, Lease] = {}  # a lease that ends this early has nothing to free
+
+    def obey(self, order: Order) -> None:
+        match order:
+            case Offer():
+                self._offer(order)
+            case Lend(key, blocks) if lease := self._prefilling.pop(key, None):
+                lease.finish([self._cache.table(blocks)])
+            case Lend(key):
+                self._hand_back(key, True)
+            case Abandon(key) if lease := self._prefilling.get(key):
+                lease.release()
+
+    def _offer(self, order: Offer) -> None:
+        def free() -> None:
+            if not self._prefilling.pop(order.key, None):
+                self._hand_back(order.key, True)
+
+        try:
+            self._prefilling[order.key] = self.transceiver.offer(
+                None,
+                num_tokens=order.num_tokens,
+                digest=order.digest,
+                free=free,
+                transfer_id=order.transfer_id,
+                request_id=order.request_id,
+            )
+        except TransferError as error:  # its release has overtaken it
+            log.info("transfer %s is not offered: %s", order.transfer_id, error)
+
+
+class Inbound:
+    """Each `Fetch` is answered by one hand-back, once nothing can write to its blocks."""
+
+    def __init__(self, receiver: Receiver, cache: Cache, hand_back: HandBack) -> None:
+        self.transceiver, self._cache, self._hand_back = receiver, cache, hand_back
+        self._claims: dict[str, Claim] = {}
+        self.outcomes: dict[str, Outcome] = {}  # by transfer id
+
+    def obey(self, order: Order) -> None:
+        match order:
+            case Expect():
+                self._expect(order)
+            case Fetch():
+                self._fetch(order)
+            case Abandon(key) if claim := self._claims.pop(key, None):
+                claim.release()
+
+    def _expect(self, order: Expect) -> None:
+        if order.ticket is None:
+            log.warning("%r has no valid ticket in its kv_transfer_params", order.request_id)
+            self.transceiver.stats.failed += 1
+            return
+        try:
+            claim = self.transceiver.claim(order.ticket, order.request_id)
+        except TransferError as error:
+            self._note_failure(order.ticket.transfer_id, error)
+        else:
+            self._claims[order.key] = claim
+            claim.promise.add_done_callback(partial(self._concluded, order.key, claim))
+
+    def _fetch(self, order: Fetch) -> None:
+        failed = partial(self._hand_back, order.key, False)
+        claim = self._claims.get(order.key)
+        if claim is None or claim.error:
+            failed()
+        else:
+            table = self._cache.table(order.blocks, order.start)
+            claim.pull([table], num_tokens=order.num_tokens, digest=order.digest, free=failed)
+
+    def _concluded(self, key: str, claim: Claim, promise: asyncio.Future[Receipt]) -> None:
+        self._claims.pop(key, None)
+        if claim.error:
+            self._note_failure(claim.transfer_id, claim.error)
+            return
+        receipt = promise.result()
+        timings = Timings(
+            transfer_ms=round(1000 * receipt.seconds, 3),
+            transfer_bytes=receipt.nbytes,
+            transport=receipt.transport,
+        )
+        self._note(claim.transfer_id, Outcome(timings))
+        self._hand_back(key, True)
+
+    def _note_failure(self, transfer_id: str, error: KVRelayError) -> None:
+        log.warning("transfer %s failed: %s", transfer_id, error)
+        self._note(transfer_id, Outcome(error=ErrorDetail(str(error), code=error.code)))
+
+    def _note(self, transfer_id: str, outcome: Outcome) -> None:
+        self.outcomes[transfer_id] = outcome
+        if len(self.outcomes) > REMEMBERED_OUTCOMES:
+            del self.outcomes[next(iter(self.outcomes))]

@@ -1,0 +1,100 @@
+"""Runs `vllm serve` as a section with `engine: vllm` describes it."""
+
+import importlib.util
+import json
+import os
+import sys
+import tempfile
+from typing import NoReturn
+
+from kvrelay.core.config import Role, WorkerConfig, cluster_secret
+from kvrelay.core.errors import ConfigError
+from kvrelay.integrations.vllm.settings import PROCESS_KEYS, ROLES, TRANSCEIVER_KEYS
+
+
+def serve(config: WorkerConfig, role: Role, port: int) -> NoReturn:
+    """Become the vLLM server."""
+    if importlib.util.find_spec("vllm") is None:
+        raise ConfigError(f"`engine: vllm` needs vLLM installed for {sys.executable}")
+    python = [sys.executable, "-m", "vllm.entrypoints.cli.main"]
+    argv = [*python, *arguments(config, role, port)]
+    os.execve(sys.executable, argv, environment(config) | dict(os.environ))
+
+
+def arguments(config: WorkerConfig, role: Role, port: int) -> list[str]:
+    """`engine_args` come last, and so have the last word."""
+    flags = {
+        "--host": config.hostname,
+        "--port": port,
+        "--served-model-name": config.served_model_name,
+        "--dtype": config.dtype,
+        "--load-format": config.load_format,
+        "--max-model-len": config.max_seq_len,
+        "--max-num-batched-tokens": config.max_num_tokens,
+        "--max-num-seqs": config.max_batch_size,
+        "--tensor-parallel-size": config.tensor_parallel_size,
+        "--block-size": (cache := config.kv_cache_config).tokens_per_block,
+        "--disable-access-log-for-endpoints": "/health",
+    }
+    if cache.max_tokens:
+        flags["--num-gpu-blocks-override"] = cache.max_tokens // cache.tokens_per_block + 1
+    if config.device != "cpu":
+        flags["--gpu-memory-utilization"] = cache.free_gpu_memory_fraction
+    if config.loads_connector:
+        flags["--kv-transfer-config"] = json.dumps(_transfer_config(config, role, port))
+        flags["--kv-events-config"] = json.dumps(_events_config(config, port))
+    switches = {
+        "--enable-prompt-tokens-details": True,
+        "--skip-tokenizer-init": config.skip_tokenizer_init,
+        "--no-enable-prefix-caching": not cache.enable_block_reuse,
+        "--enforce-eager": not config.enable_cuda_graphs,
+    }
+    return [
+        "serve",
+        config.model,
+        *(f"{flag}={value}" for flag, value in flags.items() if value is not None),
+        *(switch for switch, on in switches.items() if on),
+        *config.engine_args,
+    ]
+
+
+def environment(config: WorkerConfig) -> dict[str, str]:
+    """Defaults, under the user's own environment."""
+    variables = {"VLLM_API_KEY": cluster_secret(), "OMP_NUM_THREADS": config.num_threads}
+    if config.hostname in ("127.0.0.1", "localhost"):
+        variables |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    if first := config.device.partition(":")[2]:
+        gpus = range(int(first), int(first) + config.tensor_parallel_size)
+        variables["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, gpus))
+    return {name: str(value) for name, value in variables.items() if value}
+
+
+def _transfer_config(config: WorkerConfig, role: Role, port: int) -> dict[str, object]:
+    pairs = zip(config.urls, config.admin_urls, strict=False)
+    side_ports = {admin.rpartition(":")[2] for url, admin in pairs if url.endswith(f":{port}")}
+    if len(side_ports) != 1:
+        raise ConfigError(f"urls and admin_urls must give port {port} exactly one side port")
+    transceiver = config.cache_transceiver_config
+    extra = {key: getattr(config, key) for key in PROCESS_KEYS}
+    extra |= {key: getattr(transceiver, key) for key in TRANSCEIVER_KEYS}
+    return {
+        "kv_connector": "KVRelayConnector",
+        "kv_connector_module_path": __package__,
+        "kv_role": next(name for name, ours in ROLES.items() if ours == role),
+        "kv_port": int(side_ports.pop()),
+        "kv_load_failure_policy": transceiver.kv_load_failure_policy,
+        "kv_connector_extra_config": extra,
+    }
+
+
+def _events_config(config: WorkerConfig, port: int) -> dict[str, object]:
+    """Unless the file says otherwise, over Unix sockets: the events carry prompts."""
+    events = config.kv_cache_config.kv_events_config
+    if events.enable_kv_cache_events:
+        return {name: getattr(events, name) for name in events.__struct_fields__}
+    path = f"ipc://{tempfile.mkdtemp(prefix=f'kvrelay-vllm-{port}-')}"
+    return {
+        "enable_kv_cache_events": True,
+        "endpoint": f"{path}/events",
+        "replay_endpoint": f"{path}/replay",
+    }

@@ -1,0 +1,67 @@
+"""What the connector's scheduler side tells its worker side, with each engine step."""
+
+from dataclasses import dataclass, field
+
+from kvrelay.core.events import Load
+from kvrelay.core.ticket import Ticket
+
+
+@dataclass
+class Order:
+    key: str  # vLLM's id of the request
+
+
+@dataclass
+class Offer(Order):
+    """Prefill begins. The lease must exist before its ticket can reach a decoder."""
+
+    request_id: str
+    transfer_id: str
+    num_tokens: int
+    digest: bytes
+
+
+@dataclass
+class Lend(Order):
+    """Prefill is over, and vLLM keeps these blocks until it hears that they are sent."""
+
+    blocks: list[int]
+
+
+@dataclass
+class Expect(Order):
+    """A request has joined the decoder's queue."""
+
+    request_id: str
+    ticket: Ticket | None  # None if it came without a valid one
+
+
+@dataclass
+class Fetch(Order):
+    """vLLM keeps these blocks, whatever becomes of the request, until it hears of the outcome."""
+
+    blocks: list[int]
+    start: int
+    num_tokens: int
+    digest: bytes
+
+
+@dataclass
+class Abandon(Order):
+    """The request no longer wants its transfer."""
+
+
+@dataclass(frozen=True)
+class Census:
+    """What only the scheduler knows of `/stats`."""
+
+    blocks: dict[str, int] = field(default_factory=dict)
+    tokens: dict[str, int] = field(default_factory=dict)
+    load: Load = field(default_factory=Load)
+
+
+@dataclass
+class Step:
+    orders: list[Order]
+    census: Census
+    is_empty: bool  # no token is computed in it
