@@ -15,6 +15,7 @@ from kvrelay import __version__
 from kvrelay.api import Server, json_response
 from kvrelay.api.errors import ErrorDetail
 from kvrelay.api.server import METRICS_TYPE, read_body
+from kvrelay.coordinator import overview
 from kvrelay.coordinator.client import Client
 from kvrelay.coordinator.fleet import ROLES
 from kvrelay.coordinator.members import Member
@@ -58,21 +59,25 @@ class Reports:
             }
             for role in ROLES
         }
-        return json_response(
-            {
-                "version": __version__,
-                "model": config.served_model_name or config.model,
-                "schedule_style": config.schedule_style,
-                "problem": relay.fleet.rotation.problem,
-                "etcd_reachable": relay.fleet.etcd_reachable,
-                "routing": routing,
-                "workers": workers,
-            }
-        )
+        info: dict[str, Any] = {
+            "version": __version__,
+            "model": config.served_model_name or config.model,
+            "schedule_style": config.schedule_style,
+            "problem": relay.fleet.rotation.problem,
+            "etcd_reachable": relay.fleet.etcd_reachable,
+            "routing": routing,
+            "workers": workers,
+        }
+        if _flag(http, "details"):
+            info["links"] = overview.links(workers)
+            info["warnings"] = list(overview.warnings(info))
+        return json_response(info)
 
     def _describe(self, member: Member) -> dict[str, Any]:
         return {
             "url": member.url,
+            "admin_url": member.admin_url,
+            "engine": self._config.section(member.role).engine,
             "role": member.role,
             "state": member.state,
             "problem": member.why_down or self._relay.fleet.rotation.unpaired.get(member),
@@ -148,10 +153,10 @@ class _Merged(Collector):
 async def _add_details(member: Member, description: dict[str, Any]) -> None:
     """The worker's own `/stats` and `/transfers`, for operators who do not hold its secret."""
     description.update(stats=None, transfers=None)
-    if member.state != "down":
+    if member.state != "down" and member.admin_url:
         with contextlib.suppress(KVRelayError, msgspec.DecodeError):
             for name in "stats", "transfers":
-                status, body = await member.client.fetch("GET", f"/{name}", _PATIENCE_SECONDS)
+                status, body = await member.admin.fetch("GET", f"/{name}", _PATIENCE_SECONDS)
                 description[name] = msgspec.json.decode(body) if status == 200 else None
 
 

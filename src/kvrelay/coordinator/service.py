@@ -10,6 +10,7 @@ from aiohttp import web
 from kvrelay.api import Completions, Emit, Job, Server, Tokenizer, json_response
 from kvrelay.api.requests import Request
 from kvrelay.coordinator.client import Client
+from kvrelay.coordinator.dashboard import route_dashboard
 from kvrelay.coordinator.fleet import Fleet
 from kvrelay.coordinator.metrics import Metrics, StateCollector
 from kvrelay.coordinator.relay import Relay
@@ -46,6 +47,7 @@ class Coordinator:
         headers = {"Authorization": f"Bearer {cluster_secret() or api_key() or ''}"}
         self._processes = [Client(url, "a coordinator process", headers, 2) for url in process_urls]
         Reports(config, server, self._relay, self._processes)
+        route_dashboard(server)
 
     async def run(self, listeners: list[socket.socket], stop: asyncio.Event) -> None:
         """Serve until `stop` is set, then finish the open requests."""

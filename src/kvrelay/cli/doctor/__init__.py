@@ -54,6 +54,7 @@ def _examine(file: Path | None) -> Iterator[Finding]:
         return
     devices = yield from host.gpus()
     yield host.rdma()
+    yield from host.load()
     for device in devices:
         yield transport.try_out(device, environment)
     yield from host.container()

@@ -1,6 +1,7 @@
 """What is installed on this host, and what it is plugged into."""
 
 import importlib
+import os
 import platform
 from collections.abc import Generator, Iterator
 from importlib import metadata
@@ -74,6 +75,12 @@ def rdma(adapters: Path = _ADAPTERS) -> Finding:
     if idle := sorted(adapter.name for adapter in adapters.glob("*")):
         return Finding("warning", "UCX", f"{text}, and not over {', '.join(idle)}", (mend,))
     return Finding("note", "UCX", text, (mend,))
+
+
+def load() -> Iterator[Finding]:
+    if (waiting := os.getloadavg()[0]) > (cores := len(os.sched_getaffinity(0))):
+        text = f"{waiting:.1f} on {cores} cores, so the rates below understate this host"
+        yield Finding("note", "load", text)
 
 
 def container() -> Iterator[Finding]:

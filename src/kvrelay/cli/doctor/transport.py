@@ -1,5 +1,6 @@
 """Hands KV off between two processes, and explains a transport that is not the best."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -55,8 +56,8 @@ def mends(
 
 def _variables(device: str, environment: Mapping[str, str]) -> Iterator[str]:
     own = {name: value for name, value in environment.items() if name.startswith("UCX_")}
-    for name in _SWITCHES[device]:
-        if (value := own.pop(name, "y")).lower() not in _ON:
+    for name in itertools.chain(*_SWITCHES.values()):
+        if (value := own.pop(name, "y")).lower() not in _ON and name in _SWITCHES[device]:
             yield f"unset {name}: at {value!r}, UCX passes over {_BEST[device]}"
     if (allowed := own.pop("UCX_TLS", "all")) != "all":
         yield f"unset UCX_TLS, which is {allowed!r}, or let it allow sm and {_BEST[device]}"

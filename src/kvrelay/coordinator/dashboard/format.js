@@ -1,0 +1,14 @@
+export const NONE = "–";
+
+export const number = (value) => value.toLocaleString("en", { maximumSignificantDigits: 3 });
+export const count = (value, noun) => `${value.toLocaleString("en")} ${noun}${value === 1 ? "" : "s"}`;
+export const percent = (share) => `${100 * share}%`;
+export const clock = (seconds) => new Date(1000 * seconds).toLocaleTimeString("en-GB");
+
+export function duration(ms) {
+  if (ms == null) return NONE;
+  return ms < 1000 ? `${number(ms)} ms` : `${number(ms / 1000)} s`;
+}
+
+/** On a cluster of one host, the port alone tells workers apart. */
+export const address = (url) => url?.replace(/^(127\.0\.0\.1|localhost):/, ":") ?? NONE;

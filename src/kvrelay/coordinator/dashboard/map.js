@@ -1,0 +1,66 @@
+// The workers in two columns, and a line for each link between them.
+
+import { empty, html, show, svg } from "./dom.js";
+import { count, duration, number, percent } from "./format.js";
+
+const ROW_PIXELS = 84;
+const MOST_LABELS = 6; // beyond this they would cover each other, and tooltips have to do
+
+let movedBefore = new Map();
+
+export function drawMap({ workers, links }) {
+  if (!workers.length) return show("#map", empty("No worker has joined yet."));
+  const [ctx, gen] = ["ctx", "gen"].map((role) => workers.filter((w) => w.role === role));
+  const height = ROW_PIXELS * Math.max(ctx.length, gen.length);
+  const level = (side, url) => (side.findIndex((w) => w.url === url) + 0.5) / side.length;
+  const placed = links
+    .map((link) => ({ ...link, from: level(ctx, link.ctx), to: level(gen, link.gen) }))
+    .filter((link) => link.from > 0);
+  const lines = svg("svg", { viewBox: "0 0 1 1", preserveAspectRatio: "none" }, ...placed.map(line));
+  const labels = placed.length <= MOST_LABELS ? placed.map(label) : [];
+  const column = (side) => html("div", { class: "column" }, ...side.map(node));
+  const between = html("div", { class: "links", style: { minHeight: `${height}px` } }, lines, ...labels);
+  show("#map", column(ctx), between, column(gen));
+  movedBefore = new Map(links.map((link) => [name(link), link.bytes]));
+}
+
+const name = (link) => `${link.ctx} → ${link.gen}`;
+
+function carriage({ transport, gbps }) {
+  return [transport ?? "idle", gbps && `${number(gbps)} GB/s`].filter(Boolean).join(" · ");
+}
+
+function line(link) {
+  const busy = link.bytes > movedBefore.get(name(link));
+  const d = `M0 ${link.from} C.5 ${link.from} .5 ${link.to} 1 ${link.to}`;
+  const classes = `link ${link.slow ? "slow" : ""} ${busy ? "busy" : ""}`;
+  return svg("path", { d, class: classes }, svg("title", {}, `${name(link)}: ${carriage(link)}`));
+}
+
+/** Off the middle, where lines cross. */
+function label(link) {
+  const t = link.from === link.to ? 0.5 : 0.68;
+  const left = 1.5 * t * (1 - t) + t ** 3;
+  const top = link.from + (link.to - link.from) * t * t * (3 - 2 * t);
+  const style = { left: percent(left), top: percent(top) };
+  return html("span", { class: `label ${link.slow ? "slow" : ""}`, style }, carriage(link));
+}
+
+function node(worker) {
+  const state = worker.state === "serving" && worker.problem ? "unpaired" : worker.state;
+  return html(
+    "div",
+    { class: `node ${state}`, title: worker.problem ?? worker.url },
+    html("b", { class: "clip" }, worker.url),
+    html("span", { class: "muted clip" }, `${worker.role} · `, html("em", {}, state)),
+    html("span", { class: "muted clip" }, activity(worker)),
+  );
+}
+
+function activity({ role, state, load, transfers }) {
+  if (state === "down") return "out of reach";
+  const leases = role === "ctx" ? (transfers?.transfers ?? []) : [];
+  if (!leases.length) return count(load.requests, "request");
+  const oldest = Math.max(...leases.map((lease) => lease.age_ms));
+  return `${count(leases.length, "lease")}, oldest ${duration(oldest)}`;
+}
