@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from kvrelay.api.logs import adopt_hugging_face_logs
 from kvrelay.api.replies import Alternative, TokenLogprob
 from kvrelay.api.requests import ChatRequest, Message, Request
 from kvrelay.core.config import ProcessConfig
@@ -28,7 +29,7 @@ class Tokenizer:
     @staticmethod
     def load(config: ProcessConfig) -> "Tokenizer":
         """Blocking."""
-        return Tokenizer() if config.skip_tokenizer_init else _TextTokenizer(config.model)
+        return Tokenizer() if config.skip_tokenizer_init else _TextTokenizer(config)
 
     async def encode(self, request: Request, max_seq_len: int) -> list[int]:
         """The tokens of a request that has one prompt, computed off the event loop."""
@@ -55,8 +56,10 @@ class Tokenizer:
 
 
 class _TextTokenizer(Tokenizer):
-    def __init__(self, model: str) -> None:
+    def __init__(self, config: ProcessConfig) -> None:
+        model = config.model
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+        adopt_hugging_face_logs(config)
         # AutoTokenizer would import torch.
         from transformers import PreTrainedTokenizerFast
 

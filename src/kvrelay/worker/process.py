@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import itertools
 import logging
 import os
 import socket
@@ -13,6 +14,7 @@ import uvloop
 from aiohttp import web
 
 from kvrelay.api import Server, Tokenizer, configure_logging, listen, stop_signal
+from kvrelay.api.logs import adopt_hugging_face_logs
 from kvrelay.core.config import ClusterConfig, Role
 from kvrelay.core.errors import ConfigError, KVRelayError, Unavailable
 
@@ -20,6 +22,8 @@ if TYPE_CHECKING:
     from kvrelay.engine.runner import Runner
 
 log = logging.getLogger(__name__)
+
+_PROGRESS_SECONDS = 15
 
 
 def serve(config: ClusterConfig, role: Role, port: int) -> None:
@@ -40,12 +44,14 @@ async def _serve(
     placeholder = Server(cluster.section(role))
     placeholder.route("*", "/{anything:.*}", _still_loading, "open")
     await placeholder.start(listener.dup())
+    progress = asyncio.create_task(_report_loading(cluster.section(role).model))
     try:
         loading = loop.run_in_executor(thread, _load, cluster, role)
         if not await _finishes_before(loading, stop):
             _exit_now(0)
         tokenizer, runner = loading.result()
     finally:
+        progress.cancel()
         await placeholder.stop()
 
     from kvrelay.worker.worker import Worker
@@ -72,6 +78,7 @@ def _load(cluster: ClusterConfig, role: Role) -> "tuple[Tokenizer, Runner]":
     from kvrelay.worker.ranks import serve_transfers
 
     config = cluster.section(role)
+    adopt_hugging_face_logs(config)
     runner = Runner(
         config,
         host_ranks=ranks_on_host(cluster, role),
@@ -83,6 +90,13 @@ def _load(cluster: ClusterConfig, role: Role) -> "tuple[Tokenizer, Runner]":
     except BaseException:
         runner.shutdown()
         raise
+
+
+async def _report_loading(model: str) -> None:
+    log.info("loading %s", model)
+    for seconds in itertools.count(_PROGRESS_SECONDS, _PROGRESS_SECONDS):
+        await asyncio.sleep(_PROGRESS_SECONDS)
+        log.info("still loading after %d s", seconds)
 
 
 async def _still_loading(http: web.Request) -> web.Response:
