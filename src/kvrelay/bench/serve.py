@@ -27,7 +27,7 @@ _MEASURES = {
 }
 _URL_HELP = (
     "Measure this OpenAI server, and start none. Repeat it to compare servers; join URLs with "
-    "commas to spread one load over them. The key is KVRELAY_API_KEY."
+    "commas to spread one load over them. NAME=URL names the column. The key is KVRELAY_API_KEY."
 )
 
 
@@ -54,6 +54,7 @@ def command(
     import uvloop
 
     from kvrelay.bench.serve_load import Load, measure
+    from kvrelay.bench.serve_vllm import DecoderWaits
     from kvrelay.testing.progress import progress
 
     if url and (config or device):
@@ -62,19 +63,26 @@ def command(
     load = Load(requests, concurrency, input_tokens, output_tokens, rate, asked_for, extensions)
     targets: Generator[Target, None, None]
     if url:
-        targets = ((u, [_base(one) for one in u.split(",")], api_key()) for u in url)
+        targets = (_given(option) for option in url)
     else:
         targets = _own_cluster(load_config(config, {"model": model, "device": device}))
 
     rows = []
     with progress("starting", requests * (len(url) if url else 3)) as advance, closing(targets):
         for name, urls, key in targets:
-            samples, seconds = uvloop.run(measure(urls, key, load, partial(advance, name)))
-            rows.append({"mode": name, **summarize(samples, seconds)})
+            waits = DecoderWaits(urls, key)
+            run = measure(urls, key, load, partial(advance, name), waits.restart)
+            summary = summarize(*uvloop.run(run))
+            rows.append({"mode": name, **summary, "vllm_wait_ms": waits.mean_ms()})
     _print_table(rows)
     if as_json:
         print(json.dumps({"rows": rows}))
     raise typer.Exit(1 if any(row["failed"] for row in rows) else 0)
+
+
+def _given(option: str) -> Target:
+    name, _, urls = option.rpartition("=")
+    return name or urls, [_base(url) for url in urls.split(",")], api_key()
 
 
 def _base(url: str) -> str:
@@ -90,6 +98,8 @@ def _own_cluster(config: ClusterConfig) -> Generator[Target, None, None]:
         for style in ("context_first", "generation_first"):
             cluster.use_style(style)
             yield style, [cluster.url], api_key()
+            if config.context_servers.engine == "vllm":  # which has no other style
+                return
 
 
 def summarize(samples: Sequence["Sample"], seconds: float) -> dict[str, Any]:
@@ -135,6 +145,8 @@ def _print_table(rows: Sequence[dict[str, Any]]) -> None:
         cells = [row[measure] for row in rows]
         if any(cells):
             table.add_row(title, *(f"{c['p50']:.2f} / {c['p99']:.2f}" if c else "-" for c in cells))
+    if any(waits := [row["vllm_wait_ms"] for row in rows]):
+        table.add_row("wait in vLLM's decoder, mean ms", *(f"{w:.2f}" if w else "-" for w in waits))
     table.add_row("output tokens a second", *(f"{row['tokens_per_second']:.0f}" for row in rows))
     table.add_row("transport", *(row["transport"] or "-" for row in rows))
     console = Console(markup=False, highlight=False, emoji=False)

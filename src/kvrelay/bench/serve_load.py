@@ -39,7 +39,11 @@ class Sample:
 
 
 async def measure(
-    urls: Sequence[str], key: str | None, load: Load, on_sample: Callable[[], None]
+    urls: Sequence[str],
+    key: str | None,
+    load: Load,
+    on_sample: Callable[[], None],
+    on_warm: Callable[[], None] = lambda: None,
 ) -> tuple[list[Sample], float]:
     """Spread `load` evenly over `urls`, after a warm-up. Returns the samples and the seconds."""
     async with aiohttp.ClientSession(
@@ -53,6 +57,7 @@ async def measure(
             if error := (await _stream(session, url, _body(model, load))).error:
                 raise KVRelayError(f"{url} failed the first request: {error}")
 
+        on_warm()
         clients = asyncio.Semaphore(load.requests if load.rate else load.concurrency)
         bodies = [_body(model, load) for _ in range(load.requests)]
         arrivals = random.Random(0)
