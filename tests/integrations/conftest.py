@@ -1,0 +1,16 @@
+import pytest
+
+from tests.integrations.engines import Engine
+
+
+@pytest.fixture
+def start():
+    engines = []
+
+    def start(role, **settings):
+        engines.append(Engine(role, **settings))
+        return engines[-1]
+
+    yield start
+    for engine in engines:
+        engine.shutdown()

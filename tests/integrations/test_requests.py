@@ -1,0 +1,89 @@
+"""However a request goes, vLLM gets its blocks back exactly once."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from tests.integrations.engines import request
+
+ABORTED = SimpleNamespace(name="FINISHED_ABORTED")
+
+
+def test_an_idle_engine_steps_until_an_uncollected_lease_has_ended(start):
+    ctx = start("ctx", kv_transfer_timeout_ms=50, max_lease_ms=60_000)
+
+    ctx.prefill(20, [1, 2])
+
+    assert ctx.run() == [("prefill", True)]
+    assert ctx.scheduler.step({}).census.blocks["held"] == 0
+
+
+def test_a_lease_that_ends_during_prefill_is_handed_back_only_after_it(start):
+    ctx, gen = start("ctx"), start("gen")
+    first = ctx.prefill(20, [1, 2], transfer_id="twice")
+    gen.admit(request("decode", 20, first), [1, 2])
+    assert (gen.run(), ctx.run()) == ([("decode", True)], [("prefill", True)])
+    again = request("again", 20, {"do_remote_decode": True, "transfer_id": "twice"})
+
+    ctx.admit(again, [3, 4])
+    assert ctx.run() == []
+    ctx.scheduler.finished(again, [3, 4])
+
+    assert ctx.run() == [("again", True)]
+
+
+def test_an_aborted_prefill_leases_nothing(start):
+    ctx = start("ctx")
+    prefill = request("prefill", 20, {"do_remote_decode": True}, status=ABORTED)
+    ctx.admit(prefill, [1, 2])
+
+    assert ctx.scheduler.finished(prefill, [1, 2]) is None
+
+    assert ctx.run() == []
+
+
+def test_a_request_that_leaves_the_decoders_queue_releases_its_lease(start):
+    ctx, gen = start("ctx"), start("gen")
+    decode = request("decode", 20, ctx.prefill(20, [1, 2]), status=ABORTED)
+    gen.scheduler.arrive(decode)
+
+    gen.scheduler.finished(decode, [])
+
+    assert gen.run() == []
+    assert ctx.run() == [("prefill", True)]  # long before its timeout
+
+
+def test_a_load_is_asked_for_once(start):
+    ctx, gen = start("ctx"), start("gen")
+    decode = request("decode", 20, ctx.prefill(20, [1, 2]))
+    gen.admit(decode, [1, 2])
+
+    assert gen.scheduler.tokens_to_load(decode, 0) == 0  # as after a preemption
+
+
+@pytest.mark.parametrize(
+    "difference",
+    [
+        {"cache_salt": "salt"},
+        {"lora_request": SimpleNamespace(lora_name="adapter")},
+        {"mm_features": [SimpleNamespace(identifier="image")]},
+        {"prompt_embeds": object()},
+    ],
+)
+def test_equal_tokens_with_other_kv_are_refused(start, difference):
+    ctx, gen = start("ctx"), start("gen")
+
+    gen.admit(request("decode", 20, ctx.prefill(20, [1, 2]), **difference), [1, 2])
+
+    assert gen.run() == [("decode", False)]
+
+
+def test_nonsense_in_kv_transfer_params_fails_the_load_and_not_the_engine(start):
+    gen = start("gen")
+    for tickets in None, [], "x", [{}], [None], [{"transfer_id": 1}, 2]:
+        gen.admit(request("decode", 20, {"do_remote_prefill": True, "tickets": tickets}), [1, 2])
+        assert gen.run() == [("decode", False)]
+
+    params = start("ctx").prefill(20, [1, 2], transfer_id=["no id"], request_id={"a": 1})
+    gen.admit(request("decode", 20, params), [1, 2])
+    assert gen.run() == [("decode", True)]
