@@ -50,7 +50,12 @@ def command(
     ] = True,
     as_json: Annotated[bool, typer.Option("--json", help="End with one line of JSON.")] = False,
 ) -> None:
-    """Time to first token, gaps between tokens and hand-off time, disaggregated and plain."""
+    """Time to first token, gaps between tokens and hand-off time, disaggregated and plain.
+
+    "Plain" spreads whole requests over the same workers. The hand-off left after prefill is the
+    part of the copy that prefill did not hide. The row below it also counts all HTTP hops, and the
+    wait in gen's queue.
+    """
     import uvloop
 
     from kvrelay.bench.serve_load import Load, measure

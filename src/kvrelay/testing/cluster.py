@@ -1,36 +1,21 @@
 """A cluster of real processes on this host, or a handle on one that is already running."""
 
-import copy
 import os
 import secrets
-import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
 
-import msgspec
-import yaml
-
-from kvrelay.core.config import (
-    ClusterConfig,
-    Role,
-    ScheduleStyle,
-    api_key,
-    cluster_secret,
-    load_config,
-)
+from kvrelay.core.config import ClusterConfig, ScheduleStyle, api_key, cluster_secret, load_config
 from kvrelay.core.errors import KVRelayError
 from kvrelay.core.faults import Action, Point
 from kvrelay.core.ticket import new_id
 from kvrelay.testing.client import UNREACHABLE, Json, Reply, wait_until
-from kvrelay.testing.host import reserve_port, share_host
-from kvrelay.testing.server import Launch, Prompt, Server
+from kvrelay.testing.placement import Placement, Workers
+from kvrelay.testing.server import Prompt, Server
 from kvrelay.testing.tiny import default_model
 
-Workers = int | Sequence[Mapping[str, Any]]  # how many, or each one's own settings
-
-ROLES: tuple[Role, Role] = ("ctx", "gen")
 _TEST_SETTINGS = {
     "device": "cpu",
     "dtype": "float32",
@@ -63,23 +48,18 @@ class Cluster:
         **settings: Any,
     ) -> None:
         self._resources = ExitStack()
-        self._folder = Path(self._resources.enter_context(tempfile.TemporaryDirectory("-kvrelay")))
-        self._env = {**os.environ, **(env or {})}
+        env = {**os.environ, **(env or {})}
+        if secure and not env.get("KVRELAY_CLUSTER_SECRET"):
+            env["KVRELAY_CLUSTER_SECRET"] = secrets.token_urlsafe(32)
+        place = Placement(self._resources, env, keep_ports=keep_ports, capture_logs=capture_logs)
         if config is None:
-            config = self._write("defaults", _TEST_SETTINGS)
+            config = place.write("defaults", _TEST_SETTINGS)
             shape = {"head_dim": 64} if settings.get("engine") == "vllm" else {}  # for its kernels
             settings = {**settings, "model": str(settings.get("model") or default_model(**shape))}
         elif isinstance(config, ClusterConfig):
-            config = self._write("given", config)
-        if secure and not self._env.get("KVRELAY_CLUSTER_SECRET"):
-            self._env["KVRELAY_CLUSTER_SECRET"] = secrets.token_urlsafe(32)
-        self._capture_logs = capture_logs
+            config = place.write("given", config)
         self.config = load_config(config, settings)
-        if {self.config.section(role).hostname for role in ROLES} <= {"127.0.0.1", "localhost"}:
-            self._env.setdefault("UCX_NET_DEVICES", "lo")  # or UCX listens on every interface
-        if self.config.context_servers.engine == "vllm":  # killed, it leaves its sockets behind
-            self._env["TMPDIR"] = str(self._folder)
-        self.servers = self._plan({"ctx": ctx, "gen": gen}, fork, keep_ports)
+        self.servers = place.lay_out(self.config, {"ctx": ctx, "gen": gen}, fork)
 
     @classmethod
     def attach(cls, url: str, *, secret: str | None = None, key: str | None = None) -> Self:
@@ -257,60 +237,6 @@ class Cluster:
     def _of(self, role: str) -> list[Server]:
         return [server for server in self.servers if server.role == role]
 
-    def _write(self, name: str, settings: Any) -> Path:
-        file = self._folder / f"{name}.yaml"
-        file.write_text(yaml.safe_dump(msgspec.to_builtins(settings)))
-        return file
-
-    def _free_port(self) -> int:
-        return int(self._resources.enter_context(reserve_port()).getsockname()[1])
-
-    def _plan(self, workers: Mapping[Role, Workers], fork: bool, keep_ports: bool) -> list[Server]:
-        config = self.config
-        config.port = (keep_ports and config.port) or self._free_port()
-        each = {r: [{}] * n if isinstance(n := workers[r], int) else n for r in ROLES}
-        for role in ROLES:
-            section = config.section(role)
-            section.urls = section.urls[: len(each[role])] if keep_ports else []
-            while len(section.urls) < len(each[role]):
-                section.urls.append(f"{_reachable(section.hostname)}:{self._free_port()}")
-            section.admin_urls = section.admin_urls[: len(section.urls)] if keep_ports else []
-            while section.loads_connector and len(section.admin_urls) < len(section.urls):
-                section.admin_urls.append(f"{_reachable(section.hostname)}:{self._free_port()}")
-        shared = self._write("cluster", config)
-        planned = [
-            (role, index, load_config(shared, own))
-            for role in ROLES
-            for index, own in enumerate(each[role])
-        ]
-        sections = [own.section(role) for role, _, own in planned]
-        share_host(sections)
-        fork = fork and all(section.device == "cpu" for section in sections)
-        address = f"{_reachable(config.hostname)}:{config.port}"
-        return [
-            self._server("coordinator", "coordinator", address, copy.deepcopy(config), fork),
-            *(
-                self._server(role, f"{role}{index}", config.section(role).urls[index], own, fork)
-                for role, index, own in planned
-            ),
-        ]
-
-    def _server(
-        self, role: str, name: str, address: str, config: ClusterConfig, fork: bool
-    ) -> Server:
-        log_file = self._folder / f"{name}.log" if self._capture_logs else None
-        launch = Launch(config, self._folder / f"{name}.yaml", log_file, dict(self._env), fork)
-        keys = self._env.get("KVRELAY_CLUSTER_SECRET"), self._env.get("KVRELAY_API_KEY")
-        admin = address
-        for section in map(config.section, ROLES):
-            admin = dict(zip(section.urls, section.admin_urls, strict=False)).get(address, admin)
-        return Server(role, name, f"http://{address}", f"http://{admin}", *keys, launch)
-
 
 def _with_scheme(address: str) -> str:
     return address if "://" in address else f"http://{address}"
-
-
-def _reachable(hostname: str) -> str:
-    hostname = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(hostname, hostname)
-    return f"[{hostname}]" if ":" in hostname else hostname

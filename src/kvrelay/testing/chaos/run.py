@@ -20,7 +20,8 @@ from kvrelay.testing.chaos.schedule import (
 )
 from kvrelay.testing.chaos.strike import Strike
 from kvrelay.testing.client import UNREACHABLE
-from kvrelay.testing.cluster import ROLES, Cluster
+from kvrelay.testing.cluster import Cluster
+from kvrelay.testing.placement import ROLES
 from kvrelay.testing.server import Server
 from kvrelay.testing.tiny import default_model
 

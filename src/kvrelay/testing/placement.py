@@ -1,0 +1,95 @@
+"""Lays a cluster out on this host: each server's port, configuration file, environment and log."""
+
+import copy
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import yaml
+
+from kvrelay.core.config import ClusterConfig, Role, WorkerConfig, load_config
+from kvrelay.testing.host import reserve_port, share_host
+from kvrelay.testing.server import Launch, Server
+
+Workers = int | Sequence[Mapping[str, Any]]  # how many, or each one's own settings
+
+ROLES: tuple[Role, Role] = ("ctx", "gen")
+
+
+class Placement:
+    """Its folder and its ports last until `resources` is closed."""
+
+    def __init__(
+        self, resources: ExitStack, env: dict[str, str], *, keep_ports: bool, capture_logs: bool
+    ) -> None:
+        self._resources = resources
+        self._folder = Path(resources.enter_context(tempfile.TemporaryDirectory("-kvrelay")))
+        self._env = env
+        self._keep_ports = keep_ports
+        self._capture_logs = capture_logs
+
+    def write(self, name: str, settings: Any) -> Path:
+        file = self._folder / f"{name}.yaml"
+        file.write_text(yaml.safe_dump(msgspec.to_builtins(settings)))
+        return file
+
+    def lay_out(
+        self, config: ClusterConfig, workers: Mapping[Role, Workers], fork: bool
+    ) -> list[Server]:
+        """The coordinator and then the workers, not yet started. `config` gets their ports."""
+        if {config.section(role).hostname for role in ROLES} <= {"127.0.0.1", "localhost"}:
+            self._env.setdefault("UCX_NET_DEVICES", "lo")  # or UCX listens on every interface
+        if config.context_servers.engine == "vllm":  # killed, it leaves its sockets behind
+            self._env["TMPDIR"] = str(self._folder)
+        each = {r: [{}] * n if isinstance(n := workers[r], int) else n for r in ROLES}
+        config.port = (self._keep_ports and config.port) or self._free_port()
+        for role in ROLES:
+            self._give_ports(config.section(role), len(each[role]))
+
+        shared = self.write("cluster", config)
+        planned = [
+            (role, index, load_config(shared, own))
+            for role in ROLES
+            for index, own in enumerate(each[role])
+        ]
+        sections = [own.section(role) for role, _, own in planned]
+        share_host(sections)
+        fork = fork and all(section.device == "cpu" for section in sections)
+        address = f"{_reachable(config.hostname)}:{config.port}"
+        return [
+            self._server("coordinator", "coordinator", address, copy.deepcopy(config), fork),
+            *(
+                self._server(role, f"{role}{index}", config.section(role).urls[index], own, fork)
+                for role, index, own in planned
+            ),
+        ]
+
+    def _give_ports(self, section: WorkerConfig, count: int) -> None:
+        def addresses(listed: list[str], count: int) -> list[str]:
+            kept, host = listed[:count] if self._keep_ports else [], _reachable(section.hostname)
+            return kept + [f"{host}:{self._free_port()}" for _ in range(count - len(kept))]
+
+        section.urls = addresses(section.urls, count)
+        section.admin_urls = addresses(section.admin_urls, count if section.loads_connector else 0)
+
+    def _free_port(self) -> int:
+        return int(self._resources.enter_context(reserve_port()).getsockname()[1])
+
+    def _server(
+        self, role: str, name: str, address: str, config: ClusterConfig, fork: bool
+    ) -> Server:
+        log_file = self._folder / f"{name}.log" if self._capture_logs else None
+        launch = Launch(config, self._folder / f"{name}.yaml", log_file, dict(self._env), fork)
+        keys = self._env.get("KVRELAY_CLUSTER_SECRET"), self._env.get("KVRELAY_API_KEY")
+        admin = address
+        for section in map(config.section, ROLES):
+            admin = dict(zip(section.urls, section.admin_urls, strict=False)).get(address, admin)
+        return Server(role, name, f"http://{address}", f"http://{admin}", *keys, launch)
+
+
+def _reachable(hostname: str) -> str:
+    hostname = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(hostname, hostname)
+    return f"[{hostname}]" if ":" in hostname else hostname
