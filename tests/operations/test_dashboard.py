@@ -50,7 +50,7 @@ def test_it_follows_the_cluster_live(page, cluster):
     page.wait_for("#warnings", "KV moves over TCP")
     assert page.each(".node b") == [worker["url"] for worker in cluster.members()]
     assert page.each(".link", "node.matches('.slow')") == [False, True]
-    assert all("GB/s" in label for label in page.each(".label"))
+    assert all("B/s" in label for label in page.each(".label"))
 
     ticket = cluster.context_only(range(70, 140))
     cluster.inject("ctx.send", "error", request_id=MARKUP, count=1)
@@ -63,7 +63,7 @@ def test_it_follows_the_cluster_live(page, cluster):
     assert page.each("main img") == []
     assert "injected fault at ctx.send" in page.each("#failures .cause")[0]
     stages = page.each("#requests tbody tr:first-child .timeline i", "node.title.split(':')[0]")
-    assert stages[1:] == ["routing", "ctx queue", "prefill", "decode", "transfer", "gen queue"]
+    assert stages[2:] == ["routing", "ctx queue", "prefill", "decode", "transfer", "gen queue"]
     heights = page.each("#pools polygon.held", "node.getBBox().height")
     assert heights[0] * cluster.ctx[0].stats()["blocks"]["total"] >= 2.99  # the lease's 3 blocks
 

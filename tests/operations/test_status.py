@@ -79,7 +79,8 @@ def test_watch_goes_on_until_ctrl_c(cluster, monkeypatch):
         ("{coordinator}", "wrong\nkey", "cannot be sent"),
         ("{worker}", KEY, "is no kvrelay coordinator"),
         ("{closed}", KEY, "refused"),
-        ("127.0.0.1:port", KEY, "nonnumeric port"),
+        ("127.0.0.1:port", KEY, "--url http://127.0.0.1:port: Port"),
+        ("ftp://{closed}", KEY, "http or https"),
     ],
 )
 def test_a_mistake_gets_its_cause(kvrelay, cluster, monkeypatch, url, key, cause):

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
+from urllib.parse import urlsplit
 
 import typer
 
@@ -60,7 +61,14 @@ def _coordinator(url: str | None, file: Path | None) -> str:
         config = load_config(file)
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.hostname, config.hostname)
         url = f"[{host}]:{config.port}" if ":" in host else f"{host}:{config.port}"
-    return (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+    url = (url if "://" in url else f"http://{url}").rstrip("/")
+    try:
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+            raise ValueError("give host:port, or an http or https URL")
+    except ValueError as error:
+        raise ConfigError(f"--url {url}: {error}") from None
+    return url.removesuffix("/v1").removesuffix("/dashboard")
 
 
 def _read(url: str) -> dict[str, Any]:
@@ -68,7 +76,7 @@ def _read(url: str) -> dict[str, Any]:
 
     key = api_key() or cluster_secret()
     headers = {"Authorization": f"Bearer {key}"} if key else {}
-    if key and not key.isprintable():  # or http.client's complaint would quote it
+    if key and not (key.isascii() and key.isprintable()):  # or http.client's complaint would quote it
         raise ConfigError("the key has a character that cannot be sent in a header")
     try:
         reply = Call(

@@ -5,6 +5,7 @@ import { drawMap } from "./map.js";
 import { drawPools } from "./pools.js";
 import { drawFailures, drawFigures, drawRequests } from "./requests.js";
 
+const PATHS = ["cluster_info?details=1", "perf_metrics", "perf_metrics?failed=1"];
 const REFRESH_MS = 1000;
 const PATIENCE_MS = 10_000;
 const KEY = "kvrelay-key"; // in the session's storage, so that it ends with the tab
@@ -16,25 +17,27 @@ let paused = false;
 async function read(path) {
   const key = sessionStorage.getItem(KEY);
   const headers = key ? { Authorization: `Bearer ${key}` } : {};
-  const reply = await fetch(path, { headers, cache: "no-store", signal: AbortSignal.timeout(PATIENCE_MS) });
+  const reply = await fetch(path, {
+    headers,
+    cache: "no-store",
+    signal: AbortSignal.timeout(PATIENCE_MS),
+  });
   if (reply.status === 401) throw new Refused();
   if (!reply.ok) throw new Error(`status ${reply.status}`);
   return reply.json();
 }
 
 async function follow() {
+  let replies;
   try {
-    if (!paused) {
-      const paths = ["cluster_info?details=1", "perf_metrics", "perf_metrics?failed=1"];
-      const replies = await Promise.all(paths.map(read));
-      if (!paused) draw(...replies);
-    }
+    replies = !paused && (await Promise.all(PATHS.map(read)));
   } catch (error) {
     if (error instanceof Refused) return askForKey();
-    announce("bad", "no answer", [`The coordinator does not answer (${error.message}). Trying again.`]);
+    announce("bad", "no answer", [`The coordinator does not answer (${error.message}).`]);
     find("main").className = "stale";
   }
   setTimeout(follow, REFRESH_MS);
+  if (replies && !paused) draw(...replies);
 }
 
 function draw(info, recent, failed) {
@@ -78,8 +81,8 @@ find("#login").addEventListener("submit", (event) => {
 find("#pause").addEventListener("click", () => {
   paused = !paused;
   show("#pause", paused ? "Resume" : "Pause");
-  if (paused) find("#state").className = "pill";
-  if (paused) show("#state", "paused");
+  find("#state").className = "pill";
+  show("#state", paused ? "paused" : "connecting");
 });
 
 follow();

@@ -1,7 +1,7 @@
 // The workers in two columns, and a line for each link between them.
 
 import { empty, html, show, svg } from "./dom.js";
-import { count, duration, number, percent } from "./format.js";
+import { count, duration, percent, rate } from "./format.js";
 
 const ROW_PIXELS = 84;
 const MOST_LABELS = 6; // beyond this they would cover each other, and tooltips have to do
@@ -16,10 +16,19 @@ export function drawMap({ workers, links }) {
   const placed = links
     .map((link) => ({ ...link, from: level(ctx, link.ctx), to: level(gen, link.gen) }))
     .filter((link) => link.from > 0);
-  const lines = svg("svg", { viewBox: "0 0 1 1", preserveAspectRatio: "none" }, ...placed.map(line));
+  const lines = svg(
+    "svg",
+    { viewBox: "0 0 1 1", preserveAspectRatio: "none" },
+    ...placed.map(line),
+  );
   const labels = placed.length <= MOST_LABELS ? placed.map(label) : [];
   const column = (side) => html("div", { class: "column" }, ...side.map(node));
-  const between = html("div", { class: "links", style: { minHeight: `${height}px` } }, lines, ...labels);
+  const between = html(
+    "div",
+    { class: "links", style: { minHeight: `${height}px` } },
+    lines,
+    ...labels,
+  );
   show("#map", column(ctx), between, column(gen));
   movedBefore = new Map(links.map((link) => [name(link), link.bytes]));
 }
@@ -27,7 +36,7 @@ export function drawMap({ workers, links }) {
 const name = (link) => `${link.ctx} → ${link.gen}`;
 
 function carriage({ transport, gbps }) {
-  return [transport ?? "idle", gbps && `${number(gbps)} GB/s`].filter(Boolean).join(" · ");
+  return [transport ?? "idle", gbps && rate(gbps)].filter(Boolean).join(" · ");
 }
 
 function line(link) {

@@ -22,12 +22,26 @@ export function drawPools({ workers }) {
 function row({ role, url, stats }, start, seconds) {
   const frame = { viewBox: `0 0 ${seconds} 1`, preserveAspectRatio: "none", role: "img" };
   const blocks = stats?.blocks;
-  const counts = [...STATES, "free"].map((state) => `${blocks?.[state] ?? NONE} ${state}`).join(", ");
-  const inUse = blocks?.total ? `${Math.round((100 * (blocks.held + blocks.active)) / blocks.total)}%` : NONE;
+  const counts = [...STATES, "free"]
+    .map((state) => `${blocks?.[state] ?? NONE} ${state}`)
+    .join(", ");
+  const inUse = blocks?.total
+    ? `${Math.round((100 * (blocks.held + blocks.active)) / blocks.total)}%`
+    : NONE;
   return [
-    html("span", { class: "clip", title: url }, html("span", { class: "muted" }, `${role} `), address(url)),
+    html(
+      "span",
+      { class: "clip", title: url },
+      html("span", { class: "muted" }, `${role} `),
+      address(url),
+    ),
     svg("svg", frame, svg("title", {}, counts), ...stretches(url, start).flatMap(areas)),
-    html("span", { class: "figure", title: counts }, html("b", {}, inUse), html("small", {}, "in use")),
+    html(
+      "span",
+      { class: "figure", title: counts },
+      html("b", {}, inUse),
+      html("small", {}, "in use"),
+    ),
   ];
 }
 
