@@ -167,6 +167,8 @@ class _Run:
                 server.check_running()
             except KVRelayError as crash:
                 findings.append(str(crash))
+            if "Traceback (most recent call last)" in server.log():  # a retry may have hidden it
+                findings.append(f"{server.name} logged an unexpected exception")
         self._report.audits += 1
         try:
             cluster.wait_clean(self._patience)
@@ -175,7 +177,9 @@ class _Run:
         for worker in (worker for worker in cluster.workers if worker.running):
             stats = worker.stats()
             blocks, links = stats["blocks"], stats.get("links", ())
-            self._report.transports.update(link["transport"] for link in links if link["bytes"])
+            self._report.transports.update(
+                str(link["transport"]) for link in links if link["bytes"]
+            )
             if missing := abs(blocks["total"] - blocks["free"] - blocks["cached"]):
                 self._report.leaked_blocks += missing
                 findings.append(f"{worker.name} leaked {missing} blocks: {blocks}")
