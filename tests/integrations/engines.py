@@ -29,6 +29,7 @@ def request(key, tokens, params, **fields):
     usual = {
         "num_computed_tokens": 0,
         "num_output_tokens": 0,
+        "abort_immediately": False,
         "status": SimpleNamespace(name="FINISHED_LENGTH_CAPPED"),
         **dict.fromkeys(["cache_salt", "lora_request", "mm_features", "prompt_embeds"]),
     }
@@ -92,7 +93,7 @@ class Engine:
 
     def run(self):
         """Step for as long as the connector asks, as an idle vLLM does. Returns what it said."""
-        deadline = time.monotonic() + 60
+        deadline = time.monotonic() + 30
         while self.scheduler.needs_step:
             assert time.monotonic() < deadline
             self.step()

@@ -42,15 +42,16 @@ def test_an_aborted_prefill_leases_nothing(start):
     assert ctx.run() == []
 
 
-def test_a_request_that_leaves_the_decoders_queue_releases_its_lease(start):
+@pytest.mark.parametrize("refused", [False, True])
+def test_a_request_that_the_decoder_never_runs_releases_its_lease(start, refused):
     ctx, gen = start("ctx"), start("gen")
-    decode = request("decode", 20, ctx.prefill(20, [1, 2]), status=ABORTED)
+    decode = request("decode", 20, ctx.prefill(20, [1, 2]), abort_immediately=refused)
     gen.scheduler.arrive(decode)
 
     gen.scheduler.finished(decode, [])
 
     assert gen.run() == []
-    assert ctx.run() == [("prefill", True)]  # long before its timeout
+    assert ctx.run() == [("prefill", True)]  # its timeout is later than `run` waits
 
 
 def test_a_load_is_asked_for_once(start):

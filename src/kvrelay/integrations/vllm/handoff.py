@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 from kvrelay.api.errors import ErrorDetail
@@ -10,7 +11,7 @@ from kvrelay.api.handoff import Timings
 from kvrelay.api.vllm import Outcome
 from kvrelay.core.errors import KVRelayError, TransferError
 from kvrelay.integrations.vllm.layout import Cache
-from kvrelay.integrations.vllm.orders import Abandon, Expect, Fetch, Lend, Offer, Order
+from kvrelay.integrations.vllm.orders import Abandon, Decline, Expect, Fetch, Lend, Offer, Order
 from kvrelay.transfer import Claim, Lease, Receipt, Receiver, Sender
 
 log = logging.getLogger(__name__)
@@ -69,6 +70,10 @@ class Inbound:
         match order:
             case Expect():
                 self._expect(order)
+            # If the error was the load's own, the ticket is spent or is another request's.
+            case Decline(_, request_id, ticket) if ticket.transfer_id not in self.outcomes:
+                with suppress(TransferError):
+                    self.transceiver.claim(ticket, request_id).release()
             case Fetch():
                 self._fetch(order)
             case Abandon(key) if claim := self._claims.pop(key, None):

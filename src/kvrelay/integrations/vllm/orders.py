@@ -37,6 +37,14 @@ class Expect(Order):
 
 
 @dataclass
+class Decline(Order):
+    """vLLM has answered a request that had this ticket with an error."""
+
+    request_id: str
+    ticket: Ticket
+
+
+@dataclass
 class Fetch(Order):
     """vLLM keeps these blocks, whatever becomes of the request, until it hears of the outcome."""
 

@@ -13,6 +13,7 @@ from kvrelay.core.ticket import Id, Ticket, new_id
 from kvrelay.integrations.vllm.orders import (
     Abandon,
     Census,
+    Decline,
     Expect,
     Fetch,
     Lend,
@@ -45,9 +46,14 @@ class SchedulerSide:
 
     def arrive(self, request: Request) -> None:
         self._requests[key := request.request_id] = request
-        if self._role == "gen" and (params := _params(request)).get("do_remote_prefill"):
+        if self._role == "ctx" or not _params(request).get("do_remote_prefill"):
+            return
+        ticket = _ticket(request)
+        if not request.abort_immediately:
             self._expected.add(key)
-            self._orders.append(Expect(key, _request_id(request), _ticket(params)))
+            self._orders.append(Expect(key, _request_id(request), ticket))
+        elif ticket:
+            self._orders.append(Decline(key, _request_id(request), ticket))
 
     def tokens_to_load(self, request: Request, cached: int) -> int:
         return request.num_prompt_tokens - cached if request.request_id in self._expected else 0
@@ -148,9 +154,9 @@ def _transfer_id(request: Request) -> str:
         return new_id()
 
 
-def _ticket(params: Mapping[str, Any]) -> Ticket | None:
+def _ticket(request: Request) -> Ticket | None:
     try:
-        return msgspec.convert(params.get("tickets"), tuple[Ticket])[0]
+        return msgspec.convert(_params(request).get("tickets"), tuple[Ticket])[0]
     except msgspec.ValidationError:
         return None
 
