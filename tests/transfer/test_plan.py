@@ -9,7 +9,9 @@ from kvrelay.transfer import BlockTable, TransceiverConfig, plan
 from tests.transfer.pools import Memory
 from tests.transfer.simulation import World
 
-COSTS = plan.Costs(1, 8, slots=2, packed_bytes=3, direct_bytes=10)  # with 1-byte blocks, 4 make a long run
+COSTS = plan.Costs(
+    1, 8, slots=2, packed_bytes=3, direct_bytes=10, mapped_bytes=10
+)  # with 1-byte blocks, 4 make a long run
 
 
 def messages(source, target):

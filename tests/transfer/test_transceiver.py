@@ -79,11 +79,21 @@ class Pair:
         ({"tokens": 16, "nhd": True}, {"tokens": 3}),
         ({"ranks": 2}, {"tokens": 16}),
         ({}, {"ranks": 4, "nhd": True}),
+        ({"dim": 4096, "nhd": True}, {"dim": 4096}),
     ],
 )
 async def test_layouts_and_ranks(source, target):
     async with Pair(Memory(**source), Memory(**target)) as pair:
         await pair.assert_serves()
+        assert not pair.receiver.links()[0]["mapped"]
+
+
+@pytest.mark.parametrize("dim", [1024, 8192], ids=["on the loop", "in lanes"])
+@pytest.mark.parametrize(("senders", "receivers"), [(1, 1), (2, 1), (1, 4)])
+async def test_long_stretches_are_read_where_they_lie(dim, senders, receivers):
+    async with Pair(Memory(dim=dim, ranks=senders), Memory(dim=dim, ranks=receivers)) as pair:
+        await pair.assert_serves()
+        assert pair.receiver.links()[0]["mapped"]
 
 
 async def test_a_small_transfer_overtakes_a_large_one():

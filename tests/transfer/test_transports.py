@@ -25,6 +25,7 @@ RUN = list(range(SHAPE[0]))
 SHUFFLED = random.Random(0).sample(RUN, len(RUN))
 TRANSPORTS = {
     "cma": ("cpu", {}),
+    "cma unmapped": ("cpu", {}),
     "tcp": ("cpu", {"UCX_TLS": "tcp"}),
     "posix": ("cpu", {"UCX_TLS": "posix"}),
     "cuda_ipc": ("cuda", {}),
@@ -92,7 +93,10 @@ async def test_the_bytes_arrive_by_the_expected_transport(sender, gen, transport
     receipt = await gen.fetch(sender, source, target)
     assert (receipt.nbytes, receipt.transport) == (gen.memory.nbytes, transport.split()[0])
     (link,) = gen.receiver.links()
-    assert (link["transport"], link["mapped"]) == (receipt.transport, transport == "cuda_ipc")
+    assert (link["transport"], link["mapped"]) == (
+        receipt.transport,
+        transport in ("cma", "cuda_ipc"),
+    )
 
 
 async def test_nothing_lands_in_freed_blocks_when_a_frozen_sender_thaws(sender, gen):

@@ -1,11 +1,14 @@
-"""Compiles CUDA source with CuPy, and launches it on torch's tensors and streams."""
+"""CUDA beyond torch: kernels compiled by CuPy, and what the driver knows of memory."""
 
+import ctypes
 import functools
 from typing import Any, NamedTuple
 
 import torch
 
 from kvrelay.core.errors import ConfigError
+
+_BUFFER_ID = 7  # CU_POINTER_ATTRIBUTE_BUFFER_ID
 
 
 class _Stream(NamedTuple):
@@ -38,3 +41,25 @@ def launch(
     values = tuple(a.data_ptr() if isinstance(a, torch.Tensor) else a for a in args)
     on = _Stream((stream or torch.cuda.current_stream()).cuda_stream)
     kernel(grid, block, values, shared_mem=shared_bytes, stream=on)
+
+
+def allocation_of(address: int) -> tuple[int, int]:
+    """The start and the size of the device allocation that contains `address`."""
+    base, nbytes = ctypes.c_uint64(), ctypes.c_size_t()
+    outputs = ctypes.byref(base), ctypes.byref(nbytes)
+    if _driver().cuMemGetAddressRange_v2(*outputs, ctypes.c_uint64(address)):
+        raise ValueError(f"CUDA has no allocation at {address:#x}")
+    return base.value, nbytes.value
+
+
+def buffer_id(address: int) -> int | None:
+    """Of the allocation or mapping at `address`. Unlike the address, it is never used again."""
+    number = ctypes.c_uint64()
+    pointer = ctypes.c_uint64(address)
+    failed = _driver().cuPointerGetAttribute(ctypes.byref(number), _BUFFER_ID, pointer)
+    return None if failed else number.value
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")

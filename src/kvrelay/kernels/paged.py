@@ -33,6 +33,7 @@ class Addressing(Struct, array_like=True, frozen=True):
 
     planes: list[int]  # block 0 of each layer's K and V
     blocks: int
+    heads: int
     tokens_per_block: int
     row_bytes: int
     block_stride: int
@@ -77,7 +78,7 @@ class Paged:
         planes = [part.data_ptr() for slab in self.slabs for layer in slab[0] for part in layer]
         width, row = self.unit.itemsize, self.head_dim * self.dtype.itemsize
         block, _, _, head, token, _ = (stride * width for stride in self.slabs[0].stride())
-        size = self.blocks, self.tokens_per_block, row
+        size = self.blocks, self.heads, self.tokens_per_block, row
         return Pages(Addressing(planes, *size, block, head, token, width), self.device)
 
 

@@ -9,29 +9,18 @@ import numpy as np
 import torch
 
 from kvrelay.core.errors import TransferError
-from kvrelay.transfer import ucx
-from kvrelay.transfer.exposure import Source, expose
-from kvrelay.transfer.mapping import Export
-from kvrelay.transfer.moves import (
-    Broken,
-    Done,
-    Lend,
-    Mapped,
-    Opened,
-    Posted,
-    Read,
-    Receive,
-    Report,
-    Send,
-)
+from kvrelay.transfer import moves, ucx
+from kvrelay.transfer.exposure import Export
+from kvrelay.transfer.moves import Lend, Read, Receive, Send
 from kvrelay.transfer.plan import is_run
 from kvrelay.transfer.pool import Pool
+from kvrelay.transfer.sources import Sources
 from kvrelay.transfer.staging import Slot, Staging
+from kvrelay.transfer.ucx import Steps
 
 WINDOW = 8  # moves under way at once: the most that a new transfer waits behind
 
 AnyMove = Send | Receive | Lend | Read
-Steps = Generator[None, None, None]
 
 
 @dataclass(eq=False, slots=True)
@@ -45,47 +34,50 @@ class _Task:
 
 class Channel:
     def __init__(
-        self, number: int, pool: Pool, staging: Staging, report: Callable[[Report], None]
+        self,
+        number: int,
+        pool: Pool,
+        staging: Staging,
+        report: Callable[[moves.Report], None],
+        wake: Callable[[], None],
     ) -> None:
         self.number = number
         self.working = False
+        self.is_worth_spinning = False  # or all that it waits for happens elsewhere
         self.worker: ucx.Worker  # once `create` has returned
         self._pool, self._staging, self._report = pool, staging, report
         self._cuda = pool.device.type == "cuda"
         self._queued: dict[int, deque[_Task]] = {}  # by job, in the order of their turns
         self._running: list[_Task] = []
+        self._overdue: list[_Task] = []
         self._chores: list[Steps] = []  # they touch no memory, so nobody waits for them
-        self._sources: dict[int, Source] = {}
-        self._events: list[torch.cuda.Event] = []  # spare ones: a new one costs as much as a launch
+        self._sources = Sources(pool, staging.stream, wake)
         self._transports: dict[int, str] = {}
 
     @property
     def busy(self) -> bool:
         return self.working and bool(self._queued or self._running or self._chores)
 
-    def create(self, peers: list[bytes], exported: Export | None) -> Opened:
+    def create(self, peers: list[bytes], exported: Export | None) -> moves.Opened:
         """Blocks."""
         self.worker = ucx.Worker()
         for rank, address in enumerate(peers):
             self.worker.connect(rank, address)
-        address = expose(self._pool, exported, self.worker) if exported else self.worker.address
-        return Opened(self.number, address)
+        address = exported.expose(self.worker) if exported else self.worker.address
+        return moves.Opened(self.number, address)
 
-    def map(self, exposures: list[bytes]) -> Mapped:
+    def map(self, exposures: list[bytes]) -> moves.Mapped:
         """Blocks."""
-        for rank, exposed in enumerate(exposures):
-            if exposed and rank not in self._sources:
-                self._sources[rank] = Source(exposed, self.worker, rank, self._pool)
-        return Mapped(self.number, all(source.prepare() for source in self._sources.values()))
+        return moves.Mapped(self.number, self._sources.connect(self.worker, exposures))
 
     def destroy(self) -> None:
         """Blocks until nothing that was begun can still touch memory."""
+        self._sources.stop()
         if hasattr(self, "worker"):
             self.worker.destroy()
         if self._cuda and any(task.begun for task in self._running):
             torch.cuda.synchronize(self._pool.device)  # UCX's copies are on streams of its own
-        for source in self._sources.values():
-            source.mapping.close()
+        self._sources.close()
 
     def add(self, move: AnyMove, fence: torch.cuda.Event | None) -> None:
         self._queued.setdefault(move.job, deque()).append(_Task(move, fence))
@@ -102,12 +94,12 @@ class Channel:
                 case Read(tag=tag, source=source):
                     self.drain(tag, source)
             self._end(task, ok=False)
-        if overdue and any(task.begun for task in running):
-            self.fail("a UCX operation was still open at the timeout")
+        if overdue:
+            self._overdue += running
 
     def fail(self, reason: str) -> None:
         self.working = False
-        self._report(Broken(self.number, reason))
+        self._report(moves.Broken(self.number, reason))
 
     def abandon(self) -> None:
         """End every move, after `destroy`."""
@@ -119,17 +111,29 @@ class Channel:
         """Advance all that can advance without waiting. Returns whether anything did."""
         try:
             moved: bool = self.worker.progress()
-            self._chores = [steps for steps in self._chores if not _finished(steps)]
+            self.is_worth_spinning = False
+            self._chores = [steps for steps in self._chores if not self._finishes(steps)]
             moved |= self._admit()
             for task in list(self._running):
                 assert task.steps
-                if _finished(task.steps):
+                if self._finishes(task.steps):
                     self._end(task, ok=True)
                     moved = True
         except Exception as error:  # whatever it was, the memory must come back
             self.fail(f"{type(error).__name__}: {error}")
             return False
+        # Not before UCX has had its say: a process that was frozen sees its timers first.
+        if self._overdue and not moved:
+            if any(task in self._running for task in self._overdue):
+                self.fail("a UCX operation was still open at the timeout")
+            self._overdue.clear()
         return moved
+
+    def _finishes(self, steps: Steps) -> bool:
+        for waits in steps:
+            self.is_worth_spinning |= waits is not ucx.ELSEWHERE
+            return False
+        return True
 
     def _admit(self) -> bool:
         """Start a move of the job whose turn it is."""
@@ -151,11 +155,11 @@ class Channel:
         if task.slot:
             self._staging.give_back(self.number, task.slot)
             task.slot = None
-        self._report(Done(task.move.job, task.move.tag, ok))
+        self._report(moves.Done(task.move.job, task.move.tag, ok))
 
     def _perform(self, task: _Task) -> Steps:
         while task.fence and not task.fence.query():
-            yield
+            yield None
         match task.move:
             case Read():
                 yield from self._read(task, task.move)
@@ -168,21 +172,16 @@ class Channel:
 
     def _lend(self, task: _Task, move: Lend) -> Steps:
         task.begun = True
-        self._report(Posted(move.job, move.tag, "cuda_ipc"))
-        yield from self._drain(move.tag)
+        self._report(moves.Posted(move.job, move.tag, "cuda_ipc" if self._cuda else "cma"))
+        for _ in self._drain(move.tag):
+            # The receiver's lanes have use for this core. Only the last answer is in a hurry.
+            yield ucx.ELSEWHERE if len(self._running) > 1 and not self._cuda else None
 
     def _read(self, task: _Task, move: Read) -> Steps:
-        stream = self._staging.stream
-        assert stream
         task.begun = True
-        self._sources[move.source].read(move, stream)
-        copied = self._events.pop() if self._events else torch.cuda.Event()
-        copied.record(stream)
-        while not copied.query():
-            yield
-        self._events.append(copied)
+        yield from self._sources.read(move)
         acknowledgement = self._acknowledge(move.tag, move.source)
-        if not _finished(acknowledgement):
+        if not self._finishes(acknowledgement):
             self._chores.append(acknowledgement)
 
     def _send(self, task: _Task, move: Send) -> Steps:
@@ -191,39 +190,32 @@ class Channel:
         if task.slot:
             task.slot.gather(self._pool, move)
             while task.slot.busy():
-                yield
+                yield None
         request = self.worker.send(move.target, buffer, move.tag)
         if move.target not in self._transports:
             self._transports[move.target] = self.worker.transport(move.target, self._cuda)
-        self._report(Posted(move.job, move.tag, self._transports[move.target]))
-        yield from self._complete(request)
+        self._report(moves.Posted(move.job, move.tag, self._transports[move.target]))
+        yield from self.worker.completion(request)
 
     def _receive(self, task: _Task, move: Receive) -> Steps:
         # Until its message is here a receive is not posted, so it can be dropped at no cost.
-        while (length := self.worker.arrived(move.tag)) is None:
-            yield
+        length = yield from self.worker.arrival(move.tag)
         if length != move.nbytes:  # UCX itself accepts a short message
             raise TransferError(f"a message of {length} bytes was announced as {move.nbytes}")
         buffer = yield from self._begin(task, move, may_be_direct=True)
-        yield from self._complete(self.worker.receive(buffer, move.tag))
+        yield from self.worker.completion(self.worker.receive(buffer, move.tag))
         if task.slot:
             task.slot.scatter(self._pool, move)
             while task.slot.busy():
-                yield
+                yield None
 
     def _drain(self, tag: int) -> Steps:
-        while self.worker.arrived(tag) is None:
-            yield
+        yield from self.worker.arrival(tag)
         with contextlib.suppress(ucx.UCXError):  # it is truncated
-            yield from self._complete(self.worker.receive(None, tag))
+            yield from self.worker.completion(self.worker.receive(None, tag))
 
     def _acknowledge(self, tag: int, lender: int) -> Steps:
-        yield from self._complete(self.worker.send(lender, None, tag))
-
-    def _complete(self, request: ucx.Request) -> Steps:
-        while not request.completed:
-            yield
-        self.worker.finish(request)
+        yield from self.worker.completion(self.worker.send(lender, None, tag))
 
     def _begin(
         self, task: _Task, move: Send | Receive, may_be_direct: bool
@@ -240,7 +232,3 @@ class Channel:
             task.slot, address = slot, slot.address
         task.begun = True
         return ucx.Buffer(address, move.nbytes, self._cuda)
-
-
-def _finished(steps: Steps) -> bool:
-    return next(steps, True) is not None

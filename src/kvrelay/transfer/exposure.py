@@ -1,68 +1,74 @@
-"""A sending rank's pool as it describes it to receivers, and as a receiving rank then reads it."""
+"""A sending rank's pool, as it describes it to receivers that may be able to read it themselves."""
+
+import ctypes
+import os
+from ctypes import byref, c_size_t, c_uint64, c_void_p
 
 import msgspec
-import numpy as np
-import torch
 from msgspec import Struct
-from msgspec.structs import replace
 
 from kvrelay.core.errors import TransferError
-from kvrelay.kernels.copy_cuda import Selection, copy, prepare
-from kvrelay.kernels.paged import Addressing, Pages
+from kvrelay.kernels import cuda
+from kvrelay.kernels.paged import Addressing
 from kvrelay.transfer import ucx
-from kvrelay.transfer.mapping import Export, Mapping, Region
-from kvrelay.transfer.moves import Read
 from kvrelay.transfer.pool import Pool
+
+_PID_NAMESPACE = 3  # UCS_SYS_NS_TYPE_PID
+
+
+class Region(Struct, array_like=True, frozen=True):
+    """One allocation of the sender's, with UCX's key to it."""
+
+    address: int
+    nbytes: int
+    key: bytes
 
 
 class Exposure(Struct, array_like=True, frozen=True):
     worker: bytes  # its UCX address
-    regions: list[Region]
+    pid: int
+    pid_namespace: int
+    regions: list[Region]  # in order of address
     groups: list[Addressing]
 
-
-def export(pool: Pool, staging: int) -> Export:
-    """Staging too, which UCX maps for packed messages: so that is let go with the rest."""
-    return Export([staging, *(slab.data_ptr() for group in pool.groups for slab in group.slabs)])
-
-
-def expose(pool: Pool, exported: Export, worker: ucx.Worker) -> bytes:
-    groups = [group.pages.addressing for group in pool.groups]
-    return ucx.sealed(msgspec.msgpack.encode(Exposure(worker.address, exported.regions, groups)))
+    @classmethod
+    def decode(cls, exposed: bytes) -> "Exposure":
+        return msgspec.msgpack.decode(ucx.unsealed(exposed), type=cls)
 
 
-class Source:
-    """One sending rank, on a receiver. Creating and closing it block."""
+class Export:
+    """The pool's memory, registered with UCX until `close`."""
 
-    def __init__(self, exposed: bytes, worker: ucx.Worker, rank: int, pool: Pool) -> None:
-        self._exposure = msgspec.msgpack.decode(ucx.unsealed(exposed), type=Exposure)
-        self._pool = pool
-        endpoint = worker.connect(rank, self._exposure.worker)
-        self.mapping = Mapping(endpoint, self._exposure.regions, pool.device.index)
-        self._groups: list[Pages] = []
+    def __init__(self, pool: Pool, staging: int) -> None:
+        slabs = [slab for group in pool.groups for slab in group.slabs]
+        if pool.device.type == "cuda":
+            # Staging too: UCX maps it for packed messages, and so it is let go with the rest.
+            spans = set(map(cuda.allocation_of, [staging, *(slab.data_ptr() for slab in slabs)]))
+        else:
+            spans = {(s.untyped_storage().data_ptr(), s.untyped_storage().nbytes()) for s in slabs}
+        self._handles: list[c_void_p] = []
+        self._regions = [Region(*span, self._register(*span)) for span in sorted(spans)]
+        self._groups = [group.pages.addressing for group in pool.groups]
 
-    def prepare(self) -> bool:
-        """Whether its pool can be read from here."""
-        if self.mapping.complete:
-            for group in self._exposure.groups:
-                planes = [self.mapping.translate(plane) for plane in group.planes]
-                self._groups.append(Pages(replace(group, planes=planes), self._pool.device))
-                prepare(self._groups[-1])
-            torch.cuda.current_stream().synchronize()
-        return self.mapping.complete
+    def expose(self, worker: ucx.Worker) -> bytes:
+        libucs = ctypes.CDLL("libucs.so.0")
+        libucs.ucs_sys_get_ns.restype = c_uint64
+        process = os.getpid(), libucs.ucs_sys_get_ns(_PID_NAMESPACE)
+        exposure = Exposure(worker.address, *process, self._regions, self._groups)
+        return ucx.sealed(msgspec.msgpack.encode(exposure))
 
-    def read(self, move: Read, stream: torch.cuda.Stream) -> None:
-        theirs, ours = self._groups[move.group], self._pool.groups[move.group].pages
-        origin, blocks = np.frombuffer(move.origin, np.int32), np.frombuffer(move.blocks, np.int32)
-        # A read out of bounds would take the whole CUDA context down.
-        if origin.view(np.uint32).max() >= theirs.addressing.blocks:
-            raise TransferError("the sender named a block outside its pool")
-        copy(
-            Selection(theirs, origin, move.origin_head),
-            Selection(ours, blocks, move.first_head),
-            heads=move.heads,
-            count=len(blocks),
-            tokens_per_block=ours.addressing.tokens_per_block,
-            skip=move.skip,
-            stream=stream,
-        )
+    def close(self) -> None:
+        while self._handles:
+            ucx.libucp.ucp_mem_unmap(ucx.context_handle(), self._handles.pop())
+
+    def _register(self, address: int, nbytes: int) -> bytes:
+        context, handle, key, size = ucx.context_handle(), c_void_p(), c_void_p(), c_size_t()
+        params = (c_uint64 * 8)(0b11, address, nbytes)  # ucp_mem_map_params_t: address and length
+        if ucx.failed(ucx.libucp.ucp_mem_map(context, params, byref(handle))):
+            raise TransferError("UCX cannot register the pool")
+        self._handles.append(handle)
+        if ucx.failed(ucx.libucp.ucp_rkey_pack(context, handle, byref(key), byref(size))):
+            raise TransferError("UCX cannot make a key for the pool")
+        packed = ctypes.string_at(key, size.value)
+        ucx.libucp.ucp_rkey_buffer_release(key)
+        return packed

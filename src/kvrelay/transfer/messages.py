@@ -41,7 +41,7 @@ class Hello(Message, frozen=True):
     slot_bytes: Positive
     timeout_ms: Positive
     allow_tcp: bool
-    can_map: bool  # its pool is on a GPU, so a receiver may be able to map the sender's
+    mappable: str | None  # its kind of memory, if a receiver of that kind may read it directly
 
 
 class Reject(Message, frozen=True):

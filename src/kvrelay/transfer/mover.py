@@ -5,6 +5,7 @@ spares each message two hops between threads, and an idle mover does nothing at 
 """
 
 import asyncio
+import contextlib
 import logging
 import os
 import time
@@ -15,8 +16,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import torch
 
 from kvrelay.core.config import TransceiverConfig
-from kvrelay.transfer import exposure, mapping, moves, ucx
+from kvrelay.transfer import cuda_ipc, moves, ucx
 from kvrelay.transfer.channel import Channel
+from kvrelay.transfer.exposure import Export
 from kvrelay.transfer.pool import Pool
 from kvrelay.transfer.staging import Staging
 
@@ -32,8 +34,8 @@ class Mover:
 
     def __init__(self, pool: Pool, staging: Staging) -> None:
         self._pool, self._staging = pool, staging
-        self.can_map = pool.device.type == "cuda" and mapping.SUPPORTED
-        self._exported: mapping.Export | None = None
+        self.can_map = pool.device.type == "cpu" or cuda_ipc.SUPPORTED
+        self._exported: Export | None = None
         self._loop = asyncio.get_running_loop()
         self._channels: dict[int, Channel] = {}
         # A thread for each channel, so that one which blocks holds up no other.
@@ -43,6 +45,7 @@ class Mover:
         self._fence: torch.cuda.Event | None = None
         self._poll: asyncio.TimerHandle | None = None
         self._pump_is_due = False
+        self._unseen = False  # something has changed since the last step
         self._last_progress = 0.0
 
     @classmethod
@@ -98,11 +101,11 @@ class Mover:
         self._staging.release()
 
     def _open(self, number: int, peers: list[bytes]) -> None:
-        channel = Channel(number, self._pool, self._staging, self._reports.append)
+        channel = Channel(number, self._pool, self._staging, self._reports.append, self._call)
         thread = ThreadPoolExecutor(1, "kvrelay-link", _enter, (self._pool.device,))
         self._channels[number], self._threads[number] = channel, thread
         if peers and self.can_map and not self._exported:
-            self._exported = exposure.export(self._pool, self._staging.address)
+            self._exported = Export(self._pool, self._staging.address)
         self._off_loop(channel, lambda: channel.create(peers, self._exported))
 
     def _off_loop(self, channel: Channel, work: Callable[[], moves.Report]) -> None:
@@ -133,8 +136,13 @@ class Mover:
                 channel.abandon()
                 self._wake()
 
+    def _call(self) -> None:
+        """`_wake`, from another thread."""
+        with contextlib.suppress(RuntimeError):  # the loop has been closed
+            self._loop.call_soon_threadsafe(self._wake)
+
     def _wake(self) -> None:
-        self._last_progress = time.monotonic()
+        self._last_progress, self._unseen = time.monotonic(), True
         if not self._loop.is_closed():
             self._pump_soon()
 
@@ -162,13 +170,15 @@ class Mover:
                 moved |= channel.step()
         if moved := self._deliver() or moved:
             self._last_progress = time.monotonic()
+        self._unseen = moved
         return moved
 
     def _pump_again(self) -> None:
-        if not self._reports and not any(channel.busy for channel in self._channels.values()):
+        busy = [channel for channel in self._channels.values() if channel.busy]
+        if not busy and not self._reports:
             return
         waited = time.monotonic() - self._last_progress
-        if waited < SPIN_SECONDS:
+        if self._unseen or (waited < SPIN_SECONDS and any(c.is_worth_spinning for c in busy)):
             os.sched_yield()  # the peer may be waiting for this very core
             self._pump_soon()
         else:

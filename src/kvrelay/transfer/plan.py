@@ -25,6 +25,7 @@ class Costs(NamedTuple):
     slots: int  # that the staging ring is cut into
     packed_bytes: int  # a packed message: large enough to pay for itself, small enough to pipeline
     direct_bytes: int  # the longest message, and so the longest that another transfer waits
+    mapped_bytes: int  # the longest read
 
     @property
     def long_run_bytes(self) -> float:
@@ -33,8 +34,17 @@ class Costs(NamedTuple):
 
 
 COSTS = {
-    "cpu": Costs(100e-6, 10e9, slots=16, packed_bytes=2 * MIB, direct_bytes=4 * MIB),
-    "cuda": Costs(60e-6, 1500e9, slots=4, packed_bytes=64 * MIB, direct_bytes=1024 * MIB),
+    "cpu": Costs(
+        100e-6, 10e9, slots=16, packed_bytes=4 * MIB, direct_bytes=4 * MIB, mapped_bytes=32 * MIB
+    ),
+    "cuda": Costs(
+        60e-6,
+        1500e9,
+        slots=4,
+        packed_bytes=64 * MIB,
+        direct_bytes=1024 * MIB,
+        mapped_bytes=1024 * MIB,
+    ),
 }
 
 
@@ -117,7 +127,7 @@ def plan(
 
 def mapped(span: range, block_bytes: int, origins_per_block: int, costs: Costs) -> Iterator[range]:
     """Cut `span` into mapped reads. Where blocks lie makes no difference to those."""
-    most = min(costs.direct_bytes // block_bytes, MAX_ORIGINS // origins_per_block)
+    most = min(costs.mapped_bytes // block_bytes, MAX_ORIGINS // origins_per_block)
     return _cut(span.start, span.stop, max(1, most))
 
 

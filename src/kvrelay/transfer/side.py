@@ -115,7 +115,7 @@ class Side(ABC, Generic[T]):
             slot_bytes=slot_bytes(pool, config),
             timeout_ms=config.kv_transfer_timeout_ms,
             allow_tcp=config.allow_tcp,
-            can_map=can_map,
+            mappable=pool.device.type if can_map else None,
         )
 
     def on_message(self, link: Link, message: Message) -> None:
@@ -275,7 +275,9 @@ class Side(ABC, Generic[T]):
                 then(link, [link.answers.pop(rank) for rank in range(len(self._movers))])
 
     def _both_can_map(self, link: Link) -> bool:
-        return self._hello.can_map and link.peer is not None and link.peer.can_map
+        return bool(
+            self._hello.mappable and link.peer and link.peer.mappable == self._hello.mappable
+        )
 
     def _link_of(self, channel: int) -> Link | None:
         return next((link for link in self.links if link.channel == channel), None)

@@ -1,4 +1,7 @@
-"""All of UCXX. This uses its private core layer, so pyproject.toml pins the version."""
+"""All of UCXX, and UCX's own C functions where it has no such call.
+
+This uses UCXX's private core layer, so pyproject.toml pins the version.
+"""
 
 import ctypes
 import functools
@@ -6,6 +9,8 @@ import ipaddress
 import os
 import re
 import zlib
+from collections.abc import Generator
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import psutil
@@ -19,6 +24,7 @@ ENVIRONMENT = {
     "UCX_CMA_MEMORY_INVALIDATE": "y",
     # Off by default on a host without NVLink, where it then stages through host memory.
     "UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on",
+    "UCX_CMA_TX_QUOTA": "16",  # copies for each call from Python
     "UCX_TCP_CONN_NB": "y",  # a blocking connect would stall the event loop
     "UCX_WARN_UNUSED_ENV_VARS": "n",
     "UCX_LOG_FILE": "stderr",
@@ -35,6 +41,10 @@ UCXError: type[Exception] = libucxx.UCXError
 VERSION: tuple[int, int, int] = libucxx.get_ucx_version()
 Request = Any
 
+# Work that yields whenever it has to wait: ELSEWHERE, if polling cannot hurry what it waits for.
+Steps = Generator[bool | None, None, None]
+ELSEWHERE = True
+
 _libc = ctypes.CDLL(None)
 _libc.open_memstream.restype = ctypes.c_void_p
 libucp = ctypes.CDLL("libucp.so.0")  # UCXX has loaded it
@@ -42,6 +52,18 @@ _view_of = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
 )
 _WRITABLE = 0x200
+
+
+def _quick(name: str, result: Any, arguments: int) -> Any:
+    """For calls that return at once. They keep the GIL: passing it on costs more than they do."""
+    return ctypes.PYFUNCTYPE(result, *[ctypes.c_void_p] * arguments)((name, libucp))
+
+
+_get = _quick("ucp_get_nbx", ctypes.c_ssize_t, 6)  # a request, 0 if done, or an error below 0
+_status = _quick("ucp_request_check_status", ctypes.c_int8, 1)
+_free = _quick("ucp_request_free", None, 1)
+_IN_PROGRESS = 1
+_NO_PARAMS = ctypes.create_string_buffer(256)  # an empty ucp_request_param_t
 _ONE_BYTE = Array(bytearray(1))
 
 
@@ -75,8 +97,9 @@ def configure(host: str, port_range: str | None) -> None:
 
 @functools.cache
 def _context() -> Any:
+    features = libucxx.Feature.TAG, libucxx.Feature.RMA
     # In a put rendezvous the sender writes, and nothing on the receiver could stop it.
-    return _immortal(libucxx.UCXContext({"PROTOS": "^rndv/put/*"}, (libucxx.Feature.TAG,)))
+    return _immortal(libucxx.UCXContext({"PROTOS": "^rndv/put/*"}, features))
 
 
 def context_handle() -> ctypes.c_void_p:
@@ -97,34 +120,60 @@ class Worker:
     def __init__(self) -> None:
         self._worker = _immortal(libucxx.UCXWorker(_context()))
         self._endpoints: dict[int, Any] = {}
+        self._keys: list[ctypes.c_void_p] = []
         self._requests: set[Request] = set()
         self.address = sealed(bytes(self._worker.address))
         self.progress = self._worker.progress_once
 
-    def connect(self, rank: int, address: bytes) -> int:
-        """Returns UCX's handle of the endpoint."""
+    def connect(self, rank: int, address: bytes) -> None:
         peer = libucxx.UCXAddress.create_from_buffer(unsealed(address))
-        endpoint = _immortal(self._worker.create_endpoint_from_worker_address(peer, True))
-        self._endpoints[rank] = endpoint
-        return int(endpoint.handle)
+        endpoint = self._worker.create_endpoint_from_worker_address(peer, True)
+        self._endpoints[rank] = _immortal(endpoint)
+
+    def unpack(self, rank: int, packed: bytes) -> int:
+        """A key to memory of that rank's, good until `destroy`."""
+        endpoint, key = ctypes.c_void_p(self._endpoints[rank].handle), ctypes.c_void_p()
+        if failed(libucp.ucp_ep_rkey_unpack(endpoint, packed, ctypes.byref(key))) or not key.value:
+            raise TransferError("UCX cannot use the sender's key to its pool")
+        self._keys.append(key)
+        return key.value
+
+    def get(
+        self, rank: int, ours: list[int], nbytes: list[int], theirs: list[int], keys: list[int]
+    ) -> Steps:
+        """Read many stretches of that rank's memory. `map` keeps the loop over them in C."""
+        endpoint, params = self._endpoints[rank].handle, ctypes.addressof(_NO_PARAMS)
+        results = list(map(_get, repeat(endpoint), ours, nbytes, theirs, keys, repeat(params)))
+        requests = [result for result in results if result > 0]
+        while requests and _status(requests[-1]) == _IN_PROGRESS:
+            yield None
+        while _IN_PROGRESS in (statuses := set(map(_status, requests))):
+            yield None
+        list(map(_free, requests))
+        if status := min([0, *results, *statuses]):
+            raise TransferError(f"reading the sender's memory failed with UCX status {status}")
 
     def send(self, rank: int, buffer: Buffer | None, tag: int) -> Request:
         """Without a buffer, a message that says only that it was sent."""
         array = buffer.array() if buffer else _ONE_BYTE
         return self._track(self._endpoints[rank].tag_send(array, libucxx.UCXXTag(tag)))
 
-    def arrived(self, tag: int) -> int | None:
-        """The length of the message with this tag, once it can be received."""
-        probe = self._worker.tag_probe(libucxx.UCXXTag(tag))
-        return probe.length if probe.matched else None
+    def arrival(self, tag: int) -> Generator[None, None, int]:
+        """Waits until the message with this tag can be received, and returns its length."""
+        wanted = libucxx.UCXXTag(tag)
+        while not (probe := self._worker.tag_probe(wanted)).matched:
+            yield
+        return int(probe.length)
 
     def receive(self, buffer: Buffer | None, tag: int) -> Request:
         """Without a buffer the message is truncated, which completes its send and moves nothing."""
         array = buffer.array() if buffer else _ONE_BYTE
         return self._track(self._worker.tag_recv(array, libucxx.UCXXTag(tag)))
 
-    def finish(self, request: Request) -> None:
-        """Forget a completed request, and raise its error if it had one."""
+    def completion(self, request: Request) -> Steps:
+        """Raises the request's error, if it ends in one."""
+        while not request.completed:
+            yield None
         self._requests.remove(request)
         request.check_error()
 
@@ -134,6 +183,9 @@ class Worker:
         table = rf"ucp_tag_send\*[^\n]* from {memory}\b.*?\.\.inf \|[^|]*\|([^|]*)\|"
         row = re.search(table, _describe(self._endpoints[rank].handle), re.DOTALL)
         return "+".join(dict.fromkeys(re.findall(r"(\w+)/", row[1]))) if row else "unknown"
+
+    def has_lane(self, transport: str, rank: int) -> bool:
+        return bool(re.search(rf"lane\[.*:{transport}/", _describe(self._endpoints[rank].handle)))
 
     def destroy(self) -> None:
         """After this, UCX starts no read or write for any of this worker's requests.
@@ -147,11 +199,17 @@ class Worker:
             pass
         for request in self._requests:
             _immortal(request)
+        for key in self._keys:
+            libucp.ucp_rkey_destroy(key)
         libucp.ucp_worker_destroy(ctypes.c_void_p(self._worker.handle))
 
     def _track(self, request: Request) -> Request:
         self._requests.add(request)
         return request
+
+
+def failed(status: int) -> bool:
+    return bool(status & 0xFF)  # ucs_status_t is one byte
 
 
 def _immortal(thing: Any) -> Any:
