@@ -59,6 +59,7 @@ def test_a_misspelt_key_is_named_with_the_nearest(capsys, tmp_path, command):
         ("chaos --url {closed} --style both", "--style"),
         ("chaos --url {closed}", "refused"),
         ("chaos --url http://127.0.0.1:port", "port"),
+        ("chaos --url 127.0.0.1:70000", "out of range"),
         ("bench serve --url {closed}", "/v1/models"),
     ],
 )

@@ -1,5 +1,6 @@
 """The `kvrelay` command. Each command imports what it needs when it runs, so --help is quick."""
 
+import io
 import sys
 from collections.abc import Sequence
 from typing import Annotated
@@ -47,6 +48,8 @@ def _options(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a model's text may not fit the terminal's codec
     arguments = sys.argv[1:] if arguments is None else arguments
     if "bench" in arguments:  # a server has no use for their imports
         mount_benchmarks()

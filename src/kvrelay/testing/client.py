@@ -91,7 +91,7 @@ class Call:
         parts = urlsplit(url)
         secure = parts.scheme == "https"
         connect = http.client.HTTPSConnection if secure else http.client.HTTPConnection
-        self._connection = connect(parts.netloc, timeout=timeout)
+        self._connection = connect(parts.hostname or "", parts.port, timeout=timeout)
         self._response: http.client.HTTPResponse | None = None
         self._events: list[Any] = []
         self.abandoned = False
