@@ -330,7 +330,7 @@ class World:
         near.other = far = Wire(sender)
         far.other = near
         self.wires += near, far
-        if sender.dead or sender.side.closed:
+        if sender.dead:
             far.close()
         else:
             far.link = sender.side.accept(far, f"node:{self.nodes.index(near.node) + 1}")

@@ -11,6 +11,7 @@ from kvrelay.transfer import (
     TransferError,
     TransferTimeout,
     messages,
+    moves,
 )
 from tests.transfer.pools import Memory
 from tests.transfer.simulation import World
@@ -279,6 +280,33 @@ def test_a_frozen_sender_fails_connecting_and_pulling_on_time(pair):
     assert not pair.gen.side.links
 
 
+def test_a_sender_that_cannot_reach_the_receiver_says_why_and_is_asked_once(pair, monkeypatch):
+    mover, tries = pair.ctx.movers[0], []
+
+    def fail_to_open(number):
+        tries.append(number)
+        assert len(tries) == 1
+        mover.channels[number].opened = True
+        mover.reports.append(moves.Broken(number, "no route"))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(mover, "_open", fail_to_open)
+        claim = pair.gen.side.claim(pair.offer().ticket)
+        pair.world.run()
+    assert "no route" in str(claim.promise.exception())
+    assert pair.freed == ["ctx"]
+
+
+def test_a_connection_that_arrives_during_shutdown_is_closed():
+    pair = Pair()
+    claim = pair.gen.side.claim(pair.offer().ticket)
+    pair.ctx.side.close()
+    pair.world.run()
+    assert failure(claim) is TransferError
+    assert not pair.ctx.side.links
+    assert not pair.ctx.movers[0].channels
+
+
 def test_a_dead_receiver_frees_its_leases_at_once():
     pair = Pair()
     pair.gen.side.claim(pair.offer().ticket)
@@ -367,3 +395,27 @@ def test_a_bad_table_is_refused_and_stays_the_callers(pair, table, cause):
     with pytest.raises(ValueError, match=cause):
         pair.offer([table])
     assert not pair.freed
+
+
+def test_a_refused_advance_lets_nothing_go(pair):
+    lease = pair.offer(None)
+    lease.advance([BlockTable([3])], 4)
+    with pytest.raises(ValueError, match="need 2 blocks"):
+        lease.advance([BlockTable([3])], 8)
+    claim = pair.pull(lease)
+    pair.world.run()
+    assert pair.target.written_blocks() == {7}
+    lease.finish([SOURCE])
+    pair.world.run()
+    assert claim.promise.result()
+    assert pair.target.holds(TARGET, pair.kv)
+
+
+def test_a_pull_of_no_tokens_is_refused_and_costs_no_link(pair):
+    lease = pair.offer()
+    claim = pair.gen.side.claim(lease.ticket)
+    with pytest.raises(ValueError, match="at least one token"):
+        claim.pull([TARGET], num_tokens=0, digest=b"digest", free=pytest.fail)
+    pair.pull(lease, claim=claim)
+    pair.world.run()
+    assert claim.promise.result()

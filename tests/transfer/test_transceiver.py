@@ -4,6 +4,7 @@ import asyncio
 import gc
 import socket
 import threading
+import time
 
 import msgpack
 import msgspec
@@ -25,6 +26,7 @@ from kvrelay.transfer import (
     messages,
     serve_rank,
 )
+from kvrelay.transfer.channel import Channel
 from tests.transfer.pools import Memory
 from tests.transfer.simulation import World
 
@@ -133,6 +135,45 @@ async def test_shutdown_ends_what_is_in_flight_and_can_be_repeated():
         offer(pair.sender, BlockTable([0]), 4)
 
 
+async def test_shutdown_waits_for_the_slowest_rank_to_hand_the_blocks_back(monkeypatch):
+    pair, freed, receiving = Pair(target=Memory(ranks=2)), [], asyncio.Event()
+    destroy = Channel.destroy
+
+    def receive_for_ever(channel, task, move):
+        task.begun = True
+        while True:
+            if channel._pool is pair.target.pools[1]:
+                receiving.set()
+            yield
+
+    def destroy_slowly(channel):
+        destroy(channel)
+        if channel._pool is pair.target.pools[1]:
+            time.sleep(0.2)
+
+    monkeypatch.setattr(Channel, "_receive", receive_for_ever)
+    monkeypatch.setattr(Channel, "destroy", destroy_slowly)
+    async with pair:
+        lease = offer(pair.sender, BlockTable([0]), 4)
+        pull(pair.receiver, lease, BlockTable([0]), lambda: freed.append("gen"))
+        await receiving.wait()
+        await pair.receiver.shutdown()
+        assert freed == ["gen"]
+
+
+async def test_shutdown_outlasts_a_ucx_worker_that_fails_to_end(monkeypatch, caplog):
+    destroy = Channel.destroy
+
+    def fail(channel):
+        destroy(channel)
+        raise TransferError("UCX cannot unmap")
+
+    monkeypatch.setattr(Channel, "destroy", fail)
+    async with Pair() as pair:
+        await pair.assert_serves()
+    assert caplog.text.count("UCX cannot unmap") == 2
+
+
 def collect_on_another_thread(holder):
     def collect():
         holder.clear()
@@ -160,12 +201,16 @@ def test_what_outlives_its_event_loop_is_still_torn_down(device, caplog):
         receiver = await Receiver.start(Pool(torch.zeros(4, 1, 2, 1, 4, 8, device=device)))
         lease = sender.offer(None, num_tokens=4, digest=b"", free=lambda: freed.append("ctx"))
         await pull(receiver, lease, BlockTable([0]), lambda: freed.append("gen")).connected()
+        queued = offer(sender, BlockTable([1]), 4, lambda: freed.append("queued"))
+        await receiver.claim(queued.ticket).connected()
         return [sender, receiver]
 
     holder = asyncio.run(abandon())
+    sides = [transceiver._side for transceiver in holder]
     reserved = torch.cuda.memory_reserved() if device == "cuda" else None
     collect_on_another_thread(holder)
-    assert sorted(freed) == ["ctx", "gen"]
+    assert sorted(freed) == ["ctx", "gen", "queued"]
+    assert not any(side.jobs or side.links for side in sides)
     assert caplog.text.count("without `await shutdown()`") == 2
     if reserved:
         assert reserved - torch.cuda.memory_reserved() >= 2 * (256 << 20)
@@ -214,6 +259,17 @@ async def test_garbage_closes_one_connection_and_nothing_else(garbage, cause):
         assert cause.encode() in await reader.read()
         writer.close()
         await pull(pair.receiver, waiting, BlockTable([0])).promise
+
+
+async def test_a_prompt_sent_to_the_control_port_stays_out_of_the_log(caplog):
+    async with Pair() as pair:
+        ticket = offer(pair.sender, BlockTable([0]), 4).ticket
+        reader, writer = await asyncio.open_connection(ticket.host, ticket.port)
+        writer.write(b'POST / HTTP/1.1\r\n\r\n{"prompt": "%b"}' % ("ÿ my PIN," + "é" * 30).encode())
+        await reader.read()
+        writer.close()
+    assert "malformed control frame" in caplog.text
+    assert "PIN" not in caplog.text
 
 
 async def test_a_damaged_ucx_address_never_reaches_ucx():

@@ -142,13 +142,14 @@ class Claims(Side[Claim]):
         assert link.channel is not None
         link.attachment = link.channel
         link.wire.send(messages.Attach(link.channel, addresses))
-        if not self._both_can_map(link):
-            self._on_ready(link)
 
     def _on_expose(self, link: Link, expose: messages.Expose) -> None:
         assert link.peer
         if len(expose.exposures) != link.peer.ranks or link.ready:
             raise ProtocolError("an Expose answers an Attach, with one pool for each rank")
+        if not self._hello.mappable or self._hello.mappable != link.peer.mappable:
+            self._on_ready(link)
+            return
         for rank, mover in enumerate(self._movers):
             sources = {route.source for route in link.routes if route.target == rank}
             needed = [e if source in sources else b"" for source, e in enumerate(expose.exposures)]
@@ -209,8 +210,8 @@ class Claims(Side[Claim]):
                 self._on_chunk(link, message)
             case messages.Expose() if message.attachment == link.attachment:
                 self._on_expose(link, message)
-            case messages.Reset(attachment) if attachment == link.attachment:
-                self._on_broken(link, TransferError("the sender reset the link"))
+            case messages.Reset(attachment, reason) if attachment == link.attachment:
+                self._on_broken(link, TransferError(f"{link.name}: {reason:.500}"))
             case messages.Progress(number) if claim := self._pulled(link, number):
                 claim.started = time.perf_counter()
                 claim.silence.restart()

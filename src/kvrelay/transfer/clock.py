@@ -29,7 +29,7 @@ class Deadline:
 
     def restart(self) -> None:
         self._due = self._clock.time() + self._seconds
-        if self._timer is None:
+        if self._timer is None and not self._clock.is_closed():
             self._timer = self._clock.call_later(self._seconds, self._check)
 
     def stop(self) -> None:

@@ -83,7 +83,8 @@ class Connection(asyncio.Protocol):
                 frames.append(frame)
                 self._parsed = self._unpacker.tell()
         except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
-            raise ProtocolError(f"malformed control frame: {error!r:.200}") from None
+            # Only its kind: it quotes the bytes, which may be a request sent to the wrong port.
+            raise ProtocolError(f"malformed control frame ({type(error).__name__})") from None
         if self._received - self._parsed > self._max_frame_bytes:
             raise ProtocolError(f"a control frame is over {self._max_frame_bytes} bytes")
         return frames

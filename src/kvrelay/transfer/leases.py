@@ -59,7 +59,10 @@ class Leases(Side[Lease]):
         self._endings: dict[str, tuple[type[TransferError], str]] = {}
 
     def accept(self, wire: Wire, name: str) -> Link:
-        return self._add_link(wire, name)
+        link = self._add_link(wire, name)
+        if self.closed:  # it was already on its way in
+            self.drop(link, TransferError("the worker is shutting down"))
+        return link
 
     def offer(
         self,
@@ -102,8 +105,8 @@ class Leases(Side[Lease]):
             return
         _check_size(payload or b"")
         if tables is not None and (ready > lease.ready_tokens or payload is not None):
-            lease.ready_tokens = min(ready, lease.num_tokens)
-            lease.tables = self._checked(tables, lease.ready_tokens)
+            ready = min(ready, lease.num_tokens)
+            lease.tables, lease.ready_tokens = self._checked(tables, ready), ready
             self._fence()
         _lap(lease, sending=lease.open_moves > 0)
         lease.payload = payload
@@ -162,9 +165,8 @@ class Leases(Side[Lease]):
             link.attachment = attach.attachment
 
     def _on_opened(self, link: Link, addresses: list[bytes]) -> None:
-        if self._both_can_map(link):
-            assert link.attachment is not None
-            link.wire.send(messages.Expose(link.attachment, addresses))
+        assert link.attachment is not None
+        link.wire.send(messages.Expose(link.attachment, addresses))
 
     def _claimed(self, link: Link, message: messages.Renew | Pull) -> Lease | None:
         """The lease, if nobody has pulled it yet. Otherwise the claim is told why not."""
@@ -301,7 +303,7 @@ class Leases(Side[Lease]):
 
     def _on_broken(self, link: Link, error: TransferError) -> None:
         assert link.attachment is not None
-        link.wire.send(messages.Reset(link.attachment))
+        link.wire.send(messages.Reset(link.attachment, str(error)))
         self._close_channel(link, error)
 
     # Ending.

@@ -96,7 +96,7 @@ class Release(Message, frozen=True):
 
 
 class Expose(Message, frozen=True):
-    """The answer to an Attach, where both can map: each rank's pool, with its UCX keys."""
+    """The sender has attached. If it is mappable, these are its ranks' pools, with UCX's keys."""
 
     attachment: Number
     exposures: list[bytes]
@@ -138,6 +138,7 @@ class Reset(Message, frozen=True):
     """The sender's UCX workers are gone, and with them all that was pulled: attach anew."""
 
     attachment: Number
+    reason: str
 
 
 def parser(*kinds: type[S]) -> Callable[[Any], S]:

@@ -12,6 +12,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 
 import torch
 
@@ -88,7 +89,8 @@ class Mover:
     async def shutdown(self) -> None:
         for number in list(self._channels):
             self._close(number)
-        await asyncio.gather(*map(asyncio.wrap_future, self._closing.values()))
+        closing = map(asyncio.wrap_future, self._closing.values())
+        await asyncio.gather(*closing, return_exceptions=True)  # `_closed` reports those
         self.finish()
 
     def finish(self) -> None:
@@ -101,7 +103,8 @@ class Mover:
         self._staging.release()
 
     def _open(self, number: int, peers: list[bytes]) -> None:
-        channel = Channel(number, self._pool, self._staging, self._reports.append, self._call)
+        wake = partial(self._on_loop, self._wake)
+        channel = Channel(number, self._pool, self._staging, self._reports.append, wake)
         thread = ThreadPoolExecutor(1, "kvrelay-link", _enter, (self._pool.device,))
         self._channels[number], self._threads[number] = channel, thread
         if peers and self.can_map and not self._exported:
@@ -124,9 +127,7 @@ class Mover:
         channel, thread = self._channels.pop(number), self._threads.pop(number)
         destroyed = self._closing[channel] = thread.submit(channel.destroy)
         thread.shutdown(wait=False)
-        if not self._loop.is_closed():
-            done = asyncio.wrap_future(destroyed, loop=self._loop)
-            done.add_done_callback(lambda _: self._closed(channel))
+        destroyed.add_done_callback(lambda _: self._on_loop(partial(self._closed, channel)))
 
     def _closed(self, channel: Channel) -> None:
         if destroyed := self._closing.pop(channel, None):
@@ -136,10 +137,10 @@ class Mover:
                 channel.abandon()
                 self._wake()
 
-    def _call(self) -> None:
-        """`_wake`, from another thread."""
+    def _on_loop(self, callback: Callable[[], None]) -> None:
+        """For other threads."""
         with contextlib.suppress(RuntimeError):  # the loop has been closed
-            self._loop.call_soon_threadsafe(self._wake)
+            self._loop.call_soon_threadsafe(callback)
 
     def _wake(self) -> None:
         self._last_progress, self._unseen = time.monotonic(), True

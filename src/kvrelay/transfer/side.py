@@ -274,11 +274,6 @@ class Side(ABC, Generic[T]):
             if len(link.answers) == len(self._movers):
                 then(link, [link.answers.pop(rank) for rank in range(len(self._movers))])
 
-    def _both_can_map(self, link: Link) -> bool:
-        return bool(
-            self._hello.mappable and link.peer and link.peer.mappable == self._hello.mappable
-        )
-
     def _link_of(self, channel: int) -> Link | None:
         return next((link for link in self.links if link.channel == channel), None)
 
@@ -334,6 +329,8 @@ class Side(ABC, Generic[T]):
 
     def _checked(self, tables: Iterable[BlockTable], num_tokens: int) -> list[Table]:
         """Raises ValueError unless each table reaches `num_tokens`, with blocks of the pool."""
+        if num_tokens < 1:
+            raise ValueError("a transfer needs at least one token")
         checked, size = [], self._pool.layout.tokens_per_block
         for table, group in zip(tables, self._pool.groups, strict=True):
             first = table.start // size

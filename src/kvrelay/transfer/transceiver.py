@@ -27,12 +27,15 @@ log = logging.getLogger(__name__)
 
 S = TypeVar("S", Leases, Claims)
 
+_RANK_POLL_SECONDS = 0.005
+
 
 class _Parts(Generic[S]):
     """All that the event loop refers to. The handle in front of it can so be collected."""
 
     side: S
     mover: Mover
+    timeout: float
 
     def __init__(self) -> None:
         self.loop = asyncio.get_running_loop()
@@ -52,6 +55,7 @@ class _Parts(Generic[S]):
         for group, paged in zip(pool.layout.groups, pool.groups, strict=True):
             if paged.heads != (share := len(heads_of(0, 1 + len(ranks), group.heads))):
                 raise ValueError(f"a rank should hold {share} KV heads, not {paged.heads}")
+        self.timeout = config.timeout
         self.mover = await Mover.start(pool, config, host)
         self.mover.report = functools.partial(self.report, 0)
         for rank, sock in enumerate(ranks, 1):
@@ -82,6 +86,12 @@ class _Parts(Generic[S]):
         for task in self.dialling:
             task.cancel()
         await self.mover.shutdown()
+        # Blocks go back once the other ranks are quiet too, which a frozen one never says.
+        give_up = self.loop.time() + self.timeout
+        while self.side.stats.in_flight and self.loop.time() < give_up:
+            if all(rank.closed for rank in self.ranks):
+                break
+            await asyncio.sleep(_RANK_POLL_SECONDS)
         for rank in self.ranks:
             rank.close()
 
