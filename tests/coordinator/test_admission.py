@@ -34,6 +34,15 @@ async def test_bodies_count_for_what_has_arrived(stage, monkeypatch):
     assert (first.status, second.status, small.status) == (200, 429, 200)
 
 
+async def test_a_body_counts_once_for_each_leg_that_will_copy_it(stage, monkeypatch):
+    monkeypatch.setattr(completions, "MAX_OPEN_BYTES", 0)
+    await stage.start(max_body_bytes=10_000)
+    assert (await stage.complete("x" * 3000, n=3)).status == 200
+    assert (await stage.complete("x" * 3000, n=4)).status == 429
+    assert (await stage.complete(["x" * 2000] * 4)).status == 200
+    assert (await stage.complete(["x"] * 4, model="x" * 8000)).status == 400
+
+
 async def test_a_reader_that_stops_holds_up_its_gen_and_is_then_dropped(stage, monkeypatch):
     monkeypatch.setattr(writer, "STALLED_READER_SECONDS", 0.5)
     await stage.start()

@@ -45,6 +45,8 @@ async def test_workers_join_and_leave_and_serving_outlives_etcd(etcd):
         await stage.start(ctx=(), gen=(), disagg_cluster=settings)
         (ctx, _), (gen, deregister) = await join("ctx", ours), await join("gen", ours)
         await join("gen", MembershipConfig(cluster_name="another", **settings))
+        for no_address in "[1:2]:80", "127.0.0.1:99999":
+            background(stage, stay_registered(ours, "gen", no_address))
         await asyncio.to_thread(etcd.start, address)
         await knows([ctx, gen], True)
 

@@ -72,7 +72,7 @@ class Completions:
             request = parse_request(body, shape, accept_legs=self._accept_legs)
             del body
             jobs = await make_jobs(request, current_request_id.get(), self._tokenize)
-            admit(0, len(jobs) - 1)
+            admit(size * ((request.n or 1) - 1), len(jobs) - 1)  # each leg has its own copy
             return await self._answer(http, request, jobs)
         finally:
             self.open -= choices
@@ -81,8 +81,8 @@ class Completions:
     def _admit(self, choices: int, size: int) -> None:
         if self.open + choices > self._max_open:
             reason = f"at most {self._max_open} choices may be open ({self._limit_name})"
-        elif self._open_bytes + size > max(MAX_OPEN_BYTES, self._config.max_body_bytes):
-            reason = f"the bodies of open requests already add up to {self._open_bytes} bytes"
+        elif self._open_bytes + size > (most := max(MAX_OPEN_BYTES, self._config.max_body_bytes)):
+            reason = f"the bodies of open requests, each times its n, may add up to {most} bytes"
         else:
             self.open += choices
             self._open_bytes += size

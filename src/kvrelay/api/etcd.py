@@ -7,6 +7,7 @@ import logging
 import re
 from collections.abc import Callable
 from typing import Any
+from urllib.parse import urlsplit
 
 import aiohttp
 import msgspec
@@ -110,9 +111,16 @@ def _members(listing: Any, prefix: str) -> Members:
     for entry in listing.get("kvs", ()):
         key = base64.b64decode(entry["key"]).decode(errors="replace")
         role, _, url = key.removeprefix(prefix).partition("/")
-        if role in ("ctx", "gen") and _HOST_AND_PORT.fullmatch(url):
+        if role in ("ctx", "gen") and _is_address(url):
             members.add(("ctx" if role == "ctx" else "gen", url))
     return members
+
+
+def _is_address(url: str) -> bool:
+    try:
+        return bool(_HOST_AND_PORT.fullmatch(url) and urlsplit(f"//{url}").port)
+    except ValueError:
+        return False
 
 
 def _base64(text: str) -> str:

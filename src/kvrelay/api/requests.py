@@ -27,7 +27,7 @@ class StreamOptions(Struct, omit_defaults=True):
 class BaseRequest(Struct, kw_only=True, omit_defaults=True):
     """Null means absent throughout, as it does to OpenAI."""
 
-    model: str | None = None
+    model: Annotated[str, Meta(max_length=1024)] | None = None
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
