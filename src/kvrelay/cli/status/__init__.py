@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import signal
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -43,6 +44,7 @@ def status(
 
     url = _coordinator(url, config)
     if watch:
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
         with contextlib.suppress(KeyboardInterrupt):
             _watch(url, as_json)
         return
@@ -76,7 +78,9 @@ def _read(url: str) -> dict[str, Any]:
 
     key = api_key() or cluster_secret()
     headers = {"Authorization": f"Bearer {key}"} if key else {}
-    if key and not (key.isascii() and key.isprintable()):  # or http.client's complaint would quote it
+    if key and not (
+        key.isascii() and key.isprintable()
+    ):  # or http.client's complaint would quote it
         raise ConfigError("the key has a character that cannot be sent in a header")
     try:
         reply = Call(

@@ -1,0 +1,1 @@
+"""A package, so that the cluster which these tests share ends with them."""
