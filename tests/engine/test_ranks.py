@@ -106,6 +106,27 @@ def test_a_model_without_a_plan_runs_on_loopback_until_a_rank_dies(tmp_path):
     wait_until(lambda: not ranks_alive(), "the ranks to end")
 
 
+def test_a_step_that_fails_on_rank_0_ends_the_ranks_it_has_left_behind(tmp_path, monkeypatch):
+    def step(*tokens):
+        return Batch([Row(list(tokens), 0, [BlockTable([0])], Sample(GREEDY, list(tokens), 3))])
+
+    def run_out_of_memory(*_):
+        raise MemoryError
+
+    deaths = queue.Queue()
+    hooks = {"on_rank_death": deaths.put}
+    with running(tiny_model(tmp_path), tensor_parallel_size=2, hooks=hooks) as runner:
+        with monkeypatch.context() as patch:
+            patch.setattr(rank_module.Rank, "step", run_out_of_memory)
+            with pytest.raises(MemoryError):
+                runner.run(step(1, 2, 3))
+        # Rank 1 would add its half of that prompt to rank 0's half of this one.
+        with pytest.raises((KVRelayError, RuntimeError)):
+            runner.run(step(4, 5, 6))
+        assert str(deaths.get(timeout=30)) == "tensor-parallel rank 1 died"
+    wait_until(lambda: not ranks_alive(), "the ranks to end")
+
+
 def test_heads_that_do_not_divide_are_refused_and_leave_no_rank(tmp_path):
     refusal = pytest.raises(ConfigError, match="4 attention heads cannot be divided over 3 ranks")
     with refusal, running(tiny_model(tmp_path), tensor_parallel_size=3):

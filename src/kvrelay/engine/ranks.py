@@ -114,10 +114,14 @@ class Followers:
             self._cleanup.close()
             self._launcher.wait(grace)
         except subprocess.TimeoutExpired:
-            os.killpg(self._launcher.pid, signal.SIGKILL)
-            self._launcher.wait()
+            self.kill()
         for line in self._lines:
             line.close()
+
+    def kill(self) -> None:
+        if self._launcher.poll() is None:
+            os.killpg(self._launcher.pid, signal.SIGKILL)
+            self._launcher.wait()
 
     def _launch(self, count: int) -> None:
         """Start one process, which imports torch and transformers once and then forks the ranks."""

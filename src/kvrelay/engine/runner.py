@@ -1,5 +1,6 @@
 """The model as the engine sees it: one object, however many ranks are behind it."""
 
+import logging
 from collections.abc import Callable
 
 import msgspec
@@ -15,6 +16,8 @@ from kvrelay.engine.ranks import Followers, ServeRank
 from kvrelay.engine.sampling import sample
 
 __all__ = ["Runner"]
+
+log = logging.getLogger(__name__)
 
 # Touches every part of the sampler, whose GPU kernels load on first use.
 _WARM_UP = SamplingParams(
@@ -62,15 +65,17 @@ class Runner:
 
     def run(self, batch: Batch) -> list[SampledToken]:
         """One token for each row that asks for one. By then every rank has written the KV."""
-        if self._followers:
-            rows = [msgspec.structs.replace(row, sample=None) for row in batch.rows]
-            self._followers.send(Batch(rows, batch.ops))
-        samples = {index: row.sample for index, row in enumerate(batch.rows) if row.sample}
-        with self._rank.working():
-            logits = self._rank.step(batch, list(samples))
-            tokens = (
-                [] if logits is None else sample(logits, [*samples.values()], self.eos_token_ids)
-            )
+        if not self._followers:
+            return self._step(batch)
+        rows = [msgspec.structs.replace(row, sample=None) for row in batch.rows]
+        self._followers.send(Batch(rows, batch.ops))
+        try:
+            tokens = self._step(batch)
+        except Exception:
+            # They would finish this step with the next one's collectives, and spoil its result.
+            log.exception("a step failed on rank 0, so the other ranks are ended")
+            self._followers.kill()
+            raise
         self._followers.receive()
         return tokens
 
@@ -78,3 +83,9 @@ class Runner:
         """End the other ranks, and free the weights and the pool. Repeatable."""
         self._rank.shutdown()
         self._followers.shutdown()
+
+    def _step(self, batch: Batch) -> list[SampledToken]:
+        samples = {index: row.sample for index, row in enumerate(batch.rows) if row.sample}
+        with self._rank.working():
+            logits = self._rank.step(batch, list(samples))
+            return [] if logits is None else sample(logits, [*samples.values()], self.eos_token_ids)
