@@ -95,7 +95,7 @@ def test_a_queued_claim_keeps_its_lease_alive_up_to_the_cap(pair):
     claim = pair.gen.side.claim(lease.ticket)
     pair.world.run_for(4.9 * T)
     assert not lease.promise.done()
-    assert claim.is_connected
+    assert not claim.promise.done()
     pair.world.run_for(0.2 * T)
     assert failure(lease) is failure(claim) is TransferTimeout
     assert "max_lease_ms" in str(claim.promise.exception())

@@ -148,7 +148,6 @@ class Route(Generic[C]):
 class Router:
     def __init__(self, policy: Policy, role: Role) -> None:
         self.policy, self._prefills = policy, role == "ctx"
-        self.needs_tokens = policy == "kv_cache_aware"
         self._turn = -1
 
     def pick(self, candidates: Sequence[C], prompt: Prompt, now: float) -> Route[C]:

@@ -34,10 +34,6 @@ class Claim(Transfer):
     commit: messages.Commit | None = None
     expiries = 0
 
-    @property
-    def is_connected(self) -> bool:
-        return self.linked.done() and not self.settled
-
     async def connected(self) -> None:
         """Wait until a pull could start. Raises if the claim has failed."""
         if not self.linked.done():

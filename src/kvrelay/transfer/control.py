@@ -25,13 +25,12 @@ class Connection(asyncio.Protocol):
     on_frame: Callable[[Any], None]
     on_lost: Callable[[Exception], None]
 
-    def __init__(self, max_frame_bytes: int = MAX_FRAME_BYTES) -> None:
+    def __init__(self) -> None:
         self.closed = False
         self._transport: asyncio.Transport | None = None
         self._unsent: list[bytes] = []
-        self._max_frame_bytes = max_frame_bytes
         self._unpacker = msgpack.Unpacker(
-            max_buffer_size=2 * max_frame_bytes, max_array_len=MAX_ARRAY_ITEMS, max_map_len=64
+            max_buffer_size=2 * MAX_FRAME_BYTES, max_array_len=MAX_ARRAY_ITEMS, max_map_len=64
         )
         self._received = self._parsed = 0
 
@@ -85,6 +84,6 @@ class Connection(asyncio.Protocol):
         except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
             # Only its kind: it quotes the bytes, which may be a request sent to the wrong port.
             raise ProtocolError(f"malformed control frame ({type(error).__name__})") from None
-        if self._received - self._parsed > self._max_frame_bytes:
-            raise ProtocolError(f"a control frame is over {self._max_frame_bytes} bytes")
+        if self._received - self._parsed > MAX_FRAME_BYTES:
+            raise ProtocolError(f"a control frame is over {MAX_FRAME_BYTES} bytes")
         return frames
