@@ -30,7 +30,8 @@ def command(
     piece_kib: Annotated[list[int] | None, _many("A block's size.", "32, 256, 4096")] = None,
     transfers: Annotated[list[int] | None, _many("Transfers at once.", "1")] = None,
     sweep: Annotated[bool, typer.Option(help="1 MiB to 4 GiB, with 1 and 16 at once.")] = False,
-    repeats: Annotated[int, typer.Option(min=1, help="Timed runs of each row.")] = 9,
+    mapped: Annotated[bool, typer.Option(help="Read directly, or send as between hosts.")] = True,
+    repeats: Annotated[int, typer.Option(min=1, help="Timed runs of each row.")] = 15,
     plot: Annotated[Path | None, typer.Option(help="Draw the rates into this image.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="End with one JSON object.")] = False,
 ) -> None:
@@ -41,19 +42,19 @@ def command(
     if plot and not (importlib.util.find_spec("matplotlib") and plot.parent.is_dir()):
         raise ConfigError("--plot needs kvrelay's `plot` extra, and a folder that exists")
     cases = _cases(
-        total_mib or ([1, 16, 256, 4096] if sweep else [256]),
+        total_mib or ([1, 16, 512, 1024, 4096] if sweep else [256]),
         piece_kib or [32, 256, 4096],
         transfers or ([1, 16] if sweep else [1]),
     )
-    *rows, small = _rows([*cases, ONE_SMALL_BLOCK], device, repeats)
+    cases = [case._replace(mapped=mapped) for case in (*cases, ONE_SMALL_BLOCK)]
+    *rows, small = _rows(cases, device, repeats)
     if plot:
         from kvrelay.bench.transfer.plot import draw
 
         draw(rows, plot)
+    Console().print(_table(rows, small))
     if as_json:
         print(json.dumps({"rows": rows, "small_block_ms": small["kvrelay_ms"]}))
-    else:
-        Console().print(_table(rows, small))
 
 
 def _cases(totals: list[int], pieces: list[int], transfers: list[int]) -> list[Case]:

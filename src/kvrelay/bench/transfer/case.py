@@ -14,6 +14,7 @@ class Case(NamedTuple):
     piece_kib: int
     placement: Placement
     transfers: int  # at once, sharing the total
+    mapped: bool = True  # or blocks are sent, as between hosts
 
     @property
     def pieces(self) -> int:

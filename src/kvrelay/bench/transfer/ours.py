@@ -10,7 +10,7 @@ import uvloop
 
 from kvrelay.bench.transfer.case import TOKENS_PER_BLOCK, WARM_UPS, Case, Timing
 from kvrelay.bench.transfer.workload import Memory
-from kvrelay.transfer import BlockTable, Pool, Receiver, Sender
+from kvrelay.transfer import BlockTable, Pool, Receiver, Sender, TransceiverConfig
 
 
 def run(memory: Memory, case: Case, repeats: int, peer: Connection) -> Timing | None:
@@ -34,7 +34,8 @@ async def _send(memory: Memory, case: Case, repeats: int, peer: Connection) -> N
 
 async def _receive(memory: Memory, case: Case, repeats: int, peer: Connection) -> Timing:
     samples, transfers = [], _transfers(memory, case)
-    async with await Receiver.start(Pool(memory.pool(case))) as receiver:
+    config = TransceiverConfig(allow_mapped_reads=case.mapped)
+    async with await Receiver.start(Pool(memory.pool(case)), config=config) as receiver:
         runs = [[receiver.claim(ticket) for ticket in tickets] for tickets in peer.recv()]
         await runs[0][0].connected()
         for claims in runs:
