@@ -8,10 +8,12 @@ import sys
 import pytest
 from servers import ENVIRONMENT, fresh_prompt, rotate, vllm_cluster
 
+from kvrelay.bench.serve import print_table
 from kvrelay.testing.host import reserve_port
 from kvrelay.transfer import ucx
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LOAD = "--concurrency=1", "--input-tokens=256", "--output-tokens=1", "--requests=16"
 
 
 def kvrelay(*arguments):
@@ -51,9 +53,20 @@ def test_pipeline_parallelism_is_refused_at_start_up():
         cluster.stop()
 
 
+def bench(cluster, name):
+    with cluster:
+        prompt = "The three longest rivers of Europe are " * 20
+        assert cluster.complete(prompt).text == cluster.reference(prompt).text
+        *_, last = kvrelay("bench", "serve", f"--url={name}={cluster.url}", *LOAD, "--json")
+    return json.loads(last)["rows"][0]
+
+
 @pytest.mark.hub
 def test_bench_serve_beside_nixl(capsys):
-    """Prints the comparison. The servers differ in --kv-transfer-config alone."""
+    """Prints the comparison. The servers differ in their connector alone.
+
+    The pairs take turns, since NIXL's workers keep their cores busy even when idle.
+    """
     settings = {"model": SMALL_MODEL, "kv_cache_config": {"tokens_per_block": 128}}
     nixl = {
         f"{section}_servers": {
@@ -64,23 +77,14 @@ def test_bench_serve_beside_nixl(capsys):
         }
         for section, role in [("context", "kv_producer"), ("generation", "kv_consumer")]
     }
-    # NIXL gets the UCX settings that kvrelay gives itself.
-    ours, theirs = vllm_cluster(**settings), vllm_cluster(ucx.ENVIRONMENT, **settings, **nixl)
+    rows = [bench(vllm_cluster(**settings), "kvrelay")]
+    theirs = vllm_cluster(ucx.ENVIRONMENT, **settings, **nixl)  # with the UCX settings that we use
     with reserve_port() as ctx_port, reserve_port() as gen_port:
         for server, port in zip(theirs.workers, [ctx_port, gen_port], strict=True):
             server.launch.env["VLLM_NIXL_SIDE_CHANNEL_HOST"] = "127.0.0.1"
             server.launch.env["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(port.getsockname()[1])
-        with ours, theirs:
-            prompt = "The three longest rivers of Europe are " * 20
-            answer = ours.reference(prompt).text
-            assert ours.complete(prompt).text == theirs.complete(prompt).text == answer
-
-            # Each twice, in mirrored order, which shows the noise and cancels a drift.
-            columns = f"kvrelay={ours.url}", f"nixl={theirs.url}"
-            urls = [f"--url={column}" for column in (*columns, *columns[::-1])]
-            load = "--concurrency=1", "--input-tokens=512", "--output-tokens=2", "--requests=12"
-            *table, last = kvrelay("bench", "serve", *urls, *load, "--json")
+        rows.append(bench(theirs, "NixlConnector"))
 
     with capsys.disabled():
-        print("", *table, sep="\n")
-    assert all(row["vllm_wait_ms"] and not row["failed"] for row in json.loads(last)["rows"])
+        print_table(rows)
+    assert all(row["vllm_wait_ms"] and not row["failed"] for row in rows)

@@ -79,7 +79,7 @@ def command(
             run = measure(urls, key, load, partial(advance, name), waits.restart)
             summary = summarize(*uvloop.run(run))
             rows.append({"mode": name, **summary, "vllm_wait_ms": waits.mean_ms()})
-    _print_table(rows)
+    print_table(rows)
     if as_json:
         print(json.dumps({"rows": rows}))
     raise typer.Exit(1 if any(row["failed"] for row in rows) else 0)
@@ -139,7 +139,7 @@ def _percentiles(values: Sequence[float]) -> dict[str, float] | None:
     return {f"p{p}": float(numpy.percentile(values, p)) for p in (50, 99)} if values else None
 
 
-def _print_table(rows: Sequence[dict[str, Any]]) -> None:
+def print_table(rows: Sequence[dict[str, Any]]) -> None:
     from rich import box
     from rich.console import Console
     from rich.table import Column, Table

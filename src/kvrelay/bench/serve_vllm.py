@@ -45,5 +45,5 @@ def _decoders(url: str, key: str | None) -> list[Server]:
     with contextlib.suppress(KVRelayError):  # it is not a coordinator
         cluster = Cluster.attach(url, key=key)
         if any(member.get("engine") == "vllm" for member in cluster.members()):
-            return cluster.gen
+            return [gen for gen in cluster.gen if gen.is_healthy()]  # as seen from here
     return []
