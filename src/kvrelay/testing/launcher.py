@@ -19,6 +19,7 @@ import subprocess
 import sys
 import threading
 import traceback
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -111,6 +112,8 @@ def _serve(owner: socket.socket) -> None:
     wakeup.setblocking(False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     signal.set_wakeup_fd(wakeup.fileno())
+    # The only other threads are those of NumPy's idle BLAS pool, which handles a fork itself.
+    warnings.filterwarnings("ignore", ".*use of fork", DeprecationWarning)
     try:
         while True:
             if exits in select.select([owner, exits], [], [])[0]:

@@ -17,7 +17,7 @@ from kvrelay.bench.transfer.case import WARM_UPS, Case, Timing
 from kvrelay.bench.transfer.workload import Memory
 from kvrelay.core.errors import KVRelayError
 
-SLOW_SECONDS = 1.0  # a run this long is not repeated in full
+SLOW_SECONDS = 0.2  # a run this long is timed three times at most
 
 
 def run(memory: Memory, case: Case, repeats: int, peer: Connection) -> Timing | None:
@@ -37,7 +37,10 @@ def run(memory: Memory, case: Case, repeats: int, peer: Connection) -> Timing | 
             once()
         slow = min(once() for _ in range(WARM_UPS - 1)) > SLOW_SECONDS
         timings.append(
-            Timing(statistics.median(once() for _ in range(1 if slow else repeats)), operation)
+            Timing(
+                statistics.median(once() for _ in range(min(3, repeats) if slow else repeats)),
+                operation,
+            )
         )
         for handle in handles:
             handle.release()

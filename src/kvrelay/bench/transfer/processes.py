@@ -4,6 +4,7 @@ import importlib
 import multiprocessing
 import os
 import signal
+import threading
 from collections.abc import Iterator
 from multiprocessing.connection import Connection, wait
 
@@ -44,6 +45,8 @@ def _side(
     peer: Connection,
     is_source: bool,
 ) -> None:
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
     import torch
 
     from kvrelay.bench.transfer.workload import Memory
@@ -61,3 +64,9 @@ def _side(
     except (KVRelayError, torch.OutOfMemoryError) as error:
         report.send(KVRelayError(str(error)))
     signal.pause()  # until it is killed: the other side may still be using this one's memory
+
+
+def _end_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
