@@ -1,6 +1,5 @@
 """Fault injection: rules, and the points in a request's life at which they can fire."""
 
-import asyncio
 import os
 import random
 import signal
@@ -71,13 +70,3 @@ class Faults:
                     os.kill(os.getpid(), signal.SIGKILL)
                 return rule
         return None
-
-    async def reach(self, point: Point, request_id: str = "") -> None:
-        """`fire` for a coroutine: it waits out a delay, raises an error, and hangs at a drop."""
-        match self.fire(point, request_id):
-            case FaultRule(action="delay", ms=ms):
-                await asyncio.sleep(ms / 1000)
-            case FaultRule(action="error") as rule:
-                raise rule.error()
-            case FaultRule(action="drop"):
-                await asyncio.Event().wait()

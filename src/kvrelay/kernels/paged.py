@@ -69,7 +69,7 @@ class Paged:
         self.address = first.data_ptr()
 
         spans = [s.data_ptr() for s in slabs] + [n * first.itemsize for n in _strides(first)[:-1]]
-        spans += [s.storage_offset() * first.itemsize for s in slabs]
+        spans += [int(s.storage_offset()) * first.itemsize for s in slabs]
         self.unit = _UNITS[math.gcd(16, self.head_dim * first.itemsize, *spans)]
         self.slabs = _joined([s.as_strided(s.shape, _strides(s)).view(self.unit) for s in slabs])
 

@@ -10,7 +10,7 @@ import torch
 
 from kvrelay.core.errors import TransferError
 from kvrelay.transfer import moves, ucx
-from kvrelay.transfer.exposure import Export
+from kvrelay.transfer.exposure import expose
 from kvrelay.transfer.moves import Lend, Read, Receive, Send
 from kvrelay.transfer.plan import is_run
 from kvrelay.transfer.pool import Pool
@@ -58,12 +58,16 @@ class Channel:
     def busy(self) -> bool:
         return self.working and bool(self._queued or self._running or self._chores)
 
-    def create(self, peers: list[bytes], exported: Export | None) -> moves.Opened:
+    def create(self, peers: list[bytes], exposes: bool) -> moves.Opened:
         """Blocks."""
         self.worker = ucx.Worker()
         for rank, address in enumerate(peers):
             self.worker.connect(rank, address)
-        address = exported.expose(self.worker) if exported else self.worker.address
+        address = (
+            expose(self._pool, self._staging.address, self.worker)
+            if exposes
+            else self.worker.address
+        )
         return moves.Opened(self.number, address)
 
     def map(self, exposures: list[bytes]) -> moves.Mapped:

@@ -36,39 +36,36 @@ class Exposure(Struct, array_like=True, frozen=True):
         return msgspec.msgpack.decode(ucx.unsealed(exposed), type=cls)
 
 
-class Export:
-    """The pool's memory, registered with UCX until `close`."""
+def expose(pool: Pool, staging: int, worker: ucx.Worker) -> bytes:
+    """Blocks."""
+    slabs = [slab for group in pool.groups for slab in group.slabs]
+    if pool.device.type == "cuda":
+        # Staging too: UCX maps it for packed messages, and so it is let go with the rest.
+        spans = set(map(cuda.allocation_of, [staging, *(slab.data_ptr() for slab in slabs)]))
+    else:
+        spans = {(s.untyped_storage().data_ptr(), s.untyped_storage().nbytes()) for s in slabs}
+    libucs = ctypes.CDLL("libucs.so.0")
+    libucs.ucs_sys_get_ns.restype = c_uint64
+    process = os.getpid(), libucs.ucs_sys_get_ns(_PID_NAMESPACE)
+    regions = [Region(*span, _key(*span)) for span in sorted(spans)]
+    groups = [group.pages.addressing for group in pool.groups]
+    return ucx.sealed(msgspec.msgpack.encode(Exposure(worker.address, *process, regions, groups)))
 
-    def __init__(self, pool: Pool, staging: int) -> None:
-        slabs = [slab for group in pool.groups for slab in group.slabs]
-        if pool.device.type == "cuda":
-            # Staging too: UCX maps it for packed messages, and so it is let go with the rest.
-            spans = set(map(cuda.allocation_of, [staging, *(slab.data_ptr() for slab in slabs)]))
-        else:
-            spans = {(s.untyped_storage().data_ptr(), s.untyped_storage().nbytes()) for s in slabs}
-        self._handles: list[c_void_p] = []
-        self._regions = [Region(*span, self._register(*span)) for span in sorted(spans)]
-        self._groups = [group.pages.addressing for group in pool.groups]
 
-    def expose(self, worker: ucx.Worker) -> bytes:
-        libucs = ctypes.CDLL("libucs.so.0")
-        libucs.ucs_sys_get_ns.restype = c_uint64
-        process = os.getpid(), libucs.ucs_sys_get_ns(_PID_NAMESPACE)
-        exposure = Exposure(worker.address, *process, self._regions, self._groups)
-        return ucx.sealed(msgspec.msgpack.encode(exposure))
+def _key(address: int, nbytes: int) -> bytes:
+    """For `cma` and `cuda_ipc`, whose keys outlast the registration.
 
-    def close(self) -> None:
-        while self._handles:
-            ucx.libucp.ucp_mem_unmap(ucx.context_handle(), self._handles.pop())
-
-    def _register(self, address: int, nbytes: int) -> bytes:
-        context, handle, key, size = ucx.context_handle(), c_void_p(), c_void_p(), c_size_t()
-        params = (c_uint64 * 8)(0b11, address, nbytes)  # ucp_mem_map_params_t: address and length
-        if ucx.failed(ucx.libucp.ucp_mem_map(context, params, byref(handle))):
-            raise TransferError("UCX cannot register the pool")
-        self._handles.append(handle)
+    That must not be kept: a failed send would wait for it, and then call into a destroyed worker.
+    """
+    context, handle, key, size = ucx.context_handle(), c_void_p(), c_void_p(), c_size_t()
+    params = (c_uint64 * 8)(0b11, address, nbytes)  # ucp_mem_map_params_t: address and length
+    if ucx.failed(ucx.libucp.ucp_mem_map(context, params, byref(handle))):
+        raise TransferError("UCX cannot register the pool")
+    try:
         if ucx.failed(ucx.libucp.ucp_rkey_pack(context, handle, byref(key), byref(size))):
             raise TransferError("UCX cannot make a key for the pool")
         packed = ctypes.string_at(key, size.value)
         ucx.libucp.ucp_rkey_buffer_release(key)
         return packed
+    finally:
+        ucx.libucp.ucp_mem_unmap(context, handle)

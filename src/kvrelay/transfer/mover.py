@@ -19,7 +19,6 @@ import torch
 from kvrelay.core.config import TransceiverConfig
 from kvrelay.transfer import cuda_ipc, moves, ucx
 from kvrelay.transfer.channel import Channel
-from kvrelay.transfer.exposure import Export
 from kvrelay.transfer.pool import Pool
 from kvrelay.transfer.staging import Staging
 
@@ -36,7 +35,6 @@ class Mover:
     def __init__(self, pool: Pool, staging: Staging) -> None:
         self._pool, self._staging = pool, staging
         self.can_map = pool.device.type == "cpu" or cuda_ipc.SUPPORTED
-        self._exported: Export | None = None
         self._loop = asyncio.get_running_loop()
         self._channels: dict[int, Channel] = {}
         # A thread for each channel, so that one which blocks holds up no other.
@@ -98,8 +96,6 @@ class Mover:
         for channel in list(self._closing):
             self._closed(channel)
         self._deliver()
-        if self._exported:
-            self._exported.close()
         self._staging.release()
 
     def _open(self, number: int, peers: list[bytes]) -> None:
@@ -107,9 +103,7 @@ class Mover:
         channel = Channel(number, self._pool, self._staging, self._reports.append, wake)
         thread = ThreadPoolExecutor(1, "kvrelay-link", _enter, (self._pool.device,))
         self._channels[number], self._threads[number] = channel, thread
-        if peers and self.can_map and not self._exported:
-            self._exported = Export(self._pool, self._staging.address)
-        self._off_loop(channel, lambda: channel.create(peers, self._exported))
+        self._off_loop(channel, lambda: channel.create(peers, exposes=bool(peers) and self.can_map))
 
     def _off_loop(self, channel: Channel, work: Callable[[], moves.Report]) -> None:
         def done(outcome: asyncio.Future[moves.Report]) -> None:

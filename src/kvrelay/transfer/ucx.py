@@ -8,8 +8,10 @@ import functools
 import ipaddress
 import os
 import re
+import threading
+import time
 import zlib
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from itertools import repeat
 from typing import Any, NamedTuple
 
@@ -52,6 +54,9 @@ _view_of = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
 )
 _WRITABLE = 0x200
+_REAP_SECONDS = 0.02
+_posting = threading.Lock()
+_open_requests: set[Request] = set()  # of all the process's workers
 
 
 def _quick(name: str, result: Any, arguments: int) -> Any:
@@ -156,7 +161,7 @@ class Worker:
     def send(self, rank: int, buffer: Buffer | None, tag: int) -> Request:
         """Without a buffer, a message that says only that it was sent."""
         array = buffer.array() if buffer else _ONE_BYTE
-        return self._track(self._endpoints[rank].tag_send(array, libucxx.UCXXTag(tag)))
+        return self._post(self._endpoints[rank].tag_send, array, tag)
 
     def arrival(self, tag: int) -> Generator[None, None, int]:
         """Waits until the message with this tag can be received, and returns its length."""
@@ -168,13 +173,14 @@ class Worker:
     def receive(self, buffer: Buffer | None, tag: int) -> Request:
         """Without a buffer the message is truncated, which completes its send and moves nothing."""
         array = buffer.array() if buffer else _ONE_BYTE
-        return self._track(self._worker.tag_recv(array, libucxx.UCXXTag(tag)))
+        return self._post(self._worker.tag_recv, array, tag)
 
     def completion(self, request: Request) -> Steps:
         """Raises the request's error, if it ends in one."""
         while not request.completed:
             yield None
         self._requests.remove(request)
+        _open_requests.remove(request)
         request.check_error()
 
     def transport(self, rank: int, cuda: bool) -> str:
@@ -197,13 +203,28 @@ class Worker:
             endpoint.close_blocking()
         while self._worker.progress_once():
             pass
-        for request in self._requests:
-            _immortal(request)
+        unfinished = [_immortal(request) for request in self._requests]
+        with _posting:
+            _open_requests.difference_update(unfinished)
+            others = set(_open_requests)
+        # UCX ends a failed request only when no other uses the same registered memory, and then
+        # calls into its worker. So the worker must outlast those. Without progress it is inert.
+        if unfinished and others:
+            threading.Thread(target=self._free_after, args=(others,), daemon=True).start()
+        else:
+            self._free_after(set())
+
+    def _free_after(self, others: set[Request]) -> None:
+        while others & _open_requests:
+            time.sleep(_REAP_SECONDS)
         for key in self._keys:
             libucp.ucp_rkey_destroy(key)
         libucp.ucp_worker_destroy(ctypes.c_void_p(self._worker.handle))
 
-    def _track(self, request: Request) -> Request:
+    def _post(self, operation: Callable[..., Request], array: Any, tag: int) -> Request:
+        with _posting:
+            request = operation(array, libucxx.UCXXTag(tag))
+            _open_requests.add(request)
         self._requests.add(request)
         return request
 
