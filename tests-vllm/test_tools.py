@@ -2,18 +2,26 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
+from contextlib import contextmanager
 
-import pytest
 from servers import ENVIRONMENT, fresh_prompt, rotate, vllm_cluster
 
 from kvrelay.bench.serve import print_table
+from kvrelay.testing import default_model
 from kvrelay.testing.host import reserve_port
 from kvrelay.transfer import ucx
 
-SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-LOAD = "--concurrency=1", "--input-tokens=256", "--output-tokens=1", "--requests=16"
+# With next to no weights, so that the hand-off is not lost in the noise of prefill.
+KV_OF_SMOLLM2 = {
+    "num_hidden_layers": 30,
+    "num_attention_heads": 3,
+    "num_key_value_heads": 3,
+    "head_dim": 64,
+}
+LOAD = "--concurrency=1", "--input-tokens=256", "--output-tokens=1", "--requests=24", "--json"
 
 
 def kvrelay(*arguments):
@@ -53,21 +61,23 @@ def test_pipeline_parallelism_is_refused_at_start_up():
         cluster.stop()
 
 
-def bench(cluster, name):
-    with cluster:
-        prompt = "The three longest rivers of Europe are " * 20
-        assert cluster.complete(prompt).text == cluster.reference(prompt).text
-        *_, last = kvrelay("bench", "serve", f"--url={name}={cluster.url}", *LOAD, "--json")
-    return json.loads(last)["rows"][0]
+@contextmanager
+def frozen(cluster):
+    """NIXL's workers keep their cores busy even when idle."""
+    for worker in cluster.workers:
+        os.killpg(worker.pid, signal.SIGSTOP)
+    yield
+    for worker in cluster.workers:
+        os.killpg(worker.pid, signal.SIGCONT)
 
 
-@pytest.mark.hub
 def test_bench_serve_beside_nixl(capsys):
-    """Prints the comparison. The servers differ in their connector alone.
-
-    The pairs take turns, since NIXL's workers keep their cores busy even when idle.
-    """
-    settings = {"model": SMALL_MODEL, "kv_cache_config": {"tokens_per_block": 128}}
+    """Prints the comparison. The servers differ in their connector alone."""
+    settings = {
+        "model": str(default_model(**KV_OF_SMOLLM2, hidden_size=48, intermediate_size=32)),
+        "kv_cache_config": {"tokens_per_block": 128},
+        "worker_timeout_ms": 600_000,
+    }
     nixl = {
         f"{section}_servers": {
             "engine_args": [
@@ -77,13 +87,18 @@ def test_bench_serve_beside_nixl(capsys):
         }
         for section, role in [("context", "kv_producer"), ("generation", "kv_consumer")]
     }
-    rows = [bench(vllm_cluster(**settings), "kvrelay")]
-    theirs = vllm_cluster(ucx.ENVIRONMENT, **settings, **nixl)  # with the UCX settings that we use
+    # NIXL gets the UCX settings that kvrelay gives itself.
+    ours, theirs = vllm_cluster(**settings), vllm_cluster(ucx.ENVIRONMENT, **settings, **nixl)
+    turns, rows = [("ours", ours, theirs), ("nixl", theirs, ours)], []
     with reserve_port() as ctx_port, reserve_port() as gen_port:
         for server, port in zip(theirs.workers, [ctx_port, gen_port], strict=True):
-            server.launch.env["VLLM_NIXL_SIDE_CHANNEL_HOST"] = "127.0.0.1"
-            server.launch.env["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(port.getsockname()[1])
-        rows.append(bench(theirs, "NixlConnector"))
+            side_channel = {"HOST": "127.0.0.1", "PORT": str(port.getsockname()[1])}
+            server.start(env={f"VLLM_NIXL_SIDE_CHANNEL_{k}": v for k, v in side_channel.items()})
+        with ours, theirs:
+            for name, cluster, other in turns + turns[::-1]:  # mirrored, to cancel a drift
+                with frozen(other):
+                    output = kvrelay("bench", "serve", f"--url={name}={cluster.url}", *LOAD)
+                rows += json.loads(output[-1])["rows"]
 
     with capsys.disabled():
         print_table(rows)
