@@ -4,7 +4,7 @@ import pytest
 
 from kvrelay.bench import kernels, transfer
 from kvrelay.bench.transfer.case import Case
-from kvrelay.bench.transfer.workload import Memory
+from kvrelay.bench.transfer.workload import Memory, blocks
 from kvrelay.core.errors import ConfigError, KVRelayError
 
 
@@ -30,7 +30,7 @@ def test_its_check_sees_one_wrong_bit(wrong_bits):
     failures = 0
     try:
         with target.checked(case, True):
-            (ours,), (theirs,) = target.blocks(case), source.blocks(case)
+            (ours,), (theirs,) = blocks(case, is_source=False), blocks(case, is_source=True)
             target.words.view(8, -1)[ours] = source.words.view(8, -1)[theirs]
             target.words[-1] ^= wrong_bits
     except KVRelayError:

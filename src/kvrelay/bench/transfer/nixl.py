@@ -14,7 +14,7 @@ import numpy as np
 from nixl_cu13._api import nixl_agent, nixl_agent_config
 
 from kvrelay.bench.transfer.case import WARM_UPS, Case, Timing
-from kvrelay.bench.transfer.workload import Memory
+from kvrelay.bench.transfer.workload import Memory, blocks
 from kvrelay.core.errors import KVRelayError
 
 SLOW_SECONDS = 0.2  # a run this long is timed three times at most
@@ -24,13 +24,11 @@ def run(memory: Memory, case: Case, repeats: int, peer: Connection) -> Timing | 
     agent, remote, their_address = _connect(memory, peer)
     timings = []
     for operation, source_acts in ("READ", False), ("WRITE", True):
-        peer.send(memory.blocks(case))
-        their_blocks = peer.recv()
         handles = []
         if source_acts == memory.is_source:
             local = _prepare(agent, "NIXL_INIT_AGENT", memory, memory.words.data_ptr(), case)
             far = _prepare(agent, remote, memory, their_address, case)
-            pairs = zip(memory.blocks(case), their_blocks, strict=True)
+            pairs = zip(blocks(case, source_acts), blocks(case, not source_acts), strict=True)
             handles = [agent.make_prepped_xfer(operation, local, a, far, b) for a, b in pairs]
         once = functools.partial(_once, agent, handles, peer)
         with memory.checked(case, True):

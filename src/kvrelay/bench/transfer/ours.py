@@ -9,7 +9,7 @@ from multiprocessing.connection import Connection
 import uvloop
 
 from kvrelay.bench.transfer.case import TOKENS_PER_BLOCK, WARM_UPS, Case, Timing
-from kvrelay.bench.transfer.workload import Memory
+from kvrelay.bench.transfer.workload import Memory, blocks
 from kvrelay.transfer import BlockTable, Pool, Receiver, Sender, TransceiverConfig
 
 
@@ -50,5 +50,5 @@ async def _receive(memory: Memory, case: Case, repeats: int, peer: Connection) -
 
 
 def _transfers(memory: Memory, case: Case) -> list[tuple[list[BlockTable], int]]:
-    tables = [array("i", blocks.tobytes()) for blocks in memory.blocks(case)]
-    return [([BlockTable(blocks)], len(blocks) * TOKENS_PER_BLOCK) for blocks in tables]
+    tables = [array("i", ids.tobytes()) for ids in blocks(case, memory.is_source)]
+    return [([BlockTable(ids)], len(ids) * TOKENS_PER_BLOCK) for ids in tables]

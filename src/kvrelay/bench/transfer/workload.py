@@ -33,10 +33,6 @@ class Memory:
         shape = case.pieces, -1, 2, 4, TOKENS_PER_BLOCK, 128
         return self.words[: case.nbytes // 8].view(torch.bfloat16).view(shape)
 
-    def blocks(self, case: Case) -> list[NDArray[np.int32]]:
-        """This side's blocks for each of the case's transfers."""
-        return np.array_split(_order(case, self.is_source), case.transfers)
-
     @contextlib.contextmanager
     def checked(self, case: Case, wanted: bool) -> Iterator[None]:
         """Around a run: empty the target before it, and compare every byte after it.
@@ -65,11 +61,16 @@ class Memory:
             torch.cuda.synchronize()
 
 
+def blocks(case: Case, is_source: bool) -> list[NDArray[np.int32]]:
+    """One side's blocks for each of the case's transfers."""
+    return np.array_split(_order(case, is_source), case.transfers)
+
+
 def _order(case: Case, is_source: int) -> NDArray[np.int32]:
-    blocks = np.arange(case.pieces, dtype=np.int32)
+    order = np.arange(case.pieces, dtype=np.int32)
     if case.placement == "scattered":
-        np.random.default_rng(int(is_source)).shuffle(blocks)
-    return blocks
+        np.random.default_rng(int(is_source)).shuffle(order)
+    return order
 
 
 def median_seconds(work: Callable[[], object], device: str, repeats: int) -> float:
