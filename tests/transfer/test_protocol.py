@@ -90,6 +90,18 @@ def test_a_lease_that_nobody_collects_ends_at_the_timeout(pair):
     assert failure(late) is TransferTimeout
 
 
+def test_a_free_that_raises_does_not_keep_other_transfers_from_ending(caplog):
+    pair = Pair()
+    broken = {"num_tokens": 10, "digest": b"digest", "free": lambda: 1 / 0}
+    lease = pair.ctx.side.offer([SOURCE], **broken)
+    pair.gen.side.claim(lease.ticket).pull([BlockTable([20, 21, 22])], **broken)
+    pair.pull(pair.offer())
+    pair.ctx.side.close()
+    pair.gen.side.close()
+    assert pair.freed == ["ctx", "gen"]
+    assert caplog.text.count("`free` raised") == 2
+
+
 def test_a_queued_claim_keeps_its_lease_alive_up_to_the_cap(pair):
     lease = pair.offer()
     claim = pair.gen.side.claim(lease.ticket)

@@ -304,4 +304,4 @@ class Claims(Side[Claim]):
         del self.jobs[claim.job]
         self.stats.in_flight -= 1
         if claim.error and claim.free:
-            claim.free()
+            self._hand_back(claim, claim.free)

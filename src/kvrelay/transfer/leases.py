@@ -339,7 +339,7 @@ class Leases(Side[Lease]):
         self._remember(lease.transfer_id, used if isinstance(outcome, Receipt) else outcome)
         self._settle(lease, outcome)
         self._restart(lease)
-        lease.free()
+        self._hand_back(lease, lease.free)
 
     def _remember(self, transfer_id: str, error: TransferError) -> None:
         self._endings[transfer_id] = type(error), str(error)

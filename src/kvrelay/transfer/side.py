@@ -317,6 +317,13 @@ class Side(ABC, Generic[T]):
             transfer.promise.set_exception(outcome)
             transfer.promise.exception()  # nobody has to await it
 
+    def _hand_back(self, transfer: T, free: Callable[[], object]) -> None:
+        """`free` is the caller's code. If it raises, the link's other transfers must still end."""
+        try:
+            free()
+        except Exception:
+            log.exception("`free` raised for transfer %s", transfer.transfer_id)
+
     def _receipt(self, transfer: T, commit: messages.Commit) -> Receipt:
         hidden = commit.hidden_seconds
         seconds = time.perf_counter() - transfer.started + hidden
