@@ -40,6 +40,17 @@ def test_any_bytes_decode_as_they_would_all_at_once(data, cuts):
     assert "".join(pieces) == data.decode(errors="replace")
 
 
+def test_a_long_run_of_skipped_tokens_is_not_decoded_again_and_again():
+    decode, lengths = byte_level([b"a", b"", b"b"]), []
+
+    def counting(ids):
+        lengths.append(len(ids))
+        return decode(ids)
+
+    assert "".join(detokenize(counting, [0], [0, *[1] * 1000, 2])) == "ab"
+    assert max(lengths) < 50
+
+
 def test_half_a_character_in_the_prompt_stays_out_of_the_answer():
     decode = byte_level([b"a\xf0\x9f", b"\x99\x82", b"b"])
     assert "".join(detokenize(decode, [0], [1, 2])) == decode([1, 2])

@@ -6,6 +6,7 @@ Decode = Callable[[list[int]], str]
 
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
 _CONTEXT_TOKENS = 4
+_LONG_RUN_TOKENS = 32
 
 
 class Detokenizer:
@@ -30,6 +31,8 @@ class Detokenizer:
         self._returned += len(new)
         if new and whole == text:
             self._restart(self._tokens[self._context :])
+        elif whole == text and len(self._tokens) > _LONG_RUN_TOKENS and not self._decode([token]):
+            self._tokens.pop()  # a skipped special token; a run of them would cost its square
         return new
 
     def flush(self) -> str:
