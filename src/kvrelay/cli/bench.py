@@ -1,7 +1,6 @@
 """`kvrelay bench`: the `command` of each module in kvrelay.bench."""
 
 import importlib
-import importlib.util
 
 import typer
 
@@ -10,5 +9,4 @@ bench = typer.Typer(no_args_is_help=True, help="Measure a part of kvrelay beside
 
 def mount_benchmarks() -> None:
     for name in ("transfer", "kernels", "decode", "serve", "router", "index", "coordinator"):
-        if importlib.util.find_spec(module := f"kvrelay.bench.{name}"):
-            bench.command(name)(importlib.import_module(module).command)
+        bench.command(name)(importlib.import_module(f"kvrelay.bench.{name}").command)
