@@ -39,6 +39,7 @@ class Lane:
         for _ in steps:
             if self._stopped or not threading.main_thread().is_alive():
                 raise TransferError("the link was closed")
-            idle = 0 if self.worker.progress() else idle + 1
+            # One call for the whole read: with more, each would wait for the other lane's GIL.
+            idle = 0 if self.worker.progress_all() else idle + 1
             if idle > _IDLE_TRIES:
                 time.sleep(0.001)

@@ -27,6 +27,7 @@ ENVIRONMENT = {
     # Off by default on a host without NVLink, where it then stages through host memory.
     "UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on",
     "UCX_CMA_TX_QUOTA": "16",  # copies for each call from Python
+    "UCX_CMA_SEG_SIZE": "2M",  # a huge page for each system call
     "UCX_TCP_CONN_NB": "y",  # a blocking connect would stall the event loop
     "UCX_WARN_UNUSED_ENV_VARS": "n",
     "UCX_LOG_FILE": "stderr",
@@ -129,6 +130,7 @@ class Worker:
         self._requests: set[Request] = set()
         self.address = sealed(bytes(self._worker.address))
         self.progress = self._worker.progress_once
+        self.progress_all = self._worker.progress  # until nothing moves, without the GIL
 
     def connect(self, rank: int, address: bytes) -> None:
         peer = libucxx.UCXAddress.create_from_buffer(unsealed(address))
