@@ -18,7 +18,7 @@ MAX_ORIGINS = 1 << 16  # block numbers in one Chunk, which must fit in a control
 
 
 class Costs(NamedTuple):
-    """What moving bytes costs on one kind of device. docs/performance.md has the measurements."""
+    """What moving bytes costs on one kind of device, in round figures. They affect only speed."""
 
     message_seconds: float  # one more message, in both processes
     copy_bytes_per_second: float
