@@ -1,6 +1,7 @@
 """Sender and Receiver on real sockets and real UCX, inside one process."""
 
 import asyncio
+import ctypes
 import gc
 import socket
 import threading
@@ -25,6 +26,7 @@ from kvrelay.transfer import (
     TransferError,
     messages,
     serve_rank,
+    ucx,
 )
 from kvrelay.transfer.channel import Channel
 from tests.transfer.pools import Memory
@@ -96,6 +98,14 @@ async def test_long_stretches_are_read_where_they_lie(dim, senders, receivers):
     async with Pair(Memory(dim=dim, ranks=senders), Memory(dim=dim, ranks=receivers)) as pair:
         await pair.assert_serves()
         assert pair.receiver.links()[0]["mapped"]
+
+
+def test_ucx_locks_the_context_that_links_and_lanes_share():
+    """Without the lock, large scattered reads corrupt the heap, but only now and then."""
+    ucx.configure("127.0.0.1", None)
+    attributes = (ctypes.c_uint64 * 16)(0b10)  # ucp_context_attr_t, asking for thread_mode
+    assert not ucx.failed(ucx.libucp.ucp_context_query(ucx.context_handle(), attributes))
+    assert attributes[2] == 2  # UCS_THREAD_MODE_MULTI
 
 
 async def test_a_small_transfer_overtakes_a_large_one():

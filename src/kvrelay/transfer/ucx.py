@@ -44,6 +44,10 @@ UCXError: type[Exception] = libucxx.UCXError
 VERSION: tuple[int, int, int] = libucxx.get_ucx_version()
 Request = Any
 
+_FEATURES = libucxx.Feature.TAG, libucxx.Feature.RMA
+# In a put rendezvous the sender writes, and nothing on the receiver could stop it.
+_SETTINGS = {"PROTOS": "^rndv/put/*"}
+
 # Work that yields whenever it has to wait: ELSEWHERE, if polling cannot hurry what it waits for.
 Steps = Generator[bool | None, None, None]
 ELSEWHERE = True
@@ -103,9 +107,35 @@ def configure(host: str, port_range: str | None) -> None:
 
 @functools.cache
 def _context() -> Any:
-    features = libucxx.Feature.TAG, libucxx.Feature.RMA
-    # In a put rendezvous the sender writes, and nothing on the receiver could stop it.
-    return _immortal(libucxx.UCXContext({"PROTOS": "^rndv/put/*"}, features))
+    """UCXX's context has no lock, and threads corrupt its cache of registered memory.
+
+    It cannot be asked for one. So its pointer to UCX's context is aimed at one that has.
+    """
+    context = _immortal(libucxx.UCXContext(_SETTINGS, _FEATURES))
+    unlocked = context.handle
+    libucp.ucp_cleanup(ctypes.c_void_p(unlocked))
+    fields = (ctypes.c_void_p * 8).from_address(context.ucxx_ptr)
+    fields[list(fields).index(unlocked)] = _locked_context()
+    return context
+
+
+def _locked_context() -> ctypes.c_void_p:
+    config, context = ctypes.c_void_p(), ctypes.c_void_p()
+    # ucp_params_t, with features and mt_workers_shared
+    params = (ctypes.c_uint64 * 16)(0b100001, sum(f.value for f in _FEATURES), 0, 0, 0, 0, 1)
+    _check(libucp.ucp_config_read(None, None, ctypes.byref(config)))
+    try:
+        for name, value in _SETTINGS.items():
+            _check(libucp.ucp_config_modify(config, name.encode(), value.encode()))
+        _check(libucp.ucp_init_version(*VERSION[:2], params, config, ctypes.byref(context)))
+    finally:
+        libucp.ucp_config_release(config)
+    return context
+
+
+def _check(status: int) -> None:
+    if failed(status):
+        raise UCXError(f"status {ctypes.c_int8(status).value}")
 
 
 def context_handle() -> ctypes.c_void_p:
