@@ -24,6 +24,7 @@ from kvrelay.transfer import (
     Ticket,
     TransceiverConfig,
     TransferError,
+    cma,
     messages,
     serve_rank,
     ucx,
@@ -92,10 +93,11 @@ async def test_layouts_and_ranks(source, target):
         assert not pair.receiver.links()[0]["mapped"]
 
 
-@pytest.mark.parametrize("dim", [1024, 8192], ids=["on the loop", "in lanes"])
+@pytest.mark.parametrize("lane_bytes", [1 << 30, 0], ids=["on the loop", "in lanes"])
 @pytest.mark.parametrize(("senders", "receivers"), [(1, 1), (2, 1), (1, 4)])
-async def test_long_stretches_are_read_where_they_lie(dim, senders, receivers):
-    async with Pair(Memory(dim=dim, ranks=senders), Memory(dim=dim, ranks=receivers)) as pair:
+async def test_long_stretches_are_read_where_they_lie(monkeypatch, lane_bytes, senders, receivers):
+    monkeypatch.setattr(cma, "LANE_BYTES", lane_bytes)
+    async with Pair(Memory(dim=1024, ranks=senders), Memory(dim=1024, ranks=receivers)) as pair:
         await pair.assert_serves()
         assert pair.receiver.links()[0]["mapped"]
 
