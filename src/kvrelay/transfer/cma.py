@@ -19,7 +19,7 @@ from kvrelay.transfer.plan import Blocks
 from kvrelay.transfer.pool import Pool
 
 SHORTEST_BYTES = 16 << 10  # for shorter stretches, packing is cheaper than a system call each
-LANE_BYTES = 4 << 20  # less is read on the event loop, since a thread would only slow it down
+LANE_BYTES = 16 << 20  # less is read on the event loop: on busy cores, threads only slow it down
 
 Addresses = NDArray[np.int64]
 
