@@ -59,8 +59,9 @@ class Network(ExitStack):
         super().__init__()
         self._hosts = []
         self.switch = self._new_host()
+        # Without a MAC of its own, a bridge borrows a port's, and loses it when that is cut off.
         self.switch.run(
-            "ip link add switch type bridge; ip link set switch up;"
+            "ip link add switch address 02:00:00:00:00:fe type bridge; ip link set switch up;"
             f"ip address add {self.switch.address}/24 dev switch"
         )
 
