@@ -30,6 +30,7 @@ from kvrelay.transfer import (
     ucx,
 )
 from kvrelay.transfer.channel import Channel
+from kvrelay.transfer.lanes import Lane
 from tests.transfer.pools import Memory
 from tests.transfer.simulation import World
 
@@ -110,17 +111,29 @@ def test_ucx_locks_the_context_that_links_and_lanes_share():
     assert attributes[2] == 2  # UCS_THREAD_MODE_MULTI
 
 
-async def test_a_small_transfer_overtakes_a_large_one():
-    memories = [Memory(tokens=32, dim=512, blocks=129) for _ in range(2)]
+@pytest.mark.parametrize("nhd", [False, True], ids=["read", "sent"])
+async def test_a_small_transfer_overtakes_a_large_one(monkeypatch, nhd):
+    small_is_done, drive = threading.Event(), Lane._drive
+
+    def drive_late(lane, steps):  # or the system's scheduler would pick the winner
+        small_is_done.wait(30)
+        drive(lane, steps)
+
+    monkeypatch.setattr(Lane, "_drive", drive_late)
+    memories = [Memory(tokens=32, dim=512, blocks=129, nhd=nhd) for _ in range(2)]
     async with Pair(*memories) as pair:
-        large, small = BlockTable(range(127, -1, -1)), BlockTable([128])
-        claims = [
-            pull(pair.receiver, offer(pair.sender, table, 32 * len(table.blocks)), table)
-            for table in (large, small)
-        ]
-        await claims[1].promise
-        assert not claims[0].promise.done()
-        await claims[0].promise
+        finished = []
+        tables = {"large": BlockTable(range(127, -1, -1)), "small": BlockTable([128])}
+
+        async def transfer(name, table):
+            lease = offer(pair.sender, table, 32 * len(table.blocks))
+            await pull(pair.receiver, lease, table).promise
+            finished.append(name)
+            small_is_done.set()
+
+        await asyncio.gather(*map(transfer, tables, tables.values()))
+        assert finished == ["small", "large"]
+        assert pair.receiver.links()[0]["mapped"] != nhd
 
 
 async def test_links_come_and_go_without_leaving_descriptors():
