@@ -18,7 +18,7 @@ MAX_ORIGINS = 1 << 16  # block numbers in one Chunk, which must fit in a control
 
 
 class Costs(NamedTuple):
-    """What moving bytes costs on one kind of device, in round figures. They affect only speed."""
+    """What moving bytes costs on one kind of device; docs/performance.md has the method."""
 
     message_seconds: float  # one more message, in both processes
     copy_bytes_per_second: float
@@ -35,7 +35,7 @@ class Costs(NamedTuple):
 
 COSTS = {
     "cpu": Costs(
-        100e-6, 10e9, slots=16, packed_bytes=4 * MIB, direct_bytes=4 * MIB, mapped_bytes=32 * MIB
+        70e-6, 5.4e9, slots=16, packed_bytes=4 * MIB, direct_bytes=4 * MIB, mapped_bytes=32 * MIB
     ),
     "cuda": Costs(
         60e-6,
