@@ -94,8 +94,8 @@ def test_a_pool_that_cannot_be_allocated_names_the_settings(device):
 @pytest.mark.parametrize("end", [lambda pools: pools[0].shutdown(), collect_on_another_thread])
 def test_device_and_pinned_memory_come_back(end):
     def in_use():
-        free, total = torch.cuda.mem_get_info()
-        return total - free, psutil.Process().memory_info().rss
+        # Not the card's free memory, which other test processes change.
+        return torch.cuda.memory_reserved(), psutil.Process().memory_info().rss
 
     assert_ops_work(warm := pool_of("cuda"))
     warm.shutdown()
