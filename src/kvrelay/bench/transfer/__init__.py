@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Annotated, Any, get_args
 
 import typer
+from rich import box
 from rich.console import Console
 from rich.progress import track
 from rich.table import Table
@@ -31,6 +32,9 @@ def command(
     transfers: Annotated[list[int] | None, _many("Transfers at once.", "1")] = None,
     sweep: Annotated[bool, typer.Option(help="1 MiB to 4 GiB, with 1 and 16 at once.")] = False,
     mapped: Annotated[bool, typer.Option(help="Read directly, or send as between hosts.")] = True,
+    nixl_threads: Annotated[
+        int | None, typer.Option(min=1, help="In NIXL's pool. Default: the cores, up to 8.")
+    ] = None,
     repeats: Annotated[int, typer.Option(min=1, help="Timed runs of each row.")] = 15,
     plot: Annotated[Path | None, typer.Option(help="Draw the rates into this image.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="End with one JSON object.")] = False,
@@ -47,7 +51,9 @@ def command(
         transfers or ([1, 16] if sweep else [1]),
     )
     cases = [case._replace(mapped=mapped) for case in (*cases, ONE_SMALL_BLOCK)]
-    *rows, small = _rows(cases, device, repeats)
+    *rows, small = _rows(
+        cases, device, repeats, nixl_threads or min(8, len(os.sched_getaffinity(0)))
+    )
     if plot:
         from kvrelay.bench.transfer.plot import draw
 
@@ -67,21 +73,25 @@ def _cases(totals: list[int], pieces: list[int], transfers: list[int]) -> list[C
     return cases
 
 
-def _rows(cases: list[Case], device: str, repeats: int) -> list[Row]:
+def _rows(cases: list[Case], device: str, repeats: int, nixl_threads: int) -> list[Row]:
     import torch
 
     from kvrelay.bench.transfer.workload import copy_seconds
     from kvrelay.transfer import ucx  # noqa: F401  its settings pass to both contestants
 
-    def run(contestant: str) -> list[Timing]:
-        timings = measure(contestant, cases, device, repeats)
+    def run(contestant: str, threads: int = 0) -> list[Timing]:
+        settled = [case._replace(nixl_threads=threads) for case in cases]
+        timings = measure(contestant, settled, device, repeats)
         return list(track(timings, contestant, len(cases), console=console, transient=True))
 
     os.environ["UCX_NET_DEVICES"] = "lo"
     torch.set_num_threads(1)
     console = Console(stderr=True)
     ours = run("ours")
-    theirs = run("nixl") if importlib.util.find_spec("nixl_cu13") else [None] * len(cases)
+    theirs, pooled = (
+        run("nixl", threads) if importlib.util.find_spec("nixl_cu13") else [None] * len(cases)
+        for threads in (0, nixl_threads)
+    )
     copies = {size: copy_seconds(size, device, repeats) for size in {c.nbytes for c in cases}}
     return [
         {
@@ -91,27 +101,37 @@ def _rows(cases: list[Case], device: str, repeats: int) -> list[Row]:
             "transfers": case.transfers,
             "kvrelay_gbps": case.nbytes / our.seconds / 1e9,
             "nixl_gbps": their and case.nbytes / their.seconds / 1e9,
+            "nixl_pool_gbps": pool and case.nbytes / pool.seconds / 1e9,
             "copy_gbps": case.nbytes / copies[case.nbytes] / 1e9,
             "kvrelay_ms": 1000 * our.seconds,
             "transport": our.how,
             "nixl_operation": their and their.how,
+            "nixl_threads": nixl_threads,
         }
-        for case, our, their in zip(cases, ours, theirs, strict=True)
+        for case, our, their, pool in zip(cases, ours, theirs, pooled, strict=True)
     ]
 
 
 def _table(rows: list[Row], small: Row) -> Table:
     table = Table(
-        *("MiB", "piece KiB", "placement", "at once", "kvrelay", "NIXL", "ratio", "copy"),
+        *("MiB", "piece\nKiB", "placement", "at\nonce", "kvrelay"),
+        *("NIXL", "ratio", f"NIXL, {small['nixl_threads']}\nthreads", "ratio", "copy"),
+        box=box.SIMPLE_HEAD,
+        collapse_padding=True,
         title=f"GB/s over {rows[0]['transport']}, bytes checked",
         caption=f"One block of {small['piece_kib']} KiB: {small['kvrelay_ms']:.2f} ms",
     )
     for row in rows:
-        ours, theirs = row["kvrelay_gbps"], row["nixl_gbps"]
+        ours = row["kvrelay_gbps"]
         table.add_row(
             *(str(row[key]) for key in ("total_mib", "piece_kib", "placement", "transfers")),
             f"{ours:.1f}",
-            *((f"{theirs:.1f}", f"{ours / theirs:.2f}") if theirs else ("not installed", "")),
+            *_beside(ours, row["nixl_gbps"]),
+            *_beside(ours, row["nixl_pool_gbps"]),
             f"{row['copy_gbps']:.1f}",
         )
     return table
+
+
+def _beside(ours: float, theirs: float | None) -> tuple[str, str]:
+    return (f"{theirs:.1f}", f"{ours / theirs:.2f}") if theirs else ("not installed", "")

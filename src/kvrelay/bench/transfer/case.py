@@ -15,6 +15,7 @@ class Case(NamedTuple):
     placement: Placement
     transfers: int  # at once, sharing the total
     mapped: bool = True  # or blocks are sent, as between hosts
+    nixl_threads: int = 0  # in its pool; with none, the caller posts each piece
 
     @property
     def pieces(self) -> int:

@@ -21,7 +21,7 @@ SLOW_SECONDS = 0.2  # a run this long is timed three times at most
 
 
 def run(memory: Memory, case: Case, repeats: int, peer: Connection) -> Timing | None:
-    agent, remote, their_address = _connect(memory, peer)
+    agent, remote, their_address = _connect(memory, peer, case.nixl_threads)
     timings = []
     for operation, source_acts in ("READ", False), ("WRITE", True):
         handles = []
@@ -46,9 +46,9 @@ def run(memory: Memory, case: Case, repeats: int, peer: Connection) -> Timing | 
 
 
 @functools.cache
-def _connect(memory: Memory, peer: Connection) -> tuple[Any, str, int]:
+def _connect(memory: Memory, peer: Connection, threads: int) -> tuple[Any, str, int]:
     name = "source" if memory.is_source else "target"
-    agent = nixl_agent(name, nixl_agent_config(enable_prog_thread=False))
+    agent = nixl_agent(name, nixl_agent_config(enable_prog_thread=False, num_threads=threads))
     agent.register_memory(memory.words)
     peer.send((agent.get_agent_metadata(), memory.words.data_ptr()))
     metadata, address = peer.recv()

@@ -4,14 +4,19 @@ from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogFormatter
 
-COLOURS = {"kvrelay": "#0b6bcb", "NIXL": "#d9730d"}
+CONTESTANTS = {
+    "kvrelay_gbps": ("kvrelay", "#0b6bcb"),
+    "nixl_gbps": ("NIXL", "#d9730d"),
+    "nixl_pool_gbps": ("NIXL with threads", "#8a3ffc"),
+}
 LINES = {"scattered": "o-", "contiguous": "s--"}
 
 
 def draw(rows: list[dict[str, Any]], path: Path) -> None:
     totals, crowds = (sorted({row[key] for row in rows}) for key in ("total_mib", "transfers"))
-    size = max(3.2 * len(totals), 6.4), 3 * len(crowds) + 0.6
+    size = max(3.2 * len(totals), 9.6), 3 * len(crowds) + 0.6
     figure = Figure(size, layout="constrained")
     panels = figure.subplots(len(crowds), len(totals), sharex=True, sharey=True, squeeze=False)
     for line, transfers in zip(panels, crowds, strict=True):
@@ -26,16 +31,17 @@ def draw(rows: list[dict[str, Any]], path: Path) -> None:
         axes.set_xticks(pieces, map(str, pieces))
         axes.set_xlabel("piece, KiB")
     legend = panels[0][-1].get_legend_handles_labels()
-    figure.legend(*legend, loc="outside lower center", ncols=3, frameon=False)
+    figure.legend(*legend, loc="outside lower center", ncols=4, frameon=False)
     figure.savefig(path, dpi=110)
 
 
 def _panel(axes: Any, rows: list[dict[str, Any]]) -> None:
     axes.set_xscale("log", base=2)
     axes.set_yscale("log")
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.yaxis.set_minor_formatter(LogFormatter())
     axes.grid(alpha=0.3)
-    for name, colour in COLOURS.items():
-        key = f"{name.lower()}_gbps"
+    for key, (name, colour) in CONTESTANTS.items():
         for placement, style in LINES.items():
             points = [
                 (r["piece_kib"], r[key]) for r in rows if r["placement"] == placement and r[key]
