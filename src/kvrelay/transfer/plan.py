@@ -21,7 +21,7 @@ class Costs(NamedTuple):
     """What moving bytes costs on one kind of device; docs/performance.md has the method."""
 
     message_seconds: float  # one more message, in both processes
-    copy_bytes_per_second: float
+    copy_bytes_per_second: float  # of a gather or a scatter, between those messages
     slots: int  # that the staging ring is cut into
     packed_bytes: int  # a packed message: large enough to pay for itself, small enough to pipeline
     direct_bytes: int  # the longest message, and so the longest that another transfer waits
@@ -38,8 +38,8 @@ COSTS = {
         70e-6, 5.4e9, slots=16, packed_bytes=4 * MIB, direct_bytes=4 * MIB, mapped_bytes=32 * MIB
     ),
     "cuda": Costs(
-        60e-6,
-        1500e9,
+        110e-6,
+        210e9,
         slots=4,
         packed_bytes=64 * MIB,
         direct_bytes=1024 * MIB,
