@@ -190,6 +190,7 @@ class Claims(Side[Claim]):
         what = claim.digest, claim.num_tokens, wants, link.mapped
         link.wire.send(messages.Pull(claim.job, claim.transfer_id, link.attachment, *what))
         claim.announced = [bytearray(len(claim.tables[r.group].blocks)) for r in link.routes]
+        self._expect_answer()
 
     def _want(self, claim: Claim, group: int) -> messages.Want:
         table, paged = claim.tables[group], self._pool.groups[group]
@@ -252,6 +253,8 @@ class Claims(Side[Claim]):
     def _on_done(self, claim: Claim, tag: int) -> None:
         if not claim.settled:
             claim.silence.restart()
+            if not claim.open_moves:
+                self._expect_answer()
         self._conclude(claim)
 
     def _live(self, link: Link, number: int) -> Claim | None:

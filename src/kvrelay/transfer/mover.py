@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 SLICE_SECONDS = 0.001
 SPIN_SECONDS = 0.003  # after this long without progress, poll on a timer instead
 LONGEST_POLL_SECONDS = 0.02
+ANSWER_SECONDS = 0.0004  # what a peer on this host needs to answer a message
 
 
 class Mover:
@@ -45,7 +46,7 @@ class Mover:
         self._poll: asyncio.TimerHandle | None = None
         self._pump_is_due = False
         self._unseen = False  # something has changed since the last step
-        self._last_progress = 0.0
+        self._last_progress = self._answer_due = 0.0
 
     @classmethod
     async def start(cls, pool: Pool, config: TransceiverConfig, host: str) -> "Mover":
@@ -65,6 +66,11 @@ class Mover:
                 self._fence = stream.record_event()
             elif self._fence and self._fence.query():
                 self._fence = None
+
+    def expect_answer(self) -> None:
+        """Keep the event loop awake for a moment: a core that has slept is slow at first."""
+        self._answer_due = time.monotonic() + ANSWER_SECONDS
+        self._wake()
 
     def do(self, command: moves.Command) -> None:
         """Reports follow later, never from inside this call."""
@@ -170,10 +176,12 @@ class Mover:
 
     def _pump_again(self) -> None:
         busy = [channel for channel in self._channels.values() if channel.busy]
-        if not busy and not self._reports:
+        now = time.monotonic()
+        waited, expecting = now - self._last_progress, now < self._answer_due
+        if not (busy or self._reports or expecting):
             return
-        waited = time.monotonic() - self._last_progress
-        if self._unseen or (waited < SPIN_SECONDS and any(c.is_worth_spinning for c in busy)):
+        copying = waited < SPIN_SECONDS and any(c.is_worth_spinning for c in busy)
+        if self._unseen or copying or expecting:
             os.sched_yield()  # the peer may be waiting for this very core
             self._pump_soon()
         else:

@@ -94,6 +94,7 @@ class Side(ABC, Generic[T]):
         secret: str | None = None,
         faults: Faults | None = None,
         fence: Callable[[], None] = lambda: None,
+        expect_answer: Callable[[], None] = lambda: None,
         can_map: bool = False,
     ) -> None:
         self.epoch = new_id()
@@ -101,7 +102,8 @@ class Side(ABC, Generic[T]):
         self.jobs: dict[int, T] = {}  # every transfer that is unsettled, or has a move open
         self.stats = Stats()
         self.closed = False
-        self._pool, self._movers, self._clock, self._fence = pool, movers, clock, fence
+        self._pool, self._movers, self._clock = pool, movers, clock
+        self._fence, self._expect_answer = fence, expect_answer
         self._config, self._secret, self._faults = config, secret, faults or Faults()
         self._costs = COSTS[pool.device.type]
         self._numbers = itertools.count(1)  # for jobs, channels and tags, so none ever repeats

@@ -61,7 +61,11 @@ class _Parts(Generic[S]):
         for rank, sock in enumerate(ranks, 1):
             self.ranks.append(await connect_rank(sock, functools.partial(self.report, rank)))
         movers = [self.mover.do, *(rank.send for rank in self.ranks)]
-        abilities = {"fence": self.mover.fence, "can_map": self.mover.can_map}
+        abilities = {
+            "fence": self.mover.fence,
+            "expect_answer": self.mover.expect_answer,
+            "can_map": self.mover.can_map,
+        }
         self.side = make_side(pool, movers, self.loop, config=config, **abilities)
 
     def report(self, rank: int, report: moves.Report) -> None:
