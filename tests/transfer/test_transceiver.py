@@ -2,7 +2,9 @@
 
 import asyncio
 import ctypes
+import functools
 import gc
+import mmap
 import socket
 import threading
 import time
@@ -16,6 +18,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvrelay.core.errors import ConfigError
+from kvrelay.kernels.paged import allocate
 from kvrelay.transfer import (
     BlockTable,
     Pool,
@@ -101,6 +104,34 @@ async def test_long_stretches_are_read_where_they_lie(monkeypatch, lane_bytes, s
     async with Pair(Memory(dim=1024, ranks=senders), Memory(dim=1024, ranks=receivers)) as pair:
         await pair.assert_serves()
         assert pair.receiver.links()[0]["mapped"]
+
+
+@pytest.mark.parametrize("lane_bytes", [1 << 30, 0], ids=["on the loop", "in lanes"])
+@pytest.mark.parametrize("unreadable", [0, 3, 7], ids=["first", "middle", "last"])
+async def test_one_piece_that_cannot_be_read_fails_the_transfer(
+    monkeypatch, lane_bytes, unreadable
+):
+    monkeypatch.setattr(cma, "LANE_BYTES", lane_bytes)
+    source, target = (allocate((32, 1, 2, 4, 16, 128), torch.float32, "cpu") for _ in range(2))
+    table, freed = BlockTable(range(7, -1, -1)), asyncio.Event()
+    block = source[table.blocks[unreadable]]
+    protect = functools.partial(
+        ctypes.CDLL(None).mprotect, ctypes.c_void_p(block.data_ptr()), block.nbytes
+    )
+    async with (
+        await Sender.start(Pool(source), config=CONFIG) as sender,
+        await Receiver.start(Pool(target), config=CONFIG) as receiver,
+    ):
+        await pull(receiver, offer(sender, table, 128), table).promise
+        protect(0)
+        with pytest.raises(TransferError, match="reset"):
+            await pull(receiver, offer(sender, table, 128), table, freed.set).promise
+        await freed.wait()
+        protect(mmap.PROT_READ | mmap.PROT_WRITE)
+        source += 1
+        await pull(receiver, offer(sender, table, 128), table).promise
+        assert receiver.links()[0]["mapped"]
+    assert torch.equal(target[:8], source[:8])
 
 
 def test_ucx_locks_the_context_that_links_and_lanes_share():

@@ -87,7 +87,7 @@ class Channel:
         self._queued.setdefault(move.job, deque()).append(_Task(move, fence))
 
     def drain(self, tag: int, lender: int | None) -> None:
-        self._chores.append(self._drain(tag) if lender is None else self._acknowledge(tag, lender))
+        self._chores.append(self._drain(tag) if lender is None else self.worker.signal(lender, tag))
 
     def cancel(self, job: int, overdue: bool) -> None:
         running = [task for task in self._running if task.move.job == job]
@@ -177,14 +177,15 @@ class Channel:
     def _lend(self, task: _Task, move: Lend) -> Steps:
         task.begun = True
         self._report(moves.Posted(move.job, move.tag, "cuda_ipc" if self._cuda else "cma"))
-        for _ in self._drain(move.tag):
+        for _ in self.worker.arrival(move.tag):
             # The receiver's lanes have use for this core. Only the last answer is in a hurry.
             yield ucx.ELSEWHERE if len(self._running) > 1 and not self._cuda else None
+        self.drain(move.tag, None)  # the answer is empty, so the commit need not wait for this
 
     def _read(self, task: _Task, move: Read) -> Steps:
         task.begun = True
         yield from self._sources.read(move)
-        acknowledgement = self._acknowledge(move.tag, move.source)
+        acknowledgement = self.worker.signal(move.source, move.tag)
         if not self._finishes(acknowledgement):
             self._chores.append(acknowledgement)
 
@@ -217,9 +218,6 @@ class Channel:
         yield from self.worker.arrival(tag)
         with contextlib.suppress(ucx.UCXError):  # it is truncated
             yield from self.worker.completion(self.worker.receive(None, tag))
-
-    def _acknowledge(self, tag: int, lender: int) -> Steps:
-        yield from self.worker.completion(self.worker.send(lender, None, tag))
 
     def _begin(
         self, task: _Task, move: Send | Receive, may_be_direct: bool

@@ -40,10 +40,11 @@ def rows(pool: Addressing, blocks: Blocks, first_head: int) -> Addresses:
 
 def stretches(theirs: Addresses, ours: Addresses, nbytes: int) -> Stretches:
     """Joins neighbouring pieces of `nbytes` each."""
-    begins = np.ones(len(ours), bool)
-    begins[1:] = (np.diff(theirs) != nbytes) | (np.diff(ours) != nbytes)
-    firsts = np.flatnonzero(begins)
-    return Stretches(theirs[firsts], ours[firsts], np.diff(firsts, append=len(ours)) * nbytes)
+    is_edge = np.ones(len(ours) + 1, bool)
+    is_edge[1:-1] = (theirs[1:] - theirs[:-1] != nbytes) | (ours[1:] - ours[:-1] != nbytes)
+    (edges,) = is_edge.nonzero()
+    firsts = edges[:-1]
+    return Stretches(theirs[firsts], ours[firsts], (edges[1:] - firsts) * nbytes)
 
 
 def is_worth_reading(theirs: Addressing, ours: Addressing) -> bool:

@@ -4,6 +4,7 @@ One core cannot fill the memory bus, and UCX copies inside its worker's lock. So
 UCX worker of its own.
 """
 
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from kvrelay.core.errors import TransferError
 from kvrelay.transfer import ucx
 
-LANES = 2
+LANES = min(max(len(os.sched_getaffinity(0)) // 2, 2), 4)  # more only queue for the GIL
 _IDLE_TRIES = 100
 
 

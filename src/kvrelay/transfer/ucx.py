@@ -69,11 +69,13 @@ def _quick(name: str, result: Any, arguments: int) -> Any:
     return ctypes.PYFUNCTYPE(result, *[ctypes.c_void_p] * arguments)((name, libucp))
 
 
-_get = _quick("ucp_get_nbx", ctypes.c_ssize_t, 6)  # a request, 0 if done, or an error below 0
+_get = _quick("ucp_get_nbx", ctypes.c_ssize_t, 6)
+_send = _quick("ucp_tag_send_nbx", ctypes.c_ssize_t, 5)
 _status = _quick("ucp_request_check_status", ctypes.c_int8, 1)
 _free = _quick("ucp_request_free", None, 1)
 _IN_PROGRESS = 1
-_NO_PARAMS = ctypes.create_string_buffer(256)  # an empty ucp_request_param_t
+# A ucp_request_param_t that names the memory type. Lanes would queue for a lock to look that up.
+_HOST_MEMORY = (ctypes.c_uint64 * 32)(1 << 6)
 _ONE_BYTE = Array(bytearray(1))
 
 
@@ -178,22 +180,17 @@ class Worker:
     def get(
         self, rank: int, ours: list[int], nbytes: list[int], theirs: list[int], keys: list[int]
     ) -> Steps:
-        """Read many stretches of that rank's memory. `map` keeps the loop over them in C."""
-        endpoint, params = self._endpoints[rank].handle, ctypes.addressof(_NO_PARAMS)
+        """Read many stretches of that rank's host memory. `map` keeps the loop over them in C."""
+        endpoint, params = self._endpoints[rank].handle, ctypes.addressof(_HOST_MEMORY)
         results = list(map(_get, repeat(endpoint), ours, nbytes, theirs, keys, repeat(params)))
-        requests = [result for result in results if result > 0]
-        while requests and _status(requests[-1]) == _IN_PROGRESS:
-            yield None
-        while _IN_PROGRESS in (statuses := set(map(_status, requests))):
-            yield None
-        list(map(_free, requests))
-        if status := min([0, *results, *statuses]):
-            raise TransferError(f"reading the sender's memory failed with UCX status {status}")
+        yield from _outcomes(results)
 
-    def send(self, rank: int, buffer: Buffer | None, tag: int) -> Request:
-        """Without a buffer, a message that says only that it was sent."""
-        array = buffer.array() if buffer else _ONE_BYTE
-        return self._post(self._endpoints[rank].tag_send, array, tag)
+    def signal(self, rank: int, tag: int) -> Steps:
+        """Send an empty message. It takes UCXX several times as long to make a request of it."""
+        yield from _outcomes([_send(self._endpoints[rank].handle, None, 0, tag, _HOST_MEMORY)])
+
+    def send(self, rank: int, buffer: Buffer, tag: int) -> Request:
+        return self._post(self._endpoints[rank].tag_send, buffer.array(), tag)
 
     def arrival(self, tag: int) -> Generator[None, None, int]:
         """Waits until the message with this tag can be received, and returns its length."""
@@ -259,6 +256,21 @@ class Worker:
             _open_requests.add(request)
         self._requests.add(request)
         return request
+
+
+def _outcomes(results: list[int]) -> Steps:
+    """Each result is a request, 0 if done, or an error below 0.
+
+    Every request is asked, because a flush succeeds even after a get that failed.
+    """
+    requests = [result for result in results if result > 0]
+    while requests and _status(requests[-1]) == _IN_PROGRESS:
+        yield None
+    while _IN_PROGRESS in (statuses := set(map(_status, requests))):
+        yield None
+    list(map(_free, requests))
+    if status := min([0, *results, *statuses]):
+        raise TransferError(f"a mapped read failed with UCX status {status}")
 
 
 def failed(status: int) -> bool:
