@@ -51,7 +51,7 @@ def test_a_run_in_which_too_few_succeed_fails(kvrelay_cluster):
     kvrelay_cluster.inject("gen.pull", "error")
     report = run_chaos(kvrelay_cluster, requests=4, rate=0.5, kinds=["ctx.prefill:error"])
     assert (report.total("failed"), report.faults) == (4, 2)
-    assert "only 0.0% succeeded" in report.problems()[0]
+    assert "only 0 of 4 succeeded" in report.problems()[0]
 
 
 def test_a_wrong_token_is_noticed(kvrelay_cluster, monkeypatch):

@@ -140,6 +140,6 @@ def _conclude(report: "Report", logs: str) -> None:
         print(f"the servers' logs are in {file.name}")
     print(
         f"{'FAILED' if report.problems() else 'passed'} with seed {report.seed}: "
-        f"{report.faults} faults, {report.success:.1%} succeeded, {report.total('wrong')} wrong, "
+        f"{report.faults} faults, {report.successes}, {report.total('wrong')} wrong, "
         f"{report.total('hung')} hung, {report.leaked_blocks} blocks leaked"
     )

@@ -30,9 +30,18 @@ class Report:
         return sum(row["requests"] for kind, row in self.kinds.items() if kind != NO_FAULT)
 
     @property
+    def waited(self) -> int:
+        """Requests whose clients stayed for the answer."""
+        return self.total("requests") - self.total("abandoned")
+
+    @property
     def success(self) -> float:
-        """The share that succeeded, of the requests whose clients waited."""
-        return self.total("ok") / max(1, self.total("requests") - self.total("abandoned"))
+        return self.total("ok") / max(1, self.waited)
+
+    @property
+    def successes(self) -> str:
+        """In counts, since a rounded share can hide a failure."""
+        return f"{self.total('ok')} of {self.waited} succeeded"
 
     def problems(self) -> list[str]:
         """Why the run failed. Empty if it passed."""
@@ -40,7 +49,7 @@ class Report:
         if not self.faults:
             problems.append("no fault fired, so the run shows nothing")
         if self.success < self.min_success or not self.total("ok"):
-            problems.append(f"only {self.success:.1%} succeeded; {self.min_success:.1%} must")
+            problems.append(f"only {self.successes}; {100 * self.min_success:g}% must")
         return problems
 
     def summary(self) -> dict[str, Any]:
