@@ -102,6 +102,11 @@ class Call:
         self._connection.request(method, target, body, headers)
         self._socket: socket.socket = self._connection.sock
 
+    @property
+    def status(self) -> int:
+        """Waits for the reply to begin, and reads none of its body."""
+        return self._begin().status
+
     def events(self) -> Iterator[Any]:
         """A stream's events as they arrive. There are none if the reply is not a stream."""
         response = self._begin()
