@@ -8,9 +8,9 @@ import zmq
 import zmq.asyncio
 
 from kvrelay.api.vllm import Publisher
+from kvrelay.coordinator.engines.vllm import subscriber
+from kvrelay.coordinator.engines.vllm.events import VllmFeed
 from kvrelay.coordinator.index import BlockIndex, Directory
-from kvrelay.coordinator.vllm import subscriber
-from kvrelay.coordinator.vllm.events import VllmFeed
 from kvrelay.core.hashing import block_keys
 from tests.coordinator.stage import until
 

@@ -1,13 +1,14 @@
-"""One worker as the coordinator sees it, kept up to date from its event stream."""
+"""One worker as the coordinator sees it, whatever its engine."""
 
 import asyncio
 import logging
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Literal
 
 from kvrelay.api import authorization
 from kvrelay.coordinator.client import Client, Disconnected, Silent
-from kvrelay.coordinator.index import Directory, EventFeed
+from kvrelay.coordinator.index import Directory
 from kvrelay.coordinator.routing import Candidate
 from kvrelay.core.config import Role
 from kvrelay.core.errors import KVRelayError
@@ -18,10 +19,10 @@ log = logging.getLogger(__name__)
 
 State = Literal["serving", "draining", "unhealthy", "down"]
 
-_RECONNECT_SECONDS = 0.2
+ROLES: tuple[Role, Role] = ("ctx", "gen")
 
 
-class Member(Candidate):
+class Member(Candidate, ABC):
     def __init__(
         self,
         url: str,
@@ -39,6 +40,7 @@ class Member(Candidate):
         self.why_down = "not reached yet"
         self.status = WorkerStatus(role=role)  # the last one heard
         self.epoch: str | None = None
+        self.releases: set[asyncio.Task[None]] = set()
         self._timeout = timeout
         self._changed = changed
 
@@ -61,37 +63,23 @@ class Member(Candidate):
         self.client.abort(reason)
         self.admin.abort(reason)
 
-    async def follow(self) -> None:
-        """Until cancelled."""
-        while True:
-            feed = EventFeed(self.index)
-            try:
-                await self._read_events(feed)
-            except Disconnected as error:
-                if feed.epoch and self.state != "down":
-                    # Only the stream may have ended. If the worker has, connecting says so at once.
-                    await asyncio.sleep(0.01)
-                    continue
-                self._lose(error)
-            except KVRelayError as error:
-                self._lose(error)
-            finally:
-                feed.close()
-            await asyncio.sleep(_RECONNECT_SECONDS)
+    def release(self, transfer_id: str, request_id: str, timeout: float) -> None:
+        """In a task of its own, since the request's may be the one being cancelled."""
+        if self.admin_url:
+            task = asyncio.create_task(self._release(transfer_id, request_id))
+            self.releases.add(task)
+            task.add_done_callback(self.releases.discard)
 
-    async def _read_events(self, feed: EventFeed) -> None:
-        with await self.client.request("GET", "/events", self._timeout) as stream:
-            if stream.status == 401:
-                raise KVRelayError("it has another KVRELAY_CLUSTER_SECRET")
-            if stream.status == 503:
-                raise Disconnected(f"{self.client.name} is starting or stopping")
-            if stream.status != 200:
-                raise KVRelayError(f"it answers GET /events with {stream.status}")
-            while not feed.needs_snapshot:
-                if not (data := await stream.read()):
-                    raise Disconnected(f"{self.client.name} ended its event stream")
-                if status := feed.receive(data):
-                    self._hear(status, feed.epoch)
+    async def _release(self, transfer_id: str, request_id: str) -> None:
+        try:
+            path = f"/transfers/{transfer_id}"
+            await self.admin.fetch("DELETE", path, self._timeout, request_id=request_id)
+        except KVRelayError as error:
+            log.info("transfer %s is left to its timeout: %s", transfer_id, error)
+
+    @abstractmethod
+    async def follow(self) -> None:
+        """Keep the state, the load and the index up to date, until cancelled."""
 
     def _hear(self, status: WorkerStatus, epoch: str | None) -> None:
         if status.role != self.role:

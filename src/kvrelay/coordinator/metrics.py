@@ -7,9 +7,9 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from kvrelay.api import Completions
-from kvrelay.coordinator.fleet import ROLES, Fleet
-from kvrelay.coordinator.members import State
+from kvrelay.coordinator.engines.interface import RequestCounts
+from kvrelay.coordinator.fleet import Fleet
+from kvrelay.coordinator.members import ROLES, State
 from kvrelay.coordinator.timelines import Timeline
 from kvrelay.core.config import Role
 
@@ -57,17 +57,17 @@ class Metrics:
 class StateCollector(Collector):
     """What is read off the coordinator when someone asks."""
 
-    def __init__(self, fleet: Fleet, completions: Completions) -> None:
+    def __init__(self, fleet: Fleet, requests: RequestCounts) -> None:
         self._fleet = fleet
-        self._completions = completions
+        self._requests = requests
 
     def collect(self) -> Iterator[Metric]:
         fleet, members = self._fleet, self._fleet.members.values()
-        yield _gauge("open_requests", "Choices being answered", self._completions.open)
+        yield _gauge("open_requests", "Choices being answered", self._requests.open)
         yield CounterMetricFamily(
-            f"{PREFIX}_refused", "Requests refused at admission", self._completions.refused
+            f"{PREFIX}_refused", "Requests refused at admission", self._requests.refused
         )
-        yield _gauge("unpaired_workers", "Workers that match none", len(fleet.rotation.unpaired))
+        yield _gauge("unpaired_workers", "Workers that match none", len(fleet.pairing().unpaired))
         if fleet.etcd_reachable is not None:
             yield _gauge("etcd_reachable", "Whether etcd answers", fleet.etcd_reachable)
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 import uvloop
 
 from kvrelay.api import Tokenizer, address, configure_logging, listen
-from kvrelay.coordinator.fleet import ROLES
+from kvrelay.coordinator.members import ROLES
 from kvrelay.coordinator.relay import cache_aware_roles
 from kvrelay.coordinator.service import Coordinator
 from kvrelay.core.config import ClusterConfig

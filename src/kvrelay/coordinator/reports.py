@@ -17,8 +17,7 @@ from kvrelay.api.errors import ErrorDetail
 from kvrelay.api.server import METRICS_TYPE, read_body
 from kvrelay.coordinator import overview
 from kvrelay.coordinator.client import Client
-from kvrelay.coordinator.fleet import ROLES
-from kvrelay.coordinator.members import Member
+from kvrelay.coordinator.members import ROLES, Member
 from kvrelay.coordinator.relay import Relay
 from kvrelay.core.config import ClusterConfig, cluster_secret
 from kvrelay.core.errors import KVRelayError
@@ -63,7 +62,7 @@ class Reports:
             "version": __version__,
             "model": config.served_model_name or config.model,
             "schedule_style": config.schedule_style,
-            "problem": relay.fleet.rotation.problem,
+            "problem": relay.fleet.pairing().problem,
             "etcd_reachable": relay.fleet.etcd_reachable,
             "routing": routing,
             "workers": workers,
@@ -80,7 +79,7 @@ class Reports:
             "engine": self._config.section(member.role).engine,
             "role": member.role,
             "state": member.state,
-            "problem": member.why_down or self._relay.fleet.rotation.unpaired.get(member),
+            "problem": member.why_down or self._relay.fleet.pairing().unpaired.get(member),
             "epoch": member.epoch,
             "indexed_blocks": len(member.index),
             "index_lag": member.index.lag,

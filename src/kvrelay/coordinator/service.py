@@ -7,10 +7,11 @@ from time import monotonic
 
 from aiohttp import web
 
-from kvrelay.api import Completions, Emit, Job, Server, Tokenizer, json_response
-from kvrelay.api.requests import Request
+from kvrelay.api import Server, Tokenizer, json_response
 from kvrelay.coordinator.client import Client
 from kvrelay.coordinator.dashboard import route_dashboard
+from kvrelay.coordinator.engines.builtin.engine import BuiltinEngine
+from kvrelay.coordinator.engines.vllm.engine import VllmEngine
 from kvrelay.coordinator.fleet import Fleet
 from kvrelay.coordinator.metrics import Metrics, StateCollector
 from kvrelay.coordinator.relay import Relay
@@ -28,21 +29,16 @@ class Coordinator:
     def __init__(
         self, config: ClusterConfig, tokenizer: Tokenizer | None, process_urls: list[str]
     ) -> None:
-        """Without a tokenizer, text is left for ctx to tokenize."""
+        """`tokenizer` is for routing the built-in engine's prompts by cache."""
         self._config = config
-        self._tokenizer = tokenizer
-        self._drain_deadline: float | None = None
+        self._drain_deadline = 0.0
         self._server = server = Server(config)
-        self._fleet = Fleet(config)
+        is_vllm = config.context_servers.engine == "vllm"
+        engine = VllmEngine(config, tokenizer) if is_vllm else BuiltinEngine(config, tokenizer)
+        self._fleet = Fleet(config, engine)
         self._relay = Relay(config, self._fleet, server.faults, Metrics(server.registry))
-        self._completions = Completions(
-            server,
-            self._generate,
-            self._tokenize,
-            accept_legs=False,
-            max_open=config.max_concurrent_requests,
-        )
-        server.registry.register(StateCollector(self._fleet, self._completions))
+        self._requests = engine.add_routes(server, self._relay)
+        server.registry.register(StateCollector(self._fleet, self._requests))
         server.route("GET", "/health", self._health, "open")
         headers = {"Authorization": f"Bearer {cluster_secret() or api_key() or ''}"}
         self._processes = [Client(url, "a coordinator process", headers, 2) for url in process_urls]
@@ -59,8 +55,8 @@ class Coordinator:
                 await self._drain()
             finally:
                 await self._server.stop()
-                if self._relay.releases:
-                    await asyncio.wait(self._relay.releases, timeout=1)
+                if releases := [task for m in self._fleet.members.values() for task in m.releases]:
+                    await asyncio.wait(releases, timeout=1)
                 for chore in chores:
                     chore.cancel()
 
@@ -77,27 +73,14 @@ class Coordinator:
         self._drain_deadline = 0.0
 
     async def _drain(self) -> None:
+        self._relay.stopping = True
         self._drain_deadline = monotonic() + self._config.drain_timeout_ms / 1000
-        log.info("stopping, with %d requests to finish", self._completions.open)
-        while self._completions.open and monotonic() < self._drain_deadline:
+        log.info("stopping, with %d requests to finish", self._requests.open)
+        while self._requests.open and monotonic() < self._drain_deadline:
             await asyncio.sleep(_DRAIN_POLL_SECONDS)
 
-    def _refuse_if_draining(self) -> None:
-        if self._drain_deadline is not None:
-            raise Unavailable("this coordinator is stopping")
-
-    async def _generate(self, job: Job, emit: Emit) -> None:
-        self._refuse_if_draining()
-        await self._relay.generate(job, emit)
-
-    async def _tokenize(self, request: Request) -> list[int]:
-        rotation = self._fleet.rotation
-        if not self._tokenizer or rotation.problem:  # left to ctx, or to fail for want of one
-            return []
-        return await self._tokenizer.encode(request, rotation.max_seq_len)
-
     async def _health(self, http: web.Request) -> web.Response:
-        self._refuse_if_draining()
-        if problem := self._fleet.rotation.problem:
+        self._relay.refuse_if_stopping()
+        if problem := self._fleet.pairing().problem:
             raise Unavailable(problem)
         return json_response({"status": "serving"})

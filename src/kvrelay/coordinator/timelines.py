@@ -2,10 +2,11 @@
 
 import time
 from collections import deque
+from typing import TYPE_CHECKING
 
 from msgspec import Struct, field
 
-from kvrelay.api import Delta, Timings, Usage
+from kvrelay.api import Timings, Usage
 from kvrelay.core.errors import KVRelayError
 
 
@@ -17,7 +18,7 @@ class Failure(Struct):
     message: str
 
 
-class Timeline(Struct):
+class Timeline(Struct, dict=True):
     """One choice, from its request's arrival. The workers and stages are its last attempt's."""
 
     request_id: str
@@ -33,15 +34,27 @@ class Timeline(Struct):
     timings: Timings = field(default_factory=Timings)
     failures: list[Failure] = []
 
-    def fail(self, error: KVRelayError, at_ms: float) -> None:
-        self.failures.append(Failure(at_ms, self.ctx, self.gen, error.code, str(error)))
+    if TYPE_CHECKING:  # not a field, since it means nothing to another process
+        arrived: float = 0.0
 
-    def finish(self, last: Delta, at_ms: float) -> None:
-        if last.timings:
-            self.timings.update(last.timings)
+    @classmethod
+    def begin(cls, request_id: str, choice: int, arrived: float) -> "Timeline":
+        """`arrived` is by the monotonic clock."""
+        timeline = cls(request_id, choice)
+        timeline.arrived = arrived
+        return timeline
+
+    def elapsed_ms(self) -> float:
+        return ms_since(self.arrived)
+
+    def fail(self, error: KVRelayError) -> None:
+        failure = Failure(self.elapsed_ms(), self.ctx, self.gen, error.code, str(error))
+        self.failures.append(failure)
+
+    def succeed(self) -> None:
+        self.outcome = "ok"
         if self.ttft_ms is None:  # not streamed: only gen saw the first token
-            self.ttft_ms = max(0.0, round(at_ms - (self.timings.decode_ms or 0.0), 3))
-        self.usage, last.timings = last.usage, self.timings
+            self.ttft_ms = max(0.0, round(self.elapsed_ms() - (self.timings.decode_ms or 0.0), 3))
 
     def __str__(self) -> str:
         tokens = ""
@@ -61,7 +74,12 @@ class Timelines:
         self.failed: deque[Timeline] = deque(maxlen=size)
 
     def add(self, timeline: Timeline) -> None:
+        timeline.total_ms = timeline.elapsed_ms()
         timeline.started = time.time() - timeline.total_ms / 1000
         self.recent.append(timeline)
         if timeline.failures:
             self.failed.append(timeline)
+
+
+def ms_since(start: float) -> float:
+    return round((time.monotonic() - start) * 1000, 3)

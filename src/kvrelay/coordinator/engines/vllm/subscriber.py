@@ -10,8 +10,8 @@ import zmq.asyncio
 
 from kvrelay.api import address
 from kvrelay.api.vllm import Publisher
+from kvrelay.coordinator.engines.vllm.events import VllmFeed
 from kvrelay.coordinator.index import BlockIndex, StreamError
-from kvrelay.coordinator.vllm.events import VllmFeed
 
 log = logging.getLogger(__name__)
 

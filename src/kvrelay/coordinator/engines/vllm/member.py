@@ -8,9 +8,9 @@ import msgspec
 from kvrelay.api import authorization
 from kvrelay.api.vllm import EngineStatus
 from kvrelay.coordinator.client import Client, Disconnected
+from kvrelay.coordinator.engines.vllm.subscriber import follow_events
 from kvrelay.coordinator.index import Directory
 from kvrelay.coordinator.members import Member
-from kvrelay.coordinator.vllm.subscriber import follow_events
 from kvrelay.core.config import Role
 from kvrelay.core.errors import KVRelayError
 from kvrelay.core.events import HEARTBEAT_SECONDS, WorkerStatus

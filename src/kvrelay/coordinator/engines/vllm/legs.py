@@ -1,23 +1,23 @@
 """The two legs as vLLM takes them: OpenAI's requests, joined by `kv_transfer_params`."""
 
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from time import monotonic
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-from kvrelay.api import Delta, Emit, Job, Timings, Usage
+from kvrelay.api import Delta, Emit, Job, Usage
 from kvrelay.api.errors import ErrorDetail
-from kvrelay.api.handoff import DisaggregatedParams
 from kvrelay.api.replies import Choice, Logprobs
 from kvrelay.api.requests import PATHS, ChatRequest
 from kvrelay.api.vllm import Outcome
 from kvrelay.coordinator.client import Disconnected, Response
-from kvrelay.coordinator.legs import Legs, Prefilled
+from kvrelay.coordinator.engines.interface import Legs
+from kvrelay.coordinator.leases import Leases
 from kvrelay.coordinator.members import Member
-from kvrelay.core.config import ClusterConfig
+from kvrelay.coordinator.timelines import Timeline
 from kvrelay.core.errors import KVRelayError, TransferError
 
 # One token with none of these is all that the prefill server samples, and it is thrown away.
@@ -39,23 +39,20 @@ class _Reply(Struct):
     error: ErrorDetail | str | None = None
 
 
-class _Prefilled(Prefilled):
-    kv_transfer_params: dict[str, Any]  # for the decoder's connector, whichever that is
-
-
 _decode = msgspec.json.Decoder(_Reply).decode
 
 
 class VllmLegs(Legs):
-    def __init__(self, config: ClusterConfig) -> None:
-        super().__init__(config)
-        # vLLM gives no sign of progress from its queue. A dead server shows in its health instead.
-        sections = config.context_servers, config.generation_servers
-        self._patience += max(s.cache_transceiver_config.queue_timeout_ms for s in sections) / 1000
+    last: Delta
 
-    async def prefill(
-        self, ctx: Member, job: Job, transfer_id: str, resume: list[int]
-    ) -> Prefilled:
+    def __init__(self, job: Job, emit: Emit, patience: float, margin: float) -> None:
+        self.timeline = Timeline.begin(job.request_id, job.index, job.arrived)
+        self.tokens, self.salt = job.tokens, job.request.cache_salt
+        self._job, self._emit, self._patience, self._margin = job, emit, patience, margin
+        self._delivered: list[int] = []
+
+    async def prefill(self, ctx: Member, leases: Leases) -> bool:
+        job, transfer_id = self._job, leases.new()
         params = {
             "do_remote_decode": True,
             "transfer_id": transfer_id,
@@ -71,16 +68,16 @@ class VllmLegs(Legs):
                 f"{ctx.client.name} answered without a ticket: has it a --kv-transfer-config?"
             )
         job.tokens = job.tokens or reply.prompt_token_ids or reply.choices[0].prompt_token_ids or []
-        timings = Timings(prefill_ms=round(1000 * (monotonic() - started), 3))
-        ours = DisaggregatedParams("generation_only", transfer_id=transfer_id)
-        return _Prefilled(ours, timings, reply.kv_transfer_params)
+        self.timeline.timings.prefill_ms = round(1000 * (monotonic() - started), 3)
+        self._params = reply.kv_transfer_params
+        return True
 
     async def decode(
-        self, gen: Member, job: Job, prefilled: Prefilled | None, resume: list[int], emit: Emit
-    ) -> Delta:
+        self, gen: Member, leases: Leases | None, on_output: Callable[[], None]
+    ) -> None:
         """Always as a stream, whose tokens are the only sign of progress."""
-        params = prefilled.kv_transfer_params if isinstance(prefilled, _Prefilled) else {}
-        transfer_id = prefilled.params.transfer_id if prefilled else None
+        job, resume = self._job, self._delivered
+        params, transfer_id = (self._params, leases.ids[0]) if leases else ({}, None)
         leg = _leg(job, params)
         leg |= {"stream": True, "stream_options": {"include_usage": True}, "return_token_ids": True}
         pieces: list[Delta] = []  # those not yet emitted
@@ -95,7 +92,9 @@ class VllmLegs(Legs):
                             pieces.append(delta)
                         else:
                             job.characters_sent += len(delta.text)
-                            await emit(delta)
+                            self._delivered += delta.token_ids
+                            on_output()
+                            await self._emit(delta)
         except KVRelayError as error:
             # To vLLM a failed load is an internal error like any other.
             unexplained = type(error) is KVRelayError and not began
@@ -106,15 +105,14 @@ class VllmLegs(Legs):
             raise Disconnected(f"{gen.client.name} ended its stream early")
         last, decode_ms = Delta.joined(pieces), round(1000 * (monotonic() - began), 3)
         last.usage = Usage.of(usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens)
-        last.timings = (await self._outcome(gen, transfer_id)).timings or Timings()
-        last.timings.decode_ms = decode_ms
-        return last
-
-    async def release(self, ctx: Member, transfer_id: str, request_id: str) -> None:
-        if ctx.admin_url:
-            await super().release(ctx, transfer_id, request_id)
+        self.last, self.timeline.usage = last, last.usage
+        self.timeline.timings.decode_ms = decode_ms
+        if leases and (timings := (await self._outcome(gen, transfer_id)).timings):
+            self.timeline.timings.update(timings)
+            leases.forget()
 
     async def _post(self, worker: Member, job: Job, leg: dict[str, Any]) -> Response:
+        job.attempts = self.timeline.attempts
         path, body = PATHS[type(job.request)], msgspec.json.encode(leg)
         return await worker.client.request("POST", path, self._patience, body, job.request_id)
 

@@ -1,10 +1,10 @@
-"""What one job has learnt from its failures about where not to go next."""
+"""Whether a failed request is tried again, and which workers it then keeps away from."""
 
 from collections.abc import Iterable
 
 from kvrelay.coordinator.client import Disconnected, Unreachable
-from kvrelay.coordinator.fleet import Rotation
 from kvrelay.coordinator.members import Member
+from kvrelay.coordinator.pairing import Pairing
 from kvrelay.core.errors import (
     KVRelayError,
     Overloaded,
@@ -14,12 +14,16 @@ from kvrelay.core.errors import (
 )
 
 
-class Suspects:
-    def __init__(self) -> None:
-        self.retries = 0
+class RetryPolicy:
+    def __init__(self, max_retries: int) -> None:
+        self._retries_left = max_retries
         self._avoided: set[Member] = set()  # used again only for want of others
         self._excluded: set[Member] = set()
         self._model: str | None = None  # whose tokens the client already has
+
+    @property
+    def is_exhausted(self) -> bool:
+        return self._retries_left < 0
 
     def blame(self, error: KVRelayError, worker: Member, pair: Iterable[Member]) -> None:
         """`worker`'s leg has failed. Being turned away costs no retry, and cannot happen twice."""
@@ -27,7 +31,7 @@ class Suspects:
         turned_away = isinstance(error, Unavailable | Unreachable) or (
             isinstance(error, Disconnected) and worker.status.state == "draining"
         )
-        self.retries += not turned_away
+        self._retries_left -= not turned_away
         if turned_away or isinstance(error, Overloaded):
             self._excluded.add(worker)
         elif type(error) in (TransferError, TransferTimeout):  # either end may be at fault
@@ -37,16 +41,16 @@ class Suspects:
         self._model = gen.status.model
         self._excluded.clear()  # by the time that this gen fails, they may be back
 
-    def narrow(self, candidates: list[Member], rotation: Rotation) -> list[Member]:
+    def narrow(self, candidates: list[Member], pairing: Pairing) -> list[Member]:
         if not self._avoided:
             return candidates
-        usable = [member for member in candidates if self._is_usable(member, rotation)]
+        usable = [member for member in candidates if self._is_usable(member, pairing)]
         return [member for member in usable if member not in self._avoided] or usable
 
-    def _is_usable(self, member: Member, rotation: Rotation) -> bool:
+    def _is_usable(self, member: Member, pairing: Pairing) -> bool:
         return (
             member not in self._excluded
             and self._model in (None, member.status.model)  # other weights never finish an answer
             # No prefill that every gen would turn away.
-            and not (member.role == "ctx" and self._excluded.issuperset(rotation.partners[member]))
+            and not (member.role == "ctx" and self._excluded.issuperset(pairing.partners[member]))
         )

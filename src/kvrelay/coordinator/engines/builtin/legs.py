@@ -1,0 +1,157 @@
+"""How a job is put to a worker, and how its answer is read."""
+
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from kvrelay.api import Delta, Emit, Job, Usage
+from kvrelay.api.errors import ErrorDetail
+from kvrelay.api.handoff import DisaggregatedParams
+from kvrelay.api.replies import Choice
+from kvrelay.api.requests import PATHS, ChatRequest, StreamOptions
+from kvrelay.coordinator import sse
+from kvrelay.coordinator.client import Disconnected, Response, Unreachable
+from kvrelay.coordinator.engines.interface import Legs
+from kvrelay.coordinator.leases import Leases
+from kvrelay.coordinator.members import Member
+from kvrelay.coordinator.timelines import Timeline
+from kvrelay.core.config import ScheduleStyle
+from kvrelay.core.errors import BadRequest, Overloaded, TransferError, Unavailable
+
+
+class _Reply(Struct):
+    """A worker's reply, one event of its stream, or its error."""
+
+    choices: list[Choice] = []
+    usage: Usage | None = None
+    error: ErrorDetail | None = None
+
+
+_WITH_USAGE = StreamOptions(include_usage=True)
+_encode = msgspec.json.Encoder().encode
+_decode = msgspec.json.Decoder(_Reply).decode
+
+
+class BuiltinLegs(Legs):
+    last: Delta  # the job's, which is the caller's to emit
+    _ticket: DisaggregatedParams
+
+    def __init__(self, job: Job, emit: Emit, style: ScheduleStyle, patience: float) -> None:
+        self.timeline = Timeline.begin(job.request_id, job.index, job.arrived)
+        self.tokens, self.salt = job.tokens, job.request.cache_salt
+        self.overlapped = style == "generation_first"
+        self._job = job
+        self._emit = emit
+        self._style: ScheduleStyle = style
+        self._patience = patience
+        self._delivered: list[int] = []  # a retry resumes after these
+
+    async def prefill(self, ctx: Member, leases: Leases) -> bool:
+        """It also tokenizes the job, if nobody has yet."""
+        job, params = self._job, DisaggregatedParams("context_only", self._style, leases.new())
+        try:
+            with await self._send(ctx, params, False, not job.tokens) as response:
+                choice, _ = await _read_whole(ctx, response)
+        except (BadRequest, Overloaded, Unavailable, Unreachable) as refusal:
+            leases.forget()
+            if self._delivered and isinstance(refusal, BadRequest):
+                return False  # the resumed output has outgrown ctx, which need hold only prompts
+            raise
+        job.tokens = job.tokens or choice.prompt_token_ids or []
+        if not choice.disaggregated_params:
+            raise TransferError(f"{ctx.client.name} answered without a ticket")
+        self._ticket = choice.disaggregated_params
+        self._ticket.request_type = "generation_only"
+        if choice.timings:
+            self.timeline.timings.update(choice.timings)
+        return True
+
+    async def decode(
+        self, gen: Member, leases: Leases | None, on_output: Callable[[], None]
+    ) -> None:
+        async def deliver(delta: Delta) -> None:
+            on_output()
+            self._delivered += delta.token_ids
+            await self._emit(delta)
+
+        # Of an overlapped prefill, only the first token tells when ctx has finished.
+        stream = bool(self._job.request.stream) or self.overlapped
+        with await self._send(gen, self._ticket if leases else None, stream, True) as response:
+            if stream and response.status == 200:
+                last = await _read_stream(gen, response, deliver)
+            else:
+                choice, usage = await _read_whole(gen, response)
+                last = choice.as_delta()
+                last.usage = usage
+        self.last, self.timeline.usage = last, last.usage
+        if last.timings:
+            self.timeline.timings.update(last.timings)
+            if leases and last.timings.transfer_ms is not None:  # else gen recomputed
+                leases.forget()
+
+    async def _send(
+        self,
+        worker: Member,
+        params: DisaggregatedParams | None,
+        stream: bool,
+        return_token_ids: bool,
+    ) -> Response:
+        job = self._job
+        job.attempts = self.timeline.attempts
+        leg: Any = replace(
+            job.request,
+            stream=stream or None,
+            stream_options=_WITH_USAGE if stream else None,
+            return_token_ids=return_token_ids,
+            return_timings=True,
+            disaggregated_params=params,
+            resume=self._delivered or None,
+            heartbeat_ms=max(10, int(self._patience * 1000 / 4)),
+        )
+        if job.tokens:  # so both legs see the same prompt, even if its template holds today's date
+            leg.prompt_token_ids = job.tokens
+            setattr(leg, "messages" if isinstance(leg, ChatRequest) else "prompt", None)
+        path = PATHS[type(leg)]
+        return await worker.client.request(
+            "POST", path, self._patience, _encode(leg), job.request_id
+        )
+
+
+async def _read_whole(worker: Member, response: Response) -> tuple[Choice, Usage | None]:
+    reply = _parse(worker, await response.read_all(), response.status)
+    if not reply.choices:
+        raise TransferError(f"{worker.client.name} answered {response.status} without a choice")
+    return reply.choices[0], reply.usage
+
+
+async def _read_stream(gen: Member, response: Response, emit: Emit) -> Delta:
+    """The last delta waits for the usage that follows it, so a stream cut there is resumed too."""
+    last = None
+    async for events in sse.read_events(response):
+        for data in filter(sse.is_json, map(sse.data_of, events)):
+            reply = _parse(gen, data, 500)
+            for choice in reply.choices:
+                if choice.finish_reason:
+                    last = choice.as_delta()
+                else:
+                    await emit(choice.as_delta())
+            if last and reply.usage:
+                last.usage = reply.usage
+    if not (last and last.usage):
+        raise Disconnected(f"{gen.client.name} ended its stream early")
+    return last
+
+
+def _parse(worker: Member, body: bytes, status: int) -> _Reply:
+    try:
+        reply = _decode(body)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        raise TransferError(f"{worker.client.name} sent a reply that cannot be read") from None
+    if not reply.error:
+        return reply
+    if status in (401, 404):  # about us, and not about the client
+        raise TransferError(f"{worker.client.name} refused the coordinator: {reply.error.message}")
+    raise reply.error.as_error(status)

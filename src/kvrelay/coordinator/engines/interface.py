@@ -1,0 +1,68 @@
+"""What an engine provides: the clients' routes, a `Member` for each worker, and `Legs`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Protocol
+
+from kvrelay.api import Server
+from kvrelay.coordinator.index import Directory
+from kvrelay.coordinator.leases import Leases
+from kvrelay.coordinator.members import Member
+from kvrelay.coordinator.timelines import Timeline
+from kvrelay.core.config import Role
+
+if TYPE_CHECKING:
+    from kvrelay.coordinator.relay import Relay
+
+
+class RequestCounts(Protocol):
+    open: int
+    refused: int
+
+
+class Engine(ABC):
+    @abstractmethod
+    def member(
+        self, url: str, role: Role, directory: Directory, changed: Callable[[], None]
+    ) -> Member:
+        """The worker at `url`. It calls `changed` whenever it may have to be paired anew."""
+
+    @abstractmethod
+    def add_routes(self, server: Server, relay: "Relay") -> RequestCounts:
+        """Serve the clients' routes, by handing `Legs` to `relay.run`."""
+
+    def routing_problem(self) -> str | None:
+        """Why some prompts cannot be routed by cache, though the workers' indexes are sound."""
+        return None
+
+
+class Legs(ABC):
+    """The two requests that answer a client: prefill on a ctx, then decode on a gen.
+
+    The relay picks the workers, and calls the legs again after a failure. They raise KVRelayError.
+    """
+
+    timeline: Timeline
+
+    # What routing goes by. None of it reaches a worker.
+    tokens: Sequence[int] = ()  # empty if they are not known
+    salt: str | None = None
+    model: str | None = None  # None if every worker will do
+    only_gen: Member | None = None  # the one that holds state which the request refers to
+
+    hands_off = True  # if not, one gen serves the whole request
+    overlapped = False  # ctx answers before it has prefilled
+    can_retry = True
+
+    @abstractmethod
+    async def prefill(self, ctx: Member, leases: Leases) -> bool:
+        """Take each transfer id from `leases`. False if gen has to compute the prompt after all."""
+
+    @abstractmethod
+    async def decode(
+        self, gen: Member, leases: Leases | None, on_output: Callable[[], None]
+    ) -> None:
+        """Collect `leases`, or with None compute the prompt too. What stays in them is released.
+
+        Call `on_output` before the first piece of a stream goes to the client.
+        """

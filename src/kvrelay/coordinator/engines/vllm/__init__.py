@@ -1,0 +1,1 @@
+"""Workers that are vLLM servers. The coordinator passes their requests and replies through."""

@@ -1,0 +1,42 @@
+"""Which ctx can hand off to which gen."""
+
+from dataclasses import dataclass, field
+
+from kvrelay.coordinator.members import ROLES, Member
+from kvrelay.core.config import Role
+
+
+@dataclass
+class Pairing:
+    """The serving workers that have a partner, at one moment."""
+
+    paired: dict[Role, list[Member]] = field(default_factory=lambda: {"ctx": [], "gen": []})
+    partners: dict[Member, list[Member]] = field(default_factory=dict)
+    unpaired: dict[Member, str] = field(default_factory=dict)  # and the field that differs
+    problem: str | None = None  # why nothing can be served
+    max_seq_len: int = 0
+
+    @classmethod
+    def of(cls, members: list[Member]) -> "Pairing":
+        serving = [member for member in members if member.state == "serving"]
+        kinds: dict[Member, dict[Role, list[Member]]] = {}  # by the first of each kind
+        for member in serving:
+            first = next((other for other in kinds if not member.mismatch(other)), member)
+            kinds.setdefault(first, {"ctx": [], "gen": []})[member.role].append(member)
+
+        pairing = cls(max_seq_len=max((m.status.max_seq_len for m in serving), default=0))
+        for kind in kinds.values():
+            for member in kind["ctx"] + kind["gen"]:
+                if partners := kind["gen" if member.role == "ctx" else "ctx"]:
+                    pairing.paired[member.role].append(member)
+                    pairing.partners[member] = partners
+                elif other := next((m for m in serving if m.role != member.role), None):
+                    pairing.unpaired[member] = (
+                        f"{member.client.name} cannot pair with {other.client.name}: "
+                        f"{member.mismatch(other)}"
+                    )
+        if not pairing.partners:
+            missing = [role for role in ROLES if all(m.role != role for m in serving)]
+            mismatch = next(iter(pairing.unpaired.values()), None)
+            pairing.problem = mismatch or f"no live {' or '.join(missing)} worker"
+        return pairing
