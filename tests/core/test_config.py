@@ -49,6 +49,9 @@ def test_sections_inherit_key_by_key_and_flags_beat_both(load):
         CLEAN.encode("utf-16"),
         CLEAN.replace("8192", '"8192"').replace("8000", "'8000'"),
         CLEAN.replace("localhost:8001", "http://localhost:8001/"),
+        CLEAN.replace("8192", "08192").replace("32", "032").replace("16", "0x10"),
+        CLEAN.replace("8192", "8_192").replace("8000", "08000"),
+        CLEAN + "log_level: INFO",
         CLEAN.rstrip(),
         "---\n# a comment\n" + CLEAN + "served_model_name:\n",
     ],
@@ -66,6 +69,10 @@ def test_a_file_as_people_save_it_loads_the_same(load, saved):
         (CLEAN + "port: 1\n", "repeats the key port"),
         (CLEAN.replace("localhost:8001", "localhost"), "not host:port"),
         (CLEAN.replace("  max_tokens", "\tmax_tokens"), "line 4"),
+        (CLEAN.replace("{tokens", "{<<: {a: 1, a: 2}, tokens"), "line 10 repeats the key a"),
+        ("model: 2026-13-45", "month must be in"),
+        ("urls: " + "[" * 2000, "nested too deeply"),
+        ("disagg_cluster: {cluster_uri: 'http://localhost:8000'}", "give etcd://HOST:PORT"),
         ("- a list\n", "must hold `key: value` settings"),
         ("cache_transceiver_config: {max_lease_ms: 5}", "shorter than kv_transfer_timeout_ms"),
     ],
@@ -73,6 +80,115 @@ def test_a_file_as_people_save_it_loads_the_same(load, saved):
 def test_a_mistake_is_named(load, content, cause):
     with pytest.raises(ConfigError, match=re.escape(cause)):
         load(content)
+
+
+@pytest.mark.parametrize(
+    ("content", "overrides", "place"),
+    [
+        ("max_batch_size: lots", {}, "max_batch_size"),
+        ("log_level: loud\ncontext_servers: {max_batch_size: 1}", {}, "log_level"),
+        ("urls: [8001]", {}, "urls[0]"),
+        (CLEAN.replace("8192", "0"), {}, "kv_cache_config.max_tokens"),
+        (CLEAN.replace("16", "0"), {}, "generation_servers.kv_cache_config.tokens_per_block"),
+        ("dtype: int4\ncontext_servers: {dtype: float32}", {}, "dtype"),
+        ("dtype: float32\ncontext_servers: {dtype: int4}", {}, "context_servers.dtype"),
+        ("context_servers: {device: cpu}", {"device": "tpu"}, "device"),
+        ("cache_transceiver_config: {max_lease_ms: 5}", {}, "cache_transceiver_config"),
+        ("context_servers: {urls: [nowhere]}", {}, "context_servers"),
+        ("urls: [nowhere]", {}, None),
+    ],
+)
+def test_a_bad_value_is_reported_where_it_was_written(load, content, overrides, place):
+    with pytest.raises(ConfigError) as raised:
+        load(content, **overrides)
+    assert re.findall(r"\(at (.*)\)$", str(raised.value)) == ([place] if place else [])
+
+
+def test_merge_keys_chain_and_each_link_may_override(load):
+    config = load("""
+        context_servers:
+          kv_cache_config: &ctx
+            <<: &base {max_tokens: 100, tokens_per_block: 4, host_cache_size: 7}
+            max_tokens: 200
+        generation_servers:
+          kv_cache_config: {<<: [*ctx, *base], tokens_per_block: 8}
+        kv_cache_config: {<<: *ctx}
+    """)
+    caches = (config.section(role).kv_cache_config for role in ("ctx", "gen"))
+    assert [(c.max_tokens, c.tokens_per_block, c.host_cache_size) for c in caches] == [
+        (200, 4, 7),
+        (200, 8, 7),
+    ]
+
+
+@pytest.mark.parametrize("null", ["null", "~", ""])
+def test_null_in_a_section_unsets_what_it_inherits(load, null):
+    content = f"""
+        max_seq_len: 100
+        kv_cache_config: {{host_cache_size: 7, max_tokens: 200}}
+        generation_servers:
+          max_seq_len: {null}
+          kv_cache_config:
+            host_cache_size: {null}
+    """
+    ctx, gen = map(load(content, max_seq_len=None).section, ("ctx", "gen"))
+    assert (ctx.max_seq_len, ctx.kv_cache_config.host_cache_size) == (100, 7)
+    assert (gen.max_seq_len, gen.kv_cache_config.host_cache_size) == (None, None)
+    assert gen.kv_cache_config.max_tokens == 200
+
+
+@pytest.mark.parametrize(
+    ("key", "written", "meant", "warns"),
+    [
+        ("drain_timeout_ms", "060000", 60_000, False),
+        ("drain_timeout_ms", "1:00", 60_000, True),
+        ("drain_timeout_ms", "0:01.5", 1500, True),
+        ("served_model_name", "089", "089", False),
+        ("drain_timeout_ms", "1:00:00", 3_600_000, True),
+        ("max_retries", "1:00", 60, True),
+    ],
+)
+def test_numbers_are_decimal_and_times_are_times(load, caplog, key, written, meant, warns):
+    assert getattr(load(f"{key}: {written}"), key) == meant
+    assert caplog.messages == [f"line 1: reading `{key}: {written}` as {meant}"] * warns
+
+
+@pytest.mark.parametrize(
+    ("shared", "gen", "seconds"),
+    [
+        ({}, {}, 300),
+        ({"kv_transfer_timeout_ms": 1000}, {}, 241),
+        ({"kv_transfer_timeout_ms": 1000, "queue_timeout_ms": 2000}, {}, 5),
+        ({}, {"queue_timeout_ms": 600_000}, 660),
+        ({"max_lease_ms": 70_000}, {"queue_timeout_ms": 600_000}, 70),
+    ],
+)
+def test_a_lease_outlasts_gens_queue_unless_told_otherwise(shared, gen, seconds):
+    key = "cache_transceiver_config"
+    config = load_config(None, {key: shared, "generation_servers": {key: gen}})
+    assert config.context_servers.cache_transceiver_config.max_lease == seconds
+
+
+def test_tensorrt_llms_values_become_ours(load, caplog):
+    config = load("""
+        load_format: DUMMY
+        context_servers:
+          num_instances: 2
+          router: {type: conversation, match_threshold: 0.5}
+          kv_cache_config:
+            kv_events_config: {enable_kv_cache_events: true, publisher: "null"}
+        generation_servers:
+          load_format: 0
+          router: {type: Load_Balancing}
+          cp_config: {cp_type: HELIX}
+    """)
+    sections = config.context_servers, config.generation_servers
+    assert [(s.load_format, s.router.type, s.num_to_start) for s in sections] == [
+        ("dummy", "kv_cache_aware", 2),
+        ("auto", "load_balancing", 1),
+    ]
+    assert not config.context_servers.kv_cache_config.kv_events_config.enable_kv_cache_events
+    assert "using kv_cache_aware for TensorRT-LLM's conversation" in caplog.text
 
 
 def test_tensorrt_llms_own_keys_get_one_warning(load, caplog):

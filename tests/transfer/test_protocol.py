@@ -17,7 +17,7 @@ from tests.transfer.pools import Memory
 from tests.transfer.simulation import World
 
 T = 1.0
-CONFIG = TransceiverConfig(kv_transfer_timeout_ms=1000)
+CONFIG = TransceiverConfig(kv_transfer_timeout_ms=1000, max_lease_ms=5000)
 SOURCE, TARGET = BlockTable([3, 9, 4]), BlockTable([7, 1, 2])
 
 

@@ -97,7 +97,7 @@ def _base(url: str) -> str:
 def _own_cluster(config: ClusterConfig) -> Generator[Target, None, None]:
     from kvrelay.testing import Cluster
 
-    ctx, gen = len(config.context_servers.urls) or 1, len(config.generation_servers.urls) or 1
+    ctx, gen = config.context_servers.num_to_start, config.generation_servers.num_to_start
     with Cluster(config, ctx=ctx, gen=gen) as cluster:
         yield "plain", [worker.url for worker in cluster.workers], cluster.ctx[0].secret
         for style in ("context_first", "generation_first"):

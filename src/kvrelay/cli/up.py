@@ -15,7 +15,7 @@ from kvrelay.core.config import ProcessConfig, cluster_secret, load_config
 if TYPE_CHECKING:
     from kvrelay.testing import Cluster
 
-_COUNT = "How many {} workers. Default: as many as the file lists, or 1."
+_COUNT = "How many {} workers. Default: the file's urls or num_instances, or 1."
 
 
 def up(
@@ -38,8 +38,8 @@ def up(
     settings.hostname = host or settings.hostname  # the workers need not be exposed with it
     cluster = Cluster(
         settings,
-        ctx=ctx or len(settings.context_servers.urls) or 1,
-        gen=gen or len(settings.generation_servers.urls) or 1,
+        ctx=ctx or settings.context_servers.num_to_start,
+        gen=gen or settings.generation_servers.num_to_start,
         fork=False,
         keep_ports=True,
         capture_logs=False,

@@ -26,11 +26,11 @@ def check(file: Path) -> list[Finding]:
     finally:
         log.removeHandler(heard)
     found = [_finding("warning", record.getMessage()) for record in heard.buffer]
-    found += *_addresses(config), *_exposure(config), *_pairing(config)
+    found += *_addresses(config), *_exposure(config), *_pairing(config), *_leases(config)
     for role in _SECTIONS:
         found += _workers(config, role)
     if all(finding.level != "problem" for finding in found):
-        listed = " and ".join(f"{len(config.section(role).urls)} {role}" for role in _SECTIONS)
+        listed = " and ".join(f"{config.section(role).num_to_start} {role}" for role in _SECTIONS)
         workers = "workers from etcd" if config.disagg_cluster else listed
         found.insert(0, _finding("ok", f"{file}: {config.model} on {workers}"))
     return list(dict.fromkeys(found))
@@ -79,8 +79,21 @@ def _pairing(config: ClusterConfig) -> Iterator[Finding]:
         yield _finding("warning", f"{text}: they pair only if the weights are the same")
 
 
+def _leases(config: ClusterConfig) -> Iterator[Finding]:
+    ctx, gen = (config.section(role).cache_transceiver_config for role in _SECTIONS)
+    if ctx.max_lease_ms and ctx.max_lease_ms <= gen.queue_timeout_ms:
+        text = (
+            f"ctx ends a lease after {ctx.max_lease_ms} ms (max_lease_ms), but gen lets a request "
+            f"wait for {gen.queue_timeout_ms} ms (queue_timeout_ms), so load alone can fail it"
+        )
+        yield _finding("warning", text, "leave max_lease_ms out, or lower queue_timeout_ms")
+
+
 def _workers(config: ClusterConfig, role: Role) -> Iterator[Finding]:
     section, name = config.section(role), _SECTIONS[role]
+    if section.num_instances not in (None, section.num_to_start):
+        text = f"{name} have num_instances: {section.num_instances}, which is not followed"
+        yield _finding("warning", text, "make it the number of urls, and at least 1")
     if section.router.type == "kv_cache_aware" and not section.kv_cache_config.enable_block_reuse:
         text = f"{name} are routed by cache, and keep none"
         yield _finding("warning", text, "set kv_cache_config.enable_block_reuse")

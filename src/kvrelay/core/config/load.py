@@ -1,18 +1,19 @@
-"""Reads the cluster's YAML file into a ClusterConfig."""
+"""Makes a ClusterConfig of the cluster's YAML file and a command's flags."""
 
 import difflib
 import logging
 import re
 import typing
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from types import NoneType
 from typing import Any
 
 import msgspec
-import yaml
 
-from kvrelay.core.config.foreign import FOREIGN_KEYS
+from kvrelay.core.config.foreign import FOREIGN_KEYS, translate
 from kvrelay.core.config.schema import ClusterConfig, WorkerConfig
+from kvrelay.core.config.yaml_file import read_settings
 from kvrelay.core.errors import ConfigError
 
 log = logging.getLogger(__name__)
@@ -24,66 +25,62 @@ Settings = Mapping[str, Any]
 def load_config(path: str | Path | None = None, overrides: Settings | None = None) -> ClusterConfig:
     """The file's settings, if there is one, under `overrides`, which have the file's shape.
 
-    A worker key at the top of `overrides` also beats the file's sections, as a flag should.
+    A worker key at the top of `overrides` also beats the file's sections, as a flag should, and
+    one that is None there counts as a flag that was not given.
     """
     ignored: list[str] = []
-    layers = [_read(Path(path)) if path else {}, overrides or {}]
-    from_file, from_caller = (_inherit(_known(x, ClusterConfig, "", ignored)) for x in layers)
+    flags = {key: value for key, value in (overrides or {}).items() if value is not None}
+    written = read_settings(Path(path)) if path else {}
+    from_file, from_caller = (_known(x, ClusterConfig, "", ignored) for x in (written, flags))
     if ignored:
         log.warning("ignoring TensorRT-LLM settings that do not apply here: %s", ", ".join(ignored))
+    settings = _merge(_inherit(from_file), _inherit(from_caller))
     try:
-        return msgspec.convert(_merge(from_file, from_caller), ClusterConfig, strict=False)
+        return msgspec.convert(settings, ClusterConfig, strict=False)
     except msgspec.ValidationError as error:
-        problem = re.sub(r" - at `\$\.(.*)`", r" (at \1)", str(error))
+        problem, _, place = str(error).partition(" - at `$.")
+        if place := _as_written(place.removesuffix("`"), [from_caller, from_file]):
+            problem += f" (at {place})"
         raise ConfigError(f"{path or 'configuration'}: {problem}") from None
 
 
-class _Loader(yaml.SafeLoader):
-    """PyYAML keeps the last of two equal keys, which would drop a setting in silence."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.YAMLError(f"line {key.start_mark.line + 1} repeats the key {key.value}")
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-
-def _read(path: Path) -> Settings:
-    try:
-        with path.open("rb") as file:
-            settings = yaml.load(file, _Loader) or {}
-    except (OSError, yaml.YAMLError) as error:
-        raise ConfigError(f"cannot read {path}: {error}") from None
-    if not isinstance(settings, dict):
-        raise ConfigError(f"{path} must hold `key: value` settings")
-    return settings
-
-
-def _fields(struct: type) -> dict[str, Any]:
-    """Each key that may stand in `struct`, with the struct that it holds, or None."""
+def _fields(struct: type) -> dict[str, tuple[Any, ...]]:
+    """Each key that may stand in `struct`, with the types or the choices that it may hold."""
     fields = _fields(WorkerConfig) if struct is ClusterConfig else {}
     for field in msgspec.structs.fields(struct):
-        kinds = (field.type, *typing.get_args(field.type))
-        fields[field.name] = next((k for k in kinds if hasattr(k, "__struct_fields__")), None)
+        fields[field.name] = (field.type, *typing.get_args(field.type))
     return fields
 
 
 def _known(settings: Settings, struct: type, where: str, ignored: list[str]) -> dict[str, Any]:
-    """`settings` without its foreign keys, which go to `ignored`, and without its empty ones."""
+    """`settings` without its foreign keys, which go to `ignored`.
+
+    A null stays where the key can be unset, so that it beats what a section inherits. Any other
+    null is a key that was left empty.
+    """
     fields, known = _fields(struct), {}
-    for key, value in settings.items():
-        if key in FOREIGN_KEYS.get(struct, ()):
+    for key, value in translate(settings, struct, where).items():
+        if key in fields:
+            inner = next((kind for kind in fields[key] if hasattr(kind, "__struct_fields__")), None)
+            if inner and isinstance(value, Mapping):
+                known[key] = _known(value, inner, f"{where}{key}.", ignored)
+            elif value is not None or NoneType in fields[key]:
+                known[key] = _respelt(value, fields[key])
+        elif key in FOREIGN_KEYS.get(struct, ()):
             ignored.append(f"{where}{key}")
-        elif key not in fields:
+        else:
             (nearest,) = difflib.get_close_matches(str(key), fields, n=1, cutoff=0)
             raise ConfigError(f"unknown setting {where}{key}; the nearest is {where}{nearest}")
-        elif fields[key] and isinstance(value, Mapping):
-            known[key] = _known(value, fields[key], f"{where}{key}.", ignored)
-        elif value is not None:
-            known[key] = value
     return known
+
+
+def _respelt(value: Any, kinds: tuple[Any, ...]) -> Any:
+    """Allow a choice in capitals, and a padded number such as 08000, which is text to YAML."""
+    if not isinstance(value, str) or str in kinds:
+        return value
+    if value.isdecimal():
+        return value.lstrip("0") or "0"
+    return value.lower() if value.lower() in kinds else value
 
 
 def _inherit(settings: Settings) -> Settings:
@@ -97,3 +94,24 @@ def _merge(base: Settings, over: Settings) -> dict[str, Any]:
         both_nest = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
         merged[key] = _merge(base[key], value) if both_nest else value
     return merged
+
+
+def _as_written(place: str, layers: Sequence[Settings]) -> str:
+    """Where the user wrote the value that ended up at `place`: a section may have inherited it."""
+    section, _, inherited = place.partition(".")
+    if section in SECTIONS:
+        for settings in layers:
+            if _holds(settings, place):
+                return place
+            if inherited and _holds(settings, inherited):
+                return inherited
+        return inherited
+    return place
+
+
+def _holds(settings: Any, place: str) -> bool:
+    for key in re.sub(r"\[.*", "", place).split("."):
+        if not isinstance(settings, Mapping) or key not in settings:
+            return False
+        settings = settings[key]
+    return True

@@ -37,7 +37,14 @@ class TransceiverConfig(Struct, kw_only=True):
     @property
     def max_lease(self) -> float:
         """Seconds after which a lease ends, renewed or not."""
-        return self.max_lease_ms / 1000 if self.max_lease_ms else 5 * self.timeout
+        if self.max_lease_ms:
+            return self.max_lease_ms / 1000
+        return max(5 * self.timeout, self.longest_wait)
+
+    @property
+    def longest_wait(self) -> float:
+        """Seconds that a gen may need a lease for: all of its queue, and then a silent transfer."""
+        return (self.queue_timeout_ms + self.kv_transfer_timeout_ms) / 1000
 
 
 class KVEventsConfig(Struct, kw_only=True):
@@ -100,6 +107,7 @@ class WorkerConfig(ProcessConfig, kw_only=True):
     """One role's section, with all that it inherits filled in."""
 
     urls: list[str] = []  # normalised to host:port
+    num_instances: Count | None = None  # how many `kvrelay up` starts, if there are no urls
     router: RouterConfig = field(default_factory=RouterConfig)
     engine: Literal["kvrelay", "vllm"] = "kvrelay"
     admin_urls: list[str] = []  # for each of vLLM's urls, the connector's side port
@@ -130,6 +138,11 @@ class WorkerConfig(ProcessConfig, kw_only=True):
             raise ValueError("admin_urls needs one side port for each of urls")
 
     @property
+    def num_to_start(self) -> int:
+        """How many of these workers a cluster on one host has."""
+        return len(self.urls) or self.num_instances or 1
+
+    @property
     def loads_connector(self) -> bool:
         """Whether starting this worker means starting vLLM with kvrelay's connector."""
         others = (arg for arg in self.engine_args if arg.startswith("--kv-transfer-config"))
@@ -155,6 +168,9 @@ class ClusterConfig(ProcessConfig, kw_only=True):
             raise ValueError("`engine: vllm` needs `schedule_style: context_first`")
         if engine == "vllm" and self.disagg_cluster:
             raise ValueError("vLLM servers do not register in disagg_cluster: list their urls")
+        ctx, gen = (self.section(role).cache_transceiver_config for role in ("ctx", "gen"))
+        if not ctx.max_lease_ms and ctx.max_lease < gen.longest_wait:  # the queue is gen's
+            ctx.max_lease_ms = round(1000 * gen.longest_wait)
 
     def section(self, role: Role) -> WorkerConfig:
         return self.context_servers if role == "ctx" else self.generation_servers
