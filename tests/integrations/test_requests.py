@@ -15,7 +15,7 @@ def test_an_idle_engine_steps_until_an_uncollected_lease_has_ended(start):
     ctx.prefill(20, [1, 2])
 
     assert ctx.run() == [("prefill", True)]
-    assert ctx.scheduler.step({}).census.blocks["held"] == 0
+    assert ctx.scheduler.step({}).stats.blocks["held"] == 0
 
 
 def test_a_lease_that_ends_during_prefill_is_handed_back_only_after_it(start):
@@ -66,7 +66,7 @@ def test_a_load_is_asked_for_once(start):
     "difference",
     [
         {"cache_salt": "salt"},
-        {"lora_request": SimpleNamespace(lora_name="adapter")},
+        {"lora_request": SimpleNamespace(lora_name="adapter", lora_path="/adapter")},
         {"mm_features": [SimpleNamespace(identifier="image")]},
         {"prompt_embeds": object()},
     ],
@@ -88,3 +88,34 @@ def test_nonsense_in_kv_transfer_params_fails_the_load_and_not_the_engine(start)
     params = start("ctx").prefill(20, [1, 2], transfer_id=["no id"], request_id={"a": 1})
     gen.admit(request("decode", 20, params), [1, 2])
     assert gen.run() == [("decode", True)]
+
+
+def test_one_choice_collects_a_shared_ticket_while_the_others_wait(start):
+    ctx, gen = start("ctx"), start("gen")
+    params = ctx.prefill(20, [1, 2]) | {"shared": True}
+    first, second, late = (request(name, 20, params) for name in ("first", "second", "late"))
+    for choice in first, second:
+        gen.scheduler.arrive(choice)
+    assert [gen.scheduler.tokens_to_load(choice, 0) for choice in (first, second)] == [20, None]
+
+    gen.scheduler.allocated(first, SimpleNamespace(get_block_ids=lambda: [[1, 2]]), 20)
+    assert gen.scheduler.tokens_to_load(second, 0) is None
+    assert gen.run() == [("first", True)]
+
+    gen.scheduler.arrive(late)
+    assert [gen.scheduler.tokens_to_load(choice, 16) for choice in (second, late)] == [0, 0]
+
+
+def test_each_prompt_of_a_batch_takes_its_own_ticket_or_is_computed(start):
+    ctx, gen = start("ctx"), start("gen")
+    one = ctx.prefill(20, [1, 2])
+    longer = request("longer", 21, {"do_remote_decode": True})
+    ctx.admit(longer, [3, 4])
+    other = ctx.scheduler.finished(longer, [3, 4])
+    ctx.step()
+    both = one | {name: one[name] + other[name] for name in ("tickets", "digests")}
+
+    for tokens in 21, 22, 20:
+        gen.admit(request(f"of {tokens}", tokens, both | {"shared": True}), [tokens, tokens - 10])
+
+    assert sorted(gen.run()) == [("of 20", True), ("of 21", True)]

@@ -27,7 +27,9 @@ def read(transfer=(), parallel=(), kinds=("FullAttentionSpec",), sleep=False, **
         kv_transfer_config=SimpleNamespace(**usual | dict(transfer)),
         parallel_config=SimpleNamespace(**dict.fromkeys(PARALLELISM, 1) | dict(parallel)),
         model_config=SimpleNamespace(enable_sleep_mode=sleep, max_model_len=100),
+        scheduler_config=SimpleNamespace(max_num_seqs=8),
         kv_events_config=None,
+        lora_config=None,
     )
     spec = {"tokens_per_state": 1, "num_heads": 2, "num_kv_heads": 2} | spec
     groups = [SimpleNamespace(kv_cache_spec=type(kind, (), spec)()) for kind in kinds]

@@ -21,6 +21,8 @@ class EngineStatus(Struct, frozen=True):
     epoch: str
     status: WorkerStatus
     publisher: Publisher | None
+    shares_tickets: bool = False  # the connector knows `shared` in kv_transfer_params
+    takes_adapters: bool = True  # so its list of models can change
 
 
 class Outcome(Struct, frozen=True):

@@ -58,6 +58,10 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     state: Literal["serving", "draining", "unhealthy"] = "serving"
     load: Load = Load()
     max_seq_len: int = 0
+    # What it has room for. The defaults are for a worker that does not say.
+    max_batch_size: int = 1024
+    max_queue_size: int = 1024
+    waiting: int = 0  # of the load's requests, those that have no blocks yet
     # A ctx and a gen can be paired only if these agree.
     protocol: int = 0
     model: str = ""

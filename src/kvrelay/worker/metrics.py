@@ -1,24 +1,18 @@
-"""A worker's Prometheus metrics."""
+"""A worker's metrics of its requests. Those of its state are in `kvrelay.api.stats_metrics`."""
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 
-from msgspec.structs import asdict
 from prometheus_client import CollectorRegistry, Counter, Histogram
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-from prometheus_client.registry import Collector
 
 from kvrelay.core.errors import KVRelayError
 from kvrelay.engine.sequence import Sequence
-from kvrelay.transfer import Receiver, Sender
-from kvrelay.worker.stats import Stats
 
 log = logging.getLogger(__name__)
 
 _SECONDS = [step * 10.0**power for power in range(-4, 3) for step in (1, 2.5, 5)]
-_OUTCOMES = "completed", "timed_out", "cancelled", "failed"
 
 
 class RequestMetrics:
@@ -64,65 +58,3 @@ class RequestMetrics:
             self._requests.labels(KVRelayError.code).inc()
             raise
         self._succeeded.inc()
-
-
-class StatsCollector(Collector):
-    """What is read at each scrape, from the same source as `/stats`."""
-
-    def __init__(self, stats: Callable[[], Stats], side: Sender | Receiver) -> None:
-        self._stats = stats
-        self._side = side
-
-    def collect(self) -> Iterator[Metric]:
-        stats = self._stats()
-        blocks, tokens, transfers = asdict(stats.blocks), stats.tokens, stats.transfers
-        total = blocks.pop("total")
-        oldest_ms = max((transfer["age_ms"] for transfer in self._side.transfers()), default=0)
-        states = {state: stats.state == state for state in ("serving", "draining", "unhealthy")}
-
-        yield _gauge("worker_state", "1 for the state that it is in", states, "state")
-        yield _gauge("blocks", "KV blocks by state", blocks, "state")
-        yield _gauge("pool_blocks", "The pool's size", total)
-        yield _gauge("stuck_blocks", "Held blocks that may still be written", stats.stuck_blocks)
-        yield _gauge("sequences", "Sequences by state", asdict(stats.sequences), "state")
-        yield _counter("preemptions", "Sequences that lost their blocks", stats.preemptions)
-        computed = {"prefilled": tokens.prefilled, "generated": tokens.generated}
-        yield _counter("tokens", "Tokens computed here", computed, "kind")
-        yield _counter("prefix_cache_queried_tokens", "Prompt tokens looked up", tokens.looked_up)
-        yield _counter("prefix_cache_hit_tokens", "Prompt tokens found", tokens.reused)
-
-        ended = {outcome: transfers[outcome] for outcome in _OUTCOMES}
-        yield _counter("transfers", "Transfers by outcome", ended, "outcome")
-        yield _counter("transfer_bytes", "KV bytes committed", transfers["bytes"])
-        yield _gauge("transfers_in_flight", "Live leases or claims", transfers["in_flight"])
-        yield _gauge("oldest_lease_age_seconds", "Of the live leases or claims", oldest_ms / 1000)
-        transports: dict[str, float] = {}
-        for link in stats.links:
-            transport = link["transport"] or "unknown"
-            transports[transport] = transports.get(transport, 0) + 1
-        yield _gauge("links", "Links to peers by UCX transport", transports, "transport")
-
-
-def _gauge(name: str, meaning: str, value: float | Mapping[str, float], label: str = "") -> Metric:
-    return _family(GaugeMetricFamily, name, meaning, value, label)
-
-
-def _counter(
-    name: str, meaning: str, value: float | Mapping[str, float], label: str = ""
-) -> Metric:
-    return _family(CounterMetricFamily, name, meaning, value, label)
-
-
-def _family(
-    kind: type[GaugeMetricFamily | CounterMetricFamily],
-    name: str,
-    meaning: str,
-    value: float | Mapping[str, float],
-    label: str,
-) -> Metric:
-    if not isinstance(value, Mapping):
-        return kind(f"kvrelay_{name}", meaning, value)
-    family = kind(f"kvrelay_{name}", meaning, labels=[label])
-    for key, number in value.items():
-        family.add_metric([key], number)
-    return family

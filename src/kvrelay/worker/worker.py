@@ -20,6 +20,7 @@ from kvrelay.api import (
     json_response,
     stay_registered,
 )
+from kvrelay.api.admin import route_worker_admin
 from kvrelay.api.sockets import advertised_host
 from kvrelay.cache import BlockManager
 from kvrelay.core.config import ClusterConfig, Role, cluster_secret
@@ -33,7 +34,7 @@ from kvrelay.transfer import Receiver, Sender
 from kvrelay.worker.events import EventService, publisher_offset
 from kvrelay.worker.generate import Generator, ModelLimits
 from kvrelay.worker.handoff import Inbound, Outbound
-from kvrelay.worker.metrics import RequestMetrics, StatsCollector
+from kvrelay.worker.metrics import RequestMetrics
 from kvrelay.worker.ranks import transfer_pool
 from kvrelay.worker.stats import Stats, stuck_blocks, take_stats
 
@@ -164,15 +165,15 @@ class Worker:
             max_open=config.max_queue_size + config.max_batch_size,
             limit_name="max_queue_size + max_batch_size",
         )
-        server.registry.register(StatsCollector(self._stats, self._transceiver))
-        server.route_admin()
+        route_worker_admin(
+            server,
+            stats=self._stats,
+            transfers=self._transceiver.transfers,
+            release=self._handoff.release,
+            drain=self._drain,
+        )
         server.add_routes(self._events.routes())
         server.route("GET", "/health", self._get_health, "open")
-        server.route("GET", "/stats", self._get_stats)
-        server.route("GET", "/transfers", self._get_transfers)
-        server.route("DELETE", "/transfers/{id}", self._delete_transfer)
-        server.route("POST", "/drain", self._drain)
-        server.route("DELETE", "/drain", self._drain)
 
     async def _generate(self, job: Job, emit: Emit) -> None:
         with self._metrics.outcome():
@@ -209,6 +210,9 @@ class Worker:
             model=self._runner.fingerprint,
             layout=self._runner.layout,
             max_seq_len=self._runner.max_seq_len,
+            max_batch_size=self._config.max_batch_size,
+            max_queue_size=self._config.max_queue_size,
+            waiting=len(self._scheduler.waiting),
         )
 
     def _stats(self) -> Stats:
@@ -219,24 +223,12 @@ class Worker:
             raise Unavailable(reason)
         return json_response({"status": "ok"})
 
-    async def _get_stats(self, http: web.Request) -> web.Response:
-        return json_response(self._stats())
-
-    async def _get_transfers(self, http: web.Request) -> web.Response:
-        return json_response({"transfers": self._transceiver.transfers()})
-
-    async def _delete_transfer(self, http: web.Request) -> web.Response:
-        self._handoff.release(transfer_id := http.match_info["id"])
-        return json_response({"released": transfer_id})
-
-    async def _drain(self, http: web.Request) -> web.Response:
-        if self._retiring and http.method == "DELETE":
+    def _drain(self, draining: bool) -> dict[str, object]:
+        if self._retiring and not draining:
             raise Unavailable("the worker is shutting down")
-        self._set_draining(http.method == "POST")
-        remaining = self._completions.open, self._transceiver.stats.in_flight
-        return json_response(
-            {"state": self._state(), "requests": remaining[0], "transfers": remaining[1]}
-        )
+        self._set_draining(draining)
+        requests, transfers = self._completions.open, self._transceiver.stats.in_flight
+        return {"state": self._state(), "requests": requests, "transfers": transfers}
 
 
 async def _cancel(task: asyncio.Task[None]) -> None:

@@ -34,7 +34,7 @@ def arguments(config: WorkerConfig, role: Role, port: int) -> list[str]:
         "--max-num-seqs": config.max_batch_size,
         "--tensor-parallel-size": config.tensor_parallel_size,
         "--block-size": (cache := config.kv_cache_config).tokens_per_block,
-        "--disable-access-log-for-endpoints": "/health",
+        "--disable-access-log-for-endpoints": "/health,/v1/models",
     }
     if cache.max_tokens:
         flags["--num-gpu-blocks-override"] = cache.max_tokens // cache.tokens_per_block + 1
@@ -45,6 +45,7 @@ def arguments(config: WorkerConfig, role: Role, port: int) -> list[str]:
         flags["--kv-events-config"] = json.dumps(_events_config(config, port))
     switches = {
         "--enable-prompt-tokens-details": True,
+        "--enable-scale-out": True,  # for the routes that tell a router a request's tokens
         "--skip-tokenizer-init": config.skip_tokenizer_init,
         "--no-enable-prefix-caching": not cache.enable_block_reuse,
         "--enforce-eager": not config.enable_cuda_graphs,

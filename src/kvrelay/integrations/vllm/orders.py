@@ -60,16 +60,17 @@ class Abandon(Order):
 
 
 @dataclass(frozen=True)
-class Census:
+class SchedulerStats:
     """What only the scheduler knows of `/stats`."""
 
     blocks: dict[str, int] = field(default_factory=dict)
     tokens: dict[str, int] = field(default_factory=dict)
     load: Load = field(default_factory=Load)
+    waiting: int = 0  # hand-offs that have no blocks yet
 
 
 @dataclass
 class Step:
     orders: list[Order]
-    census: Census
+    stats: SchedulerStats
     is_empty: bool  # no token is computed in it

@@ -40,6 +40,8 @@ class Settings:
     side_port: int
     max_seq_len: int = 0
     publisher: Publisher | None = None
+    max_batch_size: int = 1
+    takes_adapters: bool = False
 
 
 def read_settings(vllm_config: Any, kv_cache_config: Any) -> Settings:
@@ -58,7 +60,15 @@ def read_settings(vllm_config: Any, kv_cache_config: Any) -> Settings:
     if events and events.enable_kv_cache_events and events.publisher == "zmq":
         publisher = Publisher(events.endpoint, events.replay_endpoint, spec.block_size)
     config = _worker_config(transfer.kv_connector_extra_config, role)
-    return Settings(role, config, transfer.kv_port, max_seq_len, publisher)
+    return Settings(
+        role,
+        config,
+        transfer.kv_port,
+        max_seq_len,
+        publisher,
+        max_batch_size=vllm_config.scheduler_config.max_num_seqs,
+        takes_adapters=vllm_config.lora_config is not None,
+    )
 
 
 def _worker_config(extra: Mapping[str, Any], role: Role) -> WorkerConfig:

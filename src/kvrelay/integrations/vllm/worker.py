@@ -17,7 +17,7 @@ from kvrelay.core.config import WorkerConfig, cluster_secret
 from kvrelay.core.ticket import Ticket
 from kvrelay.integrations.vllm.handoff import Inbound, Outbound
 from kvrelay.integrations.vllm.layout import Cache
-from kvrelay.integrations.vllm.orders import Census, Fetch, Step
+from kvrelay.integrations.vllm.orders import Fetch, SchedulerStats, Step
 from kvrelay.integrations.vllm.settings import Settings
 from kvrelay.integrations.vllm.side_port import SidePort
 from kvrelay.transfer import Receiver, Sender, serve_rank
@@ -89,10 +89,10 @@ class Leader:
             self._thread.stop()
             raise
         unused = {"total": total_blocks, "free": total_blocks, "cached": 0, "active": 0, "held": 0}
-        self._side_port.census = Census(unused, {"prefilled": 0, "generated": 0})
+        self._side_port.scheduler = SchedulerStats(unused, {"prefilled": 0, "generated": 0})
 
     def begin_step(self, step: Step) -> None:
-        self._side_port.census, self._side_port.step_began = step.census, time.monotonic()
+        self._side_port.scheduler, self._side_port.step_began = step.stats, time.monotonic()
         self._may_wait = step.is_empty
         for order in step.orders:
             if isinstance(order, Fetch):
