@@ -13,8 +13,9 @@ import pytest
 import kvrelay
 from kvrelay.cli import main
 from kvrelay.core.config import load_config
-from kvrelay.testing import Cluster, default_model, launcher, wait_until
-from kvrelay.testing.host import reserve_port
+from kvrelay.launch import launcher
+from kvrelay.launch.host import reserve_port
+from kvrelay.testing import Cluster, default_model, wait_until
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 KVRELAY = [sys.executable, "-m", "kvrelay"]

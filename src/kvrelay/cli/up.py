@@ -4,16 +4,15 @@ import contextlib
 import signal
 import sys
 import time
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 from urllib.parse import urlsplit
 
 import typer
 
 from kvrelay.cli.options import ConfigFile, Device, Host, Model, Port, given
 from kvrelay.core.config import ProcessConfig, cluster_secret, load_config
-
-if TYPE_CHECKING:
-    from kvrelay.testing import Cluster
+from kvrelay.launch.cluster import LocalCluster
+from kvrelay.launch.server import ServerProcess
 
 _COUNT = "How many {} workers. Default: the file's urls or num_instances, or 1."
 
@@ -32,17 +31,13 @@ def up(
     The workers share the host's cores and GPUs, and one that dies is replaced. They accept only
     KVRELAY_CLUSTER_SECRET, which is random unless you set it: do so to call them yourself.
     """
-    from kvrelay.testing import Cluster
-
     settings = load_config(config, given(model=model, port=port, device=device))
     settings.hostname = host or settings.hostname  # the workers need not be exposed with it
-    cluster = Cluster(
+    cluster = LocalCluster(
+        ServerProcess,
         settings,
         ctx=ctx or settings.context_servers.num_to_start,
         gen=gen or settings.generation_servers.num_to_start,
-        fork=False,
-        keep_ports=True,
-        capture_logs=False,
     )
     _check_ports(cluster)
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -56,7 +51,7 @@ def up(
         _drain(cluster)
 
 
-def _check_ports(cluster: "Cluster") -> None:
+def _check_ports(cluster: LocalCluster[ServerProcess]) -> None:
     """Before anything starts, or another cluster's healthy answers could pass for this one's."""
     from kvrelay.api import listen
 
@@ -69,7 +64,7 @@ def _say(message: str) -> None:
     print(f"kvrelay: {message}", file=sys.stderr, flush=True)
 
 
-def _announce(cluster: "Cluster") -> None:
+def _announce(cluster: LocalCluster[ServerProcess]) -> None:
     for server in cluster.workers:
         _say(f"{server.name} at {server.url}, pid {server.pid}")
     if not cluster_secret():
@@ -77,7 +72,7 @@ def _announce(cluster: "Cluster") -> None:
     print(f"kvrelay: ready at {cluster.url}/v1", flush=True)
 
 
-def _watch(cluster: "Cluster") -> None:
+def _watch(cluster: LocalCluster[ServerProcess]) -> None:
     """Replace each process that ends. One that cannot start again ends the cluster."""
     while True:
         time.sleep(0.5)
@@ -90,7 +85,7 @@ def _watch(cluster: "Cluster") -> None:
                 server.wait_healthy()
 
 
-def _drain(cluster: "Cluster") -> None:
+def _drain(cluster: LocalCluster[ServerProcess]) -> None:
     # The coordinator goes first, since the requests that it has accepted still need the workers.
     for servers in ([cluster.coordinator], cluster.workers):
         for server in servers:

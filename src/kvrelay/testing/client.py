@@ -3,19 +3,17 @@
 import contextlib
 import http.client
 import socket
-import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from email.message import Message
-from typing import Any, TypeVar
-from urllib.parse import urlsplit
+from typing import Any
 
 import msgspec
 
-T = TypeVar("T")
-Json = dict[str, Any]
+from kvrelay.launch.polling import UNREACHABLE as UNREACHABLE
+from kvrelay.launch.polling import connect, read_body
 
-UNREACHABLE = (OSError, http.client.HTTPException)  # what a dead or silent server raises
+Json = dict[str, Any]
 
 
 @dataclass
@@ -88,16 +86,12 @@ class Call:
     def __init__(
         self, method: str, url: str, body: Any, headers: Mapping[str, str], timeout: float
     ) -> None:
-        parts = urlsplit(url)
-        secure = parts.scheme == "https"
-        connect = http.client.HTTPSConnection if secure else http.client.HTTPConnection
-        self._connection = connect(parts.hostname or "", parts.port, timeout=timeout)
+        self._connection, target = connect(url, timeout)
         self._response: http.client.HTTPResponse | None = None
         self._events: list[Any] = []
         self.abandoned = False
         if body is not None and not isinstance(body, bytes):
             body = msgspec.json.encode(body)
-        target = f"{parts.path}?{parts.query}" if parts.query else parts.path
         headers = {"Content-Type": "application/json", **headers}
         self._connection.request(method, target, body, headers)
         self._socket: socket.socket = self._connection.sock
@@ -124,10 +118,7 @@ class Call:
                 for _ in self.events():
                     pass
                 return Reply(response.status, response.headers, events=self._events)
-            data = response.read()
-            is_json = response.headers.get_content_subtype() == "json"
-            body = msgspec.json.decode(data) if is_json else data.decode(errors="replace")
-            return Reply(response.status, response.headers, body)
+            return Reply(response.status, response.headers, read_body(response))
         finally:
             self.close()
 
@@ -147,15 +138,3 @@ class Call:
     @property
     def _streaming(self) -> bool:
         return self._begin().headers.get_content_type() == "text/event-stream"
-
-
-def wait_until(condition: Callable[[], T], what: str = "a condition", timeout: float = 30) -> T:
-    """Poll until `condition` gives something true, and return that."""
-    start = time.monotonic()
-    while True:
-        waited = time.monotonic() - start
-        if result := condition():
-            return result
-        if waited > timeout:
-            raise TimeoutError(f"waited {timeout:g} s for {what}")
-        time.sleep(min(0.05, 0.002 + waited / 20))

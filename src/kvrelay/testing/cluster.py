@@ -1,18 +1,19 @@
 """A cluster of real processes on this host, or a handle on one that is already running."""
 
-import os
-import secrets
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
 
 from kvrelay.core.config import ClusterConfig, ScheduleStyle, api_key, cluster_secret, load_config
+from kvrelay.core.config.load import amend_config
 from kvrelay.core.errors import KVRelayError
 from kvrelay.core.faults import Action, Point
 from kvrelay.core.ticket import new_id
-from kvrelay.testing.client import UNREACHABLE, Json, Reply, wait_until
-from kvrelay.testing.placement import Placement, Workers
+from kvrelay.launch.cluster import LocalCluster, with_scheme
+from kvrelay.launch.placement import Workers
+from kvrelay.launch.polling import UNREACHABLE, wait_until
+from kvrelay.testing.client import Json, Reply
 from kvrelay.testing.server import Prompt, Server
 from kvrelay.testing.tiny import default_model
 
@@ -25,7 +26,7 @@ _TEST_SETTINGS = {
 }
 
 
-class Cluster:
+class Cluster(LocalCluster[Server]):
     """A coordinator and its workers. As a context manager it starts them, and always ends them.
 
     `settings` are those of the configuration file. Without a `config` file they apply over a tiny
@@ -47,19 +48,25 @@ class Cluster:
         capture_logs: bool = True,
         **settings: Any,
     ) -> None:
-        self._resources = ExitStack()
-        env = {**os.environ, **(env or {})}
-        if secure and not env.get("KVRELAY_CLUSTER_SECRET"):
-            env["KVRELAY_CLUSTER_SECRET"] = secrets.token_urlsafe(32)
-        place = Placement(self._resources, env, keep_ports=keep_ports, capture_logs=capture_logs)
         if config is None:
-            config = place.write("defaults", _TEST_SETTINGS)
+            config = load_config(None, _TEST_SETTINGS)
             shape = {"head_dim": 64} if settings.get("engine") == "vllm" else {}  # for its kernels
             settings = {**settings, "model": str(settings.get("model") or default_model(**shape))}
-        elif isinstance(config, ClusterConfig):
-            config = place.write("given", config)
-        self.config = load_config(config, settings)
-        self.servers = place.lay_out(self.config, {"ctx": ctx, "gen": gen}, fork)
+        if isinstance(config, ClusterConfig):
+            config = amend_config(config, settings)
+        else:
+            config = load_config(config, settings)
+        super().__init__(
+            Server,
+            config,
+            ctx=ctx,
+            gen=gen,
+            env=env,
+            secure=secure,
+            fork=fork,
+            keep_ports=keep_ports,
+            capture_logs=capture_logs,
+        )
 
     @classmethod
     def attach(cls, url: str, *, secret: str | None = None, key: str | None = None) -> Self:
@@ -71,65 +78,14 @@ class Cluster:
         self.servers = [Server("coordinator", "coordinator", url, url, secret, key)]
         try:
             workers = self.members()
-        except (*UNREACHABLE, AssertionError, TypeError, KeyError, ValueError) as error:
+        except (*UNREACHABLE, KVRelayError, TypeError, KeyError, ValueError) as error:
             raise KVRelayError(f"cannot read {url}/cluster_info: {error}") from None
         for worker in (worker for worker in workers if worker["state"] == "serving"):
-            role, address = worker["role"], _with_scheme(worker["url"])
-            admin_url = _with_scheme(worker.get("admin_url") or address)
+            role, address = worker["role"], with_scheme(worker["url"])
+            admin_url = with_scheme(worker.get("admin_url") or address)
             name = f"{role}{len(self._of(role))}"
             self.servers.append(Server(role, name, address, admin_url, secret))
         return self
-
-    def __enter__(self) -> Self:
-        return self.start()
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, Exception) and not isinstance(error, KVRelayError):
-            error.add_note(self.logs())
-        self.stop()
-
-    def start(self) -> Self:
-        try:
-            for server in self._needed:
-                if not server.running:
-                    server.start()
-            self.wait_ready()
-        except BaseException as error:
-            self.__exit__(None, error, None)
-            raise
-        return self
-
-    def stop(self) -> None:
-        """Kill every process that was started here. Repeatable."""
-        with self._resources:
-            for server in self.servers:
-                if server.process:
-                    server.kill()
-
-    @property
-    def coordinator(self) -> Server:
-        return self.servers[0]
-
-    @property
-    def workers(self) -> list[Server]:
-        return self.servers[1:]
-
-    @property
-    def ctx(self) -> list[Server]:
-        return self._of("ctx")
-
-    @property
-    def gen(self) -> list[Server]:
-        return self._of("gen")
-
-    @property
-    def url(self) -> str:
-        return self.coordinator.url
-
-    def members(self) -> list[Json]:
-        """The workers as the coordinator sees them."""
-        members: list[Json] = self.coordinator.get("/cluster_info").ok().body["workers"]
-        return members
 
     def complete(self, prompt: Prompt, **fields: Any) -> Reply:
         """A completion through the coordinator; see `Server.send`."""
@@ -184,27 +140,6 @@ class Cluster:
             stats = {worker.name: worker.stats() for worker in workers}
             raise AssertionError(f"not clean after {timeout:g} s: {stats}") from None
 
-    def wait_ready(self, timeout: float = 60) -> None:
-        """Wait until every worker is healthy, and then for the coordinator to know it."""
-
-        def healthy() -> bool:
-            for server in self._needed:
-                server.check_running()
-            return all(worker.is_healthy() for worker in self.workers)
-
-        wait_until(healthy, timeout=float("inf"))
-        if self.ctx and self.gen:
-            self.coordinator.wait_healthy(timeout)
-            self.wait_in_rotation(*self.workers, timeout=timeout)
-
-    def wait_in_rotation(self, *workers: Server, timeout: float = 60) -> None:
-        def ready() -> bool:
-            urls = {_with_scheme(m["url"]) for m in self.members() if m["state"] == "serving"}
-            return all(worker.url in urls for worker in workers)
-
-        names = ", ".join(worker.name for worker in workers)
-        wait_until(ready, f"the coordinator to take in {names}", timeout)
-
     def use_style(self, style: ScheduleStyle) -> None:
         """Restart the coordinator with this `schedule_style`, if it has the other."""
         launch = self.coordinator.launch
@@ -223,20 +158,3 @@ class Cluster:
                 worker.delete("/drain")
         self.start()
         self.wait_clean()
-
-    def logs(self, lines: int = 60) -> str:
-        """The end of each server's log."""
-        tails = {server.name: server.log().splitlines()[-lines:] for server in self.servers}
-        return "\n".join("\n".join([f"--- {name}", *tail]) for name, tail in tails.items() if tail)
-
-    @property
-    def _needed(self) -> list[Server]:
-        """A coordinator cannot run without both roles."""
-        return self.servers if self.ctx and self.gen else self.workers
-
-    def _of(self, role: str) -> list[Server]:
-        return [server for server in self.servers if server.role == role]
-
-
-def _with_scheme(address: str) -> str:
-    return address if "://" in address else f"http://{address}"

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from kvrelay.core.errors import ConfigError
-from kvrelay.testing import launcher
+from kvrelay.launch import launcher
 from kvrelay.testing.models import tiny_model
 
 

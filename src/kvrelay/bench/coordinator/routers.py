@@ -17,8 +17,8 @@ from kvrelay.bench.coordinator.mock import MockWorker
 from kvrelay.coordinator.client import Client
 from kvrelay.core.config import Role
 from kvrelay.core.errors import KVRelayError, TransferError
-from kvrelay.testing import launcher
-from kvrelay.testing.host import reserve_port
+from kvrelay.launch import launcher
+from kvrelay.launch.host import reserve_port
 
 _START_SECONDS = 60
 

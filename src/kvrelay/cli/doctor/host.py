@@ -9,7 +9,7 @@ from pathlib import Path
 
 from kvrelay import __version__
 from kvrelay.cli.doctor.findings import Finding
-from kvrelay.testing.host import count_gpus
+from kvrelay.launch.host import count_gpus
 
 _PACKAGES = "torch", "transformers", "ucxx-cu13", "ucxx-cu12", "vllm"
 _FIRST_PID_NAMESPACE = 0xEFFFFFFC  # the kernel's PROC_PID_INIT_INO

@@ -10,7 +10,7 @@ from pathlib import Path
 from kvrelay.cli.doctor.findings import Finding, Level
 from kvrelay.core.config import ClusterConfig, Role, api_key, cluster_secret, load_config
 from kvrelay.core.errors import ConfigError
-from kvrelay.testing.host import count_gpus
+from kvrelay.launch.host import count_gpus
 
 _SECTIONS: dict[Role, str] = {"ctx": "context_servers", "gen": "generation_servers"}
 

@@ -74,25 +74,22 @@ def _coordinator(url: str | None, file: Path | None) -> str:
 
 
 def _read(url: str) -> dict[str, Any]:
-    from kvrelay.testing.client import UNREACHABLE, Call
+    from kvrelay.launch.polling import UNREACHABLE, get
 
     key = api_key() or cluster_secret()
-    headers = {"Authorization": f"Bearer {key}"} if key else {}
     if key and not (
         key.isascii() and key.isprintable()
     ):  # or http.client's complaint would quote it
         raise ConfigError("the key has a character that cannot be sent in a header")
     try:
-        reply = Call(
-            "GET", f"{url}/cluster_info?details=1", None, headers, _PATIENCE_SECONDS
-        ).reply()
+        status, body = get(f"{url}/cluster_info?details=1", key, _PATIENCE_SECONDS)
     except (*UNREACHABLE, ValueError) as error:
         raise KVRelayError(f"cannot reach a coordinator at {url}: {error}") from None
-    if reply.status == 401:
+    if status == 401:
         raise KVRelayError(f"{url} asks for a key: set KVRELAY_API_KEY to the coordinator's")
-    if not isinstance(reply.body, dict) or "warnings" not in reply.body:
-        raise KVRelayError(f"{url} is no kvrelay coordinator: /cluster_info gave {reply.status}")
-    return reply.body
+    if not isinstance(body, dict) or "warnings" not in body:
+        raise KVRelayError(f"{url} is no kvrelay coordinator: /cluster_info gave {status}")
+    return body
 
 
 def _watch(url: str, as_json: bool) -> None:

@@ -28,9 +28,18 @@ def load_config(path: str | Path | None = None, overrides: Settings | None = Non
     A worker key at the top of `overrides` also beats the file's sections, as a flag should, and
     one that is None there counts as a flag that was not given.
     """
-    ignored: list[str] = []
-    flags = {key: value for key, value in (overrides or {}).items() if value is not None}
     written = read_settings(Path(path)) if path else {}
+    return _build(written, overrides or {}, str(path or "configuration"))
+
+
+def amend_config(config: ClusterConfig, overrides: Settings) -> ClusterConfig:
+    """A copy of `config` under `overrides`, which are as for `load_config`."""
+    return _build(msgspec.to_builtins(config), overrides, "configuration")
+
+
+def _build(written: Settings, overrides: Settings, source: str) -> ClusterConfig:
+    ignored: list[str] = []
+    flags = {key: value for key, value in overrides.items() if value is not None}
     from_file, from_caller = (_known(x, ClusterConfig, "", ignored) for x in (written, flags))
     if ignored:
         log.warning("ignoring TensorRT-LLM settings that do not apply here: %s", ", ".join(ignored))
@@ -41,7 +50,7 @@ def load_config(path: str | Path | None = None, overrides: Settings | None = Non
         problem, _, place = str(error).partition(" - at `$.")
         if place := _as_written(place.removesuffix("`"), [from_caller, from_file]):
             problem += f" (at {place})"
-        raise ConfigError(f"{path or 'configuration'}: {problem}") from None
+        raise ConfigError(f"{source}: {problem}") from None
 
 
 def _fields(struct: type) -> dict[str, tuple[Any, ...]]:

@@ -18,7 +18,7 @@ def serve(config: WorkerConfig, role: Role, port: int) -> NoReturn:
         raise ConfigError(f"`engine: vllm` needs vLLM installed for {sys.executable}")
     python = [sys.executable, "-m", "vllm.entrypoints.cli.main"]
     argv = [*python, *arguments(config, role, port)]
-    os.execve(sys.executable, argv, environment(config) | dict(os.environ))
+    os.execve(sys.executable, argv, environment(config) | dict(os.environ) | visible_gpus(config))
 
 
 def arguments(config: WorkerConfig, role: Role, port: int) -> list[str]:
@@ -64,10 +64,19 @@ def environment(config: WorkerConfig) -> dict[str, str]:
     variables = {"VLLM_API_KEY": cluster_secret(), "OMP_NUM_THREADS": config.num_threads}
     if config.hostname in ("127.0.0.1", "localhost"):
         variables |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
-    if first := config.device.partition(":")[2]:
-        gpus = range(int(first), int(first) + config.tensor_parallel_size)
-        variables["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, gpus))
     return {name: str(value) for name, value in variables.items() if value}
+
+
+def visible_gpus(config: WorkerConfig) -> dict[str, str]:
+    """vLLM starts at its first GPU, so hide the others. `cuda:N` is the Nth that we can see."""
+    if not (first := config.device.partition(":")[2]):
+        return {}
+    end = int(first) + config.tensor_parallel_size
+    inherited = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(end))))
+    gpus = inherited.replace(",", " ").split()
+    if end > len(gpus):
+        raise ConfigError(f"cuda:{end - 1} is not among CUDA_VISIBLE_DEVICES={inherited}")
+    return {"CUDA_VISIBLE_DEVICES": ",".join(gpus[int(first) : end])}
 
 
 def _transfer_config(config: WorkerConfig, role: Role, port: int) -> dict[str, object]:

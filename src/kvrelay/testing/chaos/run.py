@@ -9,6 +9,7 @@ from typing import Any
 from kvrelay.core.config import ClusterConfig, ScheduleStyle, load_config
 from kvrelay.core.errors import KVRelayError
 from kvrelay.core.ticket import new_id
+from kvrelay.launch.placement import ROLES
 from kvrelay.testing.chaos.answers import Case, Outcome, judge, make_cases
 from kvrelay.testing.chaos.report import NO_FAULT, Report
 from kvrelay.testing.chaos.schedule import (
@@ -21,7 +22,6 @@ from kvrelay.testing.chaos.schedule import (
 from kvrelay.testing.chaos.strike import Strike
 from kvrelay.testing.client import UNREACHABLE
 from kvrelay.testing.cluster import Cluster
-from kvrelay.testing.placement import ROLES
 from kvrelay.testing.server import Server
 from kvrelay.testing.tiny import default_model
 

@@ -7,8 +7,9 @@ import sys
 import psutil
 import pytest
 
-from kvrelay.testing import launcher, wait_until
-from kvrelay.testing.host import reserve_port
+from kvrelay.launch import launcher
+from kvrelay.launch.host import reserve_port
+from kvrelay.testing import wait_until
 
 
 @pytest.fixture
@@ -55,7 +56,7 @@ def test_a_signal_shows_in_the_exit_code(output):
 def test_frozen_children_and_their_own_children_die_with_the_owner():
     program = """
 import os, signal, sys
-from kvrelay.testing import launcher
+from kvrelay.launch import launcher
 argv = ["/bin/sh", "-c", "sleep 600 & echo $$ $!; kill -STOP $$"]
 launcher.execute(argv, env=os.environ, output=1).wait()
 """

@@ -1,7 +1,7 @@
 import pytest
 
 from kvrelay.core.config import WorkerConfig
-from kvrelay.testing import host
+from kvrelay.launch import host
 
 
 def shared(monkeypatch, gpus, *workers):

@@ -5,40 +5,41 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
-import msgspec
-import yaml
+from kvrelay.core.config import ClusterConfig, Role, WorkerConfig
+from kvrelay.core.config.load import amend_config
+from kvrelay.launch.host import reserve_port, share_host
+from kvrelay.launch.server import Launch, ServerProcess
 
-from kvrelay.core.config import ClusterConfig, Role, WorkerConfig, load_config
-from kvrelay.testing.host import reserve_port, share_host
-from kvrelay.testing.server import Launch, Server
-
+S = TypeVar("S", bound=ServerProcess)
 Workers = int | Sequence[Mapping[str, Any]]  # how many, or each one's own settings
 
 ROLES: tuple[Role, Role] = ("ctx", "gen")
 
 
-class Placement:
-    """Its folder and its ports last until `resources` is closed."""
+class Placement(Generic[S]):
+    """Makes servers of the class `kind`. Their files and ports last until `resources` is closed."""
 
     def __init__(
-        self, resources: ExitStack, env: dict[str, str], *, keep_ports: bool, capture_logs: bool
+        self,
+        kind: type[S],
+        resources: ExitStack,
+        env: dict[str, str],
+        *,
+        keep_ports: bool,
+        capture_logs: bool,
     ) -> None:
+        self._kind = kind
         self._resources = resources
         self._folder = Path(resources.enter_context(tempfile.TemporaryDirectory("-kvrelay")))
         self._env = env
         self._keep_ports = keep_ports
         self._capture_logs = capture_logs
 
-    def write(self, name: str, settings: Any) -> Path:
-        file = self._folder / f"{name}.yaml"
-        file.write_text(yaml.safe_dump(msgspec.to_builtins(settings)))
-        return file
-
     def lay_out(
         self, config: ClusterConfig, workers: Mapping[Role, Workers], fork: bool
-    ) -> list[Server]:
+    ) -> list[S]:
         """The coordinator and then the workers, not yet started. `config` gets their ports."""
         if {config.section(role).hostname for role in ROLES} <= {"127.0.0.1", "localhost"}:
             self._env.setdefault("UCX_NET_DEVICES", "lo")  # or UCX listens on every interface
@@ -49,9 +50,8 @@ class Placement:
         for role in ROLES:
             self._give_ports(config.section(role), len(each[role]))
 
-        shared = self.write("cluster", config)
         planned = [
-            (role, index, load_config(shared, own))
+            (role, index, amend_config(config, own))
             for role in ROLES
             for index, own in enumerate(each[role])
         ]
@@ -78,16 +78,14 @@ class Placement:
     def _free_port(self) -> int:
         return int(self._resources.enter_context(reserve_port()).getsockname()[1])
 
-    def _server(
-        self, role: str, name: str, address: str, config: ClusterConfig, fork: bool
-    ) -> Server:
+    def _server(self, role: str, name: str, address: str, config: ClusterConfig, fork: bool) -> S:
         log_file = self._folder / f"{name}.log" if self._capture_logs else None
         launch = Launch(config, self._folder / f"{name}.yaml", log_file, dict(self._env), fork)
         keys = self._env.get("KVRELAY_CLUSTER_SECRET"), self._env.get("KVRELAY_API_KEY")
         admin = address
         for section in map(config.section, ROLES):
             admin = dict(zip(section.urls, section.admin_urls, strict=False)).get(address, admin)
-        return Server(role, name, f"http://{address}", f"http://{admin}", *keys, launch)
+        return self._kind(role, name, f"http://{address}", f"http://{admin}", *keys, launch)
 
 
 def _reachable(hostname: str) -> str:

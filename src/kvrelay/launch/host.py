@@ -1,0 +1,62 @@
+"""Shares one host's ports, cores and GPUs among the processes of a cluster."""
+
+import ctypes
+import itertools
+import os
+import socket
+from collections import Counter
+from collections.abc import Sequence
+
+from kvrelay.core.config import WorkerConfig
+
+
+def reserve_port() -> socket.socket:
+    """Hold a free port. A server may listen on it, but the kernel gives it to no one else."""
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return holder
+
+
+def count_gpus() -> int:
+    """Asks the driver, since importing torch to ask would take seconds."""
+    count = ctypes.c_int(0)
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return 0
+    if driver.cuInit(0) == 0:
+        driver.cuDeviceGetCount(ctypes.byref(count))
+    return count.value
+
+
+def share_host(workers: Sequence[WorkerConfig], cores: int | None = None) -> None:
+    """Give each worker its device, its threads and its part of its GPU's memory, in place."""
+    cores = cores or len(os.sched_getaffinity(0))
+    ranks = sum(worker.tensor_parallel_size for worker in workers)
+    for worker in workers:
+        worker.num_threads = worker.num_threads or max(1, cores // ranks)
+    _place([worker for worker in workers if worker.device in ("auto", "cuda")])
+    tenants = Counter(itertools.chain.from_iterable(map(gpus_of, workers)))
+    for worker in workers:
+        sharers = max((tenants[gpu] for gpu in gpus_of(worker)), default=1)
+        worker.kv_cache_config.free_gpu_memory_fraction /= sharers
+
+
+def _place(workers: Sequence[WorkerConfig]) -> None:
+    gpus = count_gpus() if workers else 0
+    first = 0
+    for worker in workers:
+        if gpus:
+            if first + worker.tensor_parallel_size > gpus:
+                first = 0
+            worker.device = f"cuda:{first}"
+            first += worker.tensor_parallel_size
+        elif worker.device == "auto":
+            worker.device = "cpu"
+
+
+def gpus_of(worker: WorkerConfig) -> range:
+    """The indices of the GPUs that its ranks use, once it has been given its device."""
+    _, _, index = worker.device.partition(":")
+    return range(int(index), int(index) + worker.tensor_parallel_size) if index else range(0)

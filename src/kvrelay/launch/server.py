@@ -1,0 +1,143 @@
+"""The process of one coordinator or worker."""
+
+import os
+import signal
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import yaml
+
+from kvrelay.core.config import ClusterConfig
+from kvrelay.core.config.load import amend_config
+from kvrelay.core.errors import KVRelayError
+from kvrelay.launch import launcher
+from kvrelay.launch.polling import UNREACHABLE, get, wait_until
+
+START_TIMEOUT = 1800.0  # a model may have to be downloaded
+
+
+@dataclass
+class Launch:
+    """How to start a server."""
+
+    config: ClusterConfig
+    config_file: Path
+    log_file: Path | None  # None for this process's standard error
+    env: dict[str, str]
+    fork: bool
+
+
+@dataclass(eq=False)
+class ServerProcess:
+    """A server that was started elsewhere has no `launch`, and can only be asked how it is."""
+
+    role: str  # "coordinator", "ctx" or "gen"
+    name: str
+    url: str
+    admin_url: str  # where /stats, /transfers and /faults are
+    secret: str | None = field(default=None, repr=False)
+    api_key: str | None = field(default=None, repr=False)
+    launch: Launch | None = field(default=None, repr=False)
+    process: launcher.Process | None = field(default=None, repr=False)
+
+    @property
+    def port(self) -> int:
+        return int(self.url.rpartition(":")[2])
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    @property
+    def running(self) -> bool:
+        """False once the process has ended. Another's process is taken to be running."""
+        return self.launch is None or (self.process is not None and self.process.running)
+
+    def log(self) -> str:
+        file = self.launch and self.launch.log_file
+        return file.read_text(errors="replace") if file and file.exists() else ""
+
+    def start(self, *, env: Mapping[str, str] | None = None, **settings: Any) -> None:
+        """Start the process and do not wait. `env` and `settings` hold for later starts too."""
+        launch = self._launch
+        launch.env.update(env or {})
+        launch.config = amend_config(launch.config, settings)
+        launch.config_file.write_text(yaml.safe_dump(msgspec.to_builtins(launch.config)))
+        arguments = [self.role, "-c", str(launch.config_file), "--port", str(self.port)]
+        flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
+        output = os.open(launch.log_file, flags, 0o644) if launch.log_file else os.dup(2)
+        try:
+            if launch.fork:
+                main = "kvrelay.cli:main"
+                self.process = launcher.fork(main, arguments, env=launch.env, output=output)
+            else:
+                argv = [sys.executable, "-m", "kvrelay", *arguments]
+                self.process = launcher.execute(argv, env=launch.env, output=output)
+        finally:
+            os.close(output)
+
+    def check_running(self) -> None:
+        if not self.running:
+            last_words = "\n".join(self.log().splitlines()[-20:])
+            code = self._process.wait()
+            raise KVRelayError(f"{self.name} exited with code {code}\n{last_words}".strip())
+
+    def is_healthy(self) -> bool:
+        try:
+            return get(f"{self.url}/health", self.secret, timeout=5)[0] == 200
+        except UNREACHABLE:
+            return False
+
+    def wait_healthy(self, timeout: float = START_TIMEOUT) -> None:
+        def healthy() -> bool:
+            self.check_running()
+            return self.is_healthy()
+
+        wait_until(healthy, f"{self.name} to be healthy", timeout)
+
+    def wait_exit(self, timeout: float = 30) -> int:
+        """The exit code, which is minus the signal if one ended the process."""
+        code = self._process.wait(timeout)
+        if code is None:
+            raise TimeoutError(f"waited {timeout:g} s for {self.name} to exit")
+        return code
+
+    def signal(self, number: signal.Signals) -> None:
+        self._process.signal(number)
+
+    def terminate(self, timeout: float = 30) -> int:
+        """SIGTERM, which drains it. Returns the exit code."""
+        self.signal(signal.SIGTERM)
+        return self.wait_exit(timeout)
+
+    def kill(self) -> None:
+        self.signal(signal.SIGKILL)
+        self.wait_exit()
+
+    def freeze(self) -> None:
+        self.signal(signal.SIGSTOP)
+
+    def thaw(self) -> None:
+        self.signal(signal.SIGCONT)
+
+    def restart(self, *, env: Mapping[str, str] | None = None, **settings: Any) -> None:
+        """Kill it if it is running, start it on the same port, and wait until it is healthy."""
+        self.kill()
+        self.start(env=env, **settings)
+        self.wait_healthy()
+
+    @property
+    def _launch(self) -> Launch:
+        if self.launch is None:
+            raise KVRelayError(f"{self.name} was started elsewhere, so its process is out of reach")
+        return self.launch
+
+    @property
+    def _process(self) -> launcher.Process:
+        if self.process is None:
+            raise KVRelayError(f"{self.name} has no process that was started here")
+        return self.process
