@@ -45,6 +45,7 @@ def test_chaos(cluster):
     rotate(cluster, *cluster.workers)
 
     arguments = "--url", cluster.url, "--requests", "120", "--seed", "1", "--rate", "0.4"
+    arguments += ("--burst", "20")
     report = json.loads(kvrelay("chaos", *arguments, "--json")[-1])
 
     assert report["faults"] > 20

@@ -1,8 +1,10 @@
 import json
+import re
 
 import pytest
 
 from kvrelay.cli import main
+from kvrelay.core.errors import KVRelayError
 from kvrelay.testing import Cluster
 from kvrelay.testing.chaos import KINDS, run_chaos
 from kvrelay.testing.chaos import run as chaos_run
@@ -19,12 +21,16 @@ def chaos(capsys, *arguments):
 
 
 def test_a_short_run_of_every_kind_in_both_styles(capsys):
-    # How many succeed depends on the machine's load, so it is the soak run that demands 99%.
-    code, report = chaos(capsys, "--requests=124", "--rate=0.25", "--seed=1", "--min-success=0.8")
+    # How many succeed depends on the machine's load, so it is the soak run that demands 99.9%.
+    options = "--requests=108", "--rate=0.33", "--burst=40", "--seed=1", "--min-success=0.8"
+    code, report = chaos(capsys, *options)
     assert (code, report["problems"]) == (0, [])
-    assert [report[key] for key in ("requests", "wrong", "hung", "leaked_blocks")] == [124, 0, 0, 0]
+    assert [report[key] for key in ("requests", "wrong", "hung", "leaked_blocks")] == [108, 0, 0, 0]
     assert report["faults"] > 0.8 * len(KINDS)
-    assert report["kinds"]["ctx:kill"]["requests"] == report["kinds"]["gen:freeze"]["requests"] == 1
+    for kind in "ctx:kill", "gen:freeze", "coordinator:kill", "coordinator:freeze", "load:starve":
+        assert report["kinds"][kind]["requests"] >= 1
+    assert report["extra"]["requests"] >= 40
+    assert report["resent"] > 0
     assert report["mid_transfer"] > 9
 
 
@@ -41,17 +47,48 @@ def test_a_tenth_of_a_users_transfers_dropped_through_faults_alone(capsys, kvrel
     assert [len(server.faults()) for server in kvrelay_cluster.servers] == [0, 0, 1]
 
 
+def test_only_the_servers_that_get_a_rule_need_fault_injection(capsys, kvrelay_cluster, url):
+    kvrelay_cluster.coordinator.restart(enable_fault_injection=False)
+    try:
+        code, report = chaos(capsys, url, "--requests=4", "--kinds=ctx.send:error", "--rate=0.5")
+        assert (code, report["faults"]) == (0, 2)
+        with pytest.raises(KVRelayError, match=f"cannot use {kvrelay_cluster.url}/faults"):
+            run_chaos(kvrelay_cluster, requests=4, kinds=["coordinator.handoff"])
+    finally:
+        kvrelay_cluster.coordinator.restart(enable_fault_injection=True)
+
+
+def test_a_429_is_a_failure_unless_chaos_caused_the_overload(kvrelay_cluster):
+    kvrelay_cluster.coordinator.restart(max_concurrent_requests=2)
+    try:
+        calm = run_chaos(kvrelay_cluster, requests=8, rate=0)
+        burst = run_chaos(kvrelay_cluster, requests=1, rate=1, kinds=["burst"], burst=30)
+    finally:
+        kvrelay_cluster.coordinator.restart(max_concurrent_requests=8192)
+    assert calm.total("refused") == 0 < calm.errors["overloaded"]
+    assert burst.extra["refused"] > 0
+    assert (burst.extra["ok"] + burst.extra["refused"], burst.problems()) == (30, [])
+
+
 def test_a_run_in_which_no_fault_fires_fails(capsys, url):
     code, report = chaos(capsys, url, "--requests=4", "--rate=0")
     assert (code, report["ok"]) == (1, 4)
     assert "no fault fired" in report["problems"][0]
 
 
-def test_a_run_in_which_too_few_succeed_fails(kvrelay_cluster):
+def test_a_run_in_which_too_few_succeed_fails_and_prints_each_attempt(capsys, kvrelay_cluster, url):
     kvrelay_cluster.inject("gen.pull", "error")
-    report = run_chaos(kvrelay_cluster, requests=4, rate=0.5, kinds=["ctx.prefill:error"])
-    assert (report.total("failed"), report.faults) == (4, 2)
-    assert "only 0 of 4 succeeded" in report.problems()[0]
+    with pytest.raises(SystemExit, match="1"):
+        main(["chaos", url, "--requests=4", "--rate=0.5", "--kinds=ctx.prefill:error"])
+    output = capsys.readouterr().out
+    assert "PROBLEM: only 0 of 4 succeeded" in output
+    both_attempts = (
+        r"\(ctx.prefill:error\) failed with kv_transfer_failed\n"
+        r"  attempt 1 ended at \d+ ms, ctx0: injected fault at ctx.prefill\n"
+        r"  attempt 2 ended at \d+ ms, ctx0 to gen0: injected fault at gen.pull\n"
+    )
+    assert len(re.findall(both_attempts, output)) == 2
+    assert output.count("(no fault) failed with kv_transfer_failed") == 2
 
 
 def test_a_wrong_token_is_noticed(kvrelay_cluster, monkeypatch):

@@ -22,7 +22,7 @@ def test_every_kind_comes_equally_often_and_half_of_it_in_mid_transfer():
     ("patterns", "kinds"),
     [
         (["ctx.send:drop"], ["ctx.send:drop"]),
-        (["kill", "client"], ["client:disconnect", "ctx:kill", "gen:kill"]),
+        (["kill", "client"], ["client:disconnect", "ctx:kill", "gen:kill", "coordinator:kill"]),
         (["gen.*:error"], ["gen.pull:error", "gen.decode:error"]),
     ],
 )
@@ -31,6 +31,6 @@ def test_kinds_are_named_whole_by_half_or_by_wildcard(patterns, kinds):
 
 
 def test_anothers_processes_are_never_signalled():
-    assert not set(select_kinds([], outages=False)) & set(OUTAGES)
+    assert not set(select_kinds([], outages=False)) & {*OUTAGES, "load:starve"}
     with pytest.raises(ConfigError, match="must start the cluster"):
         select_kinds(["kill"], outages=False)

@@ -20,10 +20,11 @@ if TYPE_CHECKING:
     from kvrelay.testing.chaos import Report
 
 _KINDS_HELP = """Comma-separated kinds of fault; default: all. A kind is POINT:drop, POINT:delay,
-POINT:error, client:disconnect, or ctx: or gen: with kill, freeze or restart. Either half, or a
-wildcard, names several. Points: coordinator.handoff, ctx.prefill, ctx.send, ctx.chunk, ctx.commit,
+POINT:error, client:disconnect, ctx: or gen: with kill, freeze or restart, coordinator:kill,
+coordinator:freeze, load:burst, load:heavy or load:starve. Either half, or a wildcard, names
+several. Points: coordinator.handoff, ctx.prefill, ctx.send, ctx.chunk, ctx.commit,
 gen.pull, gen.decode, events.publish.""".replace("\n", " ")
-_SUCCESS_HELP = "The share that must succeed. Default: 0.99 with spares and 2 retries, or 1 - rate."
+_SUCCESS_HELP = "The share that must succeed. Default: 0.99 with spares and retries, or 1 - rate."
 _PATIENCE_HELP = "Seconds until a silent request has hung. Default: 60, or 600 with a file or URL."
 
 
@@ -43,11 +44,15 @@ def chaos(
     rate: Annotated[float, typer.Option(min=0, max=1, help="The share that meet a fault.")] = 0.2,
     kinds: Annotated[str, typer.Option(help=_KINDS_HELP, show_default=False)] = "",
     concurrency: Annotated[int, typer.Option(min=1, help="Clients at once.")] = 16,
+    burst: Annotated[int, typer.Option(min=1, help="Requests in each load:burst.")] = 200,
     style: Annotated[
         Style | None, typer.Option(help="The schedule_style. Default: both, or the file's.")
     ] = None,
     ctx: Annotated[int | None, typer.Option(min=1, help="Prefill workers. Default: 2.")] = None,
     gen: Annotated[int | None, typer.Option(min=1, help="Decode workers. Default: 2.")] = None,
+    max_retries: Annotated[
+        int | None, typer.Option(min=0, help="The coordinator's. Default: 4, or the file's.")
+    ] = None,
     model: Model = None,
     device: Device = None,
     margin: Annotated[
@@ -72,9 +77,10 @@ def chaos(
     from kvrelay.testing.chaos.schedule import select_kinds
     from kvrelay.testing.progress import progress
 
-    own = given(ctx=ctx, gen=gen, model=model, device=device)
+    own = given(ctx=ctx, gen=gen, max_retries=max_retries, model=model, device=device)
     if url and (clash := [*given(config=config, style=style), *own]):
-        raise ConfigError(f"--{clash[0]} is for a cluster that chaos starts, so not with --url")
+        flag = "--" + clash[0].replace("_", "-")
+        raise ConfigError(f"{flag} is for a cluster that chaos starts, so not with --url")
     chosen = select_kinds(kinds.replace(",", " ").split(), outages=not url)
     replay = [*sys.argv[1:]]
     if seed is None:
@@ -94,6 +100,7 @@ def chaos(
             kinds=chosen,
             styles=_styles(style or (None if url or config else Style.both)),
             concurrency=concurrency,
+            burst=burst,
             patience=patience or (600 if url or config else 60),
             margin=margin,
             min_success=min_success,
@@ -119,17 +126,25 @@ def _table(report: "Report") -> "Table":
 
     from kvrelay.testing.chaos.report import COLUMNS
 
-    titles = ("sent", "in copy", "ok", "failed", "left", "wrong", "hung")
+    titles = ("sent", "in copy", "ok", "429", "failed", "left", "wrong", "hung")
     columns = (Column(title, justify="right") for title in titles)
     table = Table(Column("fault", no_wrap=True), *columns, box=box.SIMPLE_HEAD, pad_edge=False)
     for kind, row in report.summary()["kinds"].items():
         table.add_row(kind, *(str(row[column]) for column in COLUMNS))
     table.add_row("all", *(str(report.total(column)) for column in COLUMNS), style="bold")
+    if report.extra:
+        table.add_row("extra traffic", *(str(report.extra[column]) for column in COLUMNS))
     return table
 
 
 def _conclude(report: "Report", logs: str) -> None:
     print(f"KV moved over {', '.join(sorted(report.transports)) or 'no link'}")
+    if report.resent:
+        print(f"{report.resent} requests were sent again, since their coordinator was killed")
+    for failure in report.failures:
+        print(f"{failure.id} ({failure.fault}) failed with {failure.error}")
+        for number, attempt in enumerate(failure.attempts, 1):
+            print(f"  attempt {number} ended {attempt}")
     for error, count in report.errors.most_common():
         print(f"{count} failed with {error}")
     for problem in report.problems():
@@ -138,8 +153,9 @@ def _conclude(report: "Report", logs: str) -> None:
         with tempfile.NamedTemporaryFile("w", prefix="kvrelay-chaos-", delete=False) as file:
             file.write(logs)
         print(f"the servers' logs are in {file.name}")
+    wrong, hung = (report.total(column) + report.extra[column] for column in ("wrong", "hung"))
     print(
         f"{'FAILED' if report.problems() else 'passed'} with seed {report.seed}: "
-        f"{report.faults} faults, {report.successes}, {report.total('wrong')} wrong, "
-        f"{report.total('hung')} hung, {report.leaked_blocks} blocks leaked"
+        f"{report.faults} faults, {report.successes}, {wrong} wrong, {hung} hung, "
+        f"{report.leaked_blocks} blocks leaked"
     )

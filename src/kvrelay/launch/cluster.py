@@ -10,7 +10,7 @@ from kvrelay.core.config import ClusterConfig
 from kvrelay.core.errors import KVRelayError
 from kvrelay.launch.host import gpus_of
 from kvrelay.launch.placement import Placement, S, Workers
-from kvrelay.launch.polling import get, wait_until
+from kvrelay.launch.polling import UNREACHABLE, get, wait_until
 from kvrelay.launch.server import ServerProcess
 
 
@@ -112,7 +112,11 @@ class LocalCluster(Generic[S]):
 
     def wait_in_rotation(self, *workers: S, timeout: float = 60) -> None:
         def ready() -> bool:
-            urls = {with_scheme(m["url"]) for m in self.members() if m["state"] == "serving"}
+            try:
+                members = self.members()
+            except UNREACHABLE:  # it may be restarting too
+                return False
+            urls = {with_scheme(m["url"]) for m in members if m["state"] == "serving"}
             return all(worker.url in urls for worker in workers)
 
         names = ", ".join(worker.name for worker in workers)

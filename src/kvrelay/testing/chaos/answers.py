@@ -6,11 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Literal
 
-from kvrelay.core.errors import KVRelayError
-from kvrelay.testing.client import UNREACHABLE, Call, Json
+from kvrelay.core.errors import KVRelayError, Overloaded
+from kvrelay.testing.client import UNREACHABLE, Call, Json, Reply
 from kvrelay.testing.cluster import Cluster
+from kvrelay.testing.server import Server
 
-Outcome = Literal["ok", "failed", "abandoned", "wrong", "hung"]
+Outcome = Literal["ok", "refused", "failed", "abandoned", "wrong", "hung"]
 
 _MAX_TOKENS = 16
 
@@ -20,6 +21,18 @@ class Case:
     prompt: list[int]
     tokens: list[int]
     text: str
+
+    def send(
+        self, server: Server, request_id: str, patience: float, salt: str, stream: bool = False
+    ) -> Call:
+        return server.send(
+            self.prompt,
+            request_id=request_id,
+            timeout=patience,
+            max_tokens=len(self.tokens),
+            cache_salt=salt,
+            stream=stream,
+        )
 
 
 def make_cases(cluster: Cluster, prompts: Sequence[list[int]], margin: float) -> list[Case]:
@@ -66,9 +79,42 @@ def judge(call: Call, case: Case) -> tuple[Outcome, str]:
     finally:
         call.close()
     if reply.error or reply.status != 200:
-        return "failed", reply.code or f"HTTP {reply.status}"
+        return _error(reply)
     if (reply.tokens, reply.text) == (case.tokens, case.text):
         return "ok", ""
     if reply.body is None and "[DONE]" not in reply.events:
         return ("abandoned", "") if call.abandoned else ("failed", "the stream broke off")
     return "wrong", f"got {reply.tokens} {reply.text!r}, not {case.tokens} {case.text!r}"
+
+
+def judge_any_answer(call: Call) -> tuple[Outcome, str]:
+    """For a request that may be served, or be told that it is past a limit."""
+    try:
+        reply = call.reply()
+    except TimeoutError:
+        return "hung", "the coordinator fell silent"
+    except UNREACHABLE as error:
+        return "failed", type(error).__name__
+    return ("ok", "") if reply.status in (200, 400, 413) else _error(reply)
+
+
+def _error(reply: Reply) -> tuple[Outcome, str]:
+    code = reply.code or f"HTTP {reply.status}"
+    return "refused" if code == Overloaded.code else "failed", code
+
+
+def attempts_of(cluster: Cluster, request_id: str) -> list[str]:
+    """Each failed attempt that the coordinator remembers of a request, in words."""
+    try:
+        timelines = cluster.coordinator.get("/perf_metrics?failed=1", timeout=10).ok().body
+    except (*UNREACHABLE, AssertionError):
+        return []
+    names = {worker.url.partition("://")[2]: worker.name for worker in cluster.workers}
+
+    def describe(failure: Json) -> str:
+        urls: list[str] = [failure[role] for role in ("ctx", "gen") if failure[role]]
+        path = " to ".join(names.get(url, url) for url in urls)
+        return f"at {failure['at_ms']:.0f} ms, {path or 'unrouted'}: {failure['message']}"
+
+    own = (timeline for timeline in timelines if timeline["request_id"] == request_id)
+    return [describe(failure) for timeline in own for failure in timeline["failures"]]

@@ -1,13 +1,21 @@
 """The tally of a chaos run."""
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from kvrelay.testing.chaos.schedule import KINDS
 
 NO_FAULT = "no fault"
-COLUMNS = ("requests", "mid_transfer", "ok", "failed", "abandoned", "wrong", "hung")
+COLUMNS = ("requests", "mid_transfer", "ok", "refused", "failed", "abandoned", "wrong", "hung")
+
+
+@dataclass(frozen=True)
+class FailedRequest:
+    id: str
+    fault: str  # its own, though others' may have hit it too
+    error: str
+    attempts: list[str]
 
 
 @dataclass
@@ -21,6 +29,9 @@ class Report:
     audits: int = 0
     transports: set[str] = field(default_factory=set)
     findings: list[str] = field(default_factory=list)  # each broken promise, in words
+    failures: list[FailedRequest] = field(default_factory=list)  # the first few
+    extra: Counter[str] = field(default_factory=Counter)  # of bursts and heavy bodies, by COLUMNS
+    resent: int = 0  # times that a client sent its request again, its coordinator being killed
 
     def total(self, column: str) -> int:
         return sum(row[column] for row in self.kinds.values())
@@ -36,12 +47,17 @@ class Report:
 
     @property
     def success(self) -> float:
-        return self.total("ok") / max(1, self.waited)
+        """The share that was served, or refused with 429 while chaos overloaded the cluster."""
+        return (self.total("ok") + self.total("refused")) / max(1, self.waited)
 
     @property
     def successes(self) -> str:
         """In counts, since a rounded share can hide a failure."""
-        return f"{self.total('ok')} of {self.waited} succeeded"
+        return _in_counts(self.total("ok"), self.total("refused"), self.waited)
+
+    @property
+    def extra_successes(self) -> str:
+        return _in_counts(self.extra["ok"], self.extra["refused"], self.extra["requests"])
 
     def problems(self) -> list[str]:
         """Why the run failed. Empty if it passed."""
@@ -50,6 +66,11 @@ class Report:
             problems.append("no fault fired, so the run shows nothing")
         if self.success < self.min_success or not self.total("ok"):
             problems.append(f"only {self.successes}; {100 * self.min_success:g}% must")
+        # Apart, or a large burst's successes would drown the other requests' failures.
+        if self.extra["ok"] + self.extra["refused"] < self.min_success * self.extra["requests"]:
+            problems.append(
+                f"extra traffic: only {self.extra_successes}; {100 * self.min_success:g}% must"
+            )
         return problems
 
     def summary(self) -> dict[str, Any]:
@@ -61,6 +82,9 @@ class Report:
             "transports": sorted(self.transports),
             "seed": self.seed,
             "errors": dict(self.errors),
+            "failures": [asdict(failure) for failure in self.failures],
+            "extra": {column: self.extra[column] for column in COLUMNS},
+            "resent": self.resent,
             "problems": self.problems(),
             "kinds": {
                 kind: {column: self.kinds[kind][column] for column in COLUMNS}
@@ -68,3 +92,7 @@ class Report:
                 if kind in self.kinds
             },
         }
+
+
+def _in_counts(ok: int, refused: int, total: int) -> str:
+    return f"{ok} of {total} succeeded" + (f" and {refused} got 429" if refused else "")

@@ -4,23 +4,26 @@ import fnmatch
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import get_args
+from typing import cast, get_args
 
 from kvrelay.core.errors import ConfigError
 from kvrelay.core.faults import Point
 
 INJECTED = [f"{p}:{action}" for p in get_args(Point) for action in ("drop", "delay", "error")]
 OUTAGES = [f"{role}:{what}" for role in ("ctx", "gen") for what in ("kill", "freeze", "restart")]
+OUTAGES += ["coordinator:kill", "coordinator:freeze"]
 DISCONNECT = "client:disconnect"
-KINDS = [*INJECTED, DISCONNECT, *OUTAGES]
+BURST, HEAVY, STARVE = LOADS = "load:burst", "load:heavy", "load:starve"
+KINDS = [*INJECTED, DISCONNECT, *OUTAGES, *LOADS]
+_SIGNALLED = [*OUTAGES, STARVE]
 
 
 @dataclass(frozen=True)
 class Fault:
     kind: str
     mid_transfer: bool  # for an outage or a disconnect: wait until the KV is moving
-    length: float  # 0 to 1: how long a delay or a freeze lasts, or the client stays
-    victim: int  # modulo the number of workers
+    length: float  # 0 to 1: how long it lasts, how long the client stays, or how heavy a body is
+    victim: int  # modulo the number of workers, or of the kinds of heavy body
 
     @property
     def place(self) -> str:
@@ -29,6 +32,20 @@ class Fault:
     @property
     def action(self) -> str:
         return self.kind.partition(":")[2]
+
+    @property
+    def point(self) -> Point | None:
+        """Where it needs a fault rule: its own, or one that pauses the transfer to be struck."""
+        if self.kind in INJECTED:
+            return cast(Point, self.place)
+        return "ctx.chunk" if self.mid_transfer and self.kind not in LOADS else None
+
+    @property
+    def target(self) -> str:
+        """What it takes from other requests too: "ctx", "gen", "cluster", or "" for nothing."""
+        if self.kind in INJECTED or self.kind == DISCONNECT:
+            return ""
+        return self.place if self.place in ("ctx", "gen") else "cluster"
 
 
 @dataclass(frozen=True)
@@ -42,8 +59,8 @@ class Request:
 
 def select_kinds(patterns: Sequence[str], *, outages: bool) -> list[str]:
     """The kinds that `patterns` name: in full, by either half, or with wildcards."""
-    possible = [kind for kind in KINDS if outages or kind not in OUTAGES]
-    chosen: set[str] = set() if patterns else set(possible)
+    possible = [kind for kind in KINDS if outages or kind not in _SIGNALLED]
+    chosen: set[str] = set() if patterns else set(possible) - {HEAVY}
     for pattern in patterns:
         named = [k for k in KINDS if pattern in k.split(":") or fnmatch.fnmatchcase(k, pattern)]
         if not named:

@@ -2,13 +2,14 @@
 
 import contextlib
 import threading
-import time
 from collections.abc import Callable
+from concurrent.futures import Executor, Future
 from typing import TypeVar, cast
 
-from kvrelay.core.errors import KVRelayError
 from kvrelay.core.faults import Action, Point
-from kvrelay.testing.chaos.schedule import DISCONNECT, INJECTED, Fault
+from kvrelay.testing.chaos.outages import Outages
+from kvrelay.testing.chaos.overload import Overload
+from kvrelay.testing.chaos.schedule import BURST, DISCONNECT, HEAVY, INJECTED, STARVE, Fault
 from kvrelay.testing.client import UNREACHABLE, Call
 from kvrelay.testing.cluster import Cluster
 from kvrelay.testing.server import Server
@@ -22,31 +23,51 @@ _IN_TRANSFER = ("ctx.send", "ctx.chunk", "ctx.commit")
 
 
 class Strike:
-    """`arm` before the request is sent; then `land`, on another thread than the reader's."""
+    """`arm` before the request is sent; `begin` once it is, and `finish` when it is answered."""
 
     def __init__(
-        self, cluster: Cluster, fault: Fault, request_id: str, scale: float, out: set[Server]
+        self,
+        cluster: Cluster,
+        fault: Fault,
+        request_id: str,
+        scale: float,
+        outages: Outages,
+        overload: Overload,
     ) -> None:
         self._cluster = cluster
         self.fault = fault
         self._request_id = request_id
         self._rule_id = "" if fault.place == "events.publish" else request_id  # events have none
-        self._scale = scale  # seconds that the longest delay or freeze lasts
-        self._out = out  # workers that cannot answer now, shared by all strikes
+        self._seconds = fault.length * scale  # that a delay or a freeze lasts
+        self._outages = outages
+        self._overload = overload
         self._armed: list[Server] = []
-        self.answered = threading.Event()
+        self._landing: Future[None] | None = None
+        self._answered = threading.Event()
         self.fired = False
         self.mid_transfer = False
 
     def arm(self) -> None:
-        fault = self.fault
-        if fault.kind in INJECTED:
-            point, action = cast(Point, fault.place), cast(Action, fault.action)
-            self._add_rule(point, action, fault.length * self._scale * 1000)
-        elif fault.mid_transfer:
-            self._add_rule("ctx.chunk", "delay", _PAUSE_MS)
+        if not (point := self.fault.point):
+            return
+        if self.fault.kind in INJECTED:
+            self._add_rule(point, cast(Action, self.fault.action), self._seconds * 1000)
+        else:
+            self._add_rule(point, "delay", _PAUSE_MS)
 
-    def land(self, call: Call) -> None:
+    def begin(self, call: Call, threads: Executor) -> None:
+        """A request that is sent again is not struck again."""
+        self._landing = self._landing or threads.submit(self._land, call)
+
+    def finish(self) -> BaseException | None:
+        """Wait for the fault to end. Returns what went wrong with carrying it out."""
+        self._answered.set()
+        if self._landing:
+            return self._landing.exception()
+        self._disarm()
+        return None
+
+    def _land(self, call: Call) -> None:
         sprung = self._wait_for_rule() if self._armed else None
         if self.fault.kind in INJECTED:
             self.fired = self._disarm() or sprung is not None
@@ -58,7 +79,8 @@ class Strike:
             if self.fault.kind == DISCONNECT:
                 self._disconnect(call)
             else:
-                self._outage(sprung if self.fault.place == "ctx" else receiver)
+                self.fired = True
+                self._disturb(sprung if self.fault.place == "ctx" else receiver)
         finally:
             self._disarm()
 
@@ -70,7 +92,7 @@ class Strike:
                 self._armed.append(server)
 
     def _wait_for_rule(self) -> Server | None:
-        while not self.answered.wait(_POLL):
+        while not self._answered.wait(_POLL):
             for server in self._armed:
                 if self._has_fired(server, "GET"):
                     return server
@@ -95,34 +117,29 @@ class Strike:
         return None
 
     def _ask(self, server: Server, question: Callable[[Server], T]) -> T | None:
-        if server not in self._out:
+        if server not in self._outages.out:
             with contextlib.suppress(*UNREACHABLE):
                 return question(server)
         return None
 
     def _disconnect(self, call: Call) -> None:
         stay = 0 if self.mid_transfer else self.fault.length**2 * 0.2
-        if not self.answered.wait(stay):
+        if not self._answered.wait(stay):
             self.fired = True
             call.disconnect()
 
-    def _outage(self, victim: Server | None) -> None:
-        workers = self._cluster.ctx if self.fault.place == "ctx" else self._cluster.gen
-        victim = victim or workers[self.fault.victim % len(workers)]
-        self.fired = True
-        self._out.add(victim)
-        try:
-            if self.fault.action == "freeze":
-                victim.freeze()
-                time.sleep(self.fault.length * self._scale)
-                victim.thaw()
-            elif self.fault.action == "kill":
-                victim.restart()
-            else:
-                code = victim.terminate(self._cluster.config.drain_timeout_ms / 1000 + 30)
-                victim.restart()
-                if code:
-                    raise KVRelayError(f"{victim.name} exited with code {code} on SIGTERM")
-            self._cluster.wait_in_rotation(victim)
-        finally:
-            self._out.discard(victim)
+    def _disturb(self, worker: Server | None) -> None:
+        """`worker` is the one in the fault's role that has this request, if that is known."""
+        fault, cluster = self.fault, self._cluster
+        if fault.kind == BURST:
+            self._overload.send_burst(self._request_id)
+        elif fault.kind == HEAVY:
+            self._overload.send_heavy_body(self._request_id, fault.victim, fault.length)
+        elif fault.kind == STARVE:
+            self._outages.starve(1 + self._seconds, fault.victim)
+        elif fault.place == "coordinator":
+            self._outages.strike(cluster.coordinator, fault.action, self._seconds)
+        else:
+            workers = cluster.ctx if fault.place == "ctx" else cluster.gen
+            worker = worker or workers[fault.victim % len(workers)]
+            self._outages.strike(worker, fault.action, self._seconds)

@@ -1,0 +1,96 @@
+"""Sends the extra traffic that overloads a cluster: bursts, and bodies that are costly to read."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from kvrelay.api.sockets import raise_file_limit
+from kvrelay.testing.chaos.answers import Case, Outcome, judge, judge_any_answer
+from kvrelay.testing.client import UNREACHABLE
+from kvrelay.testing.server import Server
+
+_MESSAGE = b'{"role":"user","content":""},'
+_CHAT = b'{"max_tokens":1,"n":%d,"messages":[%s{"role":"user","content":"Hi"}]%s}'
+
+
+def _many_lists(count: int) -> bytes:
+    return _CHAT % (128, b"", b',"chat_template_kwargs":{"x":[%s[]]}' % (b"[]," * count))
+
+
+def _deep_lists(count: int) -> bytes:
+    return _CHAT % (1, b"", b',"chat_template_kwargs":{"x":%s%s}' % (b"[" * count, b"]" * count))
+
+
+def _many_messages(count: int) -> bytes:
+    return _CHAT % (32, _MESSAGE * count, b"")
+
+
+def _long_message(count: int) -> bytes:
+    return _CHAT % (32, b'{"role":"user","content":"%s"},' % (b"a word " * count), b"")
+
+
+# Each with its largest count, which still fits the default max_body_bytes.
+_HEAVY_BODIES = (
+    (_many_lists, 330_000),
+    (_deep_lists, 10_000),
+    (_many_messages, 270_000),
+    (_long_message, 1_000_000),
+)
+
+
+class Overload:
+    """One burst or heavy body at a time. `tally` hears each request's id, outcome and error."""
+
+    def __init__(
+        self,
+        coordinator: Server,
+        case: Case,
+        burst: int,
+        patience: float,
+        tally: Callable[[str, Outcome, str], None],
+    ) -> None:
+        self._coordinator = coordinator
+        self._case = case
+        self._burst = burst
+        self._patience = patience
+        self._tally = tally
+        self.ended_at = 0.0  # infinite while one lasts
+
+    def send_burst(self, name: str) -> None:
+        """Send them all before reading any reply."""
+        raise_file_limit()
+        calls = {}
+        with self._lasting():
+            for request_id in (f"{name}-{number}" for number in range(self._burst)):
+                try:
+                    calls[request_id] = self._case.send(
+                        self._coordinator, request_id, self._patience, salt=request_id
+                    )
+                except UNREACHABLE as error:
+                    self._tally(request_id, "failed", type(error).__name__)
+            for request_id, call in calls.items():
+                self._tally(request_id, *judge(call, self._case))
+
+    def send_heavy_body(self, name: str, shape: int, weight: float) -> None:
+        """Half the weights give the largest body. The others lie on both sides of any limit."""
+        make, most = _HEAVY_BODIES[shape % len(_HEAVY_BODIES)]
+        body, request_id = make(round(most ** min(1, 0.5 + weight))), f"{name}-heavy"
+        headers = {"X-Request-Id": request_id}
+        with self._lasting():
+            try:
+                call = self._coordinator.call(
+                    "POST", "/v1/chat/completions", body, headers=headers, timeout=self._patience
+                )
+            except UNREACHABLE as error:
+                self._tally(request_id, "failed", type(error).__name__)
+            else:
+                self._tally(request_id, *judge_any_answer(call))
+
+    @contextmanager
+    def _lasting(self) -> Iterator[None]:
+        self.ended_at = math.inf
+        try:
+            yield
+        finally:
+            self.ended_at = time.monotonic()
