@@ -1,12 +1,15 @@
+import ctypes
 import gc
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 import torch
 
 from kvrelay.cache import PoolSize
+from kvrelay.cache import pool as pool_module
 from kvrelay.cache.ops import Copy, Offload, Onboard, Poison
 from kvrelay.cache.pool import KVPool
 from kvrelay.core.errors import ConfigError
@@ -72,16 +75,70 @@ def test_a_pool_collected_with_its_sequences_frees_them_and_names_the_calls(devi
     assert "BlockManager.free()" in caplog.text
 
 
-def test_a_pool_whose_driver_is_gone_leaks_quietly(monkeypatch, caplog):
-    def no_driver(*_):
-        raise RuntimeError("CUDA error: driver shutting down")
+@pytest.fixture
+def failing_pools(monkeypatch):
+    """Makes pools that take themselves for a GPU's, whose every CUDA call fails with `message`."""
+    monkeypatch.setattr(pool_module, "_kept", [])
+    pool_module._report_driver_gone.cache_clear()
 
-    garbage = [pool_of("cpu")]
-    garbage[0]._memory.device = torch.device("cuda", 0)
-    monkeypatch.setattr(torch.cuda, "device", no_driver)
-    collect_on_another_thread(garbage)
-    assert not caplog.text
-    assert_ops_work(later := pool_of("cpu"))
+    def make(message, count):
+        def fail(*_):
+            raise RuntimeError(f"CUDA error: {message}")
+
+        pools = [pool_of("cpu") for _ in range(count)]
+        for pool in pools:
+            pool._memory.device = torch.device("cuda", 0)
+        monkeypatch.setattr(torch.cuda, "device", fail)
+        return pools, [weakref.ref(pool.tensors[0]) for pool in pools]
+
+    return make
+
+
+def test_with_the_driver_gone_pools_keep_their_memory_and_say_so_once(failing_pools, caplog):
+    pools, tensors = failing_pools("driver shutting down", 3)
+    pools[0].shutdown()
+    collect_on_another_thread(pools)
+    assert all(tensor() is not None for tensor in tensors)
+    assert len(caplog.messages) == 1
+    assert "driver has shut down; keeping" in caplog.text
+
+
+def test_any_other_error_in_teardown_shows(failing_pools, caplog):
+    pools, tensors = failing_pools("an illegal memory access was encountered", 2)
+    with pytest.raises(RuntimeError, match="illegal memory access"):
+        pools[0].shutdown()
+    collect_on_another_thread(pools)
+    assert all(tensor() is not None for tensor in tensors)
+    assert [record.levelname for record in caplog.records] == ["ERROR"]
+    assert "illegal memory access" in caplog.text
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("has_context", [False, True])
+def test_collection_leaves_a_foreign_threads_context_as_it_was(has_context, caplog):
+    driver, garbage = ctypes.CDLL("libcuda.so.1"), [pool_of("cuda")]
+
+    def current():
+        context = ctypes.c_void_p()
+        assert driver.cuCtxGetCurrent(ctypes.byref(context)) == 0
+        return context.value
+
+    def collect():
+        own = ctypes.c_void_p()
+        if has_context:  # not the primary one, which torch uses
+            assert driver.cuCtxCreate_v2(ctypes.byref(own), 0, 0) == 0
+        garbage.clear()
+        gc.collect()
+        after = current()
+        if has_context:
+            driver.cuCtxDestroy_v2(own)
+        return own.value, after
+
+    with ThreadPoolExecutor(1) as thread:
+        before, after = thread.submit(collect).result()
+    assert after == before
+    assert "freed its memory" in caplog.text
+    assert_ops_work(later := pool_of("cuda"))
     later.shutdown()
 
 

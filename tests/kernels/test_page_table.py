@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -37,6 +39,21 @@ def expected_after(offsets, blocks, rows, width):
                 for block in blocks[row, :width].tolist()
             ]
     return expected
+
+
+def test_a_new_thread_can_expand_onto_any_gpu_and_keeps_its_own_device(tables):
+    blocks, offsets = tables
+    if offsets.is_cuda:  # the last is not a new thread's current one, if there are several
+        offsets = offsets.to(f"cuda:{torch.cuda.device_count() - 1}")
+    expected = expected_after(offsets, blocks, [3, 1], 50)
+
+    def run():
+        expand(blocks, indices([3, 1]), offsets, width=50, pages_per_block=PAGES_PER_BLOCK)
+        return torch.cuda.current_device() if offsets.is_cuda else 0
+
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(run).result() == 0
+    assert offsets.tolist() == expected
 
 
 def test_reordered_and_shrinking_batches_leave_the_rest_untouched(tables):

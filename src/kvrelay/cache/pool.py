@@ -1,6 +1,6 @@
 """The tensors that hold one rank's KV, on its device and in the host tier."""
 
-import contextlib
+import functools
 import logging
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,6 +13,7 @@ from kvrelay.cache.quota import PoolSize
 from kvrelay.core.config import KVCacheConfig
 from kvrelay.core.errors import ConfigError
 from kvrelay.core.layout import KVLayout
+from kvrelay.kernels import cuda
 from kvrelay.kernels.paged import allocate
 
 __all__ = ["KVPool", "memory_budget"]
@@ -20,6 +21,8 @@ __all__ = ["KVPool", "memory_budget"]
 log = logging.getLogger(__name__)
 
 DEFAULT_CPU_BUDGET = 1 << 30
+
+_kept: list["_Memory"] = []  # never freed, since the GPU may still be using it
 
 
 def memory_budget(config: KVCacheConfig, device: torch.device | str) -> int:
@@ -94,25 +97,44 @@ class _Memory:
             torch.cuda.check_error(status)
             self._pinned.append(host)
 
-    def release(self) -> None:
-        if self.device.type == "cuda":
-            with torch.cuda.device(self.device):
-                # This also gives the thread a context, if it has none.
-                torch.cuda.synchronize()
-                while self._pinned:
-                    torch.cuda.check_error(
-                        torch.cuda.cudart().cudaHostUnregister(self._pinned[-1].data_ptr())
-                    )
-                    self._pinned.pop()
-                self.on_device.clear()
-                torch.cuda.empty_cache()
+    def release(self) -> bool:
+        """False if the driver is gone. Then, and after any other error, the memory is kept."""
+        try:
+            if self.device.type == "cuda":
+                self._release_from_gpu()
+        except RuntimeError as error:
+            _kept.append(self)
+            if not cuda.is_driver_gone(error):
+                raise
+            _report_driver_gone()
+            return False
         self.on_device.clear()
         self.on_host.clear()
+        return True
 
     def release_forgotten(self) -> None:
-        with contextlib.suppress(RuntimeError):  # the driver is gone, and the process soon will be
-            self.release()
-            log.warning("a pool was collected without KVPool.shutdown(); freed its memory")
+        try:
+            if self.release():
+                log.warning("a pool was collected without KVPool.shutdown(); freed its memory")
+        except RuntimeError:  # a finalizer has no caller to raise it to
+            log.exception("a pool was collected without KVPool.shutdown(), and cannot be freed")
+
+    def _release_from_gpu(self) -> None:
+        with cuda.keeping_context(), torch.cuda.device(self.device):
+            # This also gives the thread a context, if it has none.
+            torch.cuda.synchronize()
+            while self._pinned:
+                torch.cuda.check_error(
+                    torch.cuda.cudart().cudaHostUnregister(self._pinned[-1].data_ptr())
+                )
+                self._pinned.pop()
+            self.on_device.clear()
+            torch.cuda.empty_cache()
+
+
+@functools.cache  # so that it is said once, however many pools there are
+def _report_driver_gone() -> None:
+    log.warning("the CUDA driver has shut down; keeping the KV cache's memory until exit")
 
 
 def _move(op: Move, source: torch.Tensor, target: torch.Tensor) -> None:

@@ -2,6 +2,8 @@
 
 import ctypes
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +11,8 @@ import torch
 from kvrelay.core.errors import ConfigError
 
 _BUFFER_ID = 7  # CU_POINTER_ATTRIBUTE_BUFFER_ID
+_DEINITIALIZED = 4  # CUDA_ERROR_DEINITIALIZED
+_SHUTTING_DOWN = "driver shutting down"  # how CUDA, and so torch, words that error
 
 
 class _Stream(NamedTuple):
@@ -58,6 +62,35 @@ def buffer_id(address: int) -> int | None:
     pointer = ctypes.c_uint64(address)
     failed = _driver().cuPointerGetAttribute(ctypes.byref(number), _BUFFER_ID, pointer)
     return None if failed else number.value
+
+
+@contextmanager
+def keeping_context() -> Iterator[None]:
+    """Leave this thread's current context as it was, even if it had none.
+
+    A finalizer runs on whichever thread collects garbage. torch puts that thread's device back,
+    but leaves the device's primary context current.
+    """
+    if not torch.cuda.is_initialized():
+        yield
+        return
+    context = ctypes.c_void_p()
+    _check(_driver().cuCtxGetCurrent(ctypes.byref(context)))
+    try:
+        yield
+    finally:
+        _check(_driver().cuCtxSetCurrent(context))
+
+
+def is_driver_gone(error: RuntimeError) -> bool:
+    """Whether a call failed only because the process is ending, and has unloaded CUDA."""
+    return _SHUTTING_DOWN in str(error)
+
+
+def _check(status: int) -> None:
+    if status:
+        cause = _SHUTTING_DOWN if status == _DEINITIALIZED else f"status {status}"
+        raise RuntimeError(f"CUDA error: {cause}")
 
 
 @functools.cache

@@ -53,16 +53,24 @@ def expand(
         active = blocks[rows, None, :width]
         pages = active * pages_per_block + torch.arange(2, dtype=torch.int32)[:, None]
         offsets[: len(rows), :, :width] = pages.where(active >= 0, NO_PAGE)
-    elif reads_host_memory(offsets.device):
+        return
+    with torch.cuda.device(offsets.device):  # CuPy compiles for, and launches on, the current one
+        _expand_on_gpu(blocks, rows, offsets, width, pages_per_block)
+
+
+def _expand_on_gpu(
+    blocks: torch.Tensor, rows: torch.Tensor, offsets: torch.Tensor, width: int, pages: int
+) -> None:
+    if reads_host_memory(offsets.device):
         if os.environ.get("KVRELAY_DEBUG") == "1" and not blocks.is_pinned():
             raise ValueError("the GPU cannot address blocks: it is not in pinned memory")
-        _launch(blocks, _upload(rows, offsets.device), offsets, width, pages_per_block)
+        _launch(blocks, _upload(rows, offsets.device), offsets, width, pages)
         # The kernel reads the caller's own memory, which is only ours until we return.
         torch.cuda.current_stream(offsets.device).synchronize()
     else:
         staged = _upload(blocks[rows, :width], offsets.device)
         in_order = torch.arange(len(rows), dtype=torch.int32, device=offsets.device)
-        _launch(staged, in_order, offsets, width, pages_per_block)
+        _launch(staged, in_order, offsets, width, pages)
 
 
 def reads_host_memory(device: torch.device) -> bool:
