@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kvrelay.bench.router.traces import BLOCK_TOKENS, Request
+from kvrelay.bench.router.request import Request
 from kvrelay.cache import Allocation, BlockManager, PoolSize
 from kvrelay.cache.log import as_event
 from kvrelay.coordinator.index import Directory
@@ -16,7 +16,7 @@ from kvrelay.core.config import KVCacheConfig
 from kvrelay.core.events import HEARTBEAT_SECONDS, Load
 from kvrelay.core.layout import GroupLayout, KVLayout
 
-LAYOUT = KVLayout("float32", BLOCK_TOKENS, (GroupLayout(layers=1, heads=1, head_dim=1),))
+_GROUPS = (GroupLayout(layers=1, heads=1, head_dim=1),)
 
 
 class Outcome(NamedTuple):
@@ -36,13 +36,18 @@ class Worker(Candidate):
     """A ctx that prefills one prompt at a time, in order of arrival, at a fixed rate."""
 
     def __init__(
-        self, directory: Directory, capacity_tokens: int, tokens_per_second: float
+        self,
+        directory: Directory,
+        capacity_tokens: int,
+        block_tokens: int,
+        tokens_per_second: float,
     ) -> None:
         super().__init__("simulated", directory)
-        size = PoolSize((capacity_tokens // BLOCK_TOKENS,), (0,))
-        self._manager = BlockManager(LAYOUT, size, KVCacheConfig(), max_chunk=capacity_tokens)
+        layout = KVLayout("float32", block_tokens, _GROUPS)
+        size = PoolSize((capacity_tokens // block_tokens,), (0,))
+        self._manager = BlockManager(layout, size, KVCacheConfig(), max_chunk=capacity_tokens)
         self._manager.log.listeners.append(lambda change: self.index.apply(as_event(change)))
-        self.index.restart(BLOCK_TOKENS)
+        self.index.restart(block_tokens)
         self._rate = tokens_per_second
         self._queue: deque[Job] = deque()
         self._running: Allocation | None = None
@@ -84,8 +89,9 @@ class Worker(Candidate):
 def replay(
     trace: list[Request], router: Router, workers: int, capacity_tokens: int, rate: float
 ) -> Outcome:
-    directory = Directory()
-    cluster = [Worker(directory, capacity_tokens, rate) for _ in range(workers)]
+    """The workers' blocks are as long as the trace's, which is the finest that it can show."""
+    directory, block_tokens = Directory(), trace[0].block_tokens
+    cluster = [Worker(directory, capacity_tokens, block_tokens, rate) for _ in range(workers)]
     last_beat = -math.inf
     for request in trace:
         now, tokens = request.timestamp / 1000, request.tokens()

@@ -3,15 +3,15 @@
 import importlib.util
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
 from kvrelay.core.errors import ConfigError
 
 _TRACE_HELP = (
-    "A Mooncake-format trace (.jsonl or .jsonl.xz), or a synthetic one: "
-    "agents, documents, hot or unique."
+    "A trace in Mooncake's or Qwen-Bailian's JSON lines, or in Azure's or BurstGPT's CSV, which "
+    "may end in .xz or .gz. Or a synthetic one: agents, documents, hot or unique."
 )
 _COLUMNS = {"hit_rate": "hit rate", "ttft_mean_s": "mean TTFT, s", "ttft_p99_s": "p99 TTFT, s"}
 
@@ -26,18 +26,32 @@ def command(
     ] = 32,
     plot: Annotated[Path | None, typer.Option(help="Draw the result in this image file.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="End with one line of JSON.")] = False,
+    block_tokens: Annotated[
+        int | None, typer.Option(min=1, help="Tokens for each id. Default: what the rows show.")
+    ] = None,
+    time_unit: Annotated[
+        Literal["ms", "s"] | None, typer.Option(help="Of the timestamps. Default: the format's.")
+    ] = None,
+    max_requests: Annotated[
+        int | None, typer.Option(min=2, help="Replay only the trace's first so many.")
+    ] = None,
 ) -> None:
     """Replay a trace through the real index, allocator and policy, and through other policies."""
     from kvrelay.bench.router.peers import routers
     from kvrelay.bench.router.replay import rate_for_load, replay
-    from kvrelay.bench.router.traces import BLOCK_TOKENS, load_trace
+    from kvrelay.bench.router.traces import load_trace
     from kvrelay.testing.progress import progress
 
     if plot and not importlib.util.find_spec("matplotlib"):
         raise ConfigError("--plot needs matplotlib: pip install 'kvrelay[plot]'")
-    requests = load_trace(trace)
+    requests = load_trace(trace, block_tokens=block_tokens, time_unit=time_unit, limit=max_requests)
+    block_tokens = requests[0].block_tokens
+    seconds = (requests[-1].timestamp - requests[0].timestamp) / 1000
+    print(
+        f"read {len(requests):,} requests over {seconds:,.1f} s, in blocks of {block_tokens} tokens"
+    )
     longest = max(request.input_length for request in requests)
-    if longest > capacity_tokens - capacity_tokens % BLOCK_TOKENS:
+    if longest > capacity_tokens - capacity_tokens % block_tokens:
         raise ConfigError(f"a prompt of {longest:,} tokens does not fit in --capacity-tokens")
 
     policies, rows = routers(trtllm_block_tokens), []
