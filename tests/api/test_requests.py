@@ -8,11 +8,12 @@ from kvrelay.api import ContextLeg, GenerationLeg
 from kvrelay.api.jobs import make_jobs
 from kvrelay.api.requests import ChatRequest, CompletionRequest, parse_request
 from kvrelay.core.errors import BadRequest
-from kvrelay.core.sampling import SamplingParams
+from kvrelay.core.sampling import SamplingDefaults, SamplingParams
 from kvrelay.core.ticket import Ticket
 
 TICKET = {"transfer_id": "t", "epoch": "e", "host": "127.0.0.1", "port": 9, "timeout_ms": 5}
 HELLO = [{"role": "user", "content": "hello"}]
+TOOL = {"type": "function", "function": {"name": "f"}}
 
 
 async def jobs_of(accept_legs=True, **body):
@@ -46,6 +47,17 @@ async def test_defaults_are_openais_and_null_is_absent():
     assert (await sampling_of(prompt=[1] * 95)).max_tokens == 5
 
 
+async def test_a_models_defaults_yield_to_the_request_even_at_zero():
+    defaults = SamplingDefaults(0.5, 7, 0.9, 0.1, 1.3, max_new_tokens=40)
+    (silent,) = await jobs_of(messages=HELLO)
+    assert silent.sampling(100, 50, defaults) == SamplingParams(
+        max_tokens=40, temperature=0.5, top_k=7, top_p=0.9, min_p=0.1, repetition_penalty=1.3
+    )
+    own = {"temperature": 0, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
+    (explicit,) = await jobs_of(messages=HELLO, max_tokens=60, **own)
+    assert explicit.sampling(100, 50, defaults) == SamplingParams(max_tokens=60)
+
+
 async def test_chat_has_its_own_names_for_length_and_logprobs():
     params = await sampling_of(
         messages=HELLO, max_tokens=9, max_completion_tokens=4, logprobs=True, top_logprobs=2
@@ -75,13 +87,19 @@ async def test_chat_has_its_own_names_for_length_and_logprobs():
         ({"logit_bias": {"50": 1}}, "logit_bias"),
         ({"stop_token_ids": [50]}, "stop_token_ids"),
         ({"cache_salt": "é" * 513}, "cache_salt"),
-        ({"echo": True}, "echo"),
-        ({"prompt_logprobs": 0}, "prompt_logprobs"),
-        ({"skip_special_tokens": False}, "skip_special_tokens"),
+        ({"messages": HELLO, "echo": True}, "echo"),
+        ({"prompt_logprobs": 21}, "prompt_logprobs"),
         ({"best_of": 2}, "best_of"),
         ({"suffix": "end"}, "suffix"),
         ({"tools": [{"type": "function"}]}, "tools"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"response_format": {"type": "yaml"}}, "response_format"),
+        ({"messages": HELLO, "tools": [{"type": "function"}]}, r"tools\[0\]"),
+        ({"messages": HELLO, "tools": [{"function": {"name": 'a"b'}}]}, "function.name"),
+        ({"messages": HELLO, "tools": [TOOL, TOOL]}, "same name"),
+        ({"messages": HELLO, "tools": [TOOL] * 513}, "512.*tools"),
+        ({"messages": HELLO, "tool_choice": "required"}, "tools is empty"),
+        ({"messages": HELLO, "tool_choice": TOOL}, "not in tools"),
+        ({"messages": HELLO * 10_001}, "10000.*messages"),
         ({"guided_json": {}}, "guided_json"),
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
@@ -105,7 +123,14 @@ async def test_harmless_fields_are_ignored():
 
 @pytest.mark.parametrize(
     "field",
-    ["disaggregated_params", "kv_transfer_params", "prompt_token_ids", "resume", "heartbeat_ms"],
+    [
+        "disaggregated_params",
+        "kv_transfer_params",
+        "prompt_token_ids",
+        "resume",
+        "heartbeat_ms",
+        "tokenize_only",
+    ],
 )
 async def test_clients_may_not_set_a_legs_fields(field):
     with pytest.raises(BadRequest, match=f"{field} is for the coordinator"):

@@ -37,8 +37,8 @@ async def test_bodies_count_for_what_has_arrived(stage, monkeypatch):
 async def test_a_body_counts_once_for_each_leg_that_will_copy_it(stage, monkeypatch):
     monkeypatch.setattr(completions, "MAX_OPEN_BYTES", 0)
     await stage.start(max_body_bytes=10_000)
-    assert (await stage.complete("x" * 3000, n=3)).status == 200
-    assert (await stage.complete("x" * 3000, n=4)).status == 429
+    assert (await stage.complete(user="x" * 3000, n=3)).status == 200
+    assert (await stage.complete(user="x" * 3000, n=4)).status == 429
     assert (await stage.complete(["x" * 2000] * 4)).status == 200
     assert (await stage.complete(["x"] * 4, model="x" * 8000)).status == 400
 

@@ -52,9 +52,9 @@ def test_a_chat_stream_adds_up_to_one_workers_reply(clients):
     for choice in whole.choices:
         pieces = [c for chunk in chunks for c in chunk.choices if c.index == choice.index]
         assert "".join(piece.delta.content for piece in pieces) == choice.message.content
-        assert [piece.delta.role for piece in pieces] == ["assistant"] + [None] * 23
-        assert [piece.finish_reason for piece in pieces] == [None] * 23 + ["length"]
-        raw = [entry.bytes for piece in pieces for entry in piece.logprobs.content]
+        assert [piece.delta.role for piece in pieces] == ["assistant"] + [None] * 24
+        assert [piece.finish_reason for piece in pieces] == [None] * 24 + ["length"]
+        raw = [entry.bytes for piece in pieces[1:] for entry in piece.logprobs.content]
         assert raw == [entry.bytes for entry in choice.logprobs.content]
     assert (last.choices, last.usage.total_tokens) == ([], whole.usage.total_tokens)
 

@@ -6,11 +6,13 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import Mistral3Config, Mistral3ForConditionalGeneration
 from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
 from transformers.models.granite.modeling_granite import GraniteRMSNorm
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaModel
 
 from kvrelay.core.errors import ConfigError
+from kvrelay.core.sampling import SamplingDefaults
 from kvrelay.engine.fusion import fuse_norms
 from kvrelay.engine.model import Model
 from kvrelay.engine.runner import Runner
@@ -59,7 +61,7 @@ def fingerprint(folder, device="cpu", **settings):
         (lambda folder: (folder / "config.json").unlink(), "config.json"),
         (lambda folder: (folder / "config.json").write_text("{"), "not a valid JSON"),
         (lambda folder: edit_config(folder, model_type="unheard_of"), "unheard_of"),
-        (lambda folder: edit_config(folder, model_type="vit"), "ViTConfig"),
+        (lambda folder: edit_config(folder, model_type="vit"), "vit is not a decoder-only"),
         (lambda folder: edit_config(folder, intermediate_size=96), "shape.*down_proj"),
         (lambda folder: edit_config(folder, quantization_config={"bits": 4}), "quantized"),
         (lambda folder: (folder / "model.safetensors").unlink(), "model.safetensors"),
@@ -112,6 +114,39 @@ def test_sequences_end_where_the_model_stops_being_right(tmp_path, original):
     with running(model) as runner:
         assert runner.max_seq_len == 64
         assert generate_ids(runner, prompts, 6) == reference_tokens(model, prompts, 6)
+
+
+def test_a_model_that_also_takes_images_is_served_as_text(tmp_path, original):
+    text = json.loads((original / "config.json").read_text()) | {"model_type": "mistral"}
+    vision = {"model_type": "pixtral", "hidden_size": 16, "intermediate_size": 16}
+    vision |= {"num_hidden_layers": 1, "num_attention_heads": 2}
+    settings = Mistral3Config(text_config=text, vision_config=vision, tie_word_embeddings=False)
+    model = Mistral3ForConditionalGeneration(settings)
+    torch.nn.init.normal_(model.get_input_embeddings().weight)
+    model.save_pretrained(tmp_path)
+    (prompt,) = random_prompts(30)
+    expected = model.generate(torch.tensor([prompt]), max_new_tokens=6, eos_token_id=None)
+    with running(tmp_path) as runner:
+        assert generate_ids(runner, [prompt], 6) == expected[:, 30:].tolist()
+        assert runner.eos_token_ids == {256}
+
+
+@pytest.mark.parametrize("load_format", ["auto", "dummy"])
+def test_generation_config_sets_defaults_and_ends_unless_it_is_turned_off(llama, load_format):
+    def model(**settings):
+        config = worker_config(llama, load_format=load_format, **settings)
+        return Model(config, torch.device("cpu"))
+
+    without = model()
+    path = llama / "generation_config.json"
+    path.write_text('{"do_sample": true, "top_k": 1, "top_p": null, "eos_token_id": [3, 4]}')
+    on, off = model(), model(use_generation_config=False)
+    assert on.sampling_defaults == SamplingDefaults(top_k=1) != off.sampling_defaults
+    assert on.eos_token_ids == off.eos_token_ids == {3, 4}
+    assert on.fingerprint != off.fingerprint == without.fingerprint
+    path.write_text('{"do_sample": true, "top_p": 7}')
+    with pytest.raises(ConfigError, match=r"generation_config\.json.*top_p"):
+        model()
 
 
 def test_a_gpu_that_is_not_there_is_refused(original):

@@ -1,11 +1,12 @@
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from kvrelay.core.layout import BlockTable, GroupLayout
 from kvrelay.core.sampling import SamplingParams
-from kvrelay.engine.batch import Batch, Row
+from kvrelay.engine.batch import Batch, Row, Sample, Score
 from kvrelay.testing.models import FAMILIES, reference_tokens, tiny_model
-from tests.engine.driver import generate, generate_ids, random_prompts, running
+from tests.engine.driver import GREEDY, generate, generate_ids, random_prompts, running
 
 PROMPTS = random_prompts(1, 7, 8, 9, 26, 70)
 
@@ -134,3 +135,23 @@ def test_decoding_replays_a_graph(llama, monkeypatch):
     with running(llama, device="cuda") as runner:
         assert generate_ids(runner, PROMPTS, 8, chunk=100) == expected
     assert len(replays) == 7
+
+
+def test_prompts_are_scored_in_a_batch_with_rows_that_are_not(llama, device):
+    prompts = random_prompts(9, 5, 12)
+    reference = AutoModelForCausalLM.from_pretrained(llama)(torch.tensor([prompts[2]])).logits
+    expected = reference[0, :-1].log_softmax(-1)[range(11), prompts[2][1:]].tolist()
+
+    def row(index, start, end, scored):
+        tokens, table = prompts[index], BlockTable([2 * index, 2 * index + 1], 0)
+        sample = Sample(GREEDY, tokens, len(tokens)) if end == len(tokens) else None
+        score = Score(tokens[start + 1 : end + 1], 1) if scored else None
+        return Row(tokens[start:end], start, [table], sample, score)
+
+    with running(llama, device=device, max_batch_size=4) as runner:
+        first = runner.run(Batch([row(0, 0, 8, False), row(2, 0, 6, True), row(1, 0, 5, False)]))
+        single = runner.run(Batch([row(2, 6, 7, True)]))  # on a GPU, through a CUDA graph
+        last = runner.run(Batch([row(2, 7, 12, True), row(0, 8, 9, False)]))
+    scores, picks = [*first[:6], *single, *last[:4]], [last[5], first[6], last[4]]
+    assert [score.logprob for score in scores] == pytest.approx(expected, abs=1e-3)
+    assert [[pick.token_id] for pick in picks] == reference_tokens(llama, prompts, 1)

@@ -1,5 +1,6 @@
 import math
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -124,3 +125,19 @@ def test_logprobs_are_the_models_own(device):
     assert none == SampledToken(0)
     assert (own.logprob, own.top_logprobs) == (pytest.approx(3 - total), ())
     assert len(every.top_logprobs) == len(LOGITS)
+
+
+def test_a_constraint_binds_its_own_row_and_outranks_min_tokens(device):
+    def only(*tokens):
+        mask = sum(1 << token for token in tokens).to_bytes(4, "little")
+        return SimpleNamespace(allowed=lambda *_: mask)
+
+    requests = [
+        Sample(SamplingParams(), [7], 1),
+        Sample(SamplingParams(logit_bias={1: 100}), [7], 1, only(4, 6)),
+        Sample(SamplingParams(temperature=9, top_k=2, top_p=0.5), [7], 1, only(7)),
+        Sample(SamplingParams(min_tokens=5), [7], 1, only(EOS, 5)),
+        Sample(SamplingParams(min_tokens=5, temperature=0.01), [7], 1, only(EOS)),
+    ]
+    logits = torch.tensor([LOGITS], device=device).expand(len(requests), -1)
+    assert [token.token_id for token in sample(logits, requests, {EOS})] == [0, 4, 7, 5, EOS]

@@ -27,10 +27,10 @@ class Bench:
         self.faults, self.made = Faults(), 0
         self.scheduler = Scheduler(self.blocks, config, self.faults)
 
-    def sequence(self, length, max_tokens=1, **fields):
+    def sequence(self, length, max_tokens=1, prompt_logprobs=None, **fields):
         self.made += 1
         fields = {"request_id": str(self.made), "tokens": [100 + self.made] * length, **fields}
-        params = SamplingParams(max_tokens=max_tokens)
+        params = SamplingParams(max_tokens=max_tokens, prompt_logprobs=prompt_logprobs)
         return Sequence(num_prompt_tokens=length, params=params, **fields)
 
     def add(self, *args, now=0, **fields):
@@ -38,7 +38,10 @@ class Bench:
         return sequence
 
     def finish(self, batch, now=0):
-        self.scheduler.finish([SampledToken(TOKEN) for row in batch.rows if row.sample], now)
+        tokens = []
+        for row in batch.rows:
+            tokens += [*(row.score.targets if row.score else ()), *[TOKEN] * bool(row.sample)]
+        self.scheduler.finish(list(map(SampledToken, tokens)), now)
         self.blocks.check()
 
     def step(self, now=0):
@@ -65,6 +68,24 @@ class Bench:
     def in_use(self):
         counts = self.blocks.counts()
         return counts.active, counts.held
+
+
+def test_a_prompt_to_score_passes_the_cache_by_and_takes_few_logits_at_a_time():
+    bench, prompt = Bench(blocks=200), list(range(300))
+    bench.add(300, tokens=prompt[:])
+    bench.run()
+    scored = [bench.add(300, tokens=prompt[:], prompt_logprobs=0) for _ in range(2)]
+    assert bench.run() == [[(0, 256)], [(256, 44), (0, 212)], [(212, 88)]]
+    assert [[score.token_id for score in s.prompt_scores] for s in scored] == [prompt[1:]] * 2
+
+
+def test_a_prompt_that_is_preempted_while_it_is_scored_has_each_score_once():
+    bench, prompt = Bench(blocks=5, max_num_tokens=3), list(range(16))
+    bench.add(2, max_tokens=8)
+    scored = bench.add(16, tokens=prompt[:], prompt_logprobs=0)
+    bench.run()
+    assert bench.scheduler.preemptions == 1
+    assert [score.token_id for score in scored.prompt_scores] == prompt[1:]
 
 
 def test_a_long_prompt_is_prefilled_in_chunks_and_sampled_once():
@@ -151,7 +172,9 @@ def test_a_prompt_that_does_not_fit_is_tried_again_only_when_it_might(monkeypatc
     bench.add(4, max_tokens=6)
     bench.step()
     reserve = bench.blocks.reserve
-    monkeypatch.setattr(bench.blocks, "reserve", lambda *a: tries.append(a) or reserve(*a))
+    monkeypatch.setattr(
+        bench.blocks, "reserve", lambda *a, **k: tries.append(a) or reserve(*a, **k)
+    )
     long = bench.add(16)
     bench.run()
     assert (len(tries), long.finish_reason) == (2, "length")

@@ -1,10 +1,13 @@
 """Through the official client, ctx plus gen give transformers' own greedy tokens."""
 
+import json
 import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 from openai import OpenAI
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from kvrelay.testing.models import reference_tokens, tiny_model
 
@@ -58,11 +61,21 @@ def test_tiny_models_with_32_requests_at_once(start_kvrelay, tmp_path, family, s
     assert_gen_only_decoded(cluster, 32)
 
 
+def test_a_request_that_sets_nothing_gets_what_generate_gives(start_kvrelay, tmp_path):
+    model, prompt = tiny_model(tmp_path), list(b"abcabcabc")
+    defaults = {"top_k": 1, "repetition_penalty": 1.3, "max_new_tokens": 15, "eos_token_id": 256}
+    (model / "generation_config.json").write_text(json.dumps(defaults))
+    expected = AutoModelForCausalLM.from_pretrained(model).generate(torch.tensor([prompt]))
+    cluster = start_kvrelay(model=model, chat_template="{{ messages[0].content }}")
+    body = {"messages": [{"role": "user", "content": "abcabcabc"}], "return_token_ids": True}
+    tokens = cluster.coordinator.post("/v1/chat/completions", body).tokens
+    assert tokens == expected[0, len(prompt) :].tolist() != reference_tokens(model, [prompt], 15)[0]
+    assert "top_k=1, repetition_penalty=1.3" in cluster.gen[0].log()
+
+
 @pytest.mark.hub
 @pytest.mark.parametrize("model", ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"])
 def test_real_models(start_kvrelay, model):
-    from transformers import AutoTokenizer
-
     cache = {"tokens_per_block": BLOCK, "max_tokens": 512}
     cluster = start_kvrelay(model=model, max_num_tokens=CHUNK, kv_cache_config=cache)
     text = (

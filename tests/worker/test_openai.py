@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from openai import OpenAI
+from openai import NotFoundError, OpenAI
 from transformers import AutoModelForCausalLM
 
 from kvrelay.core.ticket import new_id
@@ -126,6 +126,82 @@ def test_logprobs_are_the_models_own_from_the_first_token_on(relay):
         assert sorted(top.values(), reverse=True) == pytest.approx(row, abs=1e-3)
 
 
+def scores_of(tokens):
+    """transformers' log probabilities of all tokens at each place after the first."""
+    model = AutoModelForCausalLM.from_pretrained(default_model())
+    with torch.no_grad():
+        return model(torch.tensor([tokens])).logits[0, :-1].log_softmax(-1)
+
+
+def test_echo_scores_a_cached_prompt_on_ctx(relay, kvrelay_cluster):
+    def prefilled_on_gen():
+        return kvrelay_cluster.gen[0].stats()["tokens"]["prefilled"]
+
+    prompt, before = PROMPT * 5, prefilled_on_gen()
+    plain = relay.choice(prompt, max_tokens=2)
+    choice = relay.choice(prompt, max_tokens=2, echo=True, logprobs=1)
+    assert (choice.text, prefilled_on_gen()) == (prompt + plain.text, before)
+    tokens, logprobs = [*prompt.encode(), *plain.token_ids], choice.logprobs
+    rows = scores_of(tokens)
+    own = [None, *rows[range(len(rows)), tokens[1:]].tolist()]
+    assert logprobs.token_logprobs == pytest.approx(own, abs=1e-3)
+    best = [top and max(top.values()) for top in logprobs.top_logprobs]
+    assert best == pytest.approx([None, *rows.amax(-1).tolist()], abs=1e-3)
+    assert logprobs.tokens[: len(prompt)] == list(prompt)
+    assert logprobs.text_offset[: len(prompt) + 1] == list(range(len(prompt) + 1))
+
+
+def test_echo_without_output_gives_a_prompt_of_ids_as_text(relay):
+    reply = relay.complete([list("é!".encode()), [65]], max_tokens=0, echo=True, logprobs=0)
+    assert [(c.text, c.finish_reason) for c in reply.choices] == [("é!", "length"), ("A", "length")]
+    assert reply.choices[1].logprobs.token_logprobs == [None]
+    assert reply.usage.completion_tokens == 0
+
+
+@pytest.mark.parametrize(("repeats", "count"), [(1, 2), (27, 20)], ids=["sent", "too many to send"])
+def test_prompt_logprobs_have_vllms_form(relay, repeats, count):
+    messages = [{"role": "user", "content": PROMPT * repeats}]
+    fields = {"prompt_logprobs": count, "return_token_ids": True, "max_tokens": 1}
+    chat = relay.openai.chat.completions.with_raw_response
+    reply = chat.create(model="tiny", messages=messages, extra_body=fields).http_response.json()
+    tokens, (first, *scored) = reply["choices"][0]["prompt_token_ids"], reply["prompt_logprobs"]
+    assert (first, len(scored)) == (None, len(tokens) - 1)
+    for token, entries, row in list(zip(tokens[1:], scored, scores_of(tokens), strict=True))[-9:]:
+        ranked = row.argsort(descending=True).tolist()
+        ranks = {str(other): ranked.index(other) + 1 for other in [token, *ranked[:count]]}
+        assert {other: entry["rank"] for other, entry in entries.items()} == ranks
+        assert entries[str(token)]["logprob"] == pytest.approx(row[token].item(), abs=1e-3)
+
+
+def test_a_stream_that_is_resumed_echoes_its_prompt_once(relay, kvrelay_cluster):
+    def stream():
+        chunks = relay.complete(stream=True, echo=True, logprobs=0, ignore_eos=True)
+        return [(chunk.choices[0].text, chunk.choices[0].logprobs.tokens) for chunk in chunks]
+
+    whole = stream()
+    kvrelay_cluster.inject("gen.decode", "error", count=1)
+    assert (stream(), kvrelay_cluster.fired("gen.decode")) == (whole, 1)
+
+
+def test_each_choice_of_a_stream_opens_with_its_role_in_index_order(relay):
+    settings = {"model": "tiny", "messages": [{"role": "user", "content": "Hi"}], "n": 3}
+    settings |= {"logprobs": True, "max_tokens": 4, "extra_body": only(b"abcdefgh")}
+    with relay.openai.chat.completions.stream(**settings) as stream:
+        chunks = [event.chunk.choices[0] for event in stream if event.type == "chunk"]
+        choices = stream.current_completion_snapshot.choices
+    openings = [(c.index, c.delta.role, c.delta.content, c.logprobs) for c in chunks[:3]]
+    assert openings == [(index, "assistant", "", None) for index in range(3)]
+    for choice in choices:
+        assert [entry.token for entry in choice.logprobs.content] == list(choice.message.content)
+
+
+def test_a_model_is_retrieved_by_its_id(relay):
+    (listed,) = relay.openai.models.list().data
+    assert relay.openai.models.retrieve(listed.id) == listed
+    with pytest.raises(NotFoundError):
+        relay.openai.models.retrieve("another/model")
+
+
 def test_cached_tokens_counts_reuse_and_never_transferred_blocks(relay):
     def cached(salt):
         return relay.complete(cache_salt=salt).usage.prompt_tokens_details.cached_tokens
@@ -146,7 +222,7 @@ def test_a_streamed_chat_with_text_parts_logprobs_and_usage(relay, alone):
         top_logprobs=2,
         **settings,
     )
-    choices = [chunk.choices[0] for chunk in chunks]
+    choices = [chunk.choices[0] for chunk in chunks[1:]]  # after the role
     entries = [entry for choice in choices for entry in choice.logprobs.content]
     text = whole.choices[0].message.content
     assert "".join(choice.delta.content for choice in choices) == text

@@ -1,20 +1,24 @@
+import sys
 from itertools import pairwise
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import decoders
 
 from kvrelay.worker.text import Detokenizer, StopScanner
+from tests.worker.vocabularies import FAMILIES, tokenizer_of
+
+BROKEN = "\N{REPLACEMENT CHARACTER}"
+TEXT = st.lists(
+    st.sampled_from([*"ab é世🙂.'\n", BROKEN, "  ", " big", "world", "n't", "</s>", "<s>"]),
+    max_size=8,
+).map("".join)
 
 
-def detokenize(decode, prompt, tokens):
-    detokenizer = Detokenizer(decode, prompt)
+def detokenize(tokenizer, prompt, tokens, skip_special_tokens=True):
+    hidden = tokenizer.special_ids if skip_special_tokens else ()
+    detokenizer = Detokenizer(tokenizer, prompt, hidden)
     return [*map(detokenizer.push, tokens), detokenizer.flush()]
-
-
-def byte_level(vocabulary):
-    return lambda ids: b"".join(vocabulary[i] for i in ids).decode(errors="replace")
 
 
 def split(whole, cuts):
@@ -25,54 +29,58 @@ def split(whole, cuts):
 CUTS = st.lists(st.integers(0, 99), max_size=40)
 
 
-@given(st.text("aé 世🙂", max_size=20), CUTS)
-def test_characters_split_over_tokens_come_out_whole(text, cuts):
-    vocabulary = split(text.encode(), cuts)
-    pieces = detokenize(byte_level(vocabulary), [], range(len(vocabulary)))
-    assert "".join(pieces) == text
-    assert pieces[-1] == ""
+@pytest.mark.parametrize("family", FAMILIES)
+@given(TEXT, TEXT, st.booleans())
+def test_streamed_text_is_what_decode_adds_to_the_prompt(family, before, after, skip):
+    tokenizer, library = tokenizer_of(family)
+    prompt, output = (library.encode(text, add_special_tokens=False) for text in (before, after))
+    head, whole = (
+        library.decode(tokens, skip_special_tokens=skip) for tokens in (prompt, prompt + output)
+    )
+    assert head + "".join(detokenize(tokenizer, prompt, output, skip)) == whole
 
 
-@given(st.binary(max_size=24), CUTS)
-def test_any_bytes_decode_as_they_would_all_at_once(data, cuts):
-    vocabulary = split(data, cuts)
-    pieces = detokenize(byte_level(vocabulary), [], range(len(vocabulary)))
-    assert "".join(pieces) == data.decode(errors="replace")
+@pytest.mark.hub
+@pytest.mark.parametrize("model", ["HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small"])
+@given(st.lists(st.integers(0, 32_000), max_size=12), st.text("a 世\n", max_size=3))
+def test_any_tokens_of_a_real_vocabulary_stream_as_they_decode(model, output, before):
+    tokenizer, library = tokenizer_of(model)
+    prompt, decode = library.encode(before), library.backend_tokenizer.decode
+    assert decode(prompt) + "".join(detokenize(tokenizer, prompt, output)) == decode(
+        prompt + output
+    )
 
 
-def test_a_long_run_of_skipped_tokens_is_not_decoded_again_and_again():
-    decode, lengths = byte_level([b"a", b"", b"b"]), []
+@given(st.binary(max_size=24))
+def test_any_bytes_decode_as_they_would_all_at_once(data):
+    tokenizer, library = tokenizer_of("byte_level")
+    assert "".join(detokenize(tokenizer, [], data)) == library.decode(list(data))
 
-    def counting(ids):
-        lengths.append(len(ids))
-        return decode(ids)
 
-    assert "".join(detokenize(counting, [0], [0, *[1] * 1000, 2])) == "ab"
-    assert max(lengths) < 50
+def test_a_character_comes_out_with_its_last_byte():
+    tokenizer, library = tokenizer_of("byte_fallback")
+    tokens = library.convert_tokens_to_ids(["▁big", "<0xC3>", "</s>", "<0xA9>", "▁big"])
+    assert detokenize(tokenizer, tokens[:1], tokens) == [" big", "", "", "é", " big", ""]
+
+
+def test_stray_bytes_of_a_byte_fallback_spoil_no_character_before_them():
+    tokenizer, _ = tokenizer_of("byte_fallback")
+    assert "".join(detokenize(tokenizer, [], "世界".encode()[:-1])) == "世" + 2 * BROKEN
 
 
 def test_half_a_character_in_the_prompt_stays_out_of_the_answer():
-    decode = byte_level([b"a\xf0\x9f", b"\x99\x82", b"b"])
-    assert "".join(detokenize(decode, [0], [1, 2])) == decode([1, 2])
+    tokenizer, _ = tokenizer_of("byte_level")
+    assert "".join(detokenize(tokenizer, b"a\xf0\x9f", b"\x99\x82b")) == 2 * BROKEN + "b"
 
 
-@pytest.mark.parametrize(
-    ("tokens", "pieces"),
-    [
-        (["▁big", "▁world"], [" big", " world", ""]),
-        (["</s>"] * 6 + ["▁world"], [""] * 6 + [" world", ""]),
-        (["<0xC3>", "<0xA9>", "<0xC3>", "<0xA9>", "▁a"], ["", "é", "", "é", " a", ""]),
-    ],
-)
-def test_sentencepiece_keeps_its_spaces_and_byte_fallback(tokens, pieces):
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
-
-    def decode(words):
-        text = [word for word in words if word != "</s>"]
-        return decoder.decode(text) if text else ""
-
-    assert detokenize(decode, ["▁Hello"], tokens) == pieces
+@pytest.mark.parametrize("family", ["byte_level", "byte_fallback"])
+@pytest.mark.parametrize("run", [[0xFF], [0xE4], BROKEN.encode(), [256], [9999], b" "], ids=repr)
+def test_a_run_of_tokens_without_text_is_not_decoded_again_and_again(family, run, monkeypatch):
+    tokenizer, _ = tokenizer_of(family)
+    spell, lengths = tokenizer.spell, []
+    monkeypatch.setattr(tokenizer, "spell", lambda ids: lengths.append(len(ids)) or spell(ids))
+    assert "".join(detokenize(tokenizer, b"a", [*run * 300, *b"b"])).endswith("b")
+    assert max(lengths) == 2
 
 
 @given(st.text("abc", max_size=24), st.lists(st.text("abc", min_size=1, max_size=5)), CUTS)
@@ -94,3 +102,15 @@ def test_a_stop_string_cuts_at_the_same_place_however_the_text_is_split(text, st
 def test_only_what_may_become_a_stop_string_is_held_back():
     scanner = StopScanner(["END"])
     assert [scanner.push(text) for text in ["an E", "N", "d, EE"]] == ["an ", "", "ENd, E"]
+
+
+def test_overlapping_stop_strings_take_few_steps_for_each_character():
+    stops, steps = ["a" * (600 + i) + "b" + "a" * 390 for i in range(32)], []
+    scanner = StopScanner(stops)
+    sys.setprofile(lambda *_: steps.append(None))
+    try:
+        sent = "".join(scanner.push(character) for character in "a" * 700 + "c" + "a" * 299)
+    finally:
+        sys.setprofile(None)
+    assert sent == "a" * 700 + "c"
+    assert len(steps) / 1000 < 10 * len(stops)

@@ -1,21 +1,18 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvrelay.api import Tokenizer
 from kvrelay.core.sampling import SampledToken, SamplingParams
+from kvrelay.worker.outputs import Output
 from kvrelay.worker.transcript import Transcript
+from tests.worker.vocabularies import tokenizer_of
 
 END = ord("$")
 
 
-class Bytes(Tokenizer):
-    def decode(self, tokens):
-        return bytes(tokens).decode(errors="replace")
-
-
 def run(output, delivered=0, **params):
     params = SamplingParams(**{"max_tokens": len(output), **params})
-    transcript = Transcript(Bytes(), list(b"prompt"), params, frozenset([END]))
+    tokenizer, plain = tokenizer_of("byte_level")[0], Output(frozenset())
+    transcript = Transcript(tokenizer, list(b"prompt"), params, frozenset([END]), plain)
     transcript.replay(list(output[:delivered]))
     texts = []
     for token in output[delivered:]:

@@ -3,22 +3,24 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from aiohttp import web
 
 from kvrelay.api.jobs import Job, Tokenize, make_jobs
 from kvrelay.api.logs import current_request_id
-from kvrelay.api.replies import Delta
+from kvrelay.api.replies import Delta, Tokenized
 from kvrelay.api.requests import PATHS, Request, parse_request
-from kvrelay.api.server import Server, client_has_left, json_response, read_body
+from kvrelay.api.server import Access, Server, client_has_left, json_response, read_body
 from kvrelay.api.writer import ReplyWriter
-from kvrelay.core.errors import Overloaded
+from kvrelay.core.errors import NotFound, Overloaded
 
 Emit = Callable[[Delta], Awaitable[None]]
 Generate = Callable[[Job, Emit], Awaitable[None]]
 
 MAX_OPEN_BYTES = 256 << 20  # the bodies of all open requests together
+_PARSE_ON_THREAD_BYTES = 32 << 10
 
 
 class Completions:
@@ -26,6 +28,7 @@ class Completions:
 
     It must emit a last delta, with a finish reason and usage, or raise. It is cancelled when the
     client leaves or another choice fails. `emit` waits while the client is not reading.
+    A choice whose request failed before its turn came goes to `on_skipped`.
     """
 
     def __init__(
@@ -37,6 +40,7 @@ class Completions:
         accept_legs: bool,
         max_open: int,
         limit_name: str = "max_concurrent_requests",
+        on_skipped: Callable[[Job], None] = lambda job: None,
     ) -> None:
         self._config = server.config
         self._model = server.config.served_model_name or server.config.model
@@ -45,18 +49,30 @@ class Completions:
         self._accept_legs = accept_legs
         self._max_open = max_open
         self._limit_name = limit_name
+        self._on_skipped = on_skipped
         self._open_bytes = 0
-        self._started = int(time.time())
+        self._parser = ThreadPoolExecutor(1, "parser")  # more would only keep the GIL from the loop
+        self._card = {
+            "id": self._model,
+            "object": "model",
+            "created": int(time.time()),
+            "owned_by": "kvrelay",
+        }
         self.open = 0  # choices admitted and not yet answered
         self.refused = 0
+        access: Access = "cluster" if accept_legs else "client"
         for shape, path in PATHS.items():
-            handler = partial(self._complete, shape)
-            server.route("POST", path, handler, "cluster" if accept_legs else "client")
-        server.route("GET", "/v1/models", self._models, "cluster" if accept_legs else "client")
+            server.route("POST", path, partial(self._complete, shape), access)
+        server.route("GET", "/v1/models", self._list_models, access)
+        server.route("GET", "/v1/models/{id:.+}", self._get_model, access)
 
-    async def _models(self, http: web.Request) -> web.Response:
-        card = {"id": self._model, "object": "model", "created": self._started}
-        return json_response({"object": "list", "data": [card | {"owned_by": "kvrelay"}]})
+    async def _list_models(self, http: web.Request) -> web.Response:
+        return json_response({"object": "list", "data": [self._card]})
+
+    async def _get_model(self, http: web.Request) -> web.Response:
+        if http.match_info["id"] != self._model:
+            raise NotFound(f"no such model: this server has {self._model}")
+        return json_response(self._card)
 
     async def _complete(self, shape: type[Request], http: web.Request) -> web.StreamResponse:
         choices = size = 0
@@ -69,14 +85,22 @@ class Completions:
         try:
             admit(0, 1)  # before the body is read, so that a flood costs no memory
             body = await read_body(http, self._config.max_body_bytes, admit)
-            request = parse_request(body, shape, accept_legs=self._accept_legs)
+            request = await self._parse(body, shape)
             del body
             jobs = await make_jobs(request, current_request_id.get(), self._tokenize)
+            if request.tokenize_only:
+                return json_response(Tokenized(jobs[0].tokens))
             admit(size * ((request.n or 1) - 1), len(jobs) - 1)  # each leg has its own copy
             return await self._answer(http, request, jobs)
         finally:
             self.open -= choices
             self._open_bytes -= size
+
+    async def _parse(self, body: bytes, shape: type[Request]) -> Request:
+        parse = partial(parse_request, body, shape, accept_legs=self._accept_legs)
+        if len(body) < _PARSE_ON_THREAD_BYTES:
+            return parse()
+        return await asyncio.get_running_loop().run_in_executor(self._parser, parse)
 
     def _admit(self, choices: int, size: int) -> None:
         if self.open + choices > self._max_open:
@@ -107,7 +131,11 @@ class Completions:
         return await writer.finish()
 
     async def _generate_all(self, jobs: list[Job], writer: ReplyWriter) -> None:
+        started = 0
+
         async def generate(job: Job) -> None:
+            nonlocal started
+            started += 1
             await self._generate(job, partial(writer.emit, job))
 
         try:
@@ -116,9 +144,12 @@ class Completions:
             async with asyncio.TaskGroup() as group:
                 for job in jobs:
                     group.create_task(generate(job))
+                    await asyncio.sleep(0)  # starting one takes time in step with its prompt
         except BaseException as error:
-            for job in jobs:
+            for job in jobs[:started]:
                 job.on_abandon()
+            for job in jobs[started:]:
+                self._on_skipped(job)
             if isinstance(error, ExceptionGroup):
                 raise error.exceptions[0] from None
             raise

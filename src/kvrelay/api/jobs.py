@@ -3,17 +3,21 @@
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 from msgspec.structs import replace
 
 from kvrelay.api.handoff import ContextLeg, GenerationLeg
 from kvrelay.api.requests import MAX_CHOICES, ChatRequest, Request
 from kvrelay.core.errors import BadRequest
-from kvrelay.core.sampling import SamplingParams
+from kvrelay.core.sampling import SamplingDefaults, SamplingParams
 
 Tokenize = Callable[[Request], Awaitable[list[int]]]
 
 _DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's
+_NO_DEFAULTS = SamplingDefaults()
+
+T = TypeVar("T")
 
 
 @dataclass(slots=True)
@@ -31,7 +35,9 @@ class Job:
     # Called if the reply, and so a ticket in it, will never be complete.
     on_abandon: Callable[[], None] = lambda: None
 
-    def sampling(self, max_seq_len: int, vocab_size: int) -> SamplingParams:
+    def sampling(
+        self, max_seq_len: int, vocab_size: int, defaults: SamplingDefaults = _NO_DEFAULTS
+    ) -> SamplingParams:
         """The job's settings, checked against the model. `max_tokens` counts resumed tokens too."""
         request = self.request
         for name, ids in (
@@ -45,42 +51,44 @@ class Job:
                     f"{name} has token id {max(ids)}, out of range for a vocabulary of {vocab_size}"
                 )
         stops = [request.stop] if isinstance(request.stop, str) else request.stop or ()
-        if isinstance(request, ChatRequest):
-            logprobs = (request.top_logprobs or 0) if request.logprobs else None
-        else:
-            logprobs = request.logprobs
         return SamplingParams(
-            max_tokens=self._max_tokens(max_seq_len),
+            max_tokens=self._max_tokens(max_seq_len, defaults.max_new_tokens),
             min_tokens=request.min_tokens or 0,
             ignore_eos=bool(request.ignore_eos),
             stop=tuple(filter(None, stops)),
             stop_token_ids=tuple(request.stop_token_ids or ()),
-            temperature=1.0 if request.temperature is None else request.temperature,
-            top_k=request.top_k or 0,
-            top_p=request.top_p or 1.0,
-            min_p=request.min_p or 0.0,
+            temperature=_given(request.temperature, defaults.temperature),
+            top_k=_given(request.top_k, defaults.top_k),
+            top_p=_given(request.top_p, defaults.top_p),
+            min_p=_given(request.min_p, defaults.min_p),
             seed=request.seed,
             presence_penalty=request.presence_penalty or 0.0,
             frequency_penalty=request.frequency_penalty or 0.0,
-            repetition_penalty=request.repetition_penalty or 1.0,
+            repetition_penalty=_given(request.repetition_penalty, defaults.repetition_penalty),
             logit_bias=request.logit_bias or {},
-            logprobs=logprobs,
+            logprobs=request.alternatives,
+            prompt_logprobs=None if request.resume else request.prompt_alternatives,
         )
 
-    def _max_tokens(self, max_seq_len: int) -> int:
+    def _max_tokens(self, max_seq_len: int, default: int | None) -> int:
         request, room = self.request, max_seq_len - len(self.tokens)
-        asked = request.max_completion_tokens or request.max_tokens
+        asked = 1 if request.output_limit == 0 else request.output_limit  # a prefill samples one
         if room < (asked or 1):
             raise BadRequest(
                 f"the prompt is too long: its {len(self.tokens)} tokens and {asked or 1} of "
                 f"output (max_tokens) exceed the maximum context length of {max_seq_len} tokens"
             )
         usual = room if isinstance(request, ChatRequest) else _DEFAULT_COMPLETION_TOKENS
+        usual = min(usual, default or usual)
         least = request.min_tokens or 0
         most = asked or min(max(usual, least), room)
         if least > most:
             raise BadRequest(f"min_tokens ({least}) exceeds max_tokens ({most})")
         return most
+
+
+def _given(value: T | None, default: T) -> T:
+    return default if value is None else value
 
 
 async def make_jobs(request: Request, request_id: str, tokenize: Tokenize) -> list[Job]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import accumulate
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from kvrelay.api.handoff import DisaggregatedParams, KVTransferParams, Timings
 from kvrelay.core.ticket import Ticket
@@ -34,12 +34,41 @@ class Alternative(Struct):
     bytes: list[int] | None = None
 
 
-class TokenLogprob(Alternative):
+class TokenLogprob(Struct):
+    token: str
+    logprob: float | None  # nothing predicts a prompt's first token
+    bytes: list[int] | None = None
     top_logprobs: list[Alternative] = []
 
 
+class PromptLogprob(Struct):
+    """vLLM's form. Each token of a prompt has a few, by id: its own, then the likeliest."""
+
+    logprob: float
+    rank: int
+    decoded_token: str
+
+
+PromptLogprobs = list[dict[int, PromptLogprob] | None]
+
+
+class FunctionCall(Struct):
+    name: str
+    arguments: str  # JSON
+
+
+class ToolCall(Struct, omit_defaults=True):
+    id: str
+    type: str
+    function: FunctionCall
+    index: int | None = None  # in a stream
+
+
 class Delta(Struct):
-    """The next piece of one choice. `text` is exactly what `token_ids` made safe to send."""
+    """The next piece of one choice. `text` is exactly what `token_ids` made safe to send.
+
+    Pieces without `token_ids` may come first, and tell of the prompt.
+    """
 
     text: str = ""
     token_ids: list[int] = []
@@ -48,6 +77,10 @@ class Delta(Struct):
     usage: Usage | None = None
     timings: Timings | None = None
     ticket: Ticket | None = None
+    # Any piece may have these.
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = []  # each is whole
+    prompt_logprobs: PromptLogprobs | None = None
 
     @classmethod
     def joined(cls, pieces: Sequence["Delta"]) -> "Delta":
@@ -62,6 +95,9 @@ class Delta(Struct):
             last.usage,
             last.timings,
             last.ticket,
+            "".join(piece.reasoning for piece in pieces),
+            [call for piece in pieces for call in piece.tool_calls],
+            [entry for piece in pieces for entry in piece.prompt_logprobs or ()] or None,
         )
 
 
@@ -70,8 +106,8 @@ class Logprobs(Struct, omit_defaults=True):
 
     content: list[TokenLogprob] | None = None
     tokens: list[str] | None = None
-    token_logprobs: list[float] | None = None
-    top_logprobs: list[dict[str, float]] | None = None
+    token_logprobs: list[float | None] | None = None
+    top_logprobs: list[dict[str, float] | None] | None = None
     text_offset: list[int] | None = None
 
     @classmethod
@@ -79,21 +115,48 @@ class Logprobs(Struct, omit_defaults=True):
         return cls(
             tokens=[entry.token for entry in entries],
             token_logprobs=[entry.logprob for entry in entries],
-            top_logprobs=[{a.token: a.logprob for a in (*e.top_logprobs, e)} for e in entries],
+            top_logprobs=list(map(_by_token, entries)),
             text_offset=list(accumulate((len(e.token) for e in entries[:-1]), initial=offset)),
         )
 
     def entries(self) -> list[TokenLogprob]:
         columns = self.tokens or (), self.token_logprobs or (), self.top_logprobs or ()
         return self.content or [
-            TokenLogprob(token, logprob, None, [Alternative(*item) for item in top.items()])
+            TokenLogprob(token, logprob, None, [Alternative(*it) for it in (top or {}).items()])
             for token, logprob, top in zip(*columns, strict=False)
         ]
 
 
+def _by_token(entry: TokenLogprob) -> dict[str, float] | None:
+    if entry.logprob is None:
+        return None
+    return {other.token: other.logprob for other in entry.top_logprobs} | {
+        entry.token: entry.logprob
+    }
+
+
 class ChatText(Struct, omit_defaults=True):
     role: str | None = None
-    content: str | None = None
+    content: str | UnsetType | None = UNSET
+    # Clients know one name or the other: vLLM's, or DeepSeek's and SGLang's.
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[ToolCall] | None = None
+
+    @classmethod
+    def piece(cls, delta: Delta) -> "ChatText":
+        reasoning = delta.reasoning or None
+        return cls(None, delta.text, reasoning, reasoning, delta.tool_calls or None)
+
+    @classmethod
+    def whole(cls, delta: Delta) -> "ChatText":
+        reasoning = delta.reasoning or None
+        calls = [ToolCall(call.id, call.type, call.function) for call in delta.tool_calls]
+        content = None if calls and not delta.text else delta.text
+        return cls("assistant", content, reasoning, reasoning, calls or None)
+
+
+_NO_CHAT = ChatText()
 
 
 class Choice(Struct, omit_defaults=True):
@@ -107,15 +170,19 @@ class Choice(Struct, omit_defaults=True):
     prompt_token_ids: list[int] | None = None
     disaggregated_params: DisaggregatedParams | None = None
     timings: Timings | None = None
+    prompt_logprobs: PromptLogprobs | None = None
 
     def as_delta(self) -> Delta:
-        chat = self.delta or self.message
+        chat = self.delta or self.message or _NO_CHAT
         return Delta(
-            (chat.content if chat else self.text) or "",
+            chat.content or self.text or "",
             self.token_ids or [],
             self.logprobs.entries() if self.logprobs else None,
             self.finish_reason,
             timings=self.timings,
+            reasoning=chat.reasoning or "",
+            tool_calls=chat.tool_calls or [],
+            prompt_logprobs=self.prompt_logprobs,
         )
 
 
@@ -129,3 +196,10 @@ class Completion(Struct, omit_defaults=True):
     choices: list[Choice]
     usage: Usage | None = None
     kv_transfer_params: KVTransferParams | None = None
+    prompt_logprobs: PromptLogprobs | None = None  # where vLLM has them in a whole chat
+
+
+class Tokenized(Struct):
+    """The answer to `tokenize_only`."""
+
+    prompt_token_ids: list[int]

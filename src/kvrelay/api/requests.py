@@ -3,16 +3,22 @@
 from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta, Raw, Struct
+from msgspec.structs import replace
 
+from kvrelay.api import json_limits
+from kvrelay.api.chat import Function, Json, Message, NamedToolChoice, Tool
 from kvrelay.api.handoff import DisaggregatedParams, KVTransferParams
 from kvrelay.core.errors import BadRequest
+from kvrelay.core.sampling import MinP, RepetitionPenalty, Temperature, TopK, TopP
 
 MAX_CHOICES = 128  # prompts times n
 MAX_SALT_BYTES = 1024
+MAX_MESSAGES = 10_000
+MAX_TOOLS = 512
 
 TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
-TokenCount = Annotated[int, Meta(ge=1, lt=2**31)]
+TokenCount = Annotated[int, Meta(ge=0, lt=2**31)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
 Stop = Annotated[str, Meta(max_length=1024)]
@@ -24,8 +30,20 @@ class StreamOptions(Struct, omit_defaults=True):
     include_usage: bool | None = None
 
 
+class JsonSchema(Struct, omit_defaults=True):
+    schema: Raw = Raw()
+
+
+class ResponseFormat(Struct, omit_defaults=True):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+
 class BaseRequest(Struct, kw_only=True, omit_defaults=True):
-    """Null means absent throughout, as it does to OpenAI."""
+    """Null means absent throughout, as it does to OpenAI.
+
+    Schemas and tools stay undecoded, since each leg of each choice carries them.
+    """
 
     model: Annotated[str, Meta(max_length=1024)] | None = None
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] | None = None
@@ -34,21 +52,23 @@ class BaseRequest(Struct, kw_only=True, omit_defaults=True):
 
     max_tokens: TokenCount | None = None
     max_completion_tokens: TokenCount | None = None
-    min_tokens: Annotated[int, Meta(ge=0, lt=2**31)] | None = None
+    min_tokens: TokenCount | None = None
     ignore_eos: bool | None = None
     stop: Stop | Annotated[list[Stop], Meta(max_length=32)] | None = None
     stop_token_ids: Annotated[list[TokenId], Meta(max_length=1024)] | None = None
 
-    temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
-    top_k: Annotated[int, Meta(ge=-1, lt=2**31)] | None = None
-    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
-    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    temperature: Temperature | None = None
+    top_k: TopK | None = None
+    top_p: TopP | None = None
+    min_p: MinP | None = None
     seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
-    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    repetition_penalty: RepetitionPenalty | None = None
     logit_bias: Annotated[dict[TokenId, Bias], Meta(max_length=1024)] | None = None
+    response_format: ResponseFormat | None = None
 
+    prompt_logprobs: Alternatives | None = None
     cache_salt: str | None = None
     add_special_tokens: bool | None = None
     skip_special_tokens: bool | None = None
@@ -61,11 +81,32 @@ class BaseRequest(Struct, kw_only=True, omit_defaults=True):
     prompt_token_ids: list[TokenId] | None = None  # stands in for `prompt` or `messages`
     resume: list[TokenId] | None = None  # output that the client already has
     heartbeat_ms: Annotated[int, Meta(ge=10, lt=2**31)] | None = None  # for signs of progress
+    tokenize_only: bool | None = None
+
+    @property
+    def output_limit(self) -> int | None:
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
 
 
 class CompletionRequest(BaseRequest, kw_only=True, omit_defaults=True):
     prompt: str | list[TokenId | str | list[TokenId]] | None = None
     logprobs: Alternatives | None = None
+    echo: bool | None = None
+
+    @property
+    def alternatives(self) -> int | None:
+        """How many to list beside each token of the output. None asks for no log probabilities."""
+        return self.logprobs
+
+    @property
+    def prompt_alternatives(self) -> int | None:
+        """The same for the prompt, which two fields can ask for."""
+        asked = self.prompt_logprobs, self.logprobs if self.echo else None
+        return max((count for count in asked if count is not None), default=None)
+
+    def tokenized(self, tokens: list[int]) -> "CompletionRequest":
+        """This request, with its prompt's tokens in place of all that they were made from."""
+        return replace(self, prompt_token_ids=tokens, prompt=self.prompt if self.echo else None)
 
     def prompts(self) -> list[Prompt]:
         prompt: Any = self.prompt
@@ -77,25 +118,28 @@ class CompletionRequest(BaseRequest, kw_only=True, omit_defaults=True):
         return [prompt] if kinds == {int} else list(prompt)
 
 
-class TextPart(Struct):
-    type: Literal["text"]
-    text: str
-
-
-class Message(Struct, omit_defaults=True):
-    role: str
-    content: str | list[TextPart] | None = None
-    name: str | None = None
-    tool_calls: Annotated[list[Any], Meta(max_length=0)] | None = None
-
-
 class ChatRequest(BaseRequest, kw_only=True, omit_defaults=True):
-    messages: list[Message] | None = None
+    messages: Annotated[list[Json], Meta(max_length=MAX_MESSAGES)] | None = None
+    tools: Annotated[list[Raw], Meta(max_length=MAX_TOOLS)] | None = None
+    tool_choice: Literal["none", "auto", "required"] | NamedToolChoice | None = None
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: Annotated[str, Meta(max_length=64)] | None = None
     logprobs: bool | None = None
     top_logprobs: Alternatives | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
+    chat_template_kwargs: Json | None = None
+
+    @property
+    def alternatives(self) -> int | None:
+        return (self.top_logprobs or 0) if self.logprobs else None
+
+    @property
+    def prompt_alternatives(self) -> int | None:
+        return self.prompt_logprobs
+
+    def tokenized(self, tokens: list[int]) -> "ChatRequest":
+        return replace(self, prompt_token_ids=tokens, messages=None, chat_template_kwargs=None)
 
 
 Request = CompletionRequest | ChatRequest
@@ -105,11 +149,18 @@ PATHS: dict[type[Request], str] = {
 }
 
 _LEG_FIELDS = frozenset(
-    ["disaggregated_params", "kv_transfer_params", "prompt_token_ids", "resume", "heartbeat_ms"]
+    [
+        "disaggregated_params",
+        "heartbeat_ms",
+        "kv_transfer_params",
+        "prompt_token_ids",
+        "resume",
+        "tokenize_only",
+    ]
 )
 
 # Fields that would change the answer, and the value, if any, at which each does not. Null, false
-# and an empty list or string never do.
+# and an empty list or string never do. Those that one route has are refused on the other.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "allowed_token_ids": (),
     "audio": (),
@@ -138,10 +189,8 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "no_stop_trim": (),
     "num_beams": (1,),
     "prompt_embeds": (),
-    "prompt_logprobs": (),
     "reasoning_effort": ("none",),
     "regex": (),
-    "response_format": ({"type": "text"},),
     "return_hidden_states": (),
     "stop_regex": (),
     "structured_outputs": (),
@@ -155,34 +204,60 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "web_search_options": (),
 }
 
-_FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
+_REFUSED = {shape: _UNSUPPORTED.keys() - shape.__struct_fields__ for shape in PATHS}
+_FIELDS = msgspec.json.Decoder(dict[str, Raw])
 _DECODERS = {shape: msgspec.json.Decoder(shape) for shape in PATHS}
+
+
+class _Chat(Struct):
+    """The parts of a chat that `ChatRequest` keeps as they were sent."""
+
+    messages: list[Message] | None = None
+    tools: list[Tool] | None = None
 
 
 def parse_request(body: bytes, shape: type[Request], *, accept_legs: bool) -> Request:
     """Decode and check a body. Fields that we have never heard of are ignored."""
+    most = json_limits.MAX_VALUES + json_limits.MAX_TOKEN_IDS
+    values = 0 if json_limits.is_surely_small(body) else json_limits.count_values(body, most)
     try:
-        fields = _FIELDS.decode(body)
-        if not accept_legs:
-            for name in _LEG_FIELDS.intersection(fields):
-                if msgspec.json.decode(fields[name]) is not None:
-                    raise BadRequest(f"{name} is for the coordinator to set, not for clients")
-        for name in _UNSUPPORTED.keys() & fields:
-            value = msgspec.json.decode(fields[name])
-            if value is not False and value not in (None, [], "", *_UNSUPPORTED[name]):
-                raise BadRequest(f"{name} is not supported")
+        _refuse_fields(_FIELDS.decode(body), shape, accept_legs)
         request: Request = _DECODERS[shape].decode(body)
+        if values > json_limits.MAX_VALUES:
+            json_limits.check_values(values - _count_token_ids(request))
+        if isinstance(request, ChatRequest):
+            tools = msgspec.json.decode(body, type=_Chat).tools or []
+            _check_chat(request)
+            _check_tool_choice(request, [tool.function for tool in tools])
     except msgspec.ValidationError as error:
         raise BadRequest(f"invalid request: {error}") from None
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise BadRequest(f"the body is not valid JSON: {error}") from None
-    if request.skip_special_tokens is False:
-        raise BadRequest("skip_special_tokens: false is not supported")
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        reason = json_limits.why_invalid(body, error)
+        raise BadRequest(f"the body is not valid JSON: {reason}") from None
     if request.cache_salt and len(request.cache_salt.encode()) > MAX_SALT_BYTES:
         raise BadRequest(f"cache_salt is longer than the limit of {MAX_SALT_BYTES} bytes")
-    if isinstance(request, ChatRequest):
-        _check_chat(request)
+    echoes = isinstance(request, CompletionRequest) and request.echo
+    if request.output_limit == 0 and not echoes and request.prompt_logprobs is None:
+        raise BadRequest("max_tokens may be 0 only with echo or prompt_logprobs")
     return request
+
+
+def _refuse_fields(fields: dict[str, Raw], shape: type[Request], accept_legs: bool) -> None:
+    if not accept_legs:
+        for name in fields.keys() & _LEG_FIELDS:
+            if msgspec.json.decode(fields[name]) is not None:
+                raise BadRequest(f"{name} is for the coordinator to set, not for clients")
+    for name in fields.keys() & _REFUSED[shape]:
+        value = msgspec.json.decode(fields[name])
+        if value is not False and value not in (None, [], "", *_UNSUPPORTED[name]):
+            raise BadRequest(f"{name} is not supported on {PATHS[shape]}")
+
+
+def _count_token_ids(request: Request) -> int:
+    lists: list[Any] = [request.prompt_token_ids, request.resume]
+    if isinstance(request, CompletionRequest) and isinstance(request.prompt, list):
+        lists += [request.prompt, *request.prompt[:MAX_CHOICES]]
+    return sum(len(ids) for ids in lists if isinstance(ids, list))
 
 
 def _check_chat(request: ChatRequest) -> None:
@@ -192,3 +267,13 @@ def _check_chat(request: ChatRequest) -> None:
         raise BadRequest("top_logprobs needs logprobs to be true")
     if request.continue_final_message and request.add_generation_prompt:
         raise BadRequest("continue_final_message and add_generation_prompt exclude each other")
+
+
+def _check_tool_choice(request: ChatRequest, functions: list[Function]) -> None:
+    names, choice = {function.name for function in functions}, request.tool_choice
+    if len(names) < len(functions):
+        raise BadRequest("tools has two functions of the same name")
+    if choice == "required" and not names:
+        raise BadRequest("tool_choice is required, but tools is empty")
+    if isinstance(choice, NamedToolChoice) and choice.function.name not in names:
+        raise BadRequest("tool_choice names a function that is not in tools")

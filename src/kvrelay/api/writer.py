@@ -2,7 +2,9 @@
 
 import asyncio
 import time
+from collections import defaultdict
 from collections.abc import Awaitable, Callable
+from typing import Any
 
 import msgspec
 from aiohttp import web
@@ -20,6 +22,7 @@ _INTERIM_STATUS = b"HTTP/1.1 102 Processing\r\n\r\n"
 _COMMENT_CHUNK = b"3\r\n:\n\n\r\n"
 
 _encode = msgspec.json.Encoder().encode
+_as_json: Callable[[bytes], Any] = msgspec.Raw  # stands in for the value that it encodes
 
 
 class ReplyWriter:
@@ -34,17 +37,24 @@ class ReplyWriter:
         self._model = model
         self._chat = isinstance(request, ChatRequest)
         self._with_ids = ids_only or request.return_token_ids
+        self._with_prompt = request.return_token_ids and not request.prompt_token_ids
         self._id = ("chatcmpl-" if self._chat else "cmpl-") + jobs[0].request_id
         self._created = int(time.time())
         self._pieces: list[list[Delta]] = [[] for _ in jobs]  # of a stream, only the last
         self._offsets: dict[int, int] = {}  # for each choice that has begun, its next text_offset
+        # A whole reply's log probabilities, by choice and field. Left as objects until the end,
+        # they would take ten times the memory, and encoding them would hold the event loop.
+        self._columns: defaultdict[int, dict[str, bytearray]] = defaultdict(dict)
         self._stream: web.StreamResponse | None = None
 
     async def emit(self, job: Job, delta: Delta) -> None:
         if delta.finish_reason or not self._request.stream:
             self._pieces[job.index].append(delta)
-        if self._request.stream:
-            await self._write(self._event([self._choice(job, delta)]))
+        if not self._request.stream:
+            self._encode_logprobs(job, delta)
+            return
+        opening = self._opening() if self._chat and not self._offsets else b""
+        await self._write(opening + self._event([self._choice(job, delta)]))
 
     def show_progress(self) -> None:
         """Bytes that mean nothing to an HTTP client, but that restart a coordinator's deadline."""
@@ -60,9 +70,15 @@ class ReplyWriter:
                 self._event([], self._usage(deltas)) if options and options.include_usage else b""
             )
             return await self._end(self._stream, usage + b"data: [DONE]\n\n")
-        choices = [self._choice(job, delta) for job, delta in zip(self._jobs, deltas, strict=True)]
         kind = "chat.completion" if self._chat else "text_completion"
-        reply = Completion(self._id, kind, self._created, self._model, choices, self._usage(deltas))
+        reply = Completion(self._id, kind, self._created, self._model, [], self._usage(deltas))
+        for job, delta in zip(self._jobs, deltas, strict=True):
+            if job.index:
+                await asyncio.sleep(0)
+            choice = self._whole_choice(job, delta)
+            if self._chat:
+                reply.prompt_logprobs, choice.prompt_logprobs = choice.prompt_logprobs, None
+            reply.choices.append(_as_json(_encode(choice)))
         if self._request.kv_transfer_params and deltas[0].ticket:
             tickets = [delta.ticket for delta in deltas if delta.ticket]
             reply.kv_transfer_params = KVTransferParams(False, True, tickets)
@@ -79,24 +95,56 @@ class ReplyWriter:
         body = error_body(str(failure), failure.status, failure.code)
         return await self._end(self._stream, b"data: %b\n\n" % body)
 
-    def _choice(self, job: Job, delta: Delta) -> Choice:
-        request, first = self._request, job.index not in self._offsets
+    def _opening(self) -> bytes:
+        """OpenAI's client files chunks by position, so every choice must begin in index order."""
+        role = ChatText("assistant", "")
+        prompt = _as_json(_encode(self._jobs[0].tokens)) if self._with_prompt else None
+        choices = (
+            Choice(job.index, None, None, delta=role, prompt_token_ids=prompt) for job in self._jobs
+        )
+        return b"".join(self._event([choice]) for choice in choices)
+
+    def _encode_logprobs(self, job: Job, delta: Delta) -> None:
+        if not (delta.logprobs or delta.prompt_logprobs):
+            return
+        lists = msgspec.structs.asdict(self._logprobs(job, delta) or Logprobs())
+        for name, entries in (lists | {"prompt_logprobs": delta.prompt_logprobs}).items():
+            if entries:
+                column = self._columns[job.index].setdefault(name, bytearray())
+                column += (b"," if column else b"") + _encode(entries)[1:-1]
+        delta.logprobs = delta.prompt_logprobs = None
+
+    def _whole_choice(self, job: Job, delta: Delta) -> Choice:
+        choice = self._choice(job, delta)
+        encoded = self._columns.pop(job.index, {})
+        columns = {name: _as_json(b"[" + column + b"]") for name, column in encoded.items()}
+        choice.prompt_logprobs = columns.pop("prompt_logprobs", None)
+        choice.logprobs = Logprobs(**columns) if columns else None
+        return choice
+
+    def _logprobs(self, job: Job, delta: Delta) -> Logprobs | None:
         offset = self._offsets.setdefault(job.index, 0)
-        choice = Choice(job.index, None, delta.finish_reason)
+        if not delta.logprobs:
+            return None
+        if self._chat:
+            return Logprobs(delta.logprobs)
+        self._offsets[job.index] += sum(len(entry.token) for entry in delta.logprobs)
+        return Logprobs.in_columns(delta.logprobs, offset)
+
+    def _choice(self, job: Job, delta: Delta) -> Choice:
+        request = self._request
+        first = not request.stream or not (self._chat or job.index in self._offsets)
+        choice = Choice(job.index, self._logprobs(job, delta), delta.finish_reason)
+        choice.prompt_logprobs = delta.prompt_logprobs
         if not self._chat:
             choice.text = delta.text
         elif request.stream:
-            choice.delta = ChatText("assistant" if first else None, delta.text)
+            choice.delta = ChatText.piece(delta)
         else:
-            choice.message = ChatText("assistant", delta.text)
-        if delta.logprobs and self._chat:
-            choice.logprobs = Logprobs(delta.logprobs)
-        elif delta.logprobs:
-            choice.logprobs = Logprobs.in_columns(delta.logprobs, offset)
-            self._offsets[job.index] += sum(len(entry.token) for entry in delta.logprobs)
+            choice.message = ChatText.whole(delta)
         if self._with_ids:
             choice.token_ids = delta.token_ids
-        if first and request.return_token_ids and not request.prompt_token_ids:
+        if first and self._with_prompt:
             choice.prompt_token_ids = job.tokens
         if request.return_timings:
             choice.timings = delta.timings

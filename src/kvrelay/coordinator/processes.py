@@ -32,7 +32,8 @@ def serve(config: ClusterConfig) -> None:
         section = "context_servers" if empty[0] == "ctx" else "generation_servers"
         raise ConfigError(f"no {empty[0]} workers: set {section}.urls, or disagg_cluster")
     with listen(config, config.port) as listener:
-        tokenizer = Tokenizer.load(config) if cache_aware_roles(config) else None
+        routes_text = config.context_servers.engine == "vllm" and cache_aware_roles(config)
+        tokenizer = Tokenizer.load(config, approximate=True) if routes_text else None
         port = listener.getsockname()[1]
         log.info("listening on http://%s", address(config.hostname, port))
         if config.num_workers == 1:

@@ -29,12 +29,12 @@ class Coordinator:
     def __init__(
         self, config: ClusterConfig, tokenizer: Tokenizer | None, process_urls: list[str]
     ) -> None:
-        """`tokenizer` is for routing the built-in engine's prompts by cache."""
+        """`tokenizer` is for routing vLLM's prompts by cache."""
         self._config = config
         self._drain_deadline = 0.0
         self._server = server = Server(config)
         is_vllm = config.context_servers.engine == "vllm"
-        engine = VllmEngine(config, tokenizer) if is_vllm else BuiltinEngine(config, tokenizer)
+        engine = VllmEngine(config, tokenizer) if is_vllm else BuiltinEngine(config)
         self._fleet = Fleet(config, engine)
         self._relay = Relay(config, self._fleet, server.faults, Metrics(server.registry))
         self._requests = engine.add_routes(server, self._relay)

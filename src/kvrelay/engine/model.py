@@ -11,7 +11,7 @@ from transformers import AttentionInterface
 from kvrelay.core.config import WorkerConfig
 from kvrelay.engine.fusion import fuse_norms
 from kvrelay.engine.sharding import Shard
-from kvrelay.engine.weights import open_model, place_weights
+from kvrelay.engine.weights import open_model, place_weights, sampling_defaults
 from kvrelay.kernels.attention import Operands
 
 __all__ = ["ATTENTION", "Attend", "Call", "Model"]
@@ -37,6 +37,7 @@ class Model:
     def __init__(self, config: WorkerConfig, device: torch.device, rank: int = 0) -> None:
         self.name, self.device = config.model, device
         self.module = open_model(config, device, ATTENTION)
+        self.sampling_defaults = sampling_defaults(self.module, config)
         self._shard = Shard(self.module, rank, config.tensor_parallel_size)
         self.fingerprint = place_weights(self.module, config, device, self._shard.share)
         if device.type == "cuda":

@@ -4,8 +4,10 @@ import math
 from dataclasses import dataclass, field
 
 from kvrelay.core.faults import FaultRule, Faults, Point
-from kvrelay.engine.batch import Row, Sample
+from kvrelay.engine.batch import Row, Sample, Score
 from kvrelay.engine.sequence import Sequence
+
+_SCORED_PER_STEP = 256  # each takes a row of logits, which is most of a megabyte
 
 
 @dataclass(slots=True)
@@ -15,17 +17,24 @@ class StepPlan:
     faults: Faults
     sequences: list[Sequence] = field(default_factory=list)
     rows: list[Row] = field(default_factory=list)
+    score_budget: int = _SCORED_PER_STEP
 
     def take(self, sequence: Sequence) -> None:
         """Add as many of its pending tokens as the budget allows. Raises an injected error."""
-        if not self.budget or self._is_paused(sequence):
+        budget = min(self.budget, self.score_budget) if sequence.needs_scores else self.budget
+        if not budget or self._is_paused(sequence):
             return
         start, tokens = sequence.num_computed, sequence.tokens
-        end = min(len(tokens), start + self.budget)
-        sample = None
+        end = min(len(tokens), start + budget)
+        sample = score = None
         if end == len(tokens):
-            sample = Sample(sequence.params, tokens, sequence.num_prompt_tokens)
-        self.rows.append(Row(tokens[start:end], start, sequence.tables, sample))
+            sample = Sample(
+                sequence.params, tokens, sequence.num_prompt_tokens, sequence.constraint
+            )
+        if sequence.needs_scores and (targets := tokens[start + 1 : end + 1]):
+            score = Score(targets, sequence.params.prompt_logprobs or 0)
+            self.score_budget -= end - start
+        self.rows.append(Row(tokens[start:end], start, sequence.tables, sample, score))
         self.sequences.append(sequence)
         self.budget -= end - start
         sequence.in_step, sequence.paused_until = True, None

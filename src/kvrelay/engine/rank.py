@@ -83,7 +83,11 @@ class Rank:
             logits = self._graphs.forward(rows)[which]
         else:
             step = self._paged.prepare(rows)
-            logits = self._paged.forward(step, step.last[which])
+            keep = step.last[which]
+            if any(rows[index].score for index in sampled):
+                spans = [torch.arange(1 - rows[index].num_logits, 1) for index in sampled]
+                keep = torch.cat([end + span for end, span in zip(keep.cpu(), spans, strict=True)])
+            logits = self._paged.forward(step, keep.to(self.device))
         return logits if sampled else None
 
     def shutdown(self) -> None:

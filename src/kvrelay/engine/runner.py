@@ -5,15 +5,16 @@ from collections.abc import Callable
 
 import msgspec
 import torch
+from torch import Tensor
 
 from kvrelay.core.config import WorkerConfig
 from kvrelay.core.errors import KVRelayError
 from kvrelay.core.sampling import SampledToken, SamplingParams
-from kvrelay.engine.batch import Batch, Sample
+from kvrelay.engine.batch import Batch, Row, Sample
 from kvrelay.engine.host import thread_share
 from kvrelay.engine.rank import Rank, device_of
 from kvrelay.engine.ranks import Followers, ServeRank
-from kvrelay.engine.sampling import sample
+from kvrelay.engine.sampling import sample, score
 
 __all__ = ["Runner"]
 
@@ -58,16 +59,17 @@ class Runner:
         self.pool, self.layout, self.quota = rank.pool, rank.pool.layout, rank.quota
         self.max_seq_len, self.fingerprint = rank.max_seq_len, rank.model.fingerprint
         self.vocab_size, self.eos_token_ids = rank.model.vocab_size, rank.model.eos_token_ids
+        self.sampling_defaults = rank.model.sampling_defaults
         self.weight_bytes = rank.model.weight_bytes()
         with rank.working():
             logits = torch.zeros((1, self.vocab_size), device=self.device)
             sample(logits, [Sample(_WARM_UP, [0], 1)], self.eos_token_ids)
 
     def run(self, batch: Batch) -> list[SampledToken]:
-        """One token for each row that asks for one. By then every rank has written the KV."""
+        """Each row's scores and then its token, if it asks. By then all ranks have the KV."""
         if not self._followers:
             return self._step(batch)
-        rows = [msgspec.structs.replace(row, sample=None) for row in batch.rows]
+        rows = [msgspec.structs.replace(row, sample=None, score=None) for row in batch.rows]
         self._followers.send(Batch(rows, batch.ops))
         try:
             tokens = self._step(batch)
@@ -85,7 +87,22 @@ class Runner:
         self._followers.shutdown()
 
     def _step(self, batch: Batch) -> list[SampledToken]:
-        samples = {index: row.sample for index, row in enumerate(batch.rows) if row.sample}
+        asking = {index: row for index, row in enumerate(batch.rows) if row.sample or row.score}
         with self._rank.working():
-            logits = self._rank.step(batch, list(samples))
-            return [] if logits is None else sample(logits, [*samples.values()], self.eos_token_ids)
+            logits = self._rank.step(batch, list(asking))
+            return [] if logits is None else self._read(logits, list(asking.values()))
+
+    def _read(self, logits: Tensor, rows: list[Row]) -> list[SampledToken]:
+        samples = [row.sample for row in rows if row.sample]
+        if not any(row.score for row in rows):
+            return sample(logits, samples, self.eos_token_ids)
+        parts = list(zip(rows, logits.split([row.num_logits for row in rows]), strict=True))
+        last = [own[-1] for row, own in parts if row.sample]
+        picks = iter(sample(torch.stack(last), samples, self.eos_token_ids) if last else ())
+        tokens = []
+        for row, own in parts:
+            if row.score:
+                tokens += score(own[: len(row.score.targets)], row.score)
+            if row.sample:
+                tokens.append(next(picks))
+        return tokens

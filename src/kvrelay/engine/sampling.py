@@ -10,10 +10,11 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from kvrelay.core.sampling import SampledToken, SamplingParams
-from kvrelay.engine.batch import Sample
+from kvrelay.engine.batch import Sample, Score
 
 __all__ = ["sample"]
 
@@ -26,11 +27,20 @@ def sample(logits: Tensor, samples: Sequence[Sample], eos: Collection[int]) -> l
     _bias(scores, [s.params for s in samples])
     _penalize(scores, samples)
     _forbid_early_stops(scores, samples, eos)
+    _constrain(scores, samples)
     picks = scores.argmax(-1)
     if hot := [i for i, s in enumerate(samples) if s.params.temperature >= _COLDEST]:
         kept = _truncate(scores[hot], [samples[i].params for i in hot])
         picks[hot] = (kept + _gumbel(kept, [samples[i] for i in hot])).argmax(-1)
     return _report(logits, picks, [s.params.logprobs for s in samples])
+
+
+def score(logits: Tensor, wanted: Score) -> list[SampledToken]:
+    """How likely each target was, by its row of `logits`."""
+    targets = torch.tensor(wanted.targets, device=logits.device)
+    ranks = (logits > logits.gather(1, targets[:, None])).count_nonzero(-1) + 1
+    scored = _report(logits, targets, [wanted.alternatives] * len(targets))
+    return [replace(token, rank=rank) for token, rank in zip(scored, ranks.tolist(), strict=True)]
 
 
 def _bias(scores: Tensor, params: Sequence[SamplingParams]) -> None:
@@ -62,7 +72,21 @@ def _forbid_early_stops(scores: Tensor, samples: Sequence[Sample], eos: Collecti
         for s in samples
     ]
     if any(stops):
-        scores[_cells(scores, stops)] = -torch.inf
+        # Finite, so that a grammar which allows nothing else can still end.
+        scores[_cells(scores, stops)] = torch.finfo(scores.dtype).min
+
+
+def _constrain(scores: Tensor, samples: Sequence[Sample]) -> None:
+    masks = {
+        row: np.frombuffer(s.constraint.allowed(s.tokens, s.num_prompt_tokens), np.uint8)
+        for row, s in enumerate(samples)
+        if s.constraint
+    }
+    if masks:
+        bits = np.stack(list(masks.values()))
+        allowed = np.unpackbits(bits, axis=1, count=scores.shape[1], bitorder="little")
+        rows, kept = list(masks), torch.from_numpy(allowed.view(bool)).to(scores.device)
+        scores[rows] = scores[rows].where(kept, -torch.inf)
 
 
 def _truncate(scores: Tensor, params: Sequence[SamplingParams]) -> Tensor:

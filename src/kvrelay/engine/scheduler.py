@@ -7,6 +7,7 @@ else may be called at any moment, also while a step runs.
 import math
 from collections import deque
 from dataclasses import dataclass
+from itertools import islice
 
 from kvrelay.cache import BlockManager
 from kvrelay.core.config import WorkerConfig
@@ -130,13 +131,17 @@ class Scheduler:
         return Batch(step.rows, self.blocks.take_ops())
 
     def finish(self, sampled: list[SampledToken], now: float) -> list[Sequence]:
-        """Take in one token for each row that asked. Returns the sequences whose owners to tell."""
+        """Take in what the rows asked for. Returns the sequences whose owners to tell."""
         step, tokens = self._end_step(), iter(sampled)
         for sequence, row in zip(step.sequences, step.rows, strict=True):
+            if row.score:  # after a preemption, some of them again
+                sequence.prompt_scores[row.position :] = islice(tokens, len(row.score.targets))
             token = next(tokens) if row.sample else None
             end = row.position + len(row.tokens)
             self.tokens.prefilled += max(0, min(end, sequence.num_prompt_tokens) - row.position)
             self.tokens.generated += token is not None
+            if sequence.constraint and sequence.constraint.error:
+                self.remove(sequence, sequence.constraint.error)
             if sequence.state is State.RUNNING:
                 self._advance(sequence, end, token, now)
             else:
@@ -219,7 +224,8 @@ class Scheduler:
                 resample=sequence.kind is Kind.RESAMPLED,
             )
         else:
-            sequence.allocation = self.blocks.reserve(sequence.tokens, sequence.salt)
+            reuse = not sequence.needs_scores
+            sequence.allocation = self.blocks.reserve(sequence.tokens, sequence.salt, reuse=reuse)
         if sequence.allocation is None:
             self._unfit = sequence
             return None

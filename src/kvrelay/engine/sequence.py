@@ -9,6 +9,7 @@ from kvrelay.cache import Allocation
 from kvrelay.core.errors import KVRelayError
 from kvrelay.core.layout import BlockTable
 from kvrelay.core.sampling import SampledToken, SamplingParams
+from kvrelay.engine.batch import Constraint
 
 __all__ = ["FinishReason", "Kind", "Sequence", "State"]
 
@@ -42,10 +43,12 @@ class Sequence:
     kind: Kind = Kind.PLAIN
     salt: str | None = None
     end_tokens: frozenset[int] = frozenset()
+    constraint: Constraint | None = None
     on_change: Callable[[], None] = lambda: None  # must not call back into the scheduler
 
     state: State = State.WAITING
     output: list[SampledToken] = field(default_factory=list)  # since it was added
+    prompt_scores: list[SampledToken] = field(default_factory=list)  # from the second token on
     error: KVRelayError | None = None
     allocation: Allocation | None = None
     num_computed: int = 0  # tokens whose KV is in the pool
@@ -92,6 +95,11 @@ class Sequence:
         return (
             self.num_pending == 1 and self.num_output_tokens > 0 and self.kind is not Kind.CONTEXT
         )
+
+    @property
+    def needs_scores(self) -> bool:
+        """If so it must compute all of its prompt, since a cached block has no logits."""
+        return self.params.prompt_logprobs is not None and not self.output
 
     @property
     def awaits_transfer(self) -> bool:

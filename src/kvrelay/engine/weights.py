@@ -4,17 +4,28 @@ import hashlib
 import json
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedConfig
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    GenerationConfig,
+    PreTrainedConfig,
+)
 from transformers.initialization import no_init_weights
 
 from kvrelay.core.config import WorkerConfig
 from kvrelay.core.errors import ConfigError
+from kvrelay.core.sampling import SamplingDefaults
 
 __all__ = ["open_model", "place_weights"]
 
@@ -31,12 +42,27 @@ def open_model(config: WorkerConfig, device: torch.device, attention: str) -> An
         raise ConfigError(f"cannot load the model {config.model!r}: {reason}") from error
 
 
+def sampling_defaults(model: Any, config: WorkerConfig) -> SamplingDefaults:
+    """The keys of `generation_config.json` that vLLM reads too."""
+    if not config.use_generation_config:
+        return SamplingDefaults()
+    given = {k: v for k, v in model.generation_config.to_diff_dict().items() if v is not None}
+    try:
+        return msgspec.convert(given, SamplingDefaults, strict=False)
+    except msgspec.ValidationError as error:
+        raise ConfigError(
+            f"generation_config.json of {config.model!r}: {error}. "
+            "`use_generation_config: false` ignores its sampling settings"
+        ) from None
+
+
 def place_weights(
     model: Any, config: WorkerConfig, device: torch.device, share: Callable[[str, Tensor], Tensor]
 ) -> str:
     """Put this rank's `share` of each weight on the device, and return the whole's fingerprint."""
     settings, _ = PreTrainedConfig.get_config_dict(config.model)
     settings = {key: value for key, value in settings.items() if key not in _PROVENANCE}
+    settings |= msgspec.to_builtins(sampling_defaults(model, config))  # ctx samples a token too
     fingerprint = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode())
     deviation = getattr(model.config.get_text_config(), "initializer_range", None) or 0.02
     try:
@@ -59,6 +85,7 @@ def _open(config: WorkerConfig, device: torch.device, attention: str) -> Any:
     settings = AutoConfig.from_pretrained(config.model, trust_remote_code=False)
     if getattr(settings, "quantization_config", None):
         raise ValueError("quantized checkpoints are not supported")
+    kind = _kind_of(settings)
     if config.dtype != "auto":
         dtype = getattr(torch, config.dtype)
     else:
@@ -66,11 +93,13 @@ def _open(config: WorkerConfig, device: torch.device, attention: str) -> Any:
     options = {"dtype": dtype, "attn_implementation": attention, "trust_remote_code": False}
     if config.load_format == "dummy":
         with no_init_weights():
-            model = AutoModelForCausalLM.from_config(settings, **options)
+            model = kind.from_config(settings, **options)
         model.tie_weights()
         model.generation_config = GenerationConfig.from_model_config(settings)
+        with suppress(OSError):  # the file is optional
+            model.generation_config = GenerationConfig.from_pretrained(config.model)
     else:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = kind.from_pretrained(
             config.model,
             config=settings,
             output_loading_info=True,
@@ -84,6 +113,14 @@ def _open(config: WorkerConfig, device: torch.device, attention: str) -> Any:
         if misshapen := sorted(report["mismatched_keys"]):
             raise ValueError(f"its config and checkpoint differ on the shape of {misshapen[0][0]}")
     return model.eval().requires_grad_(False)
+
+
+def _kind_of(settings: PreTrainedConfig) -> Any:
+    if type(settings) in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return AutoModelForCausalLM
+    if type(settings) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not settings.is_encoder_decoder:
+        return AutoModelForImageTextToText  # given no images, it is its language model
+    raise ValueError(f"{settings.model_type} is not a decoder-only language model")
 
 
 def _dummy(name: str, like: Tensor, deviation: float, device: torch.device) -> Tensor:

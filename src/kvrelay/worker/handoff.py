@@ -18,7 +18,7 @@ from kvrelay.core.ticket import Ticket, new_id
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.sequence import Sequence, State
 from kvrelay.transfer import Claim, Lease, Receipt, Receiver, Sender
-from kvrelay.worker.follow import Follower
+from kvrelay.worker.watcher import Watcher
 
 log = logging.getLogger(__name__)
 
@@ -30,11 +30,19 @@ class Prefill(msgspec.Struct, frozen=True, array_like=True):
     num_cached: int
     queue_seconds: float | None
     seconds: float | None
+    prompt_alternatives: int | None = None  # None unless the prompt's scores follow
+    prompt_scores: list[SampledToken] = []
 
     @classmethod
     def of(cls, sequence: Sequence) -> "Prefill":
         times = sequence.queue_seconds, sequence.prefill_seconds
-        return cls(sequence.output[0], sequence.num_cached, *times)
+        scores = sequence.params.prompt_logprobs, sequence.prompt_scores
+        return cls(sequence.output[0], sequence.num_cached, *times, *scores)
+
+
+def scores_fit(num_tokens: int, alternatives: int) -> bool:
+    """Whether a commit's payload has room for them. A score takes 23 bytes, an alternative 15."""
+    return num_tokens * (23 + 15 * alternatives) <= 500_000
 
 
 class Outbound:
@@ -52,14 +60,14 @@ class Outbound:
         self._sender.check(transfer_id)
         if transfer_id in self._unleased:
             raise BadRequest(f"transfer {transfer_id} is already under way")
-        follower = Follower(sequence)
+        watcher = Watcher(sequence)
         self._engine.add(sequence)
         self._unleased[transfer_id] = sequence
         try:
-            await follower.leaves(State.WAITING)
+            await watcher.leaves(State.WAITING)
             if leg.style == "context_first":
-                await follower.leaves(State.RUNNING)
-            return self._offer(follower, transfer_id)
+                await watcher.leaves(State.RUNNING)
+            return self._offer(watcher, transfer_id)
         except BaseException:
             self._end(sequence)
             raise
@@ -72,8 +80,8 @@ class Outbound:
         if sequence := self._unleased.get(transfer_id):
             self._engine.remove(sequence, TransferCancelled(f"transfer {transfer_id} was released"))
 
-    def _offer(self, follower: Follower, transfer_id: str) -> Lease:
-        sequence = follower.sequence
+    def _offer(self, watcher: Watcher, transfer_id: str) -> Lease:
+        sequence = watcher.sequence
         prefilled = sequence.state is State.PREFILLED
         self._engine.lend(sequence)
         lease = self._sender.offer(
@@ -87,7 +95,7 @@ class Outbound:
         )
         lease.promise.add_done_callback(partial(_log_ending, sequence, transfer_id))
         if not prefilled:
-            feeder = asyncio.create_task(_feed(lease, follower))
+            feeder = asyncio.create_task(_feed(lease, watcher))
             self._feeders.add(feeder)
             feeder.add_done_callback(self._feeders.discard)
         return lease
@@ -97,14 +105,14 @@ class Outbound:
         self._engine.reclaim(sequence)
 
 
-async def _feed(lease: Lease, follower: Follower) -> None:
+async def _feed(lease: Lease, watcher: Watcher) -> None:
     """Pass each step's KV to a lease that was offered before its prefill."""
-    sequence = follower.sequence
+    sequence = watcher.sequence
     while sequence.state is State.RUNNING:
         # A cached prefix may still be on its way from the host tier until a step has run.
         ready = sequence.num_computed if sequence.num_computed > sequence.blocks.num_cached else 0
         lease.advance(sequence.tables, ready)
-        await follower.changed()
+        await watcher.changed()
     if sequence.state is State.PREFILLED:
         lease.finish(sequence.tables, _encode(sequence))
     else:
@@ -125,18 +133,18 @@ class Inbound:
         self._engine = engine
         self._receiver = receiver
 
-    async def receive(self, follower: Follower, ticket: Ticket) -> tuple[Receipt, Prefill]:
+    async def receive(self, watcher: Watcher, ticket: Ticket) -> tuple[Receipt, Prefill]:
         """Once this returns the sequence is the caller's to remove from the engine."""
-        sequence = follower.sequence
+        sequence = watcher.sequence
         claim = self._receiver.claim(ticket, request_id=sequence.request_id)
         claim.promise.add_done_callback(partial(self._settle, sequence))
         try:
             self._engine.scheduler.check(sequence)
             await claim.connected()  # first, so that an unreachable ctx holds no blocks here
             self._engine.add(sequence)
-            await follower.leaves(State.WAITING, State.RESERVED)
+            await watcher.leaves(State.WAITING, State.RESERVED)
             self._pull(claim, sequence)
-            await follower.leaves(State.RECEIVING)
+            await watcher.leaves(State.RECEIVING)
             receipt = claim.promise.result()
             return receipt, _decode(receipt)
         except BaseException:

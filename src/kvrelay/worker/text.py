@@ -1,67 +1,66 @@
 """Tokens into text that is safe to send: whole characters only, and no part of a stop string."""
 
-from collections.abc import Callable, Sequence
+import codecs
+from bisect import bisect_left
+from collections.abc import Container, Sequence
 
-Decode = Callable[[list[int]], str]
+from kvrelay.api import Tokenizer
 
-_BROKEN = "\N{REPLACEMENT CHARACTER}"
-_CONTEXT_TOKENS = 4
-_LONG_RUN_TOKENS = 32
+_ESCAPED_BYTES = dict.fromkeys(range(0xDC80, 0xDD00), "\N{REPLACEMENT CHARACTER}")
 
 
 class Detokenizer:
-    """Decodes one token at a time.
+    """Decodes the tokens that follow a prompt, one at a time and each at the same cost."""
 
-    A token's text depends on its neighbours: a leading space is dropped at the start of a text,
-    and one character may span several tokens. So each is decoded behind the ones before it.
-    """
-
-    def __init__(self, decode: Decode, prompt: Sequence[int]) -> None:
-        self._decode = decode
-        context = list(prompt[-_CONTEXT_TOKENS:])
-        # Half a character at the prompt's end must not swallow the first bytes of the answer.
-        self._restart([] if decode(context).endswith(_BROKEN) else context)
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], hidden: Container[int]) -> None:
+        """The tokens in `hidden` have no text."""
+        self._tokenizer = tokenizer
+        self._hidden = hidden
+        self._previous = next(filter(self._has_text, reversed(prompt)), None)
+        # Byte fallback replaces each stray byte, and other decoders each broken character.
+        errors = "surrogateescape" if tokenizer.has_byte_fallback else "replace"
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors)
 
     def push(self, token: int) -> str:
         """Return the characters that `token` completes."""
-        self._tokens.append(token)
-        text = self._decode(self._tokens)
-        whole = text.rstrip(_BROKEN)
-        new = whole[self._returned :]
-        self._returned += len(new)
-        if new and whole == text:
-            self._restart(self._tokens[self._context :])
-        elif whole == text and len(self._tokens) > _LONG_RUN_TOKENS and not self._decode([token]):
-            self._tokens.pop()  # a skipped special token; a run of them would cost its square
-        return new
+        if not self._has_text(token):
+            return ""
+        piece = self._tokenizer.bytes_after(self._previous, token)
+        self._previous = token
+        return self._utf8.decode(piece).translate(_ESCAPED_BYTES)
 
     def flush(self) -> str:
         """Return what is left when no more tokens will come: bytes that form no character."""
-        return self._decode(self._tokens)[self._returned :]
+        return self._utf8.decode(b"", final=True).translate(_ESCAPED_BYTES)
 
-    def _restart(self, context: list[int]) -> None:
-        self._tokens = context
-        self._context = len(context)
-        self._returned = len(self._decode(context))
+    def _has_text(self, token: int) -> bool:
+        return token not in self._hidden and self._tokenizer.knows(token)
 
 
 class StopScanner:
     """Ends a text at its first stop string, holding back whatever may yet become one."""
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
+        self._stops = sorted(stops)
         self._held = ""
         self.stopped = False
 
     def push(self, text: str) -> str:
         """Return the text that is now certain to come before any stop string."""
-        text = self._held + text
+        if not self._stops:
+            return text
+        searched, text = len(self._held), self._held + text
         # The stop that ends first wins, so the result does not depend on how text is split.
-        matches = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
+        matches = [
+            (at + len(stop), at)
+            for stop in self._stops
+            if (at := text.find(stop, max(0, searched - len(stop) + 1))) >= 0
+        ]
         if matches:
             self.stopped, self._held = True, ""
             return text[: min(matches)[1]]
-        safe = min((_partial_match(text, stop) for stop in self._stops), default=len(text))
+        # A character that fails this test is sent, so all but one are tested only once.
+        safe = next(at for at in range(len(text) + 1) if self._begins_a_stop(text[at:]))
         self._held = text[safe:]
         return text[:safe]
 
@@ -69,10 +68,6 @@ class StopScanner:
         """Return what was held back, now that no more text will come."""
         return self._held
 
-
-def _partial_match(text: str, stop: str) -> int:
-    """Where the longest end of `text` that begins `stop` starts."""
-    at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
-    while at >= 0 and not stop.startswith(text[at:]):
-        at = text.find(stop[0], at + 1)
-    return at if at >= 0 else len(text)
+    def _begins_a_stop(self, text: str) -> bool:
+        at = bisect_left(self._stops, text)
+        return at < len(self._stops) and self._stops[at].startswith(text)

@@ -2,7 +2,7 @@
 
 from kvrelay.api import Delta, Tokenizer
 from kvrelay.core.sampling import SampledToken, SamplingParams
-from kvrelay.engine.sequence import FinishReason
+from kvrelay.worker.outputs import Output
 from kvrelay.worker.text import Detokenizer, StopScanner
 
 
@@ -15,25 +15,38 @@ class Transcript:
         prompt: list[int],
         params: SamplingParams,
         end_tokens: frozenset[int],
+        output: Output,
     ) -> None:
         self._tokenizer = tokenizer
         self._params = params
         self._end_tokens = end_tokens
-        self._text = Detokenizer(tokenizer.decode, prompt)
+        self._text = Detokenizer(tokenizer, prompt, output.hidden)
+        self._parser = output.parser
         self._stops = StopScanner(params.stop)
         self.num_tokens = 0
-        self.finish_reason: FinishReason | None = None
+        self.finish_reason: str | None = None
 
     def replay(self, delivered: list[int]) -> None:
         """Catch up with a client that has these tokens and their text already."""
         for token in delivered:
             if not self.finish_reason:
-                self._text_of(token)
+                self._read(token)
 
     def push(self, token: SampledToken) -> Delta:
-        text = self._text_of(token.token_id)
-        logprobs = None if self._params.logprobs is None else [self._tokenizer.logprob(token)]
-        return Delta(text, [token.token_id], logprobs, self.finish_reason)
+        delta = self._read(token.token_id)
+        delta.token_ids, delta.finish_reason = [token.token_id], self.finish_reason
+        if self._params.logprobs is not None:
+            delta.logprobs = [self._tokenizer.logprob(token)]
+        return delta
+
+    def _read(self, token: int) -> Delta:
+        text = self._text_of(token)
+        if not self._parser:
+            return Delta(text)
+        delta = self._parser.push(text, last=self.finish_reason is not None)
+        if self._parser.num_calls and self.finish_reason == "stop":
+            self.finish_reason = "tool_calls"
+        return delta
 
     def _text_of(self, token: int) -> str:
         self.num_tokens += 1

@@ -8,6 +8,7 @@ from contextlib import AsyncExitStack
 from functools import partial
 from typing import Any, Literal
 
+import msgspec
 from aiohttp import web
 
 from kvrelay.api import (
@@ -84,10 +85,9 @@ class Worker:
         self._transceiver, self._handoff = await self._start_transfer(host)
         self._started.push_async_callback(self._transceiver.shutdown)
 
-        limits = ModelLimits(runner.max_seq_len, runner.vocab_size, runner.eos_token_ids)
-        self._generator = Generator(
-            config, limits, self._tokenizer, self._engine, self._handoff, self._metrics
-        )
+        self._generator = self._make_generator()
+        if config.preload_grammars:
+            await asyncio.to_thread(self._generator.outputs.compiler)
         self._events = EventService(
             self._scheduler.blocks,
             config.kv_cache_config,
@@ -136,6 +136,27 @@ class Worker:
         await self._on_model_thread(self._runner.shutdown)
         return True
 
+    def _make_generator(self) -> Generator:
+        runner, own = self._runner, self._tokenizer.eos_token_id
+        eos = runner.eos_token_ids
+        if own is not None and own < runner.vocab_size:
+            eos |= {own}
+        if changed := msgspec.to_builtins(runner.sampling_defaults):
+            log.info(
+                "requests default to generation_config.json's %s "
+                "(use_generation_config: false turns that off)",
+                ", ".join(f"{name}={value}" for name, value in changed.items()),
+            )
+        return Generator(
+            self._config,
+            ModelLimits(runner.max_seq_len, runner.vocab_size, eos),
+            self._tokenizer,
+            self._engine,
+            self._handoff,
+            self._metrics,
+            runner.sampling_defaults,
+        )
+
     async def _start_transfer(
         self, host: str
     ) -> tuple[Sender, Outbound] | tuple[Receiver, Inbound]:
@@ -164,6 +185,7 @@ class Worker:
             # Slow readers have left the queue and the batch, but still hold their output.
             max_open=config.max_queue_size + config.max_batch_size,
             limit_name="max_queue_size + max_batch_size",
+            on_skipped=self._generator.refuse,
         )
         route_worker_admin(
             server,

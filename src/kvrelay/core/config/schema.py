@@ -93,6 +93,7 @@ class ProcessConfig(Struct, kw_only=True):
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     served_model_name: str | None = None
     skip_tokenizer_init: bool = False
+    chat_template: str | None = None
     hostname: str = "127.0.0.1"
     allow_insecure_bind: bool = False
     enable_fault_injection: bool = False
@@ -123,6 +124,8 @@ class WorkerConfig(ProcessConfig, kw_only=True):
     tensor_parallel_size: Positive = 1
     num_threads: Positive | None = None
     enable_cuda_graphs: bool = True
+    use_generation_config: bool = True
+    preload_grammars: bool = False
     stall_timeout_ms: Positive = 60_000
     kv_cache_config: KVCacheConfig = field(default_factory=KVCacheConfig)
     cache_transceiver_config: TransceiverConfig = field(default_factory=TransceiverConfig)
@@ -164,6 +167,11 @@ class ClusterConfig(ProcessConfig, kw_only=True):
     def __post_init__(self) -> None:
         if (engine := self.context_servers.engine) != self.generation_servers.engine:
             raise ValueError("context_servers and generation_servers must have the same engine")
+        for key in "chat_template", "use_generation_config":  # either role may shape an answer
+            if getattr(self.context_servers, key) != getattr(self.generation_servers, key):
+                raise ValueError(f"context_servers and generation_servers must have the same {key}")
+        if engine == "vllm" and self.context_servers.chat_template:
+            raise ValueError("with `engine: vllm`, give --chat-template in engine_args")
         if engine == "vllm" and self.schedule_style != "context_first":
             raise ValueError("`engine: vllm` needs `schedule_style: context_first`")
         if engine == "vllm" and self.disagg_cluster:

@@ -1,24 +1,26 @@
 """OpenAI's routes, with each choice parsed here and relayed as a job."""
 
+import logging
+import random
 from collections.abc import Callable
 
-from kvrelay.api import Completions, Emit, Job, Server, Tokenizer
+from kvrelay.api import Completions, Emit, Job, Server
 from kvrelay.api.requests import Request
-from kvrelay.coordinator.engines.builtin.legs import BuiltinLegs
+from kvrelay.coordinator.engines.builtin.legs import BuiltinLegs, tokenize
 from kvrelay.coordinator.engines.builtin.member import BuiltinMember
 from kvrelay.coordinator.engines.interface import Engine, RequestCounts
 from kvrelay.coordinator.index import Directory
 from kvrelay.coordinator.members import Member
 from kvrelay.coordinator.relay import Relay
 from kvrelay.core.config import ClusterConfig, Role
-from kvrelay.core.errors import BadRequest
+from kvrelay.core.errors import BadRequest, KVRelayError
+
+log = logging.getLogger(__name__)
 
 
 class BuiltinEngine(Engine):
-    def __init__(self, config: ClusterConfig, tokenizer: Tokenizer | None) -> None:
-        """Without a tokenizer, text is left for ctx to tokenize."""
+    def __init__(self, config: ClusterConfig) -> None:
         self._config = config
-        self._tokenizer = tokenizer
 
     def member(
         self, url: str, role: Role, directory: Directory, changed: Callable[[], None]
@@ -47,7 +49,20 @@ class BuiltinEngine(Engine):
         await emit(legs.last)
 
     async def _tokenize(self, request: Request) -> list[int]:
-        pairing = self._relay.fleet.pairing()
-        if not self._tokenizer or pairing.problem:  # left to ctx, or to fail for want of one
+        """Only workers tokenize, so no routing policy can change a prompt.
+
+        One is asked ahead if routing needs the tokens, or if several choices share them.
+        Otherwise, or if none answers, it is left to the context leg.
+        """
+        relay = self._relay
+        if not relay.cache_aware and (request.n or 1) == 1:
             return []
-        return await self._tokenizer.encode(request, pairing.max_seq_len)
+        workers = relay.fleet.pairing().paired["ctx"]
+        for ctx in random.sample(workers, min(len(workers), relay.max_retries + 1)):
+            try:
+                return await tokenize(ctx, request, relay.patience)
+            except BadRequest:
+                raise
+            except KVRelayError as error:
+                log.warning("%s did not tokenize the prompt: %s", ctx.client.name, error)
+        return []

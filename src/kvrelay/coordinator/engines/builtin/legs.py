@@ -1,7 +1,7 @@
 """How a job is put to a worker, and how its answer is read."""
 
+import asyncio
 from collections.abc import Callable
-from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -10,8 +10,9 @@ from msgspec.structs import replace
 from kvrelay.api import Delta, Emit, Job, Usage
 from kvrelay.api.errors import ErrorDetail
 from kvrelay.api.handoff import DisaggregatedParams
+from kvrelay.api.logs import current_request_id
 from kvrelay.api.replies import Choice
-from kvrelay.api.requests import PATHS, ChatRequest, StreamOptions
+from kvrelay.api.requests import PATHS, Request, StreamOptions
 from kvrelay.coordinator import sse
 from kvrelay.coordinator.client import Disconnected, Response, Unreachable
 from kvrelay.coordinator.engines.interface import Legs
@@ -27,6 +28,7 @@ class _Reply(Struct):
 
     choices: list[Choice] = []
     usage: Usage | None = None
+    prompt_token_ids: list[int] = []
     error: ErrorDetail | None = None
 
 
@@ -72,16 +74,27 @@ class BuiltinLegs(Legs):
     async def decode(
         self, gen: Member, leases: Leases | None, on_output: Callable[[], None]
     ) -> None:
+        # A retry that resumes no token tells of the prompt again, so that waits for the first.
+        echo: list[Delta] = []
+
         async def deliver(delta: Delta) -> None:
+            if not delta.token_ids:
+                echo.append(delta)
+                return
             on_output()
+            await self._emit_all(echo)
             self._delivered += delta.token_ids
             await self._emit(delta)
 
-        # Of an overlapped prefill, only the first token tells when ctx has finished.
-        stream = bool(self._job.request.stream) or self.overlapped
+        request = self._job.request
+        # Of an overlapped prefill, only the first token tells when ctx has finished. And log
+        # probabilities can be so many that decoding them at once would hold the event loop.
+        counts = request.alternatives, request.prompt_alternatives
+        stream = bool(request.stream) or self.overlapped or counts != (None, None)
         with await self._send(gen, self._ticket if leases else None, stream, True) as response:
             if stream and response.status == 200:
                 last = await _read_stream(gen, response, deliver)
+                await self._emit_all(echo)
             else:
                 choice, usage = await _read_whole(gen, response)
                 last = choice.as_delta()
@@ -92,6 +105,11 @@ class BuiltinLegs(Legs):
             if leases and last.timings.transfer_ms is not None:  # else gen recomputed
                 leases.forget()
 
+    async def _emit_all(self, deltas: list[Delta]) -> None:
+        while deltas:
+            await self._emit(deltas.pop(0))
+            await asyncio.sleep(0)
+
     async def _send(
         self,
         worker: Member,
@@ -101,8 +119,9 @@ class BuiltinLegs(Legs):
     ) -> Response:
         job = self._job
         job.attempts = self.timeline.attempts
-        leg: Any = replace(
-            job.request,
+        # Both legs get the same tokens, even if the template holds today's date.
+        leg = replace(
+            job.request.tokenized(job.tokens) if job.tokens else job.request,
             stream=stream or None,
             stream_options=_WITH_USAGE if stream else None,
             return_token_ids=return_token_ids,
@@ -111,13 +130,18 @@ class BuiltinLegs(Legs):
             resume=self._delivered or None,
             heartbeat_ms=max(10, int(self._patience * 1000 / 4)),
         )
-        if job.tokens:  # so both legs see the same prompt, even if its template holds today's date
-            leg.prompt_token_ids = job.tokens
-            setattr(leg, "messages" if isinstance(leg, ChatRequest) else "prompt", None)
         path = PATHS[type(leg)]
         return await worker.client.request(
             "POST", path, self._patience, _encode(leg), job.request_id
         )
+
+
+async def tokenize(worker: Member, request: Request, patience: float) -> list[int]:
+    """The tokens that `worker` makes of a request's one prompt."""
+    body = _encode(replace(request, n=None, tokenize_only=True))
+    path, request_id = PATHS[type(request)], current_request_id.get()
+    with await worker.client.request("POST", path, patience, body, request_id) as response:
+        return _parse(worker, await response.read_all(), response.status).prompt_token_ids
 
 
 async def _read_whole(worker: Member, response: Response) -> tuple[Choice, Usage | None]:
@@ -136,7 +160,7 @@ async def _read_stream(gen: Member, response: Response, emit: Emit) -> Delta:
             for choice in reply.choices:
                 if choice.finish_reason:
                     last = choice.as_delta()
-                else:
+                elif not (choice.delta and choice.delta.role):  # we open our own streams
                     await emit(choice.as_delta())
             if last and reply.usage:
                 last.usage = reply.usage

@@ -5,8 +5,10 @@ import asyncio
 from kvrelay.core.sampling import SampledToken
 from kvrelay.engine.sequence import Sequence, State
 
+_TOKENS_PER_TURN = 32
 
-class Follower:
+
+class Watcher:
     """It reads the sequence's state and queues nothing, so falling behind costs no memory."""
 
     def __init__(self, sequence: Sequence) -> None:
@@ -29,6 +31,8 @@ class Follower:
     async def next_token(self) -> SampledToken:
         """Raises the error that it ended with, but only after every token that came before."""
         sequence = self.sequence
+        if self._taken % _TOKENS_PER_TURN == 0 < self._taken < len(sequence.output):
+            await asyncio.sleep(0)  # a slow reader that catches up must not hold the event loop
         while self._taken == len(sequence.output):
             if sequence.state is State.FINISHED:
                 raise sequence.error or AssertionError("the sequence has no more tokens")
