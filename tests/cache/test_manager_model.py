@@ -16,7 +16,7 @@ from tests.cache.managers import manager_of
 BLOCK, CHUNK = 2, 3
 prompts = st.builds(
     lambda fork, token, length: ([0] * fork + [token] * length)[:length],
-    st.sampled_from([0, 4, 9]),
+    st.sampled_from([0, 4, 7, 9]),
     st.integers(0, 2),
     st.integers(1, 16),
 )
@@ -42,11 +42,11 @@ class Machine(RuleBasedStateMachine):
         windows=st.sampled_from([(None,), (None, 3), (4,), (1, 6)]),
         blocks=st.sampled_from([5, 9, 20]),
         host_blocks=st.sampled_from([0, 2, 12]),
+        partial=st.booleans(),
     )
-    def start(self, windows, blocks, host_blocks):
-        self.manager = manager_of(
-            blocks, host_blocks, windows, BLOCK, CHUNK, poison_freed_blocks=True
-        )
+    def start(self, windows, blocks, host_blocks, partial):
+        config = {"poison_freed_blocks": True, "enable_partial_reuse": partial}
+        self.manager = manager_of(blocks, host_blocks, windows, BLOCK, CHUNK, **config)
         self.groups = self.manager.layout.groups
         self.device, self.host, self.live = {}, {}, []
         self.index = BlockIndex(Directory())
@@ -173,6 +173,7 @@ class Machine(RuleBasedStateMachine):
         group = self.manager.logged_group
         on_device, on_host = set(map(key_of, group.on_device)), set(map(key_of, group.on_host))
         assert self.index.keys == on_device | on_host
+        assert len(self.manager.partial or ()) <= len(self.index.keys)
         for sequence in self.live if group.layout.window is None else ():
             keys = block_keys(sequence.tokens, sequence.salt, BLOCK)
             tiers = [0 if key in on_device else 1 if key in on_host else 2 for key in keys]

@@ -87,3 +87,15 @@ def test_window_layers_hand_off_only_their_window(start_kvrelay, tmp_path, fresh
     assert 0.25 < first / (len(prompt) * 6 * TOKEN_BYTES) <= 0.35
     assert cluster.complete(prompt).ok().tokens == expected
     assert pulled(cluster) - first <= 32 * 6 * TOKEN_BYTES  # the last block, which is not full
+
+
+def test_part_of_a_block_is_reused_and_changes_no_token(start_kvrelay, tmp_path, fresh):
+    model = tiny_model(tmp_path, "gemma")  # with window layers beside full ones
+    cache = {**SMALL_POOL, "enable_partial_reuse": True, "event_buffer_max_size": 64}
+    cluster, start = start_kvrelay(model=model, kv_cache_config=cache), fresh(43)
+    prompts = [start, start + fresh(30), [*start[:21], start[21] ^ 1, *fresh(30)]]
+    prompts += [fresh(170), fresh(170), start]  # which send its blocks to the host
+    replies = [cluster.complete(prompt).ok() for prompt in prompts]
+    assert [reply.tokens for reply in replies] == reference_tokens(model, prompts, 8)
+    assert [cached_tokens(replies[index]) for index in (0, 1, 2, 5)] == [0, 43, 21, 42]
+    assert cluster.ctx[0].post("/kv_cache_events").ok().body

@@ -71,7 +71,7 @@ def test_a_file_as_people_save_it_loads_the_same(load, saved):
         (CLEAN.replace("  max_tokens", "\tmax_tokens"), "line 4"),
         (CLEAN.replace("{tokens", "{<<: {a: 1, a: 2}, tokens"), "line 10 repeats the key a"),
         ("model: 2026-13-45", "month must be in"),
-        ("urls: " + "[" * 2000, "nested too deeply"),
+        ("urls:\n" + "- " * 600, "nested too deeply"),
         ("disagg_cluster: {cluster_uri: 'http://localhost:8000'}", "give etcd://HOST:PORT"),
         ("- a list\n", "must hold `key: value` settings"),
         ("cache_transceiver_config: {max_lease_ms: 5}", "shorter than kv_transfer_timeout_ms"),

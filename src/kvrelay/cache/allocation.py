@@ -3,6 +3,7 @@
 import logging
 import sys
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from kvrelay.core.layout import BlockTable
@@ -36,6 +37,7 @@ class Allocation:
     num_reserved: int  # tokens up to here can be computed without asking for more blocks
     salt: str | None
     digests: list[bytes]
+    tail: tuple[int, Sequence[int]] = 0, ()  # a partly filled last block's index, and its tokens
     generation: int | None  # of the cache that it may publish to
     ready_after: int  # pool ops
     orphanage: "deque[list[Span]]"

@@ -20,7 +20,10 @@ class BlocksStored(Struct, frozen=True):
 
 
 class PartStored(Struct, frozen=True):
-    """The end of a block, where a window begins. Other systems' formats cannot describe it."""
+    """A block that is not full: it starts where a window does, or ends where a sequence did.
+
+    The event formats for other routers leave it out.
+    """
 
     digest: bytes
 

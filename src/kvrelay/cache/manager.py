@@ -12,6 +12,7 @@ from kvrelay.cache.demand import Demand, cached_prefix, to_compute, to_receive
 from kvrelay.cache.group import BlockGroup
 from kvrelay.cache.log import BlocksStored, CacheCleared, EventLog, PartStored
 from kvrelay.cache.ops import Copy, PoolOp
+from kvrelay.cache.partial import PartialIndex, tail_digest
 from kvrelay.cache.quota import PoolSize, widest_group
 from kvrelay.core.config import KVCacheConfig
 from kvrelay.core.hashing import block_digests, root_digest
@@ -57,6 +58,10 @@ class BlockManager:
             for index in range(len(layout.groups))
         ]
         self.logged_group = self._groups[widest]  # the others hold parts of the same prefixes
+        self.partial: PartialIndex | None = None
+        if config.enable_partial_reuse and self.reuse:
+            self.partial = PartialIndex(self._block_size)
+            self.log.listeners.append(self.partial.follow)
         limits = [g.num_blocks for g in self._groups if not g.ring or g.num_blocks < g.ring]
         self.max_tokens = min(limits) * self._block_size if limits else 2**31
 
@@ -73,8 +78,8 @@ class BlockManager:
         """
         reuse, length = reuse and self.reuse, len(tokens)
         digests = self._digests(tokens, salt) if reuse else []
-        for cached in cached_prefix(self._groups, digests, length), 0:
-            demands = [to_compute(group, digests, cached, length) for group in self._groups]
+        for cached, chain in self._hits(tokens, salt, digests) if reuse else [(0, [])]:
+            demands = [to_compute(group, chain, cached, length) for group in self._groups]
             # Reuse can take a few blocks more than computing does, and a small pool may lack them.
             if all(len(d.reused) + d.fresh <= g.num_blocks for g, d in self._by_group(demands)):
                 break
@@ -82,10 +87,11 @@ class BlockManager:
             return None
         if cached % self._block_size:
             for group, span in self._by_group(spans):
-                # The last token's block is shared, so the token is written to a copy of it.
-                shared = span.blocks.pop(-2)
+                # The last block of the hit is shared, so the rest is written to a copy of it.
                 span.published -= 1
-                self._ops.append(Copy(group.index, [shared], span.blocks[-1:]))
+                place = span.published - span.first
+                shared = span.blocks.pop(place)
+                self._ops.append(Copy(group.index, [shared], [span.blocks[place]]))
                 group.release([shared])
         return self._allocation(spans, cached, length, salt, digests if reuse else None)
 
@@ -132,6 +138,8 @@ class BlockManager:
         """Record that `tokens[:num_computed]` have their KV: computed here, or committed."""
         size = self._block_size
         full, reserved = num_computed // size, blocks_for(allocation.num_reserved, size)
+        if self.partial is not None:
+            allocation.tail = full, tokens[full * size : num_computed]
         for group, span in self._by_group(allocation.spans):
             # A window keeps enough to compute the last token again, which a gen may have to do.
             first = max(span.first, group.layout.first_needed(num_computed - 1) // size)
@@ -154,6 +162,8 @@ class BlockManager:
 
     def free(self, allocation: Allocation) -> None:
         """Return the blocks. Those that were published stay cached. Repeatable."""
+        if allocation.spans and allocation.generation == self._generation:
+            self._publish_tail(allocation)
         self._release(allocation.spans)
 
     def reset(self) -> None:
@@ -210,6 +220,21 @@ class BlockManager:
             self._last_prompt = tokens[:], salt
         return self._last_digests.copy()
 
+    def _hits(
+        self, tokens: Sequence[int], salt: str | None, digests: list[bytes]
+    ) -> Iterator[tuple[int, list[bytes]]]:
+        """Where a prefill could start, and the blocks that lead there: the furthest first."""
+        cached = cached_prefix(self._groups, digests, len(tokens))
+        whole, part = divmod(cached, self._block_size)
+        if self.partial is not None and not part:
+            parent = digests[whole - 1] if whole else root_digest(salt)
+            end = min(cached + self._block_size, len(tokens)) - 1  # the last token is computed
+            matched, digest = self.partial.best_match(parent, tokens[cached:end])
+            if matched and all(digest in group for group in self._groups):
+                yield cached + matched, [*digests[:whole], digest]
+        yield cached, digests
+        yield 0, digests
+
     def _acquire(self, demands: list[Demand]) -> list[Span] | None:
         self._adopt_orphans()
         if not all(g.can_supply(d.reused, d.fresh) for g, d in self._by_group(demands)):
@@ -259,6 +284,19 @@ class BlockManager:
             before = digests[run.start - 1] if run.start else None
             chain = digests[run.start : run.stop]
             group.log.append(BlocksStored(chain, before, owner.salt, tokens, run.start * size))
+
+    def _publish_tail(self, owner: Allocation) -> None:
+        """Offer a sequence's partly filled last block for reuse, now that nothing adds to it."""
+        index, tokens = owner.tail
+        if self.partial is None or not tokens or any(s.published != index for s in owner.spans):
+            return
+        parent = owner.digests[index - 1] if index else root_digest(owner.salt)
+        digest = tail_digest(parent, tokens)
+        for group, span in self._by_group(owner.spans):
+            is_new = group.publish(span.blocks[index - span.first], digest)
+            if is_new and group is self.logged_group:
+                self.log.append(PartStored(digest))
+                self.partial.add(parent, tokens, digest)
 
     def _release(self, spans: list[Span]) -> None:
         self._held.pop(id(spans), None)

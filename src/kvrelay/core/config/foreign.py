@@ -58,7 +58,7 @@ _FORMER_TRANSCEIVER = "max_num_tokens"
 _CACHE = """
     attention_dp_events_gather_period_ms avg_seq_len block_reuse_config copy_on_partial_reuse
     cross_kv_cache_fraction disk_cache_path disk_cache_size disk_prefetch_num_reqs dtype
-    enable_kv_pool_rebalance enable_partial_reuse enable_swa_scratch_reuse
+    enable_kv_pool_rebalance enable_swa_scratch_reuse
     fp8_context_mla_kv_len_cap iteration_stats_interval kv_pool_rebalance_check_interval
     kv_pool_rebalance_cooldown_secs kv_pool_rebalance_min_sampled_kv_caches
     kv_pool_rebalance_moving_average_decay kv_pool_rebalance_ratio_threshold

@@ -64,6 +64,7 @@ class KVCacheConfig(Struct, kw_only=True):
     free_gpu_memory_fraction: Annotated[float, Meta(gt=0, le=1)] = 0.9
     tokens_per_block: Positive = 32
     enable_block_reuse: bool = True
+    enable_partial_reuse: bool = False
     host_cache_size: Count | None = None  # bytes
     max_attention_window: Annotated[list[Positive], Meta(min_length=1)] | None = None
     event_buffer_max_size: Count = 0
