@@ -60,7 +60,7 @@ class Request:
 def select_kinds(patterns: Sequence[str], *, outages: bool) -> list[str]:
     """The kinds that `patterns` name: in full, by either half, or with wildcards."""
     possible = [kind for kind in KINDS if outages or kind not in _SIGNALLED]
-    chosen: set[str] = set() if patterns else set(possible) - {HEAVY}
+    chosen: set[str] = set() if patterns else set(possible)
     for pattern in patterns:
         named = [k for k in KINDS if pattern in k.split(":") or fnmatch.fnmatchcase(k, pattern)]
         if not named:
