@@ -103,6 +103,24 @@ async def test_a_stream_may_end_on_a_gen_that_once_turned_it_away(stage):
     assert (await stage.complete(stream=True)).tokens == ANSWER
 
 
+async def test_a_worker_that_turned_a_request_away_is_tried_again_once_it_has_restarted(stage):
+    await stage.start(gen=TWO)
+    first, second = stage.gen
+
+    async def restart_the_first_and_die(job):
+        await first.die()
+        await stage.sees(first, "down")
+        await first.server.stop()
+        first.script.clear()
+        await first.start()
+        await stage.sees(first, "serving")
+        await second.die()
+        await stage.sees(second, "down")
+
+    first.script[0], second.script[0] = Unavailable("draining"), restart_the_first_and_die
+    assert (await stage.complete()).tokens == ANSWER
+
+
 async def test_an_overlapped_prefill_weighs_on_its_ctx_until_the_first_token(stage):
     by_load = {"router": {"type": "load_balancing"}}
     await stage.start(TWO, schedule_style="generation_first", context_servers=by_load)

@@ -18,7 +18,7 @@ class RetryPolicy:
     def __init__(self, max_retries: int) -> None:
         self._retries_left = max_retries
         self._avoided: set[Member] = set()  # used again only for want of others
-        self._excluded: set[Member] = set()
+        self._excluded: dict[Member, str | None] = {}  # by epoch: a restart lifts it
         self._model: str | None = None  # whose tokens the client already has
 
     @property
@@ -33,7 +33,7 @@ class RetryPolicy:
         )
         self._retries_left -= not turned_away
         if turned_away or isinstance(error, Overloaded):
-            self._excluded.add(worker)
+            self._excluded[worker] = worker.epoch
         elif type(error) in (TransferError, TransferTimeout):  # either end may be at fault
             self._avoided.update(pair)
 
@@ -44,6 +44,7 @@ class RetryPolicy:
     def narrow(self, candidates: list[Member], pairing: Pairing) -> list[Member]:
         if not self._avoided:
             return candidates
+        self._excluded = {m: epoch for m, epoch in self._excluded.items() if m.epoch == epoch}
         usable = [member for member in candidates if self._is_usable(member, pairing)]
         return [member for member in usable if member not in self._avoided] or usable
 
@@ -52,5 +53,5 @@ class RetryPolicy:
             member not in self._excluded
             and self._model in (None, member.status.model)  # other weights never finish an answer
             # No prefill that every gen would turn away.
-            and not (member.role == "ctx" and self._excluded.issuperset(pairing.partners[member]))
+            and not (member.role == "ctx" and self._excluded.keys() >= {*pairing.partners[member]})
         )
