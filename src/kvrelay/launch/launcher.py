@@ -10,6 +10,7 @@ import ctypes
 import functools
 import gc
 import importlib
+import io
 import os
 import pkgutil
 import select
@@ -141,6 +142,9 @@ def _serve(owner: socket.socket) -> None:
 def _preload() -> None:
     for module in _PRELOAD:
         importlib.import_module(module)
+    # Typer imports its validators only when it first checks a value, so give it one to refuse.
+    with contextlib.suppress(SystemExit), contextlib.redirect_stderr(io.StringIO()):
+        pkgutil.resolve_name("kvrelay.cli:main")(["ctx", "--port=0"])
     gc.freeze()  # or each child's first collection would copy every shared page
 
 
