@@ -39,27 +39,35 @@ async def follow_events(index: BlockIndex, publisher: Publisher, url: str) -> No
 async def _follow(
     live: zmq.asyncio.Socket, replay: str | None, index: BlockIndex, feed: VllmFeed
 ) -> None:
-    batch = None
+    batch, latest, answered = None, -1, True
     while True:
+        if batch:
+            if batch[0] <= latest:  # the live numbers only rise, so the one before was false
+                feed.rewind(batch[0])
+            latest = batch[0]
         if replay and (batch is None or batch[0] > feed.next):
             answered = await _replay(replay, feed)
-            # Not `degrade`, which would forget blocks that the live socket still accounts for.
-            index.degraded = None if answered else f"{replay} does not answer a replay"
         if batch:
             feed.receive(*batch)
+        # Not `degrade`, which would forget blocks that the live socket still accounts for.
+        index.degraded = feed.problem or (
+            None if answered else f"{replay} does not answer a replay"
+        )
         batch = _numbered(await live.recv_multipart()) if await live.poll(QUIET_MS) else None
 
 
 async def _replay(endpoint: str, feed: VllmFeed) -> bool:
     """On a socket of its own, so that an earlier request's late answer cannot reach it."""
     with _connected(zmq.DEALER, endpoint) as dealer:
-        await dealer.send_multipart([b"", feed.next.to_bytes(8)])
+        await dealer.send_multipart([b"", min(feed.next, 2**63).to_bytes(8)])
         begun = False
         while await dealer.poll(REPLAY_MS):
             frames = await dealer.recv_multipart()
             if frames[-2:-1] == [_END]:
                 return True
-            number, payload = _numbered(frames)
+            if not (batch := _numbered(frames)):
+                continue
+            number, payload = batch
             # A gap at the start is gone for good. A later one is vLLM's socket overflowing.
             if begun and number > feed.next:
                 break
@@ -76,9 +84,10 @@ def _connected(kind: int, endpoint: str) -> Iterator[zmq.asyncio.Socket]:
         yield socket
 
 
-def _numbered(frames: list[bytes]) -> tuple[int, bytes]:
+def _numbered(frames: list[bytes]) -> tuple[int, bytes] | None:
+    """A batch without a number is as good as lost, which the next one's number will show."""
     if len(frames) < 2 or len(frames[-2]) != 8:
-        raise StreamError("a batch of KV events has no sequence number")
+        return None
     return int.from_bytes(frames[-2]), frames[-1]
 
 

@@ -10,6 +10,7 @@ import zmq.asyncio
 from kvrelay.api.vllm import Publisher
 from kvrelay.coordinator.engines.vllm import subscriber
 from kvrelay.coordinator.engines.vllm.events import VllmFeed
+from kvrelay.coordinator.engines.vllm.identity import media_token, routing_salt
 from kvrelay.coordinator.index import BlockIndex, Directory
 from kvrelay.core.hashing import block_keys
 from tests.coordinator.stage import until
@@ -36,8 +37,8 @@ def batch(*events):
     return msgspec.msgpack.encode([1.5, events, 0])
 
 
-def keys(blocks, salt=None):
-    return set(block_keys(TOKENS, salt, 4)[:blocks])
+def keys(blocks, salt=None, tokens=TOKENS):
+    return set(block_keys(tokens, salt, 4)[:blocks])
 
 
 @pytest.mark.parametrize(
@@ -50,8 +51,15 @@ def keys(blocks, salt=None):
         ([stored(0, 3), removed(2, "CPU"), removed(7)], keys(3)),
         ([stored(0, 3), {"type": "AllBlocksCleared"}], set()),
         ([stored(1, 3)], set()),
-        ([stored(0, 1, lora_name="adapter", extra_keys=[["adapter"]]), stored(1, 2)], set()),
-        ([stored(0, 2, extra_keys=[None, [["image", 0]]])], set()),
+        (
+            [stored(0, 2, lora_name="sql", extra_keys=[["sql", "salt"], ["sql"]])],
+            keys(2, routing_salt("salt", "sql")),
+        ),
+        (
+            [stored(0, 3, extra_keys=[None, [["image", 1]], [["image", -3]]])],
+            keys(3, tokens=[*TOKENS[:5], media_token("image"), *TOKENS[6:]]),
+        ),
+        ([stored(0, 1, extra_keys=[[b"embeddings"]]), stored(1, 2)], set()),
     ],
 )
 def test_our_keys_are_derived_from_the_tokens(events, expected):
@@ -68,6 +76,33 @@ def test_a_repeat_is_skipped_and_a_gap_forgets_what_may_have_been_removed():
 
     feed.receive(5, batch(stored(0, 1)))
 
+    assert index.keys == keys(1)
+
+
+UNREADABLE = {
+    "not MessagePack": b"\xc1",
+    "cut short": batch(stored(0, 3))[:-5],
+    "another shape": msgspec.msgpack.encode({"events": []}),
+    "an unknown event": batch({"type": "BlockMoved"}),
+    "a wrong field": batch(removed(1) | {"block_hashes": "x"}),
+    "broken text": batch(removed(1, "medium")).replace(
+        b"\xa6medium\xa6medium", b"\xa6medium\xa1\xff"
+    ),
+    "too deep": b"\x92\x01\x91" + b"\x91" * 100_000 + b"\x01",
+}
+
+
+@pytest.mark.parametrize("kind", UNREADABLE)
+def test_blocks_are_in_doubt_after_an_unreadable_batch_until_they_are_built_on(kind):
+    feed = VllmFeed(index := BlockIndex(Directory()), 4)
+    feed.receive(0, batch(stored(0, 2)))
+
+    feed.receive(1, UNREADABLE[kind])
+    assert (index.keys, "cannot be read" in feed.problem) == (set(), True)
+
+    feed.receive(2, batch(stored(2, 3)))
+    assert (index.keys, feed.problem) == (keys(3), None)
+    feed.receive(3, batch(removed(2), removed(1)))
     assert index.keys == keys(1)
 
 
@@ -128,6 +163,24 @@ async def test_the_last_batch_before_silence_is_replayed(vllm):
     await vllm.publish(removed(2), lost=True)
 
     await until(lambda: vllm.index.keys == keys(2))
+
+
+async def test_routing_is_degraded_only_until_a_batch_can_be_read_again(vllm):
+    await vllm.publish({"type": "BlockMoved"})
+    await until(lambda: vllm.index.degraded)
+
+    await vllm.publish(stored(0, 3))
+
+    await until(lambda: vllm.index.keys == keys(3) and not vllm.index.degraded)
+
+
+@pytest.mark.parametrize("frames", [[b"junk"], [b"", b"1", b"junk"], [b"", b"\xfe" * 8, b"junk"]])
+async def test_a_batch_without_a_true_number_does_not_end_the_subscription(vllm, frames):
+    await vllm.live.send_multipart(frames)
+
+    await vllm.publish(stored(0, 3))
+
+    await until(lambda: vllm.index.keys == keys(3) and not vllm.index.degraded)
 
 
 @pytest.mark.parametrize(
