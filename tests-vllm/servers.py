@@ -13,6 +13,7 @@ ENVIRONMENT = {
     "VLLM_CPU_KVCACHE_SPACE": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_NO_USAGE_STATS": "1",
+    "TORCH_COMPILE_DISABLE": "1",  # or the first request for logprobs waits a minute for g++
     "UCX_NET_DEVICES": "lo",
     "KVRELAY_CLUSTER_SECRET": os.urandom(16).hex(),
 }

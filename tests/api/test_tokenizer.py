@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 
 import pytest
 from transformers import AutoTokenizer, GPT2Config
@@ -144,17 +142,3 @@ async def test_the_chat_template_setting_reads_a_file_as_windows_saves_it(tmp_pa
 def test_a_bad_chat_template_stops_the_start(setting, why):
     with pytest.raises(ConfigError, match=why):
         with_template(setting)
-
-
-def test_a_coordinator_tokenizes_without_torch():
-    program = f"""
-import asyncio, sys
-import kvrelay.coordinator
-from kvrelay.api import Tokenizer
-from kvrelay.api.requests import ChatRequest
-from kvrelay.core.config import ProcessConfig
-tokenizer = Tokenizer.load(ProcessConfig(model={str(default_model())!r}), approximate=True)
-assert asyncio.run(tokenizer.encode(ChatRequest(messages=[dict(role="user", content="x")]), 100))
-assert "torch" not in sys.modules
-"""
-    subprocess.run([sys.executable, "-c", program], check=True)

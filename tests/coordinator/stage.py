@@ -13,7 +13,6 @@ import msgspec
 from aiohttp import web
 
 from kvrelay.api import Completions, ContextLeg, Delta, Server, Timings, Usage, listen
-from kvrelay.api import Tokenizer as IdsOnly
 from kvrelay.api.server import json_response
 from kvrelay.coordinator.service import Coordinator
 from kvrelay.core.config import load_config
@@ -21,6 +20,7 @@ from kvrelay.core.events import Snapshot, Update, WorkerStatus
 from kvrelay.core.hashing import HASH_VERSION, block_keys
 from kvrelay.core.layout import GroupLayout, KVLayout
 from kvrelay.core.ticket import Ticket, new_id
+from tests.coordinator.scripted_vllm import ScriptedVllm
 
 LAYOUT = KVLayout("float32", 4, (GroupLayout(2, 2, 8),))
 
@@ -40,7 +40,9 @@ class ScriptedWorker:
         self.jobs, self.released, self.cancelled = [], [], []
         self.script = {}  # by the number of tokens made: an error to raise, or a coroutine function
         self.padding = ""
-        self.emitted = 0
+        self.emitted = self.tokenized = self.releases_to_drop = 0
+        self.may_tokenize = asyncio.Event()
+        self.may_tokenize.set()
         self.silent = False
         self.port = 0
 
@@ -65,6 +67,8 @@ class ScriptedWorker:
         self.status = msgspec.structs.replace(self.status, **status)
 
     async def _tokenize(self, request):
+        self.tokenized += 1
+        await self.may_tokenize.wait()
         return list(request.prompt.encode())
 
     async def _generate(self, job, emit):
@@ -95,7 +99,11 @@ class ScriptedWorker:
         return None
 
     async def _release(self, http):
-        self.released.append(http.match_info["id"])
+        if self.releases_to_drop:
+            self.releases_to_drop -= 1
+            http.transport.abort()
+        else:
+            self.released.append(http.match_info["id"])
         return json_response({})
 
     async def _events(self, http):
@@ -120,6 +128,7 @@ class Answer:
     status: int
     headers: dict
     parts: list  # the body, or a stream's events
+    text: str
 
     @property
     def tokens(self):
@@ -138,19 +147,27 @@ class Stage(AsyncExitStack):
     async def start(self, ctx=({},), gen=({},), **settings):
         self.ctx = [ScriptedWorker("ctx", **own) for own in ctx]
         self.gen = [ScriptedWorker("gen", **own) for own in gen]
+        return await self._start_all(settings)
+
+    async def start_vllm(self, ctx=({},), gen=({},), side_ports=True, **settings):
+        self.ctx = [ScriptedVllm("ctx", **own) for own in ctx]
+        self.gen = [ScriptedVllm("gen", **own) for own in gen]
+        return await self._start_all(settings | {"engine": "vllm"}, side_ports)
+
+    async def _start_all(self, settings, side_ports=False):
         for worker in self.ctx + self.gen:
             await worker.start()
             self.push_async_callback(lambda worker=worker: worker.server.stop())
         for name, workers in ("context_servers", self.ctx), ("generation_servers", self.gen):
-            settings[name] = {"urls": [w.url for w in workers], **settings.get(name, {})}
+            urls = [worker.url for worker in workers]
+            settings[name] = {"urls": urls, "admin_urls": urls * side_ports} | settings.get(
+                name, {}
+            )
         defaults = {"enable_fault_injection": True, "drain_timeout_ms": 1}
         config = load_config(None, defaults | {"worker_timeout_ms": 30_000} | settings)
         listener, self.stop = listen(config, 0), asyncio.Event()
         self.port = listener.getsockname()[1]
-        tokenizer = IdsOnly() if "conditional_disagg_config" in settings else None
-        self.running = asyncio.create_task(
-            Coordinator(config, tokenizer, []).run([listener], self.stop)
-        )
+        self.running = asyncio.create_task(Coordinator(config, []).run([listener], self.stop))
         self.push_async_callback(lambda: self.running)
         self.callback(self.stop.set)
         connector = aiohttp.TCPConnector(limit=0)
@@ -165,10 +182,18 @@ class Stage(AsyncExitStack):
         return self.session.post("/v1/completions", json=body, headers=headers)
 
     async def complete(self, *arguments, **fields):
-        async with self.send(*arguments, **fields) as response:
+        return await self.answer(self.send(*arguments, **fields))
+
+    async def post(self, path, body, **options):
+        return await self.answer(self.session.post(path, json=body, **options))
+
+    async def answer(self, request):
+        async with request as response:
             text = await response.text()
-        events = [line[6:] for line in text.split("\n\n") if line.startswith("data: {")]
-        return Answer(response.status, response.headers, list(map(json.loads, events or [text])))
+        events = [line[6:] for line in text.split("\n") if line.startswith("data: {")]
+        return Answer(
+            response.status, response.headers, list(map(json.loads, events or [text])), text
+        )
 
     async def get(self, path):
         async with self.session.get(path) as response:

@@ -1,4 +1,6 @@
 import asyncio
+import socket
+import time
 
 import pytest
 
@@ -32,11 +34,11 @@ async def answering():
         closable.close()
 
 
-async def test_a_connection_is_reused_until_it_has_idled(answering):
+async def test_a_connection_is_reused_until_it_has_idled(answering, monkeypatch):
     client, connections = await answering(b"HTTP/1.1 102 Processing\r\n\r\n" + OK, OK, OK)
     assert [await client.fetch("GET", "/", 1) for _ in range(2)] == [(200, b"hi")] * 2
     assert len(connections) == 1
-    client.sweep(5)
+    monkeypatch.setattr("kvrelay.coordinator.client.monotonic", lambda: time.monotonic() + 5)
     assert await client.fetch("GET", "/", 1) == (200, b"hi")
     assert len(connections) == 2
 
@@ -76,3 +78,16 @@ async def test_silence_is_counted_from_the_last_byte(answering):
 async def test_a_closed_port_is_told_from_a_lost_connection():
     with reserve_port() as holder, pytest.raises(Unreachable):
         await Client(f"127.0.0.1:{holder.getsockname()[1]}", "x", {}, 30).fetch("GET", "/", 1)
+
+
+async def test_connecting_is_timed_in_sweeps_so_our_own_stall_is_not_the_servers_fault():
+    with socket.create_server(("127.0.0.1", 0), backlog=0) as full:
+        port = full.getsockname()[1]
+        with socket.create_connection(("127.0.0.1", port)):  # the one that the backlog holds
+            client = Client(f"127.0.0.1:{port}", "x", {}, connect_timeout=0.01)
+            connecting = asyncio.create_task(client.fetch("GET", "/", 1))
+            await asyncio.wait([connecting], timeout=0.05)
+            assert not connecting.done()
+            client.sweep(0.02)
+            with pytest.raises(Silent, match="did not accept"):
+                await connecting

@@ -1,4 +1,6 @@
 import asyncio
+import subprocess
+import sys
 
 import pytest
 from msgspec.structs import replace
@@ -111,3 +113,9 @@ async def test_a_stopping_coordinator_finishes_what_is_open(stage):
     go_on.set()
     assert len((await open_request).tokens) == 4
     await stage.running
+
+
+def test_a_coordinator_needs_neither_torch_nor_a_tokenizer():
+    heavy = "{'torch', 'transformers'}"
+    program = f"import sys, kvrelay.coordinator; assert not {heavy} & sys.modules.keys()"
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -8,18 +8,18 @@ from functools import partial
 
 from aiohttp import web
 
+from kvrelay.api.admission import Admission
 from kvrelay.api.jobs import Job, Tokenize, make_jobs
 from kvrelay.api.logs import current_request_id
 from kvrelay.api.replies import Delta, Tokenized
 from kvrelay.api.requests import PATHS, Request, parse_request
 from kvrelay.api.server import Access, Server, client_has_left, json_response, read_body
 from kvrelay.api.writer import ReplyWriter
-from kvrelay.core.errors import NotFound, Overloaded
+from kvrelay.core.errors import NotFound
 
 Emit = Callable[[Delta], Awaitable[None]]
 Generate = Callable[[Job, Emit], Awaitable[None]]
 
-MAX_OPEN_BYTES = 256 << 20  # the bodies of all open requests together
 _PARSE_ON_THREAD_BYTES = 32 << 10
 
 
@@ -47,10 +47,8 @@ class Completions:
         self._generate = generate
         self._tokenize = tokenize
         self._accept_legs = accept_legs
-        self._max_open = max_open
-        self._limit_name = limit_name
+        self._admission = Admission(max_open, limit_name, server.config.max_body_bytes)
         self._on_skipped = on_skipped
-        self._open_bytes = 0
         self._parser = ThreadPoolExecutor(1, "parser")  # more would only keep the GIL from the loop
         self._card = {
             "id": self._model,
@@ -58,13 +56,20 @@ class Completions:
             "created": int(time.time()),
             "owned_by": "kvrelay",
         }
-        self.open = 0  # choices admitted and not yet answered
-        self.refused = 0
         access: Access = "cluster" if accept_legs else "client"
         for shape, path in PATHS.items():
             server.route("POST", path, partial(self._complete, shape), access)
         server.route("GET", "/v1/models", self._list_models, access)
         server.route("GET", "/v1/models/{id:.+}", self._get_model, access)
+
+    @property
+    def open(self) -> int:
+        """Choices admitted and not yet answered."""
+        return self._admission.open
+
+    @property
+    def refused(self) -> int:
+        return self._admission.refused
 
     async def _list_models(self, http: web.Request) -> web.Response:
         return json_response({"object": "list", "data": [self._card]})
@@ -75,44 +80,22 @@ class Completions:
         return json_response(self._card)
 
     async def _complete(self, shape: type[Request], http: web.Request) -> web.StreamResponse:
-        choices = size = 0
-
-        def admit(more_bytes: int, more_choices: int = 0) -> None:
-            nonlocal choices, size
-            self._admit(more_choices, more_bytes)
-            choices, size = choices + more_choices, size + more_bytes
-
-        try:
-            admit(0, 1)  # before the body is read, so that a flood costs no memory
-            body = await read_body(http, self._config.max_body_bytes, admit)
+        with self._admission.admit() as admitted:
+            body = await read_body(http, self._config.max_body_bytes, admitted.add)
             request = await self._parse(body, shape)
             del body
             jobs = await make_jobs(request, current_request_id.get(), self._tokenize)
             if request.tokenize_only:
                 return json_response(Tokenized(jobs[0].tokens))
-            admit(size * ((request.n or 1) - 1), len(jobs) - 1)  # each leg has its own copy
+            # Each leg has its own copy of the body.
+            admitted.add(admitted.size * ((request.n or 1) - 1), len(jobs) - 1)
             return await self._answer(http, request, jobs)
-        finally:
-            self.open -= choices
-            self._open_bytes -= size
 
     async def _parse(self, body: bytes, shape: type[Request]) -> Request:
         parse = partial(parse_request, body, shape, accept_legs=self._accept_legs)
         if len(body) < _PARSE_ON_THREAD_BYTES:
             return parse()
         return await asyncio.get_running_loop().run_in_executor(self._parser, parse)
-
-    def _admit(self, choices: int, size: int) -> None:
-        if self.open + choices > self._max_open:
-            reason = f"at most {self._max_open} choices may be open ({self._limit_name})"
-        elif self._open_bytes + size > (most := max(MAX_OPEN_BYTES, self._config.max_body_bytes)):
-            reason = f"the bodies of open requests, each times its n, may add up to {most} bytes"
-        else:
-            self.open += choices
-            self._open_bytes += size
-            return
-        self.refused += 1
-        raise Overloaded(f"the server is full: {reason}")
 
     async def _answer(
         self, http: web.Request, request: Request, jobs: list[Job]

@@ -44,6 +44,7 @@ def error_response(message: str, status: int, code: str) -> web.Response:
     response = web.Response(body=body, status=status, content_type="application/json")
     if status in (429, 503):
         response.headers["Retry-After"] = _RETRY_AFTER_SECONDS
+        response.force_close()  # a crowd that is turned away must not keep our descriptors
     elif status == 401:
         response.headers["WWW-Authenticate"] = "Bearer"
     return response

@@ -13,12 +13,12 @@ from itertools import filterfalse
 from typing import Literal, cast
 
 import msgspec
-from aiohttp import web
+from aiohttp import HttpVersion11, web
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 
 from kvrelay.api.errors import error_response
 from kvrelay.api.logs import current_request_id
-from kvrelay.api.sockets import BACKLOG
+from kvrelay.api.site import Site
 from kvrelay.core.config import ProcessConfig, api_key, cluster_secret
 from kvrelay.core.errors import BadRequest, KVRelayError, NotFound, TooLarge, Unauthorized
 from kvrelay.core.faults import FaultRule, Faults
@@ -74,7 +74,7 @@ class Server:
         self.route("*", "/{path:(?s:.*)}", unknown, "open")
         await self._runner.setup()
         for listener in listeners:
-            await web.SockSite(self._runner, listener, backlog=BACKLOG).start()
+            await Site(self._runner, listener).start()
 
     async def stop(self) -> None:
         """Close the port, and cancel the handlers that still run."""
@@ -200,7 +200,10 @@ def _guarded(handler: Handler, access: Access) -> Handler:
             if isinstance(error, ConnectionError) and client_has_left(http):
                 raise asyncio.CancelledError from None
             response = failure_response(error)
-        response.headers["X-Request-Id"] = request_id
+        if not response.prepared:
+            response.headers["X-Request-Id"] = request_id
+        elif http.version < HttpVersion11:
+            response.force_close()  # without chunks nothing else ends a stream, but aiohttp waits
         return response
 
     return guarded
@@ -208,5 +211,7 @@ def _guarded(handler: Handler, access: Access) -> Handler:
 
 def _bears(http: web.Request, accepted: list[bytes]) -> bool:
     scheme, _, token = http.headers.get("Authorization", "").partition(" ")
+    if scheme.lower() != "bearer":
+        token = http.headers.get("X-Api-Key", "")  # where Anthropic's clients put it
     given = token.strip().encode(errors="surrogateescape")
-    return scheme.lower() == "bearer" and any(hmac.compare_digest(given, a) for a in accepted)
+    return any(hmac.compare_digest(given, key) for key in accepted)

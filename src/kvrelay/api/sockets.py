@@ -5,10 +5,11 @@ import ipaddress
 import resource
 import socket
 
-from kvrelay.core.config import ProcessConfig, WorkerConfig, cluster_secret
+from kvrelay.core.config import ClusterConfig, ProcessConfig, WorkerConfig, cluster_secret
 from kvrelay.core.errors import ConfigError
 
 BACKLOG = 4096
+_SPARE_DESCRIPTORS = 512  # for following workers, for releases and for saying no
 
 
 def listen(config: ProcessConfig, port: int, *, shared: bool = False) -> socket.socket:
@@ -36,6 +37,15 @@ def raise_file_limit() -> None:
     """Each open stream takes a descriptor or two, and the usual soft limit is 1,024."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def max_open_requests(config: ClusterConfig) -> tuple[int, str]:
+    """A coordinator's limit, and what sets it. A request takes a descriptor at each end."""
+    descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    affordable = max(descriptors // 4, (descriptors - _SPARE_DESCRIPTORS) // 2)
+    if affordable < config.max_concurrent_requests:
+        return affordable, f"the process may open only {descriptors} files: raise `ulimit -n`"
+    return config.max_concurrent_requests, "max_concurrent_requests"
 
 
 def advertised_host(config: WorkerConfig) -> str:

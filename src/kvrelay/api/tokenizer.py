@@ -45,9 +45,9 @@ class Tokenizer:
     response_template: Json | None = None  # how its model's messages are read, if it says
 
     @staticmethod
-    def load(config: ProcessConfig, *, approximate: bool = False) -> "Tokenizer":
-        """Blocking. `approximate` spares importing torch, and may split some text otherwise."""
-        return Tokenizer() if config.skip_tokenizer_init else _TextTokenizer(config, approximate)
+    def load(config: ProcessConfig) -> "Tokenizer":
+        """Blocking."""
+        return Tokenizer() if config.skip_tokenizer_init else _TextTokenizer(config)
 
     async def encode(self, request: Request, max_seq_len: int) -> list[int]:
         """The tokens of a request that has one prompt, computed off the event loop."""
@@ -97,8 +97,8 @@ class Tokenizer:
 class _TextTokenizer(Tokenizer):
     has_text = True
 
-    def __init__(self, config: ProcessConfig, approximate: bool) -> None:
-        self._library = library = _open(config, approximate)
+    def __init__(self, config: ProcessConfig) -> None:
+        self._library = library = _open(config)
         self._backend = backend = library.backend_tokenizer
         backend.no_truncation()
         backend.no_padding()
@@ -210,14 +210,13 @@ class _TextTokenizer(Tokenizer):
         return variables
 
 
-def _open(config: ProcessConfig, approximate: bool) -> Any:
+def _open(config: ProcessConfig) -> Any:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     adopt_hugging_face_logs(config)
     import transformers
 
-    kind = transformers.PreTrainedTokenizerFast if approximate else transformers.AutoTokenizer
     try:
-        library = kind.from_pretrained(config.model, trust_remote_code=False)
+        library = transformers.AutoTokenizer.from_pretrained(config.model, trust_remote_code=False)
     except Exception as error:
         raise ConfigError(_cannot_load(config, " ".join(str(error).split()))) from None
     if not isinstance(library, transformers.PreTrainedTokenizerFast):

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -15,9 +15,8 @@ from kvrelay.api.jobs import Job
 from kvrelay.api.replies import ChatText, Choice, Completion, Delta, Logprobs, Usage
 from kvrelay.api.requests import ChatRequest, Request
 from kvrelay.api.server import failure_response, reportable
+from kvrelay.api.streams import EventStream
 
-STALLED_READER_SECONDS = 60
-_NEVER_WAITS_BYTES = 8192  # well under a transport's high-water mark
 _INTERIM_STATUS = b"HTTP/1.1 102 Processing\r\n\r\n"
 _COMMENT_CHUNK = b"3\r\n:\n\n\r\n"
 
@@ -45,7 +44,7 @@ class ReplyWriter:
         # A whole reply's log probabilities, by choice and field. Left as objects until the end,
         # they would take ten times the memory, and encoding them would hold the event loop.
         self._columns: defaultdict[int, dict[str, bytearray]] = defaultdict(dict)
-        self._stream: web.StreamResponse | None = None
+        self._stream: EventStream | None = None
 
     async def emit(self, job: Job, delta: Delta) -> None:
         if delta.finish_reason or not self._request.stream:
@@ -69,7 +68,7 @@ class ReplyWriter:
             usage = (
                 self._event([], self._usage(deltas)) if options and options.include_usage else b""
             )
-            return await self._end(self._stream, usage + b"data: [DONE]\n\n")
+            return await self._stream.end(usage + b"data: [DONE]\n\n")
         kind = "chat.completion" if self._chat else "text_completion"
         reply = Completion(self._id, kind, self._created, self._model, [], self._usage(deltas))
         for job, delta in zip(self._jobs, deltas, strict=True):
@@ -83,17 +82,17 @@ class ReplyWriter:
             tickets = [delta.ticket for delta in deltas if delta.ticket]
             reply.kv_transfer_params = KVTransferParams(False, True, tickets)
         response = web.Response(body=_encode(reply), content_type="application/json")
-        self._add_attempts(response)
+        response.headers.update(self._attempts())
         return response
 
     async def fail(self, error: Exception) -> web.StreamResponse:
         if self._stream is None:
             response = failure_response(error)
-            self._add_attempts(response)
+            response.headers.update(self._attempts())
             return response
         failure = reportable(error)
         body = error_body(str(failure), failure.status, failure.code)
-        return await self._end(self._stream, b"data: %b\n\n" % body)
+        return await self._stream.end(b"data: %b\n\n" % body)
 
     def _opening(self) -> bytes:
         """OpenAI's client files chunks by position, so every choice must begin in index order."""
@@ -168,35 +167,12 @@ class ReplyWriter:
         chunk = Completion(self._id, kind, self._created, self._model, choices, usage)
         return b"data: %b\n\n" % _encode(chunk)
 
-    def _add_attempts(self, response: web.StreamResponse) -> None:
-        if attempts := max(job.attempts for job in self._jobs):
-            response.headers["X-Kvrelay-Attempts"] = str(attempts)
+    def _attempts(self) -> dict[str, str]:
+        attempts = max(job.attempts for job in self._jobs)
+        return {"X-Kvrelay-Attempts": str(attempts)} if attempts else {}
 
     async def _write(self, event: bytes) -> None:
         if self._stream is None:
-            self._stream = web.StreamResponse(
-                headers={
-                    "Content-Type": "text/event-stream",
-                    "Cache-Control": "no-cache",
-                    "X-Accel-Buffering": "no",
-                    "X-Request-Id": self._jobs[0].request_id,
-                }
-            )
-            self._add_attempts(self._stream)
-            await self._stream.prepare(self._http)
-        await self._patiently(self._stream.write, event)
-
-    async def _end(self, stream: web.StreamResponse, last: bytes) -> web.StreamResponse:
-        await self._patiently(stream.write_eof, last)
-        return stream
-
-    async def _patiently(self, write: Callable[[bytes], Awaitable[None]], data: bytes) -> None:
-        """A write waits for a slow reader, which is what bounds memory; but not for ever."""
-        transport = self._http.transport
-        if not transport or transport.get_write_buffer_size() + len(data) < _NEVER_WAITS_BYTES:
-            return await write(data)
-        give_up = asyncio.get_running_loop().call_later(STALLED_READER_SECONDS, transport.abort)
-        try:
-            await write(data)
-        finally:
-            give_up.cancel()
+            headers = {"X-Request-Id": self._jobs[0].request_id} | self._attempts()
+            self._stream = EventStream(self._http, headers)
+        await self._stream.write(event)

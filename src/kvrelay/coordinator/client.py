@@ -4,15 +4,19 @@ A hand-off is two requests to a worker, so a general client's overhead would be 
 """
 
 import asyncio
+import errno
+from contextlib import suppress
+from time import monotonic
 from typing import Self, cast
 from urllib.parse import urlsplit
 
 import httptools
 
-from kvrelay.core.errors import TransferError, TransferTimeout
+from kvrelay.core.errors import Overloaded, TransferError, TransferTimeout
 
 _BUFFER_BYTES = 64 * 1024  # with more than this unread, the worker has to wait
 _IDLE_SECONDS = 4  # under the shortest common keep-alive, uvicorn's 5 s
+_OUR_OWN_LACK = errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM
 
 
 class Disconnected(TransferError):
@@ -27,30 +31,50 @@ class Silent(TransferTimeout):
     """A response made no progress for as long as its caller would wait."""
 
 
+class OutOfSockets(Overloaded):
+    """This process could not open a connection, which says nothing about the server."""
+
+
 class Client:
     """Requests to one server. Deadlines and idle connections expire in `sweep`."""
 
     def __init__(
-        self, url: str, name: str, headers: dict[str, str], connect_timeout: float
+        self,
+        url: str,
+        name: str,
+        headers: dict[str, str],
+        connect_timeout: float,
+        idle_seconds: float = _IDLE_SECONDS,
     ) -> None:
+        self.unread = 0  # responses that nobody was reading at the last two sweeps
         self.name = name
         self._address = urlsplit(f"//{url}")
         self._connect_timeout = connect_timeout
+        self._idle_seconds = idle_seconds
         fixed = {"Host": url, "Content-Type": "application/json"} | headers
         self._headers = "".join(f"{key}: {value}\r\n" for key, value in fixed.items())
         self._connections: set[Response] = set()
-        self._idle: list[Response] = []
+        self._connecting: dict[asyncio.Timeout, float] = {}  # and for how long
+        self._idle: dict[Response, float] = {}  # and until when; the freshest is last
 
     async def request(
-        self, method: str, path: str, patience: float, body: bytes = b"", request_id: str = ""
+        self,
+        method: str,
+        path: str,
+        patience: float,
+        body: bytes = b"",
+        request_id: str = "",
+        headers: bytes = b"",
     ) -> "Response":
-        """Return at the status line. `patience` is the longest silence from here to the end."""
-        response = self._idle.pop() if self._idle else await self._connect()
-        head = (
-            f"{method} {path} HTTP/1.1\r\n{self._headers}"
-            f"X-Request-Id: {request_id}\r\nContent-Length: {len(body)}\r\n\r\n"
-        )
-        response._begin(head.encode() + body, patience)
+        """Return at the status line. `patience` is the longest silence from here to the end.
+
+        `headers` are whole lines, to send as they are.
+        """
+        response = self._reuse() or await self._connect()
+        head = f"{method} {path} HTTP/1.1\r\n{self._headers}Content-Length: {len(body)}\r\n"
+        if request_id:
+            head += f"X-Request-Id: {request_id}\r\n"
+        response._begin(b"%b%b\r\n%b" % (head.encode(), headers, body), patience)
         try:
             while not response.status:
                 await response._wait()
@@ -67,18 +91,41 @@ class Client:
 
     def sweep(self, elapsed: float) -> None:
         """Silence is counted in sweeps, so a stall of our own is not blamed on the server."""
-        for connection in list(self._connections):
-            connection._age(elapsed)
+        now = monotonic()
+        for connection in [c for c, until in self._idle.items() if until < now]:
+            connection._fail(Disconnected("idle"))
+        self.unread = sum(c._age(elapsed) for c in self._connections.difference(self._idle))
+        for deadline in self._connecting:
+            self._connecting[deadline] += elapsed
+            if self._connecting[deadline] > self._connect_timeout and not deadline.expired():
+                deadline.reschedule(0)
+
+    def note_progress(self) -> None:
+        """The server is known to be at work, so responses that have yet to begin get more time."""
+        for connection in self._connections:
+            if not connection.status:
+                connection._silence = 0.0
 
     def abort(self, reason: str) -> None:
         """Fail every request under way."""
         for connection in list(self._connections):
             connection._fail(Silent(reason))
 
+    def _reuse(self) -> "Response | None":
+        """Idleness goes by the clock, as the server's does: we may have been stalled."""
+        while self._idle:
+            connection, until = self._idle.popitem()
+            if monotonic() < until:
+                return connection
+            connection._fail(Disconnected("idle"))
+        return None
+
     async def _connect(self) -> "Response":
         loop, address = asyncio.get_running_loop(), self._address
+        deadline = asyncio.timeout(None)
         try:
-            async with asyncio.timeout(self._connect_timeout):
+            async with deadline:
+                self._connecting[deadline] = 0.0
                 _, response = await loop.create_connection(
                     lambda: Response(self), address.hostname or "", address.port or 80
                 )
@@ -86,7 +133,11 @@ class Client:
             raise Silent(f"{self.name} did not accept a connection in time") from None
         except (OSError, ValueError) as error:
             cause = getattr(error, "strerror", None) or error
+            if getattr(error, "errno", None) in _OUR_OWN_LACK:
+                raise OutOfSockets(f"the coordinator cannot open a connection: {cause}") from None
             raise Unreachable(f"cannot connect to {self.name}: {cause}") from None
+        finally:
+            del self._connecting[deadline]
         return response
 
 
@@ -96,12 +147,13 @@ class Response(asyncio.Protocol):
 
     def __init__(self, client: Client) -> None:
         self.status = 0
+        self.headers: list[tuple[bytes, bytes]] = []
         self._client = client
         self._loop = asyncio.get_running_loop()
         self._parser = httptools.HttpResponseParser(self)
         self._chunks: list[bytes] = []
         self._buffered = 0
-        self._complete = self._reusable = self._is_idle = False
+        self._complete = self._reusable = self._was_unread = False
         self._error: TransferError | None = None
         self._waiter: asyncio.Future[None] | None = None
         self._silence = self._patience = 0.0
@@ -125,10 +177,14 @@ class Response(asyncio.Protocol):
             parts.append(await self.read())
         return b"".join(parts)
 
+    async def finish(self) -> None:
+        """Wait out a body that has said all that matters, so that the connection can be reused."""
+        with suppress(TransferError):
+            await self.read_all()
+
     def close(self) -> None:
         if self._reusable and not self._chunks and not self._error:
-            self._is_idle, self._silence, self._patience = True, 0.0, _IDLE_SECONDS
-            self._client._idle.append(self)
+            self._client._idle[self] = monotonic() + self._client._idle_seconds
         else:
             self._fail(Disconnected("closed"))
 
@@ -139,15 +195,15 @@ class Response(asyncio.Protocol):
         self.close()
 
     def _begin(self, request: bytes, patience: float) -> None:
-        self.status, self._silence, self._patience = 0, 0.0, patience
-        self._complete = self._reusable = self._is_idle = False
+        self.status, self.headers, self._silence, self._patience = 0, [], 0.0, patience
+        self._complete = self._reusable = self._was_unread = False
         if not self._transport.is_closing():  # else `connection_lost` is on its way
             self._transport.write(request)
 
     def _wait(self) -> "asyncio.Future[None]":
         if self._error:
             raise self._error
-        self._waiter = self._loop.create_future()
+        self._waiter, self._was_unread = self._loop.create_future(), False
         return self._waiter
 
     def _wake(self) -> None:
@@ -155,19 +211,22 @@ class Response(asyncio.Protocol):
         if waiter and not waiter.done():
             waiter.set_result(None)
 
-    def _age(self, elapsed: float) -> None:
-        if self._waiter or self._is_idle:  # time spent on a slow reader is not the server's
+    def _age(self, elapsed: float) -> bool:
+        """True if it is still unread. Time spent on a slow reader is not the server's."""
+        if self._waiter:
             self._silence += elapsed
             if self._silence > self._patience:
                 self._fail(Silent(f"{self._client.name} was silent for {self._patience:g} s"))
+            return False
+        was_unread, self._was_unread = self._was_unread, True
+        return was_unread
 
     def _fail(self, error: TransferError) -> None:
         if self._error:
             return
         self._error = error
         self._client._connections.discard(self)
-        if self._is_idle:
-            self._client._idle.remove(self)
+        self._client._idle.pop(self, None)
         self._transport.abort()
         self._wake()
 
@@ -194,6 +253,9 @@ class Response(asyncio.Protocol):
         self._fail(Disconnected(f"{self._client.name} closed the connection"))
 
     # Called by the parser.
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self.headers.append((name, value))
 
     def on_headers_complete(self) -> None:
         if (status := self._parser.get_status_code()) >= 200:  # 102 is only a sign of progress

@@ -2,12 +2,14 @@
 
 import asyncio
 import logging
+from collections import defaultdict
 
 from kvrelay.api.etcd import Members, watch_members
 from kvrelay.coordinator.engines.interface import Engine
 from kvrelay.coordinator.index import Directory
 from kvrelay.coordinator.members import ROLES, Member
 from kvrelay.coordinator.pairing import Pairing
+from kvrelay.coordinator.queues import RequestQueue
 from kvrelay.core.config import ClusterConfig, Role
 
 log = logging.getLogger(__name__)
@@ -22,19 +24,25 @@ class Fleet:
         self._directory = Directory()
         self._listed: Members = set()
         self._following: dict[Member, asyncio.Task[None]] = {}
-        self._pairing = Pairing.of([])
+        self._pairings: dict[str | None, Pairing] = {None: Pairing.of([])}  # by model
+        self.queues: defaultdict[str, RequestQueue] = defaultdict(RequestQueue)  # by base model
         self._stale = False
 
-    def pairing(self) -> Pairing:
+    def pairing(self, model: str | None = None) -> Pairing:
+        """Of the workers that have `model`, which must be a name that some worker has given."""
         self._refresh()
-        return self._pairing
+        if model not in self._pairings:
+            self._pairings[model] = Pairing.of(list(self.members.values()), model)
+        return self._pairings[model]
 
-    def gens_for(self, ctx: Member) -> list[Member]:
+    def gens_for(self, ctx: Member, model: str | None) -> list[Member]:
         """Also for a ctx that has left the rotation, as one that drains honours its leases."""
-        if partners := self.pairing().partners.get(ctx):
-            return partners
-        serving = (m for m in self.members.values() if m.role == "gen" and m.state == "serving")
-        return [gen for gen in serving if not gen.mismatch(ctx)]
+        pairing = self.pairing(model)
+        return pairing.partners.get(ctx) or [g for g in pairing.gens if not g.mismatch(ctx, model)]
+
+    def queue_for(self, model: str | None) -> RequestQueue:
+        gens = self.pairing(model).gens
+        return self.queues[gens[0].base_model] if gens else RequestQueue()
 
     async def run(self) -> None:
         """Follow the workers until cancelled."""
@@ -69,19 +77,30 @@ class Fleet:
     def _refresh(self) -> None:
         """Not at each change, since hundreds of workers may change at once."""
         if self._stale:
-            before, self._stale = self._pairing, False
-            self._pairing = Pairing.of(list(self.members.values()))
-            for member in self._pairing.unpaired.keys() - before.unpaired.keys():
-                log.warning("%s", self._pairing.unpaired[member])
+            before, self._stale = self._pairings[None], False
+            self._pairings = {None: (after := Pairing.of(list(self.members.values())))}
+            for member in after.unpaired.keys() - before.unpaired.keys():
+                log.warning("%s", after.unpaired[member])
+            self._fit_queues()
+
+    def _fit_queues(self) -> None:
+        serving: dict[str, list[Member]] = {model: [] for model in self.queues}
+        for member in self.members.values():
+            if member.state == "serving":
+                serving.setdefault(member.base_model, []).append(member)
+        for model, workers in serving.items():
+            self.queues[model].fit(workers)
 
     def sweep(self, elapsed: float) -> None:
         """Expire deadlines, and forget the workers that have left."""
         self._refresh()
+        self._fit_queues()
         for key, member in list(self.members.items()):
             member.sweep(elapsed)
             # A worker that etcd has lost stays while it answers: etcd may be what is broken.
             if key not in self._listed and member.state == "down" and not member.requests:
                 log.info("%s has left", member.client.name)
                 self._following.pop(member).cancel()
+                member.has_left = True
                 member.abort(f"{member.client.name} has left")
                 del self.members[key]

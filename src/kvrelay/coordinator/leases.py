@@ -1,5 +1,7 @@
 """The leases that one attempt may have left on its ctx."""
 
+from collections.abc import Container
+
 from kvrelay.coordinator.members import Member
 from kvrelay.core.ticket import new_id
 
@@ -10,7 +12,7 @@ class Leases:
         self.ids: list[str] = []
         self._ctx = ctx
         self._request_id = request_id
-        self._timeout = timeout
+        self.timeout = timeout
 
     def new(self) -> str:
         """A transfer id, known before ctx answers so that a release can overtake the prefill."""
@@ -23,10 +25,12 @@ class Leases:
 
     def take(self) -> "Leases":
         """Move them to an object that outlives the attempt."""
-        taken = Leases(self._ctx, self._request_id, self._timeout)
+        taken = Leases(self._ctx, self._request_id, self.timeout)
         taken.ids, self.ids = self.ids, []
         return taken
 
-    def release(self) -> None:
-        while self.ids:
-            self._ctx.release(self.ids.pop(), self._request_id, self._timeout)
+    def release(self, but: Container[str] = ()) -> None:
+        for transfer_id in self.ids:
+            if transfer_id not in but:
+                self._ctx.release(transfer_id, self._request_id, self.timeout)
+        self.ids = [transfer_id for transfer_id in self.ids if transfer_id in but]

@@ -4,10 +4,11 @@ import asyncio
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from time import monotonic
 from typing import Literal
 
 from kvrelay.api import authorization
-from kvrelay.coordinator.client import Client, Disconnected, Silent
+from kvrelay.coordinator.client import Client, Disconnected, OutOfSockets, Silent, Unreachable
 from kvrelay.coordinator.index import Directory
 from kvrelay.coordinator.routing import Candidate
 from kvrelay.core.config import Role
@@ -21,43 +22,81 @@ State = Literal["serving", "draining", "unhealthy", "down"]
 
 ROLES: tuple[Role, Role] = ("ctx", "gen")
 
+_RELEASES_AT_ONCE = 8
+_RELEASE_RETRY_SECONDS = 0.05
+_ADMIN_IDLE_SECONDS = 3600  # so that a release finds a connection when none can be opened
+
 
 class Member(Candidate, ABC):
     def __init__(
         self,
         url: str,
+        admin_url: str | None,
         role: Role,
         directory: Directory,
         timeout: float,
         changed: Callable[[], None],
     ) -> None:
+        """`admin_url` is where /stats, /transfers and /faults are, if anywhere."""
         super().__init__(url, directory)
         self.role: Role = role
-        self.client = Client(url, f"{role} {url}", authorization(), timeout)
-        self.admin_url: str | None = url  # where /stats, /transfers and /faults are, if anywhere
-        self.admin = self.client
+        self.admin_url = admin_url
+        name = f"{role} {url}"
+        self.client = Client(url, name, authorization(), timeout)
+        if admin_url != url:
+            name = f"the side port {admin_url} of {name}"
+        # Connections of its own, which requests cannot use up.
+        self.admin = Client(admin_url or url, name, authorization(), timeout, _ADMIN_IDLE_SECONDS)
+        # The names that it answers to, its model's first. An adapter's has the adapter's path.
+        self.models: dict[str, str | None] = {}
         self.state: State = "down"
         self.why_down = "not reached yet"
         self.status = WorkerStatus(role=role)  # the last one heard
         self.epoch: str | None = None
+        self.has_left = False  # the fleet has forgotten it
         self.releases: set[asyncio.Task[None]] = set()
+        self._release_turns = asyncio.Semaphore(_RELEASES_AT_ONCE)
         self._timeout = timeout
         self._changed = changed
 
-    def mismatch(self, other: "Member") -> str | None:
+    @property
+    def base_model(self) -> str:
+        return next(iter(self.models), "")
+
+    @property
+    def capacity(self) -> int:
+        """The requests that it can run and queue, and so the most legs that it is sent at once."""
+        return self.status.max_batch_size + self.status.max_queue_size
+
+    @property
+    def room(self) -> int:
+        """The requests that are worth prefilling for a gen: those it runs, and their successors.
+
+        Once it is full, any more would only wait there, while holding blocks on ctx.
+        """
+        status = self.status
+        running = status.load.requests - status.waiting
+        if status.waiting or running >= status.max_batch_size:
+            room = max(1, running + running // 8)
+        else:
+            room = 2 * status.max_batch_size
+        return room + self.client.unread  # a client that is slow to read is no load on it
+
+    def mismatch(self, other: "Member", model: str | None = None) -> str | None:
         """Why the two cannot hand off, or None."""
         ours, theirs = self.status, other.status
+        adapters = self.models.get(model or ""), other.models.get(model or "")
         return (
             describe_mismatch(iter([("protocol version", ours.protocol, theirs.protocol)]))
             # Before the model, whose fingerprint changes with its layout.
             or (ours.layout and theirs.layout and ours.layout.mismatch(theirs.layout))
             or describe_mismatch(iter([("model", ours.model, theirs.model)]))
+            or describe_mismatch(iter([(f"the path of {model}", *adapters)]))
         )
 
     def sweep(self, elapsed: float) -> None:
         self.client.sweep(elapsed)
-        if self.admin is not self.client:
-            self.admin.sweep(elapsed)
+        self.admin.sweep(elapsed)
 
     def abort(self, reason: str) -> None:
         self.client.abort(reason)
@@ -66,16 +105,23 @@ class Member(Candidate, ABC):
     def release(self, transfer_id: str, request_id: str, timeout: float) -> None:
         """In a task of its own, since the request's may be the one being cancelled."""
         if self.admin_url:
-            task = asyncio.create_task(self._release(transfer_id, request_id))
+            task = asyncio.create_task(self._release(transfer_id, request_id, timeout))
             self.releases.add(task)
             task.add_done_callback(self.releases.discard)
 
-    async def _release(self, transfer_id: str, request_id: str) -> None:
-        try:
-            path = f"/transfers/{transfer_id}"
-            await self.admin.fetch("DELETE", path, self._timeout, request_id=request_id)
-        except KVRelayError as error:
-            log.info("transfer %s is left to its timeout: %s", transfer_id, error)
+    async def _release(self, transfer_id: str, request_id: str, timeout: float) -> None:
+        """Try until the lease has ended anyway: with its process, or at its timeout."""
+        path, expiry = f"/transfers/{transfer_id}", monotonic() + timeout
+        async with self._release_turns:
+            while True:
+                try:
+                    await self.admin.fetch("DELETE", path, self._timeout, request_id=request_id)
+                    return
+                except KVRelayError as error:
+                    if isinstance(error, Unreachable) or self.has_left or monotonic() > expiry:
+                        log.info("transfer %s is left to its timeout: %s", transfer_id, error)
+                        return
+                await asyncio.sleep(_RELEASE_RETRY_SECONDS)
 
     @abstractmethod
     async def follow(self) -> None:
@@ -92,6 +138,8 @@ class Member(Candidate, ABC):
             self._changed()
 
     def _lose(self, error: KVRelayError) -> None:
+        if isinstance(error, OutOfSockets):
+            return
         if isinstance(error, Silent):  # frozen or cut off: its legs will not end by themselves
             self.abort(f"{self.client.name} stopped answering")
         expected = isinstance(error, Disconnected | Silent) and self.state in ("down", "draining")

@@ -64,6 +64,8 @@ class StateCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         fleet, members = self._fleet, self._fleet.members.values()
         yield _gauge("open_requests", "Choices being answered", self._requests.open)
+        queued = sum(map(len, fleet.queues.values()))
+        yield _gauge("queued_requests", "Those of them that wait for room on a gen", queued)
         yield CounterMetricFamily(
             f"{PREFIX}_refused", "Requests refused at admission", self._requests.refused
         )

@@ -11,9 +11,8 @@ from collections.abc import Callable, Sequence
 
 import uvloop
 
-from kvrelay.api import Tokenizer, address, configure_logging, listen
+from kvrelay.api import address, configure_logging, listen
 from kvrelay.coordinator.members import ROLES
-from kvrelay.coordinator.relay import cache_aware_roles
 from kvrelay.coordinator.service import Coordinator
 from kvrelay.core.config import ClusterConfig
 from kvrelay.core.errors import ConfigError, KVRelayError
@@ -21,6 +20,7 @@ from kvrelay.core.errors import ConfigError, KVRelayError
 log = logging.getLogger(__name__)
 
 _STOP_SIGNALS = signal.SIGTERM, signal.SIGINT
+_YOUNG_OBJECTS = 20_000  # Python's 700 is fewer than the open requests hold, all of them alive
 
 
 def serve(config: ClusterConfig) -> None:
@@ -32,18 +32,16 @@ def serve(config: ClusterConfig) -> None:
         section = "context_servers" if empty[0] == "ctx" else "generation_servers"
         raise ConfigError(f"no {empty[0]} workers: set {section}.urls, or disagg_cluster")
     with listen(config, config.port) as listener:
-        routes_text = config.context_servers.engine == "vllm" and cache_aware_roles(config)
-        tokenizer = Tokenizer.load(config, approximate=True) if routes_text else None
         port = listener.getsockname()[1]
         log.info("listening on http://%s", address(config.hostname, port))
         if config.num_workers == 1:
-            uvloop.run(_run(Coordinator(config, tokenizer, []), [listener]))
+            uvloop.run(_run(Coordinator(config, []), [listener]))
             return
     # Binding it alone first showed that no other coordinator shares the port.
-    _serve_many(config, port, tokenizer)
+    _serve_many(config, port)
 
 
-def _serve_many(config: ClusterConfig, port: int, tokenizer: Tokenizer | None) -> None:
+def _serve_many(config: ClusterConfig, port: int) -> None:
     """The processes share nothing, and end together: a supervisor restarts them as one."""
     private = [socket.create_server(("127.0.0.1", 0)) for _ in range(config.num_workers)]
     urls = [address(*listener.getsockname()) for listener in private]
@@ -52,9 +50,7 @@ def _serve_many(config: ClusterConfig, port: int, tokenizer: Tokenizer | None) -
     def run(number: int, lifelines: Sequence[int]) -> None:
         configure_logging(config, f"coordinator:{port}/{number}")
         listeners = [listen(config, port, shared=True), private[number]]
-        uvloop.run(
-            _run(Coordinator(config, tokenizer, urls), listeners, lifelines, parents_end.close)
-        )
+        uvloop.run(_run(Coordinator(config, urls), listeners, lifelines, parents_end.close))
 
     def run_child(number: int) -> None:
         parents_end.close()
@@ -99,4 +95,5 @@ async def _run(
     for lifeline in lifelines:
         loop.add_reader(lifeline, begin_to_stop)
     gc.freeze()  # the libraries' objects need not be walked again and again
+    gc.set_threshold(_YOUNG_OBJECTS)
     await coordinator.run(listeners, stop)

@@ -11,20 +11,21 @@ from kvrelay.coordinator.members import ROLES, Member
 from kvrelay.coordinator.metrics import Metrics
 from kvrelay.coordinator.retries import RetryPolicy
 from kvrelay.coordinator.routing import Prompt, Route, Router
-from kvrelay.coordinator.timelines import Timelines, ms_since
+from kvrelay.coordinator.timelines import Timelines, to_microsecond
 from kvrelay.core.config import ClusterConfig, Role
-from kvrelay.core.errors import BadRequest, KVRelayError, TooLarge, TransferTimeout, Unavailable
+from kvrelay.core.errors import (
+    BadRequest,
+    KVRelayError,
+    Overloaded,
+    TooLarge,
+    TransferTimeout,
+    Unavailable,
+)
 from kvrelay.core.faults import Faults
 
 log = logging.getLogger(__name__)
 
 _HASH_OFF_LOOP_TOKENS = 4096  # below this, hashing costs about as much as changing threads
-
-
-def cache_aware_roles(config: ClusterConfig) -> set[Role]:
-    """The roles whose caches decide where a request goes, which takes its tokens."""
-    roles = {role for role in ROLES if config.section(role).router.type == "kv_cache_aware"}
-    return roles | {"gen"} if config.conditional_disagg_config else roles
 
 
 class Relay:
@@ -39,7 +40,10 @@ class Relay:
         self.max_retries = config.max_retries
         conditional = config.conditional_disagg_config
         self.max_local_prefill = conditional.max_local_prefill_length if conditional else None
-        self.cache_aware = cache_aware_roles(config)
+        # The roles whose caches decide where a request goes, which takes its tokens.
+        self.cache_aware = {role for role in ROLES if self.routers[role].policy == "kv_cache_aware"}
+        if conditional:
+            self.cache_aware.add("gen")
         self.stopping = False
         sections = [config.section(role).cache_transceiver_config for role in ROLES]
         self.transfer_timeout = max(section.timeout for section in sections)
@@ -54,9 +58,14 @@ class Relay:
     async def run(self, legs: Legs) -> None:
         """Return once a decode leg has succeeded, or raise the last attempt's error."""
         self.refuse_if_stopping()
-        timeline = legs.timeline
+        timeline, queue = legs.timeline, self.fleet.queue_for(legs.model)
+        timeline.timings.routing_ms = timeline.elapsed_ms()  # each later step adds to it
         try:
-            await _Attempts(self, legs).run()
+            await queue.enter(self.queue_timeout)
+            try:
+                await _Attempts(self, legs).run()
+            finally:
+                queue.leave()
             timeline.succeed()
         except KVRelayError as error:
             timeline.outcome = error.code
@@ -95,7 +104,7 @@ class _Attempts:
                 return await self._attempt()
             except (BadRequest, TooLarge):
                 raise
-            except _NoWorker as error:
+            except (_NoWorker, _AllFull) as error:
                 raise failure or error from None
             except KVRelayError as error:
                 failure = error
@@ -111,20 +120,23 @@ class _Attempts:
 
     async def _prepare_prompts(self) -> None:
         legs, aware = self._legs, self._relay.cache_aware
-        self._prompts = dict.fromkeys(ROLES, Prompt.of_length(len(legs.tokens)))
-        if aware:
-            prompt = Prompt(legs.tokens, legs.salt)
-            self._prompts.update(dict.fromkeys(aware, prompt))
-            if prompt.length > _HASH_OFF_LOOP_TOKENS:
-                await asyncio.to_thread(prompt.prepare, list(self._relay.fleet.members.values()))
-        self._timeline.timings.routing_ms = self._timeline.elapsed_ms()  # each pick adds to it
+        if not aware:
+            self._prompts = dict.fromkeys(ROLES, Prompt.of_length(len(legs.tokens)))
+            return
+        started = monotonic()
+        await legs.find_tokens()
+        prompt, opaque = Prompt(legs.tokens, legs.salt), Prompt.of_length(len(legs.tokens))
+        self._prompts = {role: prompt if role in aware else opaque for role in ROLES}
+        if prompt.length > _HASH_OFF_LOOP_TOKENS:
+            await asyncio.to_thread(prompt.prepare, list(self._relay.fleet.members.values()))
+        self._count_routing(started)
 
     async def _attempt(self) -> None:
         ctx = self._pick_ctx()
         self._timeline.attempts += 1
         leases = await self._prefill(ctx) if ctx else None
         if ctx and "gen" not in self._routes:  # only now, when the loads are freshest
-            self._pick("gen", self._relay.fleet.gens_for(ctx))
+            self._pick("gen", self._relay.fleet.gens_for(ctx, self._legs.model))
         self._reached = "gen"
         await self._legs.decode(self._routes["gen"].candidate, leases, self._note_output)
         for route in self._routes.values():
@@ -166,9 +178,13 @@ class _Attempts:
         self._retries.note_output(self._routes["gen"].candidate)
 
     def _pick_ctx(self) -> Member | None:
-        """None if gen, which then has to be picked first, has enough to do without."""
-        pairing, max_local = self._relay.fleet.pairing(), self._relay.max_local_prefill
+        """None if gen, which then has to be picked first, does without."""
+        legs, max_local = self._legs, self._relay.max_local_prefill
+        pairing = self._relay.fleet.pairing(legs.model)
         self._timeline.ctx = self._timeline.gen = None
+        if pairing.gens and not legs.hands_off:
+            self._pick("gen", [gen for gen in pairing.gens if legs.only_gen in (None, gen)])
+            return None
         if pairing.problem:
             raise _NoWorker(pairing.problem)
         if max_local is None:
@@ -180,17 +196,24 @@ class _Attempts:
         return self._pick("ctx", pairing.partners[gen])
 
     def _pick(self, role: Role, candidates: list[Member]) -> Member:
-        candidates = self._retries.narrow(candidates, self._relay.fleet.pairing())
+        candidates = self._retries.narrow(candidates, self._relay.fleet.pairing(self._legs.model))
         if not candidates:
             raise _NoWorker(f"no live {role} worker can take the request")
+        if not (candidates := _with_room(candidates)):
+            raise _AllFull(f"every {role} has all that it takes (max_batch_size + max_queue_size)")
         prompt, started = self._prompts[role], monotonic()
         route = self._routes[role] = self._relay.routers[role].pick(candidates, prompt, started)
         if role in self._relay.cache_aware:
             self._relay.metrics.count_hit(role, route.cached_tokens, prompt.length)
         setattr(self._timeline, role, route.candidate.url)
-        timings = self._timeline.timings
-        timings.routing_ms = round((timings.routing_ms or 0.0) + ms_since(started), 3)
+        self._count_routing(started)
         return route.candidate
+
+    def _count_routing(self, started: float) -> None:
+        timings = self._timeline.timings
+        timings.routing_ms = to_microsecond(
+            (timings.routing_ms or 0) + (monotonic() - started) * 1000
+        )
 
     def _end_attempt(self) -> None:
         now = monotonic()
@@ -200,6 +223,18 @@ class _Attempts:
         if self._leases:
             self._leases.release()
         self._leases, self._has_output = None, False
+
+
+def _with_room(workers: list[Member]) -> list[Member]:
+    """Those that can queue another leg. Gens that can start it soon are preferred."""
+    able = [w for w in workers if not w.requests or w.requests < w.capacity]
+    if len(able) > 1 and able[0].role == "gen":
+        return [gen for gen in able if not gen.requests or gen.requests < gen.room] or able
+    return able
+
+
+class _AllFull(Overloaded):
+    """Another leg would only be refused."""
 
 
 class _NoWorker(Unavailable):

@@ -17,9 +17,10 @@ from kvrelay.api.errors import ErrorDetail
 from kvrelay.api.server import METRICS_TYPE, read_body
 from kvrelay.coordinator import overview
 from kvrelay.coordinator.client import Client
+from kvrelay.coordinator.engines.interface import Engine
 from kvrelay.coordinator.members import ROLES, Member
 from kvrelay.coordinator.relay import Relay
-from kvrelay.core.config import ClusterConfig, cluster_secret
+from kvrelay.core.config import ClusterConfig, Role, cluster_secret
 from kvrelay.core.errors import KVRelayError
 
 _PATIENCE_SECONDS = 2
@@ -27,11 +28,17 @@ _PATIENCE_SECONDS = 2
 
 class Reports:
     def __init__(
-        self, config: ClusterConfig, server: Server, relay: Relay, processes: list[Client]
+        self,
+        config: ClusterConfig,
+        server: Server,
+        engine: Engine,
+        relay: Relay,
+        processes: list[Client],
     ) -> None:
         """`processes` reaches each process behind the port, this one too; it is empty if alone."""
         self._config = config
         self._server = server
+        self._engine = engine
         self._relay = relay
         self._processes = processes
         server.route("GET", "/cluster_info", self._cluster_info, "client")
@@ -48,16 +55,7 @@ class Reports:
         workers = [self._describe(member) for member in members]
         if _flag(http, "details"):
             await asyncio.gather(*map(_add_details, members, workers))
-        routing = {
-            role: {
-                "policy": relay.routers[role].policy,
-                "degraded": role in relay.cache_aware
-                and any(
-                    w["degraded"] for w in workers if w["role"] == role and w["state"] != "down"
-                ),
-            }
-            for role in ROLES
-        }
+        routing = {role: self._describe_routing(role) for role in ROLES}
         info: dict[str, Any] = {
             "version": __version__,
             "model": config.served_model_name or config.model,
@@ -71,6 +69,15 @@ class Reports:
             info["links"] = overview.links(workers)
             info["warnings"] = list(overview.warnings(info))
         return json_response(info)
+
+    def _describe_routing(self, role: Role) -> dict[str, Any]:
+        relay, by_cache = self._relay, role in self._relay.cache_aware
+        live = (m for m in relay.fleet.members.values() if m.role == role and m.state != "down")
+        problem = self._engine.routing_problem() if by_cache else None
+        return {
+            "policy": relay.routers[role].policy,
+            "degraded": by_cache and bool(problem or any(m.index.degraded for m in live)),
+        } | ({"problem": problem} if problem else {})
 
     def _describe(self, member: Member) -> dict[str, Any]:
         return {
@@ -87,6 +94,7 @@ class Reports:
             "load": member.status.load,
             "protocol": member.status.protocol,
             "model": member.status.model,
+            "models": list(member.models),
             "layout": member.status.layout,
         }
 

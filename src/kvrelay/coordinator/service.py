@@ -7,7 +7,7 @@ from time import monotonic
 
 from aiohttp import web
 
-from kvrelay.api import Server, Tokenizer, json_response
+from kvrelay.api import Server, json_response
 from kvrelay.coordinator.client import Client
 from kvrelay.coordinator.dashboard import route_dashboard
 from kvrelay.coordinator.engines.builtin.engine import BuiltinEngine
@@ -26,15 +26,12 @@ _DRAIN_POLL_SECONDS = 0.02
 
 
 class Coordinator:
-    def __init__(
-        self, config: ClusterConfig, tokenizer: Tokenizer | None, process_urls: list[str]
-    ) -> None:
-        """`tokenizer` is for routing vLLM's prompts by cache."""
+    def __init__(self, config: ClusterConfig, process_urls: list[str]) -> None:
         self._config = config
         self._drain_deadline = 0.0
         self._server = server = Server(config)
         is_vllm = config.context_servers.engine == "vllm"
-        engine = VllmEngine(config, tokenizer) if is_vllm else BuiltinEngine(config)
+        engine = VllmEngine(config) if is_vllm else BuiltinEngine(config)
         self._fleet = Fleet(config, engine)
         self._relay = Relay(config, self._fleet, server.faults, Metrics(server.registry))
         self._requests = engine.add_routes(server, self._relay)
@@ -42,7 +39,7 @@ class Coordinator:
         server.route("GET", "/health", self._health, "open")
         headers = {"Authorization": f"Bearer {cluster_secret() or api_key() or ''}"}
         self._processes = [Client(url, "a coordinator process", headers, 2) for url in process_urls]
-        Reports(config, server, self._relay, self._processes)
+        Reports(config, server, engine, self._relay, self._processes)
         route_dashboard(server)
 
     async def run(self, listeners: list[socket.socket], stop: asyncio.Event) -> None:

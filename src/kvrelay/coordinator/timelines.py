@@ -52,9 +52,9 @@ class Timeline(Struct, dict=True):
         self.failures.append(failure)
 
     def succeed(self) -> None:
-        self.outcome = "ok"
+        self.outcome, self.total_ms = "ok", self.elapsed_ms()
         if self.ttft_ms is None:  # not streamed: only gen saw the first token
-            self.ttft_ms = max(0.0, round(self.elapsed_ms() - (self.timings.decode_ms or 0.0), 3))
+            self.ttft_ms = max(0.0, to_microsecond(self.total_ms - (self.timings.decode_ms or 0.0)))
 
     def __str__(self) -> str:
         tokens = ""
@@ -74,7 +74,7 @@ class Timelines:
         self.failed: deque[Timeline] = deque(maxlen=size)
 
     def add(self, timeline: Timeline) -> None:
-        timeline.total_ms = timeline.elapsed_ms()
+        timeline.total_ms = timeline.total_ms or timeline.elapsed_ms()
         timeline.started = time.time() - timeline.total_ms / 1000
         self.recent.append(timeline)
         if timeline.failures:
@@ -82,4 +82,8 @@ class Timelines:
 
 
 def ms_since(start: float) -> float:
-    return round((time.monotonic() - start) * 1000, 3)
+    return to_microsecond((time.monotonic() - start) * 1000)
+
+
+def to_microsecond(ms: float) -> float:
+    return round(ms * 1000) / 1000  # `round(ms, 3)` goes through a string, at five times the cost

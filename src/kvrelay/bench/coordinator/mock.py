@@ -8,6 +8,7 @@ import msgspec
 
 from kvrelay.api.handoff import DisaggregatedParams, KVTransferParams, Timings
 from kvrelay.api.replies import Choice, Completion, Usage
+from kvrelay.api.vllm import EngineStatus, Outcome
 from kvrelay.core.config import Role
 from kvrelay.core.events import HEARTBEAT_SECONDS, Snapshot, Update, WorkerStatus
 from kvrelay.core.hashing import HASH_VERSION
@@ -50,18 +51,28 @@ _VLLM_CTX_REPLY = _whole(
     _completion(Choice(0, None, "length", " and"), 1, KVTransferParams(False, True, [_TICKET]))
 )
 _GEN_REPLY = _whole(_completion(_GEN, 16))
+_MODELS = _whole(b'{"object": "list", "data": [{"id": "mock"}]}')
+_OUTCOME = msgspec.Raw(msgspec.json.encode(Outcome(_GEN.timings)))
 _TOKEN = _chunk(b"data: %b\n\n" % _completion(Choice(0, None, None, " and", token_ids=[1]), 0))
 
 
 class MockWorker:
+    """It answers as a built-in worker, as a vLLM server and as that server's side port."""
+
     def __init__(self, role: Role, cached_keys: list[int]) -> None:
         self.role = role
         self.requests = 0
         layout = KVLayout("bfloat16", TOKENS_PER_BLOCK, (GroupLayout(32, 8, 128),))
         status = WorkerStatus(
-            role=role, protocol=PROTOCOL_VERSION, model="mock", layout=layout, max_seq_len=1 << 17
+            role=role,
+            protocol=PROTOCOL_VERSION,
+            model="mock",
+            layout=layout,
+            max_seq_len=1 << 17,
+            max_batch_size=1 << 20,
         )
         epoch = new_id()
+        self.vllm_status = _whole(msgspec.json.encode(EngineStatus(epoch, status, None, True)))
         snapshot = Snapshot(
             epoch=epoch,
             next_id=0,
@@ -113,7 +124,14 @@ class _Connection(asyncio.Protocol):
         elif self._path == b"/events":
             write(_STREAM_HEAD % b"application/msgpack" + worker.snapshot)
             self._repeat(worker.heartbeat, HEARTBEAT_SECONDS)
-        elif self._path.startswith((b"/health", b"/transfers/")):
+        elif self._path == b"/status":
+            write(worker.vllm_status)
+        elif self._path == b"/v1/models":
+            write(_MODELS)
+        elif self._path == b"/outcomes":
+            loads = dict.fromkeys(msgspec.json.decode(self._body), _OUTCOME)
+            write(_whole(msgspec.json.encode(loads)))
+        elif self._path.startswith((b"/health", b"/live", b"/transfers/")):
             write(_whole(b"{}"))
         else:
             write(_whole(b"{}", b"404 Not Found"))

@@ -16,8 +16,11 @@ if TYPE_CHECKING:
 
 
 class RequestCounts(Protocol):
-    open: int
-    refused: int
+    @property
+    def open(self) -> int: ...
+
+    @property
+    def refused(self) -> int: ...
 
 
 class Engine(ABC):
@@ -53,6 +56,9 @@ class Legs(ABC):
     hands_off = True  # if not, one gen serves the whole request
     overlapped = False  # ctx answers before it has prefilled
     can_retry = True
+
+    async def find_tokens(self) -> None:  # noqa: B027
+        """Fill in `tokens` and `salt`. It is called once, and only if a router goes by cache."""
 
     @abstractmethod
     async def prefill(self, ctx: Member, leases: Leases) -> bool:

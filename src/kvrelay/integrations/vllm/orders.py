@@ -38,7 +38,7 @@ class Expect(Order):
 
 @dataclass
 class Decline(Order):
-    """vLLM has answered a request that had this ticket with an error."""
+    """vLLM has refused the request that had this ticket, or it has another prompt here."""
 
     request_id: str
     ticket: Ticket

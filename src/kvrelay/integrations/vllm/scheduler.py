@@ -79,6 +79,8 @@ class SchedulerSide:
                 self._expect(request, ticket)
                 return
             self._waits_for[key] = collector
+        if len(tickets) == 1 and tickets[0].transfer_id not in self._collectors:
+            self._orders.append(Decline(key, _request_id(request), tickets[0]))  # another prompt's
 
     def tokens_to_load(self, request: Request, cached: int) -> int | None:
         """None if vLLM is to ask again later."""

@@ -1,11 +1,13 @@
 """OpenAI's routes, with each choice parsed here and relayed as a job."""
 
+import asyncio
 import logging
 import random
 from collections.abc import Callable
 
 from kvrelay.api import Completions, Emit, Job, Server
 from kvrelay.api.requests import Request
+from kvrelay.api.sockets import max_open_requests
 from kvrelay.coordinator.engines.builtin.legs import BuiltinLegs, tokenize
 from kvrelay.coordinator.engines.builtin.member import BuiltinMember
 from kvrelay.coordinator.engines.interface import Engine, RequestCounts
@@ -17,24 +19,30 @@ from kvrelay.core.errors import BadRequest, KVRelayError
 
 log = logging.getLogger(__name__)
 
+_TOKENIZING_AT_ONCE = 64  # it comes before the queue, so the queue does not bound its connections
+
 
 class BuiltinEngine(Engine):
     def __init__(self, config: ClusterConfig) -> None:
         self._config = config
+        self._tokenizing = asyncio.Semaphore(_TOKENIZING_AT_ONCE)
 
     def member(
         self, url: str, role: Role, directory: Directory, changed: Callable[[], None]
     ) -> Member:
-        return BuiltinMember(url, role, directory, self._config.worker_timeout_ms / 1000, changed)
+        timeout = self._config.worker_timeout_ms / 1000
+        return BuiltinMember(url, url, role, directory, timeout, changed)
 
     def add_routes(self, server: Server, relay: Relay) -> RequestCounts:
         self._relay = relay
+        most, limit_name = max_open_requests(self._config)
         return Completions(
             server,
             self._generate,
             self._tokenize,
             accept_legs=False,
-            max_open=self._config.max_concurrent_requests,
+            max_open=most,
+            limit_name=limit_name,
         )
 
     async def _generate(self, job: Job, emit: Emit) -> None:
@@ -57,6 +65,12 @@ class BuiltinEngine(Engine):
         relay = self._relay
         if not relay.cache_aware and (request.n or 1) == 1:
             return []
+        async with self._tokenizing:
+            relay.fleet.queue_for(None).refuse_if_full()
+            return await self._ask_for_tokens(request)
+
+    async def _ask_for_tokens(self, request: Request) -> list[int]:
+        relay = self._relay
         workers = relay.fleet.pairing().paired["ctx"]
         for ctx in random.sample(workers, min(len(workers), relay.max_retries + 1)):
             try:

@@ -29,6 +29,7 @@ class BuiltinMember(Member):
             await asyncio.sleep(_RECONNECT_SECONDS)
 
     async def _read_events(self, feed: EventFeed) -> None:
+        await self.admin.fetch("GET", "/live", self._timeout)  # opens the releases' connection
         with await self.client.request("GET", "/events", self._timeout) as stream:
             if stream.status == 401:
                 raise KVRelayError("it has another KVRELAY_CLUSTER_SECRET")

@@ -1,43 +1,165 @@
-"""OpenAI's routes in front of vLLM servers."""
+"""The routes of vLLM that clients may use. No other route of a server can be reached through us."""
 
+import asyncio
+import contextlib
+import re
 from collections.abc import Callable
+from functools import partial
 
-from kvrelay.api import Completions, Emit, Job, Server, Tokenizer
-from kvrelay.api.requests import Request
+from aiohttp import web
+
+from kvrelay.api import Server, json_response
+from kvrelay.api.admission import Admission, Admitted
+from kvrelay.api.server import client_has_left, read_body, reportable
+from kvrelay.api.sockets import max_open_requests
+from kvrelay.api.streams import EventStream
+from kvrelay.coordinator import sse
+from kvrelay.coordinator.client import Response
 from kvrelay.coordinator.engines.interface import Engine, RequestCounts
 from kvrelay.coordinator.engines.vllm.legs import VllmLegs
 from kvrelay.coordinator.engines.vllm.member import VllmMember
+from kvrelay.coordinator.engines.vllm.models import Models
+from kvrelay.coordinator.engines.vllm.reply import Reply, error_of
+from kvrelay.coordinator.engines.vllm.request import ENDPOINTS, RESPONSES, ClientRequest, Endpoint
+from kvrelay.coordinator.engines.vllm.stream import named_error_event
+from kvrelay.coordinator.engines.vllm.tokens import RoutingTokens
 from kvrelay.coordinator.index import Directory
 from kvrelay.coordinator.members import Member
 from kvrelay.coordinator.relay import Relay
 from kvrelay.core.config import ClusterConfig, Role
+from kvrelay.core.errors import KVRelayError, TransferError, Unavailable
+
+_RESPONSE_ID = "[A-Za-z0-9_-]{1,256}"  # nothing that could lead to another route
+_RESPONSE = f"/v1/responses/{{id:{_RESPONSE_ID}}}"
+# These generate nothing, and any gen of the model can answer them.
+_QUERIES = (
+    ("POST", "/tokenize"),
+    ("POST", "/detokenize"),
+    ("POST", "/v1/messages/count_tokens"),
+    ("GET", "/version"),
+    ("GET", _RESPONSE),
+    ("POST", f"{_RESPONSE}/cancel"),
+)
+_QUERIES_AT_ONCE = 64
 
 
 class VllmEngine(Engine):
-    def __init__(self, config: ClusterConfig, tokenizer: Tokenizer | None = None) -> None:
+    def __init__(self, config: ClusterConfig) -> None:
         self._config = config
-        self._tokenizer = tokenizer
         self._timeout = config.worker_timeout_ms / 1000
+        self._servers: list[VllmMember] = []
+        self._models = Models(self._servers, config.served_model_name or config.model)
+        self._admission = Admission(*max_open_requests(config), config.max_body_bytes)
+        self._query_turns = asyncio.Semaphore(_QUERIES_AT_ONCE)
 
     def member(
         self, url: str, role: Role, directory: Directory, changed: Callable[[], None]
     ) -> Member:
+        def on_change() -> None:
+            self._models.expire()
+            changed()
+
         section = self._config.section(role)
         admin_url = section.admin_urls[section.urls.index(url)] if section.admin_urls else None
-        return VllmMember(url, admin_url, role, directory, self._timeout, changed)
+        server = VllmMember(
+            url, admin_url, role, directory, self._timeout, on_change, section.max_queue_size
+        )
+        self._servers.append(server)
+        return server
 
     def add_routes(self, server: Server, relay: Relay) -> RequestCounts:
-        self._relay, most = relay, self._config.max_concurrent_requests
-        return Completions(server, self._generate, self._tokenize, accept_legs=False, max_open=most)
-
-    async def _generate(self, job: Job, emit: Emit) -> None:
+        self._relay = relay
         # vLLM gives no sign of progress from its queue. A dead server shows in its health instead.
-        patience = self._relay.patience + self._relay.queue_timeout
-        await self._relay.run(legs := VllmLegs(job, emit, patience, self._timeout))
-        legs.last.timings = legs.timeline.timings
-        await emit(legs.last)
+        self._patience = relay.patience + relay.queue_timeout
+        self._routing = RoutingTokens(relay.fleet, relay.patience)
+        for endpoint in ENDPOINTS:
+            server.route("POST", endpoint.path, partial(self._generate, endpoint), "client")
+        for method, path in _QUERIES:
+            server.route(method, path, self._query, "client")
+        server.route("GET", "/v1/models", self._list_models, "client")
+        return self._admission
 
-    async def _tokenize(self, request: Request) -> list[int]:
-        if not self._tokenizer or (pairing := self._relay.fleet.pairing()).problem:
-            return []
-        return await self._tokenizer.encode(request, pairing.max_seq_len)
+    def routing_problem(self) -> str | None:
+        return self._routing.problem
+
+    async def _generate(self, endpoint: Endpoint, http: web.Request) -> web.StreamResponse:
+        with self._admission.admit() as admitted:
+            request = await self._read(http, admitted)
+            legs = VllmLegs(request, endpoint, self._routing, self._patience)
+            legs.model, hands_off = await self._models.resolve(request)
+            legs.hands_off = hands_off and request.gains_from_prefill(endpoint)
+            if endpoint is RESPONSES and (previous := request.get("previous_response_id", str)):
+                legs.only_gen = await self._holder_of(previous, legs.model)
+            try:
+                await self._relay.run(legs)
+            except Exception as error:
+                if client_has_left(http):
+                    raise
+                return await legs.answer(reportable(error))
+            return await legs.answer(None)
+
+    async def _query(self, http: web.Request) -> web.StreamResponse:
+        with self._admission.admit() as admitted:
+            request = await self._read(http, admitted)
+            if stored := http.match_info.get("id"):
+                holder = await self._holder_of(stored, None)
+                gens = [holder] if holder else self._gens(None)
+            else:
+                gens = self._gens((await self._models.resolve(request)).model)
+            body = request.body() if request.fields else b""
+            for gen in gens[:-1]:
+                with contextlib.suppress(TransferError):
+                    return await self._ask(gen, request, body)
+            return await self._ask(gens[-1], request, body)
+
+    async def _ask(self, gen: Member, request: ClientRequest, body: bytes) -> web.StreamResponse:
+        async with self._query_turns:
+            response = await request.send(gen.client, body, self._relay.patience)
+        with response:
+            reply = Reply.head_of(response)
+            if reply.is_stream:  # a background response that is being followed
+                return await _copy_stream(response, EventStream(request.http, reply.headers))
+            reply.body = await response.read_all()
+        if reply.status == 401:
+            raise error_of(reply, gen.client.name)
+        return reply.to_client()
+
+    async def _list_models(self, http: web.Request) -> web.Response:
+        self._gens(None)
+        return json_response({"object": "list", "data": await self._models.cards()})
+
+    async def _read(self, http: web.Request, admitted: Admitted) -> ClientRequest:
+        return ClientRequest(http, await read_body(http, self._config.max_body_bytes, admitted.add))
+
+    def _gens(self, model: str | None) -> list[Member]:
+        """The least busy first."""
+        self._relay.refuse_if_stopping()
+        pairing = self._relay.fleet.pairing(model)
+        if not pairing.gens:
+            raise Unavailable(pairing.problem)
+        return sorted(pairing.gens, key=lambda gen: gen.requests)
+
+    async def _holder_of(self, response_id: str, model: str | None) -> Member | None:
+        """The gen that has stored a response. They are asked, so any coordinator can find it."""
+
+        async def holds(gen: Member) -> bool:
+            with contextlib.suppress(KVRelayError):
+                async with self._query_turns:
+                    path = f"/v1/responses/{response_id}"
+                    return (await gen.client.fetch("GET", path, self._timeout))[0] == 200
+            return False
+
+        gens = self._gens(model)
+        if len(gens) == 1 or not re.fullmatch(_RESPONSE_ID, response_id):
+            return None
+        answers = await asyncio.gather(*map(holds, gens))
+        return next((gen for gen, found in zip(gens, answers, strict=True) if found), None)
+
+
+async def _copy_stream(response: Response, stream: EventStream) -> web.StreamResponse:
+    try:
+        async for events in sse.read_events(response):
+            await stream.write(sse.END.join([*events, b""]))
+    except TransferError as error:
+        return await stream.end(named_error_event(error, 0))
+    return await stream.end()

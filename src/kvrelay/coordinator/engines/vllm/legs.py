@@ -1,189 +1,248 @@
-"""The two legs as vLLM takes them: OpenAI's requests, joined by `kv_transfer_params`."""
+"""The two legs as vLLM takes them: the client's request twice, joined by `kv_transfer_params`."""
 
-import contextlib
-from collections.abc import AsyncIterator, Callable
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from functools import partial
 from time import monotonic
-from typing import Any
+from typing import Any, cast
 
 import msgspec
-from msgspec import Struct
+from aiohttp import web
+from msgspec import Raw, Struct
 
-from kvrelay.api import Delta, Emit, Job, Usage
-from kvrelay.api.errors import ErrorDetail
-from kvrelay.api.replies import Choice, Logprobs
-from kvrelay.api.requests import PATHS, ChatRequest
-from kvrelay.api.vllm import Outcome
+from kvrelay.api import Timings
+from kvrelay.api.server import failure_response
 from kvrelay.coordinator.client import Disconnected, Response
 from kvrelay.coordinator.engines.interface import Legs
+from kvrelay.coordinator.engines.vllm.member import VllmMember
+from kvrelay.coordinator.engines.vllm.reply import (
+    Counts,
+    ErrorReply,
+    Reply,
+    error_of,
+    read_object,
+)
+from kvrelay.coordinator.engines.vllm.request import COMPLETIONS, ClientRequest, Endpoint
+from kvrelay.coordinator.engines.vllm.stream import StreamRelay
+from kvrelay.coordinator.engines.vllm.tokens import RoutingTokens
 from kvrelay.coordinator.leases import Leases
 from kvrelay.coordinator.members import Member
-from kvrelay.coordinator.timelines import Timeline
-from kvrelay.core.errors import KVRelayError, TransferError
+from kvrelay.coordinator.timelines import Timeline, ms_since
+from kvrelay.core.errors import BadRequest, KVRelayError, TransferError
 
-# One token with none of these is all that the prefill server samples, and it is thrown away.
-_DECODE_ONLY = ("min_tokens", "stop", "logprobs", "top_logprobs")
+_PREFILLS_AT_ONCE = 8  # of one request's prompts
+_ATTEMPTS = "X-Kvrelay-Attempts"
 
 
-class _Choice(Choice, kw_only=True):
-    logprobs: Logprobs | None = None
+class _Choice(Struct):
     finish_reason: str | None = None
+    prompt_token_ids: list[int] | None = None
 
 
-class _Reply(Struct):
-    """A reply, one event of a stream, or an error."""
+class _Summary(Struct):
+    """All that is read of a reply. The rest is skipped over."""
 
     choices: list[_Choice] = []
-    usage: Usage | None = None
+    usage: Counts | None = None
     prompt_token_ids: list[int] | None = None  # a chat's; a completion's are in its choice
     kv_transfer_params: dict[str, Any] | None = None
-    error: ErrorDetail | str | None = None
+
+    def prompt_tokens(self) -> list[int] | None:
+        return self.prompt_token_ids or next((c.prompt_token_ids for c in self.choices), None)
 
 
-_decode = msgspec.json.Decoder(_Reply).decode
+_decode_summary = msgspec.json.Decoder(_Summary).decode
 
 
 class VllmLegs(Legs):
-    last: Delta
+    _params: dict[str, Any]  # from ctx's connector to gen's, whichever connector that is
+    _reply: Reply
 
-    def __init__(self, job: Job, emit: Emit, patience: float, margin: float) -> None:
-        self.timeline = Timeline.begin(job.request_id, job.index, job.arrived)
-        self.tokens, self.salt = job.tokens, job.request.cache_salt
-        self._job, self._emit, self._patience, self._margin = job, emit, patience, margin
-        self._delivered: list[int] = []
+    def __init__(
+        self, request: ClientRequest, endpoint: Endpoint, routing: RoutingTokens, patience: float
+    ) -> None:
+        self.timeline = Timeline.begin(request.id, 0, request.arrived)
+        self._request = request
+        self._endpoint = endpoint
+        self._routing = routing
+        self._patience = patience
+        self._stream: StreamRelay | None = None
+        self._tokens_in_doubt = False
+
+    async def find_tokens(self) -> None:
+        found = await self._routing.find(self.model, self._endpoint, self._request)
+        self.tokens, self.salt, self._tokens_in_doubt = found
 
     async def prefill(self, ctx: Member, leases: Leases) -> bool:
-        job, transfer_id = self._job, leases.new()
-        params = {
-            "do_remote_decode": True,
-            "transfer_id": transfer_id,
-            "request_id": job.request_id,
-        }
-        leg = {k: v for k, v in _leg(job, params).items() if k not in _DECODE_ONLY}
-        leg |= {"max_tokens": 1, "stream": False, "return_token_ids": not job.tokens}
+        shares = cast(VllmMember, ctx).shares_tickets
+        batch = self._request.batch if self._endpoint is COMPLETIONS else None
+        if not shares and (batch or self._request.get("n") not in (None, 1)):
+            return False  # the connector would give one ticket to several sequences
         started = monotonic()
-        with await self._post(ctx, job, leg) as response:
-            reply = _parse(ctx, await response.read_all(), response.status)
-        if not (reply.choices and reply.kv_transfer_params):
-            raise TransferError(
-                f"{ctx.client.name} answered without a ticket: has it a --kv-transfer-config?"
-            )
-        job.tokens = job.tokens or reply.prompt_token_ids or reply.choices[0].prompt_token_ids or []
-        self.timeline.timings.prefill_ms = round(1000 * (monotonic() - started), 3)
-        self._params = reply.kv_transfer_params
+        try:
+            if batch:
+                self._params = await self._prefill_batch(ctx, leases, batch)
+            else:
+                self._params = await self._prefill_one(ctx, leases.new())
+        except BadRequest:
+            # It may object to the one token, or be sized for less. What gen says is what counts.
+            return False
+        if shares:
+            self._params["shared"] = True
+        self.timeline.timings.prefill_ms = ms_since(started)
         return True
 
     async def decode(
         self, gen: Member, leases: Leases | None, on_output: Callable[[], None]
     ) -> None:
-        """Always as a stream, whose tokens are the only sign of progress."""
-        job, resume = self._job, self._delivered
-        params, transfer_id = (self._params, leases.ids[0]) if leases else ({}, None)
-        leg = _leg(job, params)
-        leg |= {"stream": True, "stream_options": {"include_usage": True}, "return_token_ids": True}
-        pieces: list[Delta] = []  # those not yet emitted
-        repeat, usage, began = _Repeat(resume, job.characters_sent), None, None
+        gen, request = cast(VllmMember, gen), self._request
+        body = request.body(kv_transfer_params=self._params) if leases else request.body()
+        timings = partial(self._timings_so_far, gen, leases, started := monotonic())
         try:
-            with await self._post(gen, job, leg) as response:
-                async for reply in _events(gen, response):
-                    usage = reply.usage or usage
-                    for delta in filter(None, map(repeat.news, reply.choices)):
-                        began = began or monotonic()
-                        if delta.finish_reason or not job.request.stream:
-                            pieces.append(delta)
-                        else:
-                            job.characters_sent += len(delta.text)
-                            self._delivered += delta.token_ids
-                            on_output()
-                            await self._emit(delta)
-        except KVRelayError as error:
+            with await self._send(gen, body) as response:
+                reply = Reply.head_of(response)
+                if reply.is_stream:
+                    await self._relay_stream(gen, reply, response, on_output, timings)
+                else:
+                    reply.body = await response.read_all()
+                    await self._keep_whole(gen, reply, timings)
+        except (ErrorReply, Disconnected) as error:
             # To vLLM a failed load is an internal error like any other.
-            unexplained = type(error) is KVRelayError and not began
-            if unexplained and (cause := (await self._outcome(gen, transfer_id)).error):
-                raise cause.as_error(500) from None
+            if leases and error.status >= 500:
+                for outcome in (await gen.outcomes(leases.ids)).values():
+                    if outcome.error:
+                        raise outcome.error.as_error(500) from None
             raise
-        if not (began and usage and pieces and pieces[-1].finish_reason in ("stop", "length")):
-            raise Disconnected(f"{gen.client.name} ended its stream early")
-        last, decode_ms = Delta.joined(pieces), round(1000 * (monotonic() - began), 3)
-        last.usage = Usage.of(usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens)
-        self.last, self.timeline.usage = last, last.usage
-        self.timeline.timings.decode_ms = decode_ms
-        if leases and (timings := (await self._outcome(gen, transfer_id)).timings):
-            self.timeline.timings.update(timings)
-            leases.forget()
+        self.timeline.timings.decode_ms = ms_since(started)
+        if leases:
+            gen.settle_later(leases, self.timeline.timings)
 
-    async def _post(self, worker: Member, job: Job, leg: dict[str, Any]) -> Response:
-        job.attempts = self.timeline.attempts
-        path, body = PATHS[type(job.request)], msgspec.json.encode(leg)
-        return await worker.client.request("POST", path, self._patience, body, job.request_id)
+    async def answer(self, error: KVRelayError | None) -> web.StreamResponse:
+        """End the client's request, once the relay has returned or has raised `error`."""
+        if self._stream and self._stream.has_begun:
+            return await self._stream.end(error)
+        if error is None:
+            response = self._reply.to_client()
+        elif isinstance(error, ErrorReply):
+            response = error.reply.to_client()
+        else:
+            response = failure_response(error)
+        if self.timeline.attempts:
+            response.headers[_ATTEMPTS] = str(self.timeline.attempts)
+        return response
 
-    async def _outcome(self, gen: Member, transfer_id: str | None) -> Outcome:
-        if gen.admin_url and transfer_id:
-            with contextlib.suppress(KVRelayError, msgspec.DecodeError):
-                path = f"/transfers/{transfer_id}"
-                status, body = await gen.admin.fetch("GET", path, self._margin)
-                if status == 200:
-                    return msgspec.json.decode(body, type=Outcome)
-        return Outcome()
-
-
-class _Repeat:
-    """vLLM cannot resume an answer. A retry starts it again, and must say what the client has."""
-
-    def __init__(self, tokens: list[int], characters: int) -> None:
-        self._tokens, self._characters = list(tokens), characters
-
-    def news(self, choice: Choice) -> Delta | None:
-        delta = choice.as_delta()
-        if self._tokens or self._characters:
-            known = min(len(self._tokens), len(delta.token_ids))
-            cut_short = delta.finish_reason and known < len(self._tokens)
-            if cut_short or delta.token_ids[:known] != self._tokens[:known]:
-                raise TransferError("the decoder was lost mid-stream, and the retry's text differs")
-            del self._tokens[:known]
-            self._characters, delta.text = (
-                max(0, self._characters - len(delta.text)),
-                delta.text[self._characters :],
+    async def _prefill_one(
+        self, ctx: Member, transfer_id: str, prompt: Raw | None = None
+    ) -> dict[str, Any]:
+        asked = {
+            "do_remote_decode": True,
+            "transfer_id": transfer_id,
+            "request_id": self._request.id,
+        }
+        changes: dict[str, object] = {
+            **(self._endpoint.one_token or {}),
+            "kv_transfer_params": asked,
+        }
+        if prompt is not None:
+            changes["prompt"] = prompt
+        checks, self._tokens_in_doubt = self._tokens_in_doubt, False  # of a batch, only the first
+        if checks:
+            changes["return_token_ids"] = True
+        with await self._send(ctx, self._request.prefill_body(changes)) as response:
+            body = await response.read_all()
+            if response.status != 200:
+                raise error_of(replace(Reply.head_of(response), body=body), ctx.client.name)
+        summary = _summarise(body)
+        if not (params := summary.kv_transfer_params):
+            raise TransferError(
+                f"{ctx.client.name} answered without a ticket: has it a --kv-transfer-config?"
             )
-            delta.token_ids = delta.token_ids[known:]
-            delta.logprobs = delta.logprobs and delta.logprobs[known:]
-        return delta if delta.token_ids or delta.text or delta.finish_reason else None
+        if checks:
+            self._routing.check(self.tokens, summary.prompt_tokens())
+        if summary.usage:  # or gen would count all that it loads as cached
+            params.setdefault("remote_prefill_cached_tokens", summary.usage.cached)
+        return params
+
+    async def _prefill_batch(
+        self, ctx: Member, leases: Leases, prompts: list[Raw]
+    ) -> dict[str, Any]:
+        """The leases that it has wait for the others, which may be waiting for their blocks.
+
+        So after a quarter of T it makes do, and gen computes the prompts that are left.
+        """
+        done: dict[str, dict[str, Any]] = {}
+        waiting, loop = iter(prompts), asyncio.get_running_loop()
+
+        async def prefill_in_turn() -> None:
+            for prompt in waiting:
+                transfer_id = leases.new()
+                done[transfer_id] = await self._prefill_one(ctx, transfer_id, prompt)
+                if deadline.when() is None:
+                    deadline.reschedule(loop.time() + leases.timeout / 4)
+
+        try:
+            async with asyncio.timeout(None) as deadline, asyncio.TaskGroup() as group:
+                for _ in prompts[:_PREFILLS_AT_ONCE]:
+                    group.create_task(prefill_in_turn())
+        except TimeoutError:
+            leases.release(but=done)
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+        parts = list(done.values())
+        lists = {name: [p[name][0] for p in parts] for name in ("tickets", "digests")}
+        return parts[0] | lists
+
+    async def _relay_stream(
+        self,
+        gen: Member,
+        head: Reply,
+        response: Response,
+        on_output: Callable[[], None],
+        timings: Callable[[], Awaitable[Timings]],
+    ) -> None:
+        request = self._request
+        stream = self._stream = self._stream or StreamRelay(request.http, self._endpoint)
+        head.headers |= {"X-Request-Id": request.id, _ATTEMPTS: str(self.timeline.attempts)}
+        stream.timings = timings if request.wants_timings else None
+        try:
+            await stream.relay(gen.client.name, head, response, on_output)
+        finally:
+            self.can_retry = stream.can_restart
+        self.timeline.usage = stream.usage
+
+    async def _keep_whole(
+        self, gen: Member, reply: Reply, timings: Callable[[], Awaitable[Timings]]
+    ) -> None:
+        if reply.status != 200:
+            raise error_of(reply, gen.client.name)
+        summary = _summarise(reply.body)
+        if any(choice.finish_reason == "abort" for choice in summary.choices):
+            raise Disconnected(f"{gen.client.name} gave the request up")
+        self._reply = reply
+        if summary.usage:
+            self.timeline.usage = summary.usage.as_usage()
+        if self._request.wants_timings and summary.choices:
+            whole, measured = read_object(reply.body), await timings()
+            for choice in whole["choices"]:
+                choice["timings"] = measured
+            reply.body = msgspec.json.encode(whole)
+
+    async def _timings_so_far(
+        self, gen: VllmMember, leases: Leases | None, started: float
+    ) -> Timings:
+        timings = self.timeline.timings
+        timings.decode_ms = ms_since(started)
+        for outcome in (await gen.outcomes(leases.ids[:1] if leases else [])).values():
+            timings.update(outcome.timings or Timings())
+        return timings
+
+    def _send(self, server: Member, body: bytes) -> Awaitable[Response]:
+        return self._request.send(server.client, body, self._patience)
 
 
-def _leg(job: Job, params: dict[str, Any]) -> dict[str, Any]:
-    leg: dict[str, Any] = msgspec.to_builtins(job.request, str_keys=True)
-    for name in "model", "stream_options", "return_timings":  # the coordinator's own business
-        leg.pop(name, None)
-    if longest := leg.pop("max_completion_tokens", None):
-        leg["max_tokens"] = longest
-    # So both legs see the same prompt, even if its template holds today's date.
-    if job.tokens and isinstance(job.request, ChatRequest):
-        params = params | {"prompt_token_ids": job.tokens}
-    elif job.tokens:
-        leg["prompt"] = job.tokens
-    return leg | {"kv_transfer_params": params}
-
-
-async def _events(gen: Member, response: Response) -> AsyncIterator[_Reply]:
-    if response.status != 200:
-        _parse(gen, await response.read_all(), response.status)
-    partial = b""
-    while data := await response.read():
-        *events, partial = (partial + data).split(b"\n\n")
-        for event in events:
-            if event.startswith(b"data: {"):
-                yield _parse(gen, event[6:], 200)
-
-
-def _parse(worker: Member, body: bytes, status: int) -> _Reply:
-    name = worker.client.name
+def _summarise(body: bytes) -> _Summary:
     try:
-        reply = _decode(body)
-    except (msgspec.DecodeError, UnicodeDecodeError):
-        raise TransferError(f"{name} sent a reply that cannot be read ({status})") from None
-    if status in (401, 404):  # about us, and not about the client
-        raise TransferError(f"{name} refused the coordinator with {status}: is its key the secret?")
-    if isinstance(error := reply.error, ErrorDetail):
-        raise error.as_error(error.code if isinstance(error.code, int) else status)
-    if error or status != 200:
-        raise KVRelayError(f"{name} answered {status}: {error or 'no reason given'}")
-    return reply
+        return _decode_summary(body)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return _Summary()

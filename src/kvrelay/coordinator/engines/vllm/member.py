@@ -1,23 +1,45 @@
 """A vLLM server as the coordinator sees it: its own port, the side port and the KV events."""
 
 import asyncio
+import logging
 from collections.abc import Callable
+from time import monotonic
+from typing import TypeVar
 
 import msgspec
+from msgspec import Raw, Struct
+from msgspec.structs import replace
 
-from kvrelay.api import authorization
-from kvrelay.api.vllm import EngineStatus
-from kvrelay.coordinator.client import Client, Disconnected
+from kvrelay.api import Timings
+from kvrelay.api.vllm import EngineStatus, Outcome
+from kvrelay.coordinator.client import Client, Disconnected, OutOfSockets
 from kvrelay.coordinator.engines.vllm.subscriber import follow_events
 from kvrelay.coordinator.index import Directory
+from kvrelay.coordinator.leases import Leases
 from kvrelay.coordinator.members import Member
 from kvrelay.core.config import Role
 from kvrelay.core.errors import KVRelayError
 from kvrelay.core.events import HEARTBEAT_SECONDS, WorkerStatus
 
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_MODELS_SECONDS = 2  # between readings of /v1/models. An unknown name brings one forward
+
+
+class _Card(Struct):
+    id: str
+    root: str | None = None
+    parent: str | None = None  # only an adapter has one
+
+
+class _Cards(Struct):
+    data: list[Raw]
+
 
 class VllmMember(Member):
-    """Without an `admin_url` it has another connector, and only its health is known."""
+    """Without an `admin_url` it has another connector: only its health and models are known."""
 
     def __init__(
         self,
@@ -27,12 +49,19 @@ class VllmMember(Member):
         directory: Directory,
         timeout: float,
         changed: Callable[[], None],
+        max_queue_size: int = 1024,
     ) -> None:
-        super().__init__(url, role, directory, timeout, changed)
-        self.admin_url = admin_url
-        if admin_url:
-            name = f"the side port {admin_url} of {self.client.name}"
-            self.admin = Client(admin_url, name, authorization(), timeout)
+        """vLLM would queue without limit, so `max_queue_size` is the coordinator's to say."""
+        super().__init__(url, admin_url, role, directory, timeout, changed)
+        self.cards: dict[str, Raw] = {}  # its /v1/models, by name
+        self.shares_tickets = False
+        self.takes_adapters = True
+        self.renders = True  # until it refuses to
+        self._max_queue_size = max_queue_size
+        self._models_read_at = 0.0
+        self._reading_models = asyncio.Lock()
+        self._unsettled: list[tuple[Leases, Timings]] = []
+        self._has_warned = False
         self._subscription: asyncio.Task[None] | None = None
         self._subscribed_to: str | None = None  # an epoch
 
@@ -41,42 +70,108 @@ class VllmMember(Member):
             while True:
                 try:
                     await self._poll()
+                except OutOfSockets:
+                    pass
                 except KVRelayError as error:
                     self._unsubscribe("the worker is down")
                     self._lose(error)
+                await self._settle()
                 await asyncio.sleep(HEARTBEAT_SECONDS)
         finally:
             self._unsubscribe("the worker has left")
 
+    async def read_models(self, since: float) -> None:
+        """Learn its models, unless they were asked for after `since`. Callers share a reading."""
+        async with self._reading_models:
+            if self._models_read_at > since:
+                return
+            began = monotonic()
+            listed = _decode(self.client, await self._get(self.client, "/v1/models"), _Cards).data
+            cards = [_decode(self.client, card, _Card) for card in listed]
+            self._models_read_at = began
+            self.cards = {card.id: raw for card, raw in zip(cards, listed, strict=True)}
+            models = {card.id: card.parent and (card.root or card.id) for card in cards}
+            if models != self.models:
+                self.models = models
+                self._changed()
+
+    async def outcomes(self, transfer_ids: list[str]) -> dict[str, Outcome]:
+        """How these loads ended, which vLLM's own replies leave out. Empty if it does not say."""
+        if not (self.admin_url and transfer_ids):
+            return {}
+        try:
+            asked = msgspec.json.encode(transfer_ids)
+            _, body = await self.admin.fetch("POST", "/outcomes", self._timeout, asked)
+            return _decode(self.admin, body, dict[str, Outcome])
+        except KVRelayError:
+            return {}
+
+    def settle_later(self, leases: Leases, timings: Timings) -> None:
+        """For a request that it has answered: note its load's timings, or release what it left.
+
+        One question at each poll covers all requests, where one each would cost half as much again.
+        """
+        self._unsettled.append((leases.take(), timings))
+
+    async def _settle(self) -> None:
+        unsettled, self._unsettled = self._unsettled, []
+        outcomes = await self.outcomes([id for leases, _ in unsettled for id in leases.ids])
+        loaded = {id: outcome.timings for id, outcome in outcomes.items() if outcome.timings}
+        for leases, timings in unsettled:
+            if self.admin_url and not self._has_warned and outcomes.keys().isdisjoint(leases.ids):
+                self._has_warned = True
+                log.warning(
+                    "%s reports no load for a request that it answered: if it computed the prompt, "
+                    "check that it has the same chat template as ctx",
+                    self.client.name,
+                )
+            leases.release(but=loaded)
+            if leases.ids:
+                timings.update(loaded[leases.ids[0]])
+
     async def _poll(self) -> None:
         await self._get(self.client, "/health")  # it is another process than the side port's
-        if not self.admin_url:
+        if self.admin_url:
+            engine = _decode(self.admin, await self._get(self.admin, "/status"), EngineStatus)
+            status, epoch = engine.status, engine.epoch
+            self.shares_tickets, self.takes_adapters = engine.shares_tickets, engine.takes_adapters
+            self._subscribe(engine)
+        else:
+            status, epoch = WorkerStatus(role=self.role), None
             self.index.degraded = "admin_urls names no side port"
-            self._hear(WorkerStatus(role=self.role), None)
-            return
-        try:
-            engine = msgspec.json.decode(await self._get(self.admin, "/status"), type=EngineStatus)
-        except (msgspec.DecodeError, UnicodeDecodeError):
-            raise KVRelayError(f"{self.admin.name} is not a kvrelay connector's") from None
+        if is_new := self.state == "down" or epoch != self.epoch:
+            self.renders, self._has_warned = True, False
+        await self.read_models(since=monotonic() - (0 if is_new else _MODELS_SECONDS))
+        self._hear(replace(status, max_queue_size=self._max_queue_size), epoch)
+        if self.role == "gen" and status.state != "unhealthy":
+            self.client.note_progress()  # a reply that is not streamed is silent until its end
+
+    async def _get(self, client: Client, path: str) -> bytes:
+        status, body = await client.fetch("GET", path, self._timeout)
+        if status == 401:
+            raise KVRelayError(f"{client.name} has another key than KVRELAY_CLUSTER_SECRET")
+        if status != 200:
+            failure = Disconnected if status == 503 else KVRelayError
+            raise failure(f"{client.name} answers GET {path} with {status}")
+        return body
+
+    def _subscribe(self, engine: EngineStatus) -> None:
         if engine.epoch != self._subscribed_to:
             self._unsubscribe("vLLM publishes no KV events: give it --kv-events-config")
             self._subscribed_to = engine.epoch
             if engine.publisher:
                 following = follow_events(self.index, engine.publisher, self.url)
                 self._subscription = asyncio.create_task(following)
-        self._hear(engine.status, engine.epoch)
-
-    async def _get(self, client: Client, path: str) -> bytes:
-        status, body = await client.fetch("GET", path, self._timeout)
-        if status == 401:
-            raise KVRelayError("it has another KVRELAY_CLUSTER_SECRET")
-        if status != 200:
-            kind = Disconnected if status == 503 else KVRelayError
-            raise kind(f"{client.name} answers GET {path} with {status}")
-        return body
 
     def _unsubscribe(self, reason: str) -> None:
         if self._subscription:
             self._subscription.cancel()
         self._subscription = self._subscribed_to = None
         self.index.degrade(reason)
+
+
+def _decode(client: Client, body: bytes | Raw, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(body, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise KVRelayError(f"{client.name} sent a reply that cannot be read: {error}") from None

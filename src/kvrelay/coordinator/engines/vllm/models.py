@@ -1,0 +1,79 @@
+"""Which servers a request's `model` leads to."""
+
+import asyncio
+from contextlib import suppress
+from time import monotonic
+from typing import NamedTuple
+
+from msgspec import Raw
+
+from kvrelay.coordinator.engines.vllm.member import VllmMember
+from kvrelay.coordinator.engines.vllm.request import ClientRequest
+from kvrelay.coordinator.members import ROLES
+from kvrelay.core.errors import KVRelayError
+
+
+class Target(NamedTuple):
+    model: str | None  # a name that the servers have given; None if none has been reached yet
+    hands_off: bool = True
+
+
+class Models:
+    """A server that is down keeps its names, so that they never pass to another model."""
+
+    def __init__(self, servers: list[VllmMember], configured: str) -> None:
+        self._servers = servers
+        self._configured = configured
+        self._names: dict[str, str | None] | None = None
+
+    def expire(self) -> None:
+        self._names = None
+
+    async def resolve(self, request: ClientRequest) -> Target:
+        """It renames the request's model if the cluster has only one."""
+        asked = request.get("model", str)
+        if not asked:
+            return Target(self._default())
+        if asked not in self._known() or self._is_on_one_side(asked):  # it may be loaded just now
+            await self.refresh([server for server in self._servers if server.takes_adapters])
+        if asked in self._known():
+            return Target(asked, hands_off=not self._is_on_one_side(asked))
+        if (default := self._default()) and self._has_one_model():
+            request.set("model", default)
+            return Target(default)
+        return Target(default, hands_off=False)  # for a gen to refuse, in vLLM's own words
+
+    async def cards(self) -> list[Raw]:
+        """Of all that a live gen has."""
+        gens = [server for server in self._servers if server.role == "gen"]
+        await self.refresh(gens)
+        cards = {name: card for g in gens if g.state != "down" for name, card in g.cards.items()}
+        return list(cards.values())
+
+    async def refresh(self, servers: list[VllmMember]) -> None:
+        async def read(server: VllmMember, since: float) -> None:
+            with suppress(KVRelayError):  # its polls will tell what is wrong
+                await server.read_models(since)
+
+        await asyncio.gather(*(read(s, monotonic()) for s in servers if s.state != "down"))
+
+    def _known(self) -> dict[str, str | None]:
+        if self._names is None:
+            self._names = {name: path for s in self._servers for name, path in s.models.items()}
+        return self._names
+
+    def _is_on_one_side(self, name: str) -> bool:
+        """Whether it is an adapter that no pair has. A gen that has it then serves it alone."""
+        if not (path := self._known()[name]):
+            return False
+        return {s.role for s in self._servers if s.models.get(name) == path} != set(ROLES)
+
+    def _default(self) -> str | None:
+        known = self._known()
+        return self._configured if self._configured in known else next(iter(known), None)
+
+    def _has_one_model(self) -> bool:
+        """A ctx and a gen that have never been reached might have another."""
+        unseen = {server.role for server in self._servers if not server.models}
+        bases = {server.base_model for server in self._servers if server.models}
+        return len(bases) == 1 and unseen != set(ROLES) and not any(self._known().values())

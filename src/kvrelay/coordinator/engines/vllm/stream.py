@@ -1,0 +1,148 @@
+"""Passes a server's events on to the client, across as many attempts as it takes."""
+
+import re
+from collections.abc import Awaitable, Callable
+
+import msgspec
+from aiohttp import web
+
+from kvrelay.api import Timings, Usage
+from kvrelay.api.errors import error_body
+from kvrelay.api.streams import EventStream
+from kvrelay.coordinator import sse
+from kvrelay.coordinator.client import Disconnected, Response
+from kvrelay.coordinator.engines.vllm.reply import ErrorReply, Reply, read_object, usage_of
+from kvrelay.coordinator.engines.vllm.request import Endpoint
+from kvrelay.coordinator.engines.vllm.resume import Transcript
+from kvrelay.core.errors import KVRelayError
+
+# vLLM sends these even if it could not load the prompt, so they wait for what follows.
+_OPENING = re.compile(
+    rb"event: (message_start|response\.created|response\.in_progress)\n"
+    rb'|data: [^[]*\[\{"index":\d+,"delta":\{"role":"\w+","content":""\}'
+)
+_ENDINGS = (
+    b"data: [DONE]",
+    b"event: message_stop\n",
+    b"event: response.completed\n",
+    b"event: response.incomplete\n",
+    b"event: response.failed\n",
+)
+
+
+class StreamRelay:
+    """The client's status is sent with the first output, so an earlier failure keeps its own."""
+
+    def __init__(self, http: web.Request, endpoint: Endpoint) -> None:
+        self.usage: Usage | None = None
+        self.timings: Callable[[], Awaitable[Timings]] | None = None  # for each choice's last chunk
+        self._http = http
+        self._names_events = endpoint.names_events
+        self._out: EventStream | None = None
+        self._events_sent = 0
+        self._transcript = Transcript()
+        self._created: object = None  # as the client first saw it
+        self._resuming = False
+
+    @property
+    def has_begun(self) -> bool:
+        return self._out is not None
+
+    @property
+    def can_restart(self) -> bool:
+        """Named events carry random ids, so a retry could not repeat them."""
+        return not (self._names_events and self.has_begun)
+
+    async def relay(
+        self, server: str, head: Reply, response: Response, on_output: Callable[[], None]
+    ) -> None:
+        self._resuming = self.has_begun
+        if self._resuming:
+            self._transcript.rewind()
+        else:
+            self._transcript, self._created = Transcript(), None
+        held: list[bytes] = []
+        async for events in sse.read_events(response):
+            try:
+                for event in events:
+                    if passed := await self._examine(event):
+                        held.append(passed)
+            except _ErrorEvent:
+                unsent = [*held, *events[events.index(event) :], b""]
+                head.body = sse.END.join(unsent) + await response.read_all()
+                raise ErrorReply(f"{server} ended its stream with an error", head) from None
+            if held and (self.has_begun or not _OPENING.match(held[-1])):
+                on_output()
+                await self._send(head, held)
+            if events[-1].startswith(_ENDINGS):
+                await response.finish()
+                return
+        raise Disconnected(f"{server} ended its stream early")
+
+    async def end(self, error: KVRelayError | None = None) -> web.StreamResponse:
+        assert self._out
+        return await self._out.end(self._error_event(error) if error else b"")
+
+    async def _send(self, head: Reply, events: list[bytes]) -> None:
+        self._out = self._out or EventStream(self._http, head.headers)
+        self._events_sent += len(events)
+        data = sse.END.join([*events, b""])
+        events.clear()
+        await self._out.write(data)
+
+    async def _examine(self, event: bytes) -> bytes | None:
+        """What the client is to get of it."""
+        if self._names_events:
+            return self._examine_named(event)
+        if not (chunk := read_object(sse.data_of(event))):
+            if event.startswith(_ENDINGS):
+                self._transcript.check_repeated()
+            return event
+        if "error" in chunk and (self._resuming or not _blames_request(chunk["error"])):
+            raise _ErrorEvent
+        if counts := chunk.get("usage"):
+            self.usage = usage_of(counts)
+        choices = chunk.get("choices") or []
+        if any(choice.get("finish_reason") == "abort" for choice in choices):
+            raise Disconnected("the decoder gave the request up")
+        news = list(filter(self._transcript.add, choices))
+        if choices and not news:
+            return None
+        self._created = self._created or chunk.get("created")
+        if not (self._resuming or self.timings):
+            return event
+        for choice in news:
+            if self.timings and choice.get("finish_reason"):
+                choice["timings"] = await self.timings()
+        first = {"created": self._created} if "created" in chunk else {}
+        return b"data: " + msgspec.json.encode(chunk | first | {"choices": news})
+
+    def _examine_named(self, event: bytes) -> bytes:
+        if event.startswith(b"event: error\n"):
+            raise _ErrorEvent
+        if event.startswith((b"event: message_delta\n", *_ENDINGS)):
+            data = read_object(sse.data_of(event))
+            self.usage = usage_of(data.get("response", data).get("usage")) or self.usage
+        return event
+
+    def _error_event(self, error: KVRelayError) -> bytes:
+        if isinstance(error, ErrorReply) and error.reply.is_stream:
+            return error.reply.body
+        if self._names_events:
+            return named_error_event(error, self._events_sent)
+        return b"data: %b\n\n" % error_body(str(error), error.status, error.code)
+
+
+def named_error_event(error: KVRelayError, number: int) -> bytes:
+    """Anthropic's clients read its `error`, and those of the Responses API read the rest."""
+    event = read_object(error_body(str(error), error.status, error.code))
+    event |= {"type": "error", "code": error.code, "message": str(error), "param": None}
+    return b"event: error\ndata: %b\n\n" % msgspec.json.encode(event | {"sequence_number": number})
+
+
+def _blames_request(error: object) -> bool:
+    return isinstance(error, dict) and error.get("code") in range(400, 500)
+
+
+class _ErrorEvent(Exception):
+    """The server reports a failure of its own, which another might not have."""

@@ -1,0 +1,103 @@
+"""A server that speaks as vLLM and its side port do, and answers from a script."""
+
+import asyncio
+import json
+from dataclasses import dataclass
+
+from aiohttp import web
+
+from kvrelay.api import Server, json_response, listen
+from kvrelay.api.vllm import EngineStatus
+from kvrelay.core.config import load_config
+from kvrelay.core.events import WorkerStatus
+
+WHOLE = {"choices": [{"index": 0, "text": "abcd", "finish_reason": "length"}]}
+DONE = b"data: [DONE]\n\n"
+
+
+@dataclass
+class Received:
+    target: str
+    headers: dict
+    body: bytes
+
+    def __getitem__(self, name):
+        return json.loads(self.body)[name]
+
+
+class ScriptedVllm:
+    """Each of `answers` is a response, a stream's events, or a coroutine function for either."""
+
+    def __init__(self, role, models=("base",), adapters=(), renders=True):
+        self.role, self.renders, self.state = role, renders, "serving"
+        self.cards = [{"id": name, "root": name} for name in models]
+        for name in adapters:
+            self.load_adapter(name)
+        self.answers, self.received, self.released = [], [], []
+        self.outcome = {"timings": {"transfer_ms": 2}}  # of every load
+        self.tokens = {"/tokenize": [1, 2], "prefill": [1, 2]}
+
+    @property
+    def legs(self):
+        return [r for r in self.received if not r.target.endswith(("/render", "/tokenize"))]
+
+    def load_adapter(self, name, path=None):
+        self.cards.append({"id": name, "root": path or f"/{name}", "parent": self.cards[0]["id"]})
+
+    async def start(self):
+        self.server = server = Server(load_config())
+        for path, handler in {
+            "GET /health": lambda http: {},
+            "GET /v1/models": lambda http: {"data": self.cards},
+            "GET /status": self._status,
+            "DELETE /transfers/{id}": lambda http: self.released.append(http.match_info["id"]),
+        }.items():
+            server.route(*path.split(), _as_json(handler), "open")
+        server.route("POST", "/outcomes", self._outcomes, "open")
+        server.route("*", "/{other:.+}", self._serve, "open")
+        await server.start(listener := listen(server.config, 0))
+        self.url = f"127.0.0.1:{listener.getsockname()[1]}"
+
+    def _status(self, http):
+        status = WorkerStatus(role=self.role, state=self.state, model=self.cards[0]["root"])
+        return EngineStatus("epoch", status, None, shares_tickets=True)
+
+    async def _outcomes(self, http):
+        return json_response(dict.fromkeys(await http.json() if self.outcome else [], self.outcome))
+
+    async def _serve(self, http):
+        self.received.append(request := Received(http.raw_path, http.headers, await http.read()))
+        if http.path.endswith("/render"):
+            return json_response({"token_ids": [1, 2]}, 200 if self.renders else 403)
+        if http.path == "/tokenize":
+            return json_response({"tokens": self.tokens["/tokenize"]})
+        answer = self.answers.pop(0) if self.answers else None
+        if asyncio.iscoroutinefunction(answer):
+            answer = await answer(request)
+        if isinstance(answer, list):
+            return await _stream(http, answer)
+        if answer is not None:
+            return answer
+        if self.role == "gen":
+            return json_response(WHOLE)
+        ticket = request["kv_transfer_params"]["transfer_id"]
+        params = {"tickets": [ticket], "digests": [f"of {ticket}"], "theirs": 1}
+        prompt = {"prompt_token_ids": self.tokens["prefill"]}
+        return json_response(WHOLE | prompt | {"kv_transfer_params": params})
+
+
+def _as_json(function):
+    async def handler(http):
+        return json_response(function(http))
+
+    return handler
+
+
+async def _stream(http, events):
+    response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+    await response.prepare(http)
+    for event in events:
+        is_raw = isinstance(event, bytes)
+        await response.write(event if is_raw else b"data: %b\n\n" % json.dumps(event).encode())
+        await asyncio.sleep(0.001)  # so that it is likely to arrive by itself
+    return response
