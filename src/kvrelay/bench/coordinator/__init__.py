@@ -30,7 +30,7 @@ def command(
     peer = shutil.which(vllm_router or "vllm-router")
     if vllm_router and not peer:
         raise ConfigError(f"--vllm-router: {vllm_router} is not a program")
-    with progress("starting", ROUNDS * (2 if peer else 1) + 2) as advance:
+    with progress("starting", ROUNDS * (3 if peer else 2) + 3) as advance:
         result = uvloop.run(measure(peer, seconds, streams, workers, advance))
     _show(result)
     if as_json:
@@ -47,9 +47,17 @@ def _show(result: dict[str, Any]) -> None:
         table.add_row(row["router"], *figures)
     Console().print(table)
     ratio, streams, routing = result["ratio"], result["streams"], result["routing"]
-    print(f"rate: {ratio:.2f} x vllm-router" if ratio else "vllm-router is not installed")
+    if ratio:
+        passing = result["pass_through_ratio"]
+        print(f"rate: {ratio:.2f} x vllm-router, and {passing:.2f} x in front of vLLM")
+    else:
+        print("vllm-router is not installed")
     print("streams: {held:,} held of {opened:,}, at {kib_each:.0f} KiB each".format(**streams))
     print(
         "routing {prompt_tokens:,} tokens by cache over {workers} workers: {routing_ms:.2f} ms, "
         "of {request_ms:.2f} ms for the whole request".format(**routing)
+    )
+    print(
+        "a request to a worker: {kvrelay:.0f} µs of CPU with the coordinator's HTTP client, "
+        "{aiohttp:.0f} with aiohttp's".format(**result["client_cpu_us"])
     )

@@ -1,4 +1,4 @@
-"""The three measurements. Clients and mocks share one core, and leave the router another."""
+"""The measurements. Clients and mocks share one core, and leave the router another."""
 
 import asyncio
 import itertools
@@ -6,10 +6,11 @@ import os
 import random
 import statistics
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
+import aiohttp
 import msgspec
 
 from kvrelay.api.sockets import raise_file_limit
@@ -22,6 +23,7 @@ from kvrelay.core.hashing import block_keys
 Json = dict[str, Any]
 
 ROUNDS = 5
+PASS_THROUGH = "kvrelay, in front of vLLM"
 _CLIENTS = 64
 _PATIENCE = 60
 _BODY = {"model": "mock", "prompt": mock.PROMPT, "max_tokens": 16}
@@ -39,10 +41,19 @@ async def measure(
         held = await _hold_streams(streams, cores[-1])
         advance("many workers")
         routing = await _route(workers, seconds, cores[-1])
+        advance("HTTP clients")
+        clients = await _compare_clients(seconds)
     finally:
         os.sched_setaffinity(0, cores)
-    ratio = rows[0]["requests_per_s"] / rows[1]["requests_per_s"] if peer else None
-    return {"rows": rows, "ratio": ratio, "streams": held, "routing": routing}
+    rates = {row["router"]: row["requests_per_s"] for row in rows}
+    return {
+        "rows": rows,
+        "ratio": rates["kvrelay"] / rates["vllm-router"] if peer else None,
+        "pass_through_ratio": rates[PASS_THROUGH] / rates["vllm-router"] if peer else None,
+        "streams": held,
+        "routing": routing,
+        "client_cpu_us": clients,
+    }
 
 
 async def _compare(
@@ -55,6 +66,7 @@ async def _compare(
         tested = {"kvrelay": await enter(routers.kvrelay(workers, "round_robin", core))}
         if peer:
             tested["vllm-router"] = await enter(routers.vllm_router(peer, workers, core))
+        tested[PASS_THROUGH] = await enter(routers.kvrelay(workers, "round_robin", core, "vllm"))
         direct = routers.connect(workers[1].url)
         stack.callback(direct.abort, "finished")
         rounds: dict[str, list[Json]] = {name: [] for name in tested}
@@ -136,6 +148,41 @@ async def _route(count: int, seconds: float, core: int) -> Json:
         "routing_ms": statistics.median(routing),
         "request_ms": statistics.median(latencies) * 1000,
     }
+
+
+async def _compare_clients(seconds: float) -> Json:
+    """The CPU time of one request with the coordinator's HTTP client, and with aiohttp's.
+
+    The mock runs in this process, so its share is in both figures.
+    """
+    body = msgspec.json.encode(_BODY)
+    async with _serving(_pair()) as (_, gen), aiohttp.ClientSession(f"http://{gen.url}") as session:
+        client = routers.connect(gen.url)
+
+        async def ours() -> None:
+            await client.fetch("POST", "/v1/completions", _PATIENCE, body, "b")
+
+        async def theirs() -> None:
+            async with session.post("/v1/completions", data=body) as response:
+                await response.read()
+
+        async def repeat(send: Callable[[], Awaitable[None]], until: float) -> None:
+            while time.perf_counter() < until:
+                await send()
+
+        costs: dict[str, list[float]] = {"kvrelay": [], "aiohttp": []}
+        for _, (name, send) in itertools.product(
+            range(ROUNDS), zip(costs, [ours, theirs], strict=True)
+        ):
+            cpu, before, until = (
+                time.process_time(),
+                gen.requests,
+                time.perf_counter() + seconds / 8,
+            )
+            await asyncio.gather(send(), *(repeat(send, until) for _ in range(_CLIENTS)))
+            costs[name].append((time.process_time() - cpu) / (gen.requests - before) * 1e6)
+        client.abort("finished")
+    return {name: statistics.median(each) for name, each in costs.items()}
 
 
 async def _load(

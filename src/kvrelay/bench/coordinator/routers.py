@@ -38,11 +38,16 @@ def connect(url: str) -> Client:
 
 
 @asynccontextmanager
-async def kvrelay(workers: list[MockWorker], policy: str, core: int) -> AsyncIterator[Router]:
+async def kvrelay(
+    workers: list[MockWorker], policy: str, core: int, engine: str = "kvrelay"
+) -> AsyncIterator[Router]:
     def section(role: Role) -> dict[str, object]:
-        return {"urls": [w.url for w in workers if w.role == role], "router": {"type": policy}}
+        urls = [worker.url for worker in workers if worker.role == role]
+        side_ports = urls if engine == "vllm" else []
+        return {"urls": urls, "admin_urls": side_ports, "router": {"type": policy}}
 
     settings = {
+        "engine": engine,
         "skip_tokenizer_init": True,
         "log_level": "error",
         "drain_timeout_ms": 1,
