@@ -63,8 +63,6 @@ async def test_a_client_can_neither_set_a_hand_off_nor_reach_another_route(stage
         b'{"vllm_xargs": {"kv_transfer_params": "a"}}',
         b'{"a": NaN, "kv_transfer_params": {}}',
         '{"kv_transfer_params": {}}'.encode("utf-16"),
-        b'{"a": %b}' % (b"[" * 100_000),
-        json.dumps(dict.fromkeys(map(str, range(2000)))).encode(),
         b"[]",
     ):
         answer = await stage.answer(stage.session.post(CHAT, data=body))
@@ -78,6 +76,27 @@ async def test_a_client_can_neither_set_a_hand_off_nor_reach_another_route(stage
     ):
         assert (await stage.post(URL(path, encoded=True), {})).error["code"] == "not_found"
     assert not stage.ctx[0].received + stage.gen[0].received
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"x": [[]] * 330_000}, "too many values"),
+        ({"x": json.loads("[" * 70 + "]" * 70)}, "nested deeper"),
+        (dict.fromkeys(map(str, range(2000))), "1024 fields"),
+        ({"prompt": "\ud800"}, "lone surrogate"),
+    ],
+)
+async def test_a_body_that_cannot_be_passed_on_is_refused_with_the_cause(stage, fields, cause):
+    await stage.start_vllm()
+    assert cause in (await stage.post(CHAT, fields)).error["message"]
+
+
+async def test_a_large_body_keeps_its_request_id(stage):
+    await stage.start_vllm()
+    await stage.complete("x" * 300_000, headers={"X-Request-Id": "large"})
+    [leg] = stage.gen[0].legs
+    assert (leg.headers["X-Request-Id"], len(leg["prompt"])) == ("large", 300_000)
 
 
 @pytest.mark.parametrize(("status", "attempts"), [(400, 1), (422, 1), (429, 1), (500, 2)])

@@ -41,6 +41,7 @@ _QUERIES = (
     ("POST", f"{_RESPONSE}/cancel"),
 )
 _QUERIES_AT_ONCE = 64
+_READ_OFF_LOOP_BYTES = 256 << 10
 
 
 class VllmEngine(Engine):
@@ -51,6 +52,7 @@ class VllmEngine(Engine):
         self._models = Models(self._servers, config.served_model_name or config.model)
         self._admission = Admission(*max_open_requests(config), config.max_body_bytes)
         self._query_turns = asyncio.Semaphore(_QUERIES_AT_ONCE)
+        self._reading = asyncio.Lock()
 
     def member(
         self, url: str, role: Role, directory: Directory, changed: Callable[[], None]
@@ -129,7 +131,11 @@ class VllmEngine(Engine):
         return json_response({"object": "list", "data": await self._models.cards()})
 
     async def _read(self, http: web.Request, admitted: Admitted) -> ClientRequest:
-        return ClientRequest(http, await read_body(http, self._config.max_body_bytes, admitted.add))
+        body = await read_body(http, self._config.max_body_bytes, admitted.add)
+        if len(body) < _READ_OFF_LOOP_BYTES:
+            return ClientRequest(http, body)
+        async with self._reading:  # more at once would only keep the GIL from the loop
+            return await asyncio.to_thread(ClientRequest, http, body)
 
     def _gens(self, model: str | None) -> list[Member]:
         """The least busy first."""

@@ -10,6 +10,7 @@ import msgspec
 from aiohttp import web
 from msgspec import Raw
 
+from kvrelay.api import json_limits
 from kvrelay.api.logs import current_request_id
 from kvrelay.api.requests import MAX_CHOICES
 from kvrelay.coordinator.client import Client, Response
@@ -58,7 +59,7 @@ _LIST_OF_PROMPTS = re.compile(rb'\[\s*["\[]')
 
 _decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
 _encode = msgspec.json.Encoder().encode
-_UNREADABLE = msgspec.DecodeError, UnicodeDecodeError, RecursionError
+_UNREADABLE = msgspec.DecodeError, UnicodeDecodeError
 
 
 class ClientRequest:
@@ -75,12 +76,7 @@ class ClientRequest:
                 if pair[0].lower() not in _OUR_HEADERS
             ]
         )
-        try:
-            self.fields: dict[str, Raw] = _decode_fields(body) if body else {}
-        except _UNREADABLE as error:
-            raise BadRequest(f"the body is not a valid JSON object: {error}") from None
-        if len(self.fields) > MAX_FIELDS:
-            raise BadRequest(f"the body has more than the limit of {MAX_FIELDS} fields")
+        self.fields = _split_fields(body) if body else {}
         if "vllm_xargs" in self.fields or not _HANDOFF_FIELDS.isdisjoint(self.fields):
             self._refuse_handoff_fields()
         self.wants_timings = self.fields.pop("return_timings", None) == _TRUE  # ours, not vLLM's
@@ -142,3 +138,17 @@ class ClientRequest:
             given += _HANDOFF_FIELDS.intersection(extras)
         if given:
             raise BadRequest(f"{given[0]} is for the coordinator to set, not for clients")
+
+
+def _split_fields(body: bytes) -> dict[str, Raw]:
+    """The limits also spare the servers, whose event loops decode all of it."""
+    if not json_limits.is_surely_small(body):
+        json_limits.count_values(body, json_limits.MAX_VALUES + json_limits.MAX_TOKEN_IDS)
+    try:
+        fields: dict[str, Raw] = _decode_fields(body)
+    except _UNREADABLE as error:
+        reason = json_limits.why_invalid(body, error)
+        raise BadRequest(f"the body is not a valid JSON object: {reason}") from None
+    if len(fields) > MAX_FIELDS:
+        raise BadRequest(f"the body has more than the limit of {MAX_FIELDS} fields")
+    return fields
