@@ -81,7 +81,7 @@ groups:
           description: >-
             Retries may be hiding it from clients. Timeouts on ctx alone mean that nobody collects
             its leases, so look at the router and at gen. On both sides, they mean that the control
-            port or UCX's ports are blocked or congested.
+            port or the KV ports are blocked or congested.
 
       - alert: KvrelayOldLease
         expr: kvrelay_oldest_lease_age_seconds > 90
@@ -101,9 +101,9 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} cannot reuse {{ $value }} blocks"
           description: >-
-            UCX has not let go of a failed transfer's memory, so it is kept out of use, and no answer
-            is at risk. Look for a frozen ctx or GPU. If the blocks do not come back, drain this
-            worker and restart it.
+            A read can still write to a failed transfer's memory, so it is kept out of use, and
+            no answer is at risk. Look for a frozen GPU or network card. If the blocks do not come
+            back, drain this worker and restart it.
 
       - alert: KvrelayTcpLink
         expr: kvrelay_links{transport=~".*tcp.*"} > 0
@@ -113,8 +113,8 @@ groups:
           summary: "{{ $labels.instance }} moves KV over TCP"
           description: >-
             On one host this is a mistake, and `kvrelay doctor` finds its cause. Between hosts it is
-            what the wheels' UCX can do: install one with InfiniBand, or point UCX_NET_DEVICES at
-            the fastest interface and drop this rule.
+            what remains without RDMA: set that up, or point UCX_NET_DEVICES at the fastest
+            interface and drop this rule.
 
   - name: kvrelay-capacity
     rules:

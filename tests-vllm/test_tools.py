@@ -12,7 +12,7 @@ from servers import ENVIRONMENT, fresh_prompt, rotate, vllm_cluster
 from kvrelay.bench.serve import print_table
 from kvrelay.testing import default_model
 from kvrelay.testing.host import reserve_port
-from kvrelay.transfer import ucx
+from kvrelay.transfer.transport.environment import UCX_DEFAULTS
 
 # With next to no weights, so that the hand-off is not lost in the noise of prefill.
 KV_OF_SMOLLM2 = {
@@ -89,7 +89,7 @@ def test_bench_serve_beside_nixl(capsys):
         for section, role in [("context", "kv_producer"), ("generation", "kv_consumer")]
     }
     # NIXL gets the UCX settings that kvrelay gives itself.
-    ours, theirs = vllm_cluster(**settings), vllm_cluster(ucx.ENVIRONMENT, **settings, **nixl)
+    ours, theirs = vllm_cluster(**settings), vllm_cluster(UCX_DEFAULTS, **settings, **nixl)
     turns, rows = [("ours", ours, theirs), ("nixl", theirs, ours)], []
     with reserve_port() as ctx_port, reserve_port() as gen_port:
         for server, port in zip(theirs.workers, [ctx_port, gen_port], strict=True):

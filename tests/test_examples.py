@@ -11,6 +11,7 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
     ("name", "lines"),
     [
         ("hand_off.py", ["are free again", "786432 bytes over", "first token", "intact: True"]),
+        ("blocking.py", ["sender: freed", "139264 bytes over", "intact: True"]),
         ("timeout.py", ["sender: timed out after", "its blocks are safe to reuse"]),
     ],
 )

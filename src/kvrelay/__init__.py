@@ -1,4 +1,4 @@
-"""Disaggregated LLM serving: prefill and decode on different workers, KV moved over UCX."""
+"""Disaggregated LLM serving: prefill and decode on different workers, and KV moved between."""
 
 __version__ = "0.1.0"
 __all__ = ["__version__"]

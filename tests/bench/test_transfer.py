@@ -23,6 +23,18 @@ def test_the_transfer_benchmark_reports_each_row_and_draws_them(capsys, tmp_path
     assert picture.read_bytes().startswith(b"\x89PNG")
 
 
+def test_over_tcp_it_times_bare_sockets_too_and_a_busy_sender_from_the_claim(capsys, monkeypatch):
+    monkeypatch.setattr(
+        "kvrelay.transfer.transport.nixl.package", lambda: None
+    )  # NIXL is slow here
+    options = {"tcp": True, "from_claim": True, "busy_sender": True, "contiguous": False}
+    transfer.command(total_mib=[1], piece_kib=[128], repeats=1, as_json=True, **options)
+    rows = last_json(capsys)["rows"]
+    conditions = [("pull", "idle"), ("claim", "idle"), ("claim", "busy")]
+    assert [(row["clock"], row["sender"]) for row in rows] == conditions
+    assert all(row["transport"] == "tcp" and row["socket_gbps"] > 0 for row in rows)
+
+
 @pytest.mark.parametrize("wrong_bits", [0, 1])
 def test_its_check_sees_one_wrong_bit(wrong_bits):
     case = Case(256, 32, "scattered", 1)

@@ -36,7 +36,7 @@ def test_help_lists_the_commands_without_importing_what_they_need():
     command = [sys.executable, "-X", "importtime", "-m", "kvrelay", "bench", "--help"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert all(name in result.stdout for name in ("transfer", "serve", "router"))
-    assert not re.search(r"\| +(torch|transformers|ucxx)$", result.stderr, re.MULTILINE)
+    assert not re.search(r"\| +(torch|transformers|libucx)$", result.stderr, re.MULTILINE)
 
 
 @pytest.mark.parametrize(

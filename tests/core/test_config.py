@@ -192,9 +192,10 @@ def test_tensorrt_llms_values_become_ours(load, caplog):
 
 
 def test_tensorrt_llms_own_keys_get_one_warning(load, caplog):
-    assert load(CLEAN + "backend: pytorch\ncache_transceiver_config: {backend: UCX}") == load(CLEAN)
+    foreign = "backend: pytorch\ncache_transceiver_config: {max_tokens_in_buffer: 8}"
+    assert load(CLEAN + foreign) == load(CLEAN)
     (warning,) = caplog.messages
-    assert warning.endswith("backend, cache_transceiver_config.backend")
+    assert warning.endswith("backend, cache_transceiver_config.max_tokens_in_buffer")
 
 
 def test_a_secret_read_from_a_file_loses_its_newline(monkeypatch):

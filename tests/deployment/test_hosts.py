@@ -1,4 +1,4 @@
-"""A coordinator, two ctx, two gen and etcd, each on a host of its own, with UCX over TCP."""
+"""A coordinator, two ctx, two gen and etcd, each on a host of its own, with KV over TCP."""
 
 import os
 import shutil

@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from kvrelay.kernels.copy import gather, scatter
-from kvrelay.kernels.copy_cuda import MANY_BLOCKS, Selection, copy
+from kvrelay.kernels.copy_cuda import FEW_BLOCKS, Copier, Heads
 from kvrelay.kernels.paged import Paged
 
 # The order in memory of [blocks, layers, parts, heads, tokens, dim].
@@ -121,17 +121,15 @@ def test_a_copy_between_two_pools_converts_as_plain_indexing_does(data):
     expected[blocks.tolist(), :, :, 1:] = plain_gather(
         source, origin, heads, len(blocks), tokens, skip
     )
-    sides = (
-        Selection(Paged(layers).pages, origin, heads.start),
-        Selection(Paged(target).pages, blocks, 1),
-    )
-    copy(*sides, len(heads), len(blocks), tokens, skip)
+    sides = Heads(Paged(layers).pages, heads.start), Heads(Paged(target).pages, 1)
+    Copier(*sides, len(heads), tokens).copy(origin, blocks, len(blocks), skip)
     assert torch.equal(target.cpu(), expected)
 
 
 @pytest.mark.parametrize(("tokens_per_block", "skip"), [(2, 0), (1, 1), (5, -3)])
-def test_more_blocks_than_one_launch_takes(device, tokens_per_block, skip):
-    blocks = np.random.default_rng(0).permutation(2 * MANY_BLOCKS + 7).astype(np.int32)
+def test_more_blocks_than_one_launch_takes(monkeypatch, device, tokens_per_block, skip):
+    monkeypatch.setattr("kvrelay.kernels.copy_cuda.MAX_UNITS", 4096)
+    blocks = np.random.default_rng(0).permutation(8 * FEW_BLOCKS + 7).astype(np.int32)
     pool = random_pool((len(blocks), 1, 2, 1, 2, 8), ORDERS["layer-major HND"], torch.half, device)
     count = 2 * len(blocks) // tokens_per_block
     check_gather(pool, blocks, range(1), count, tokens_per_block, skip, device)

@@ -36,7 +36,7 @@ def test_a_fork_has_torch_but_neither_cuda_nor_ucx_nor_threads(output):
     program = """
 import os, sys
 assert not sys.modules["torch"].cuda.is_initialized()
-assert "ucxx" not in sys.modules
+assert "libucx" not in sys.modules
 print(os.environ["WORD"], len(os.listdir(f"/proc/{os.getppid()}/task")))
 sys.exit(4)
 """

@@ -1,12 +1,13 @@
 import json
 import re
+import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
-from kvrelay.cli.doctor import host, settings, transport
+from kvrelay.cli.doctor import fabric, host, settings, transport
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 
@@ -14,9 +15,10 @@ CONFIGS = Path(__file__).parents[2] / "configs"
 def test_a_sound_host_passes_with_a_measured_rate(kvrelay):
     code, output = kvrelay("doctor", "-c", CONFIGS / "cpu.yaml")
     assert (code, output.splitlines()[-1]) == (0, "No problems found.")
-    assert re.search(r"versions +kvrelay .* torch \d.* ucxx-cu1", output)
+    assert re.search(r"versions +kvrelay .* torch \d.* libucx-cu1", output)
     assert float(re.search(r"cpu hand-off +([\d.]+) GB/s over (?!tcp)", output)[1]) > 0
-    assert "no InfiniBand module" in output
+    assert re.search(r"UCX +1\.\d+\.\d+ from\s+/", output)
+    assert "cma/memory" in output
 
 
 def test_a_variable_that_forces_tcp_is_a_problem_and_is_named(kvrelay, monkeypatch):
@@ -37,11 +39,10 @@ def test_two_processes_on_one_gpu_use_cuda_ipc():
 @pytest.mark.parametrize(
     ("device", "environment", "scope", "mend"),
     [
-        ("cpu", {"UCX_MM_ERROR_HANDLING": "n"}, 0, "unset UCX_MM_ERROR_HANDLING"),
-        ("cpu", {"UCX_RNDV_THRESH": "inf", "UCX_NET_DEVICES": "lo"}, 1, "without UCX_RNDV_THRESH"),
-        ("cpu", {"UCX_CMA_MEMORY_INVALIDATE": "YES"}, 2, "ptrace_scope is 2"),
-        ("cuda", {"UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "off"}, 3, "passes over cuda_ipc"),
-        ("cpu", {"UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on"}, 1, "PID and IPC namespaces"),
+        ("cpu", {"UCX_TLS": "posix"}, 0, "unset UCX_TLS"),
+        ("cpu", {"UCX_TLS": "all"}, 2, "ptrace_scope is 2"),
+        ("cuda", {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}, 3, "expandable_segments"),
+        ("cpu", {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}, 1, "PID and IPC namespaces"),
     ],
 )
 def test_the_mend_fits_the_cause(tmp_path, device, environment, scope, mend):
@@ -65,10 +66,35 @@ def test_a_gpu_without_cupy_is_a_problem(monkeypatch):
 
 
 def test_an_adapter_that_ucx_cannot_use_is_a_warning(tmp_path):
-    assert host.rdma(tmp_path).level == "note"
+    assert list(fabric.check(tmp_path))[-1].level == "note"
     (tmp_path / "mlx5_0").mkdir()
-    found = host.rdma(tmp_path)
-    assert (found.level, found.text.endswith("not over mlx5_0")) == ("warning", True)
+    *_, found = fabric.check(tmp_path)
+    assert (found.level, "cannot use mlx5_0" in found.text) == ("warning", True)
+
+
+def test_the_link_between_two_doctors_is_measured(kvrelay, monkeypatch):
+    monkeypatch.setenv("UCX_TLS", "tcp")
+    command = [
+        sys.executable,
+        "-m",
+        "kvrelay",
+        "doctor",
+        "--listen",
+        "--host=127.0.0.1",
+        "--port=0",
+    ]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as listener:
+        try:
+            peer = listener.stdout.readline().split()[-1]
+            code, output = kvrelay("doctor", "--peer", peer)
+            assert "collected 8 of 8" in listener.stdout.readline()
+        finally:
+            listener.terminate()
+    assert (code, listener.returncode) == (0, 0)
+    assert float(re.search(r"link +([\d.]+) GB/s over tcp", output)[1]) > 0
+
+    code, output = kvrelay("doctor", "--peer", peer)
+    assert (code, bool(re.search(f"problem +link +{peer}", output))) == (1, True)
 
 
 @pytest.mark.parametrize(

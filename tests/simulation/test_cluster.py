@@ -21,6 +21,7 @@ from hypothesis.stateful import (
 from kvrelay.core.faults import FaultRule
 from tests.simulation.requests import Request
 from tests.simulation.workers import MAX_LEASE, QUEUE_TIMEOUT, LoopWorld, T, Worker
+from tests.transfer.simulation import LINKS
 
 STYLES = ["context_first", "generation_first", "vllm", "plain"]
 POINTS = ["ctx.prefill", "ctx.send", "ctx.chunk", "ctx.commit", "gen.pull", "gen.decode"]
@@ -43,7 +44,7 @@ class Cluster(RuleBasedStateMachine):
     @initialize(windows=st.sampled_from([(None,), (None, 6), (6,)]), seed=seeds)
     def start(self, windows, seed):
         self.windows, self.random = windows, random.Random(seed)
-        self.workers = [Worker(self.world, windows=windows, **shape) for shape in SHAPES]
+        self.workers = [self._new_worker(shape) for shape in SHAPES]
         self.submit(count=3, events=10)
 
     # Traffic. Each rule lets some events pass first, so that it falls in the midst of things.
@@ -96,12 +97,12 @@ class Cluster(RuleBasedStateMachine):
     def inject(self, point, action):
         # Only its client's leaving ends a sequence that the engine has dropped.
         if action != "drop" or point not in ("ctx.prefill", "gen.decode"):
-            self._any(point[:3]).faults.rules.append(FaultRule(point, action, count=1, ms=700))
+            self._any(point[:3]).faults.add(FaultRule(point, action, count=1, ms=700))
 
     @rule()
     def strike_in_mid_transfer(self):
         """Run until a transfer is at some point, and let a fault fall there."""
-        until = self.random.choice(["Pull", "post", "Chunk", "match", "land", "sent", "Commit"])
+        until = self.random.choice(["Pull", "Grant", "start", "land", "check", "Done"])
         self.submit(count=1, events=0)
         for _ in range(80):
             possible = self._events()
@@ -148,7 +149,7 @@ class Cluster(RuleBasedStateMachine):
         index = self.random.randrange(len(SHAPES))
         self.workers[index].node.crash()
         self.crashed.append(self.workers[index])
-        self.workers[index] = Worker(self.world, windows=self.windows, **SHAPES[index])
+        self.workers[index] = self._new_worker(SHAPES[index])
 
     @rule()
     def reset_prefix_cache(self):
@@ -208,6 +209,9 @@ class Cluster(RuleBasedStateMachine):
             seen["reused"] += worker.scheduler.tokens.reused
             for outcome in "completed", "timed_out", "cancelled", "failed":
                 seen[f"{worker.role} {outcome}"] += getattr(worker.side.stats, outcome)
+
+    def _new_worker(self, shape):
+        return Worker(self.world, windows=self.windows, link=self.random.choice(LINKS), **shape)
 
     def _submit(self, prompt, max_tokens, style, ctx=None, gen=None):
         name = f"r{self.random.getrandbits(48)}"

@@ -64,11 +64,11 @@ def test_a_prefix_is_not_sent_before_it_has_come_back_from_the_host_tier(pair):
 
 def test_each_chunk_travels_during_the_next_and_keeps_gens_clock_alive(pair):
     request = pair.begin(list(range(16)), "generation_first")
-    (claim,), arrived = pair.gen.side.jobs.values(), []
-    while claim.commit is None:
+    (claim,), arrived = pair.gen.side.transfers(), []
+    while not claim.promise.done():
         pair.world.run_for(0.8 * T)
         pair.step(request)
-        arrived.append(sum(claim.announced[0]))
+        arrived.append(claim.cursors[0])
     assert arrived == [1, 3, 4]  # blocks, after chunks of 7 tokens
     assert pair.finish(request).tokens == request.expected
 

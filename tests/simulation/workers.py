@@ -1,6 +1,7 @@
 """Workers for the virtual world: all real, from the job down to the pool, but for the model."""
 
 import asyncio
+from functools import partial
 
 import msgspec
 from prometheus_client import CollectorRegistry
@@ -89,7 +90,9 @@ class RecordingScheduler(Scheduler):
 
 
 class Worker:
-    def __init__(self, world, role, windows, block_size, pool_tokens, recompute=False):
+    def __init__(
+        self, world, role, windows, block_size, pool_tokens, recompute=False, link="one host"
+    ):
         settings = {
             "max_num_tokens": 7,
             "max_batch_size": 4,
@@ -108,7 +111,7 @@ class Worker:
         size = PoolSize((pool_tokens // block_size,) * len(groups), (3,) * len(groups))
         self.pool = KVPool(self.layout, size, [1] * len(groups), "cpu")
         self.faults = Faults()
-        start = world.sender if role == "ctx" else world.receiver
+        start = world.sender if role == "ctx" else partial(world.receiver, link=link)
         self.node = start(
             transfer_pool(self.pool), config=config.cache_transceiver_config, faults=self.faults
         )
@@ -170,20 +173,22 @@ class Worker:
         assert counts.active + counts.held == len(owned), "a block has no owner"
         assert owned or self.step or not self.scheduler.waiting, "the queue waits for nothing"
 
-        writable = self.node.movers[0].writable_blocks()
+        writable = self.node.ranks[0].writable_blocks()
         assert writable <= lent, "a receive can write to blocks that were taken back"
         if self.step:
             in_step = set().union(*(blocks_in(row.tables) for row in self.step[0].rows))
             assert in_step <= owned, "a running step's blocks were freed"
             assert not in_step & writable
         if self.role == "ctx":
-            for lease in self.side.live.values():
+            for lease in self.side.leases.values():
                 assert blocks_in(lease.tables) <= lent, "a leased block was taken"
                 assert self.loop.now - lease.born <= MAX_LEASE + 1e-6
 
     def is_clean(self):
         counts = self.blocks.counts()
-        return not (counts.active or counts.held or self.side.stats.in_flight or self.side.jobs)
+        return not (
+            counts.active or counts.held or self.side.stats.in_flight or self.side.transfers()
+        )
 
     def end(self):
         """Give back what a process's exit would."""

@@ -1,27 +1,35 @@
-"""A virtual clock, network and UCX for the real Leases and Claims, so that a race is a short test.
+"""A virtual clock, network and ranks for the real state machines, so that a race is a short test.
 
 Nothing happens by itself. `World.events()` lists all that could happen next, and the test picks.
-The movers copy real bytes between real pools, at the moment when the receive completes: so, as with
-real zero-copy transports, a late read sees whatever the sender's blocks hold by then.
+The ranks copy real bytes between real pools, at the moment when a read lands: so, as with real
+one-sided transports, a late read sees whatever the sender's blocks hold by then.
 """
 
 import asyncio
 import heapq
 import itertools
+import threading
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import msgpack
 import msgspec
 import numpy as np
 import torch
 
+from kvrelay.core.faults import Faults
 from kvrelay.kernels import copy
-from kvrelay.transfer import messages, moves
-from kvrelay.transfer.claims import Claims
-from kvrelay.transfer.leases import Leases
+from kvrelay.transfer.plan.chunks import Chunk
+from kvrelay.transfer.plan.pieces import Pattern
+from kvrelay.transfer.protocol import commands, messages
+from kvrelay.transfer.protocol.receiver import ReceiverProtocol
+from kvrelay.transfer.protocol.sender import SenderProtocol
+from kvrelay.transfer.transport.lease_table import LeaseTable, MappedLeaseTable
+from tests.transports import fake
 
-INCOMING = moves.Receive, moves.Read
+# How a receiver reaches its senders. On one host it also maps their lease tables. Over RDMA a read
+# needs nothing of the sender, and over TCP it needs the sender to be running.
+LINKS = "one host", "rdma", "tcp"
 
 
 class Timer:
@@ -93,7 +101,7 @@ class Wire:
             self.other.lose()
         elif not self.other.closed:
             side = self.other.node.side
-            parse = messages.to_sender if isinstance(side, Leases) else messages.to_receiver
+            parse = messages.to_sender if isinstance(side, SenderProtocol) else messages.to_receiver
             try:
                 frame = msgpack.unpackb(msgspec.msgpack.encode(message))
                 side.on_message(self.other.link, parse(frame))
@@ -111,143 +119,155 @@ class Wire:
             end.close() if end.closed else end.lose()
 
 
+class Kernels:
+    """An event that a test ends."""
+
+    done = False
+
+    def query(self):
+        return self.done
+
+
+class VirtualMemory:
+    def __init__(self, pool):
+        self.layout, self.check_unmoved = pool.layout, pool.check_unmoved
+        self.itemsizes = [group.dtype.itemsize for group in pool.groups]
+        self.capacities = [group.blocks for group in pool.groups]
+        self._fences = {}
+
+    def check_thread(self):
+        pass
+
+    def after_kernels(self, job, event, then):
+        if event is None and not self._fences.get(job):
+            then()
+        else:
+            self._fences.setdefault(job, deque()).append((event, then))
+
+    def events(self):
+        for fences in self._fences.values():
+            if fences and (fences[0][0] is None or fences[0][0].query()):
+                yield "fence", lambda fences=fences: fences.popleft()[1]()
+
+
 @dataclass(eq=False)
 class Task:
-    move: object
-    begun: bool = False  # a send is posted, or a receive is
-    taken: bool = False  # a send's message has been received or drained
+    command: commands.Read | commands.Check
+    begun: bool = False  # it can write
+    cancelled: bool = False
 
 
-@dataclass
-class Channel:
-    peers: list
-    opened: bool = False
-    closing: bool = False
-    tasks: list = field(default_factory=list)
-    drains: list = field(default_factory=list)
-    arrived: dict = field(default_factory=dict)  # by tag: the sending mover, and its task
-
-
-class Mover:
-    def __init__(self, node, rank, pool):
-        self.node, self.rank, self.pool = node, rank, pool
-        self.channels = {}
-        self.reports = deque()
+class Rank:
+    def __init__(self, node, number, pool):
+        self.node, self.number, self.pool = node, number, pool
+        self.links, self.unopened, self.tasks, self.reports = {}, [], [], deque()
 
     def __call__(self, command):
-        channel = self.channels.get(command.channel)
         match command:
-            case moves.Open():
-                self.channels[command.channel] = Channel(command.peers)
-            case moves.Close():
-                channel.closing = True
-            case moves.Map():
-                self.reports.append(moves.Mapped(command.channel, True))
-            case moves.Move():
-                channel.tasks.append(Task(command))
-            case moves.Drain():
-                channel.drains.append(command.tag)
-            case moves.Cancel():
-                for task in [t for t in channel.tasks if t.move.job == command.job]:
-                    if task.begun and command.overdue:
-                        self.reports.append(moves.Broken(command.channel, "overdue"))
-                    elif not task.begun:
-                        self._end(channel, task, ok=False)
-                        if isinstance(task.move, INCOMING):
-                            channel.drains.append(task.move.tag)
+            case commands.Listen():
+                self.exposure = fake.FakeExposure(self.pool.regions)
+                self.node.world.senders[self.exposure.descriptor] = self
+                self.reports.append(commands.Listening(self.exposure.descriptor))
+            case commands.Open():
+                self.links[command.link] = command
+                self.unopened.append(command.link)
+            case commands.Read() | commands.Check():
+                self.tasks.append(Task(command))
+            case commands.Cancel():
+                self._cancel([task for task in self.tasks if task.command.job == command.job])
+            case commands.Close():
+                self.unopened = [link for link in self.unopened if link != command.link]
+                self._cancel([task for task in self.tasks if task.command.link == command.link])
 
     def writable_blocks(self):
-        """(group, block) for each block that a posted receive can still write."""
-        tasks = [task for channel in self.channels.values() for task in channel.tasks]
-        receives = [t.move for t in tasks if t.begun and isinstance(t.move, INCOMING)]
-        return {(move.group, int(block)) for move in receives for block in blocks_of(move)}
+        """(group, block) for each block that a read can still write."""
+        reads = [task.command for task in self.tasks if task.begun]
+        return {(read.group, int(block)) for read in reads for block in chunk_of(read).ours}
 
     def events(self):
         if self.reports:
-            yield "report", lambda: self.node.side.on_report(self.rank, self.reports.popleft())
-        for number, channel in self.channels.items():
-            if channel.closing:
-                yield "close", lambda n=number: self._close(n)
-            elif not channel.opened:
-                yield "open", lambda n=number: self._open(n)
-            if channel.opened:
-                yield from self._move_events(channel)
+            yield "report", lambda: self.node.side.on_report(self.number, self.reports.popleft())
+        for link in self.unopened:
+            if self._sender(link, 0).node.runs:
+                yield "open", lambda link=link: self._open(link)
+        for task in self.tasks:
+            sender = self._sender(task.command.link, 0).node
+            answers = not (sender.frozen and self.node.link == "tcp")
+            if isinstance(task.command, commands.Check):
+                if answers:
+                    yield "check", lambda task=task: self._check(task)
+            elif not task.begun:
+                yield "start", lambda task=task: setattr(task, "begun", True)
+            elif answers:
+                yield "land", lambda task=task: self._land(task)
+            if task.cancelled:
+                yield "interrupt", lambda task=task: self._end(task, "it was stopped")
 
-    def _move_events(self, channel):
-        for tag in channel.drains:
-            if tag in channel.arrived:
-                yield "drain", lambda tag=tag: self._drain(channel, tag)
-        for task in channel.tasks:
-            if not isinstance(task.move, INCOMING):
-                if not task.begun and not channel.closing:
-                    yield "post", lambda task=task: self._post(channel, task)
-                elif task.taken:
-                    yield "sent", lambda task=task: self._end(channel, task, ok=True)
-            elif task.begun:
-                yield "land", lambda task=task: self._land(channel, task)
-            elif task.move.tag in channel.arrived and not channel.closing:
-                yield "match", lambda task=task: setattr(task, "begun", True)
+    def _sender(self, link, rank):
+        return self.node.world.senders[self.links[link].senders[rank]]
 
-    def _open(self, number):
-        workers = self.node.world.workers
-        address = str(len(workers)).encode()
-        workers[address] = self.channels[number]
-        self.channels[number].opened = True
-        self.reports.append(moves.Opened(number, address))
+    def _open(self, link):
+        self.unopened.remove(link)
+        kind = self.node.link
+        self.reports.append(commands.Opened(link, ["virtual"], kind != "tcp", kind == "one host"))
 
-    def _close(self, number):
-        channel = self.channels.pop(number)
-        for task in list(channel.tasks):
-            self._end(channel, task, ok=False)
+    def _cancel(self, tasks):
+        for task in tasks:
+            task.cancelled = True
+            if not task.begun:
+                self._end(task, "it was cancelled")
 
-    def _post(self, channel, task):
-        task.begun = True
-        lent = isinstance(task.move, moves.Lend)
-        for peer in channel.peers if lent else [channel.peers[task.move.target]]:
-            self.node.world.workers[peer].arrived[task.move.tag] = self, task
-        self.reports.append(moves.Posted(task.move.job, task.move.tag, "virtual"))
+    def _check(self, task):
+        check, sender = task.command, self._sender(task.command.link, 0).node
+        self.tasks.remove(task)
+        error = "it is gone" if sender.dead else None
+        self.reports.append(commands.Checked(check.job, sender.table.holds(check.word), error))
 
-    def _drain(self, channel, tag):
-        channel.drains.remove(tag)
-        channel.arrived.pop(tag)[1].taken = True
+    def _land(self, task):
+        read, chunk = task.command, chunk_of(task.command)
+        sender = self._sender(read.link, read.source)
+        if sender.node.dead:
+            self._end(task, "it is gone")
+            return
+        (route,) = (r for r in self.links[read.link].routes if r[:2] == (read.group, read.source))
+        theirs, ours = sender.pool.groups[read.group], self.pool.groups[read.group]
+        if theirs.tokens_per_block == ours.tokens_per_block:
+            reaching = sender.exposure.descriptor, self.pool.regions, threading.Event()
+            pieces = Pattern(theirs.addressing, ours.addressing, route).pieces(chunk)
+            fake.FakeConnection(*reaching).read(pieces)
+        else:
+            packed = torch.empty(len(chunk.ours) * route.block_bytes, dtype=torch.uint8)
+            sent, filled = (
+                range(h, h + route.heads) for h in (route.source_head, route.target_head)
+            )
+            shape = {"count": len(chunk.ours), "tokens_per_block": ours.tokens_per_block}
+            copy.gather(theirs, chunk.theirs, sent, packed, skip=chunk.skip, **shape)
+            copy.scatter(ours, chunk.ours, filled, packed)
+        self._end(task, None)
 
-    def _land(self, channel, task):
-        source, sending = channel.arrived.pop(task.move.tag)
-        send, receive = sending.move, task.move
-        if isinstance(receive, moves.Read):
-            what = receive.group, receive.origin_head, receive.heads, receive.origin, receive.nbytes
-            how = len(blocks_of(receive)), self.pool.layout.tokens_per_block, receive.skip
-            send = moves.Send(0, 0, 0, *what, self.rank, *how)
-        assert send.nbytes == receive.nbytes
-        packed = torch.empty(send.nbytes, dtype=torch.uint8)
-        shape = {"count": send.count, "tokens_per_block": send.tokens_per_block, "skip": send.skip}
-        copy.gather(
-            source.pool.groups[send.group], blocks_of(send), heads_of(send), packed, **shape
-        )
-        copy.scatter(self.pool.groups[receive.group], blocks_of(receive), heads_of(receive), packed)
-        sending.taken = True
-        self._end(channel, task, ok=True)
-
-    def _end(self, channel, task, ok):
-        channel.tasks.remove(task)
-        self.reports.append(moves.Done(task.move.job, task.move.tag, ok))
+    def _end(self, task, error):
+        self.tasks.remove(task)
+        if isinstance(task.command, commands.Read):
+            self.reports.append(commands.Ended(task.command.job, error))
 
 
-def blocks_of(move):
-    return np.frombuffer(move.blocks, np.int32)
-
-
-def heads_of(move):
-    return range(move.first_head, move.first_head + move.heads)
+def chunk_of(read):
+    return Chunk(
+        np.frombuffer(read.theirs, np.int32), np.frombuffer(read.ours, np.int32), read.skip
+    )
 
 
 class Node:
-    """One process, with a clock of its own. `side` is its Leases or its Claims."""
+    """One process, with a clock of its own. `side` is its state machine."""
 
     def __init__(self, world, pools):
-        self.world, self.clock = world, VirtualClock()
-        self.movers = [Mover(self, rank, pool) for rank, pool in enumerate(pools)]
+        self.world, self.clock, self.memory = world, VirtualClock(), VirtualMemory(pools[0])
+        self.ranks = [Rank(self, number, pool) for number, pool in enumerate(pools)]
         self.frozen = self.dead = False
+
+    def start(self, protocol, **settings):
+        defaults = {"model": "", "backend": "UCX", "secret": None, "faults": Faults()}
+        self.side = protocol(self.memory, self.ranks, self.clock, **defaults | settings)
 
     @property
     def runs(self):
@@ -263,25 +283,27 @@ class Node:
 class World:
     def __init__(self):
         self.now = 0.0
-        self.nodes, self.wires, self.workers = [], [], {}
+        self.nodes, self.wires, self.senders = [], [], {}
         self._dialled = deque()
 
-    def sender(self, *pools, model="", **settings):
-        """One pool for each rank. `settings` are config, secret, faults and can_map."""
+    def sender(self, *pools, **settings):
+        """One pool for each rank. `settings` are config, model, secret and faults."""
         node = self._node(pools)
-        node.side = Leases(pools[0], node.movers, node.clock, model=model, **settings)
+        node.table = LeaseTable()
+        node.start(SenderProtocol, table=node.table, **settings)
         node.side.address = "node", len(self.nodes)
         return node
 
-    def receiver(self, *pools, model="", **settings):
+    def receiver(self, *pools, link="one host", **settings):
         node = self._node(pools)
+        node.link = link
 
         def dial(ticket):
             wire = Wire(node)
             self._dialled.append((wire, self.nodes[ticket.port - 1]))
             return wire
 
-        node.side = Claims(pools[0], node.movers, node.clock, model=model, dial=dial, **settings)
+        node.start(ReceiverProtocol, dial=dial, map_table=MappedLeaseTable.open, **settings)
         return node
 
     def events(self):
@@ -292,7 +314,7 @@ class World:
                 found.append((type(wire.outbox[0]).__name__, wire.deliver))
         for node in self.nodes:
             if node.runs:
-                found += [event for mover in node.movers for event in mover.events()]
+                found += [event for part in (*node.ranks, node.memory) for event in part.events()]
         return found
 
     def do(self, event):

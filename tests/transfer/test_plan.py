@@ -1,23 +1,68 @@
 from itertools import pairwise
 
 import numpy as np
+import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvrelay.core.layout import blocks_for
-from kvrelay.transfer import BlockTable, TransceiverConfig, plan
+from kvrelay.transfer import BlockTable, Pool, TransceiverConfig
+from kvrelay.transfer.plan.chunks import Chunk
+from kvrelay.transfer.plan.pieces import Pattern
+from kvrelay.transfer.plan.routes import routes
 from tests.transfer.pools import Memory
-from tests.transfer.simulation import World
-
-COSTS = plan.Costs(
-    1, 8, slots=2, packed_bytes=3, direct_bytes=10, mapped_bytes=10
-)  # with 1-byte blocks, 4 make a long run
+from tests.transfer.simulation import LINKS, World
 
 
-def messages(source, target):
-    runs = [plan.long_runs(np.array(side, np.int32), 0, 1, COSTS) for side in (source, target)]
-    direct = plan.shared_runs(*runs, 1, COSTS)
-    return list(plan.plan(range(len(source)), direct, 1, 100, COSTS))
+def per_layer(*order):
+    """As vLLM has it: 4 layers of 8 heads, with K and V in one row of 512 bytes."""
+    stored = [(8, 1, 8, 16, 256)[axis] for axis in order]
+    return [
+        torch.empty(stored, dtype=torch.half).permute(*np.argsort(order).tolist()) for _ in range(4)
+    ]
+
+
+HND, NHD = (0, 1, 2, 3, 4), (0, 1, 3, 2, 4)
+BLOCK_MAJOR = torch.empty(8, 4, 1, 8, 16, 256, dtype=torch.half)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours", "kib"),
+    [
+        (BLOCK_MAJOR, BLOCK_MAJOR, [768, 256]),
+        (per_layer(*HND), per_layer(*HND), [192, 64] * 4),
+        (per_layer(*NHD), per_layer(*NHD), [192, 64] * 4),
+        (BLOCK_MAJOR, per_layer(*HND), [64] * 16),
+        (per_layer(*NHD), per_layer(*HND), None),
+    ],
+)
+def test_long_runs_and_layers_are_read_as_they_lie(theirs, ours, kib):
+    theirs, ours = Pool(theirs), Pool(ours)
+    (route,) = routes(ours.layout, [2], 1, 1)
+    pattern = Pattern(theirs.groups[0].addressing, ours.groups[0].addressing, route)
+    assert pattern.is_worth_reading(8192) == bool(kib)
+    if kib:
+        chunk = Chunk(np.array([2, 3, 4, 0]), np.array([5, 6, 7, 1]), 0)
+        assert (pattern.pieces(chunk).nbytes >> 10).tolist() == kib
+
+
+@given(st.data())
+def test_the_parts_of_a_chunk_name_the_same_tokens(data):
+    their_size, our_size = data.draw(st.tuples(st.integers(1, 9), st.integers(1, 9)))
+    count, skip = (
+        data.draw(st.integers(1, 12)),
+        data.draw(st.integers(1 - our_size, their_size - 1)),
+    )
+    whole = Chunk(
+        np.arange(blocks_for(skip + count * our_size, their_size)), np.arange(count), skip
+    )
+    parts = list(whole.split(data.draw(st.integers(1, 5)), their_size, our_size))
+    assert np.concatenate([part.ours for part in parts]).tolist() == list(range(count))
+    for part in parts:
+        first = skip + part.ours[0] * our_size
+        assert part.theirs[0] * their_size + part.skip == first
+        assert part.theirs[-1] == (first + len(part.ours) * our_size - 1) // their_size
 
 
 @st.composite
@@ -25,30 +70,6 @@ def block_lists(draw, length):
     edges = sorted({0, length, *draw(st.lists(st.integers(0, length), max_size=8))})
     runs = draw(st.permutations([range(a, b) for a, b in pairwise(edges)]))
     return [block for run in runs for block in run]
-
-
-@given(st.integers(1, 60).flatmap(lambda n: st.tuples(block_lists(n), block_lists(n))))
-def test_messages_cover_each_block_once_and_only_runs_outgrow_a_slot(sides):
-    pieces = messages(*sides)
-    assert [index for piece in pieces for index in piece] == list(range(len(sides[0])))
-    for piece in pieces:
-        runs = [plan.is_run(np.array(side[piece.start : piece.stop])) for side in sides]
-        assert len(piece) <= (10 if all(runs) else 3)
-
-
-def test_long_runs_go_direct_and_fragments_are_packed():
-    source = [9, 7, *range(20, 32), 5, 3, 1, 40]
-    assert messages(source, range(18)) == [
-        range(2),
-        range(2, 12),
-        range(12, 14),
-        range(14, 17),
-        range(17, 18),
-    ]
-
-
-def test_a_shuffle_with_the_ends_of_a_run_is_no_run():
-    assert not plan.is_run(np.array([4, 6, 5, 7]))
 
 
 @st.composite
@@ -79,9 +100,9 @@ def test_any_two_layouts_deliver_the_same_kv(data):
     kvs = [source.kv(tokens, seed) for seed in range(len(windows))]
 
     world, random = World(), data.draw(st.randoms(use_true_random=True))
-    ctx = world.sender(*source.pools, config=TransceiverConfig(), can_map=True)
+    ctx = world.sender(*source.pools, config=TransceiverConfig())
     gen = world.receiver(
-        *target.pools, config=TransceiverConfig(), can_map=data.draw(st.booleans())
+        *target.pools, config=TransceiverConfig(), link=data.draw(st.sampled_from(LINKS))
     )
     lease = ctx.side.offer(None, tokens, b"", lambda: None)
     claim = gen.side.claim(lease.ticket)

@@ -2,6 +2,7 @@
 
 import msgspec
 import pytest
+import torch
 
 from kvrelay.core.faults import FaultRule, Faults
 from kvrelay.transfer import (
@@ -10,11 +11,10 @@ from kvrelay.transfer import (
     TransferCancelled,
     TransferError,
     TransferTimeout,
-    messages,
-    moves,
 )
+from kvrelay.transfer.protocol import commands, messages
 from tests.transfer.pools import Memory
-from tests.transfer.simulation import World
+from tests.transfer.simulation import LINKS, Kernels, World
 
 T = 1.0
 CONFIG = TransceiverConfig(kv_transfer_timeout_ms=1000, max_lease_ms=5000)
@@ -25,9 +25,7 @@ class Pair:
     def __init__(self, gen_config=CONFIG, gen_memory=None, **gen_settings):
         self.world, self.faults, self.freed = World(), Faults(), []
         self.source, self.target = Memory(), gen_memory or Memory()
-        self.ctx = self.world.sender(
-            *self.source.pools, config=CONFIG, faults=self.faults, can_map=True
-        )
+        self.ctx = self.world.sender(*self.source.pools, config=CONFIG, faults=self.faults)
         self.gen = self.world.receiver(
             *self.target.pools, config=gen_config, faults=self.faults, **gen_settings
         )
@@ -44,12 +42,20 @@ class Pair:
         claim.pull([table], num_tokens=10, digest=digest, free=lambda: self.freed.append("gen"))
         return claim
 
+    def connected(self, lease, gen=None):
+        claim = (gen or self.gen).side.claim(lease.ticket)
+        self.world.run()
+        return claim
+
+    def another_gen(self, link):
+        return self.world.receiver(*Memory().pools, config=CONFIG, link=link)
+
     def assert_clean_and_serving(self):
         self.faults.rules.clear()
         self.ctx.frozen = self.gen.frozen = False
         self.world.run_for(T)
-        assert not self.ctx.side.jobs
-        assert not self.gen.side.jobs
+        assert not self.ctx.side.transfers()
+        assert not self.gen.side.transfers()
         assert self.ctx.side.stats.in_flight == self.gen.side.stats.in_flight == 0
         self.source.write(SOURCE, self.kv)
         claim = self.pull(self.offer(), BlockTable([20, 21, 22]))
@@ -58,9 +64,9 @@ class Pair:
         assert self.target.holds(BlockTable([20, 21, 22]), self.kv)
 
 
-@pytest.fixture(params=["sent", "mapped"])
+@pytest.fixture(params=LINKS)
 def pair(request):
-    pair = Pair(can_map=request.param == "mapped")
+    pair = Pair(link=request.param)
     yield pair
     pair.assert_clean_and_serving()
 
@@ -69,7 +75,7 @@ def failure(transfer):
     return type(transfer.promise.exception())
 
 
-def test_a_commit_frees_the_sender_and_hands_the_receiver_its_blocks(pair):
+def test_a_receipt_frees_the_sender_and_hands_the_receiver_its_blocks(pair):
     lease = pair.offer()
     claim = pair.pull(lease)
     pair.world.run()
@@ -123,57 +129,97 @@ def test_renewals_follow_the_shorter_of_the_two_timeouts():
     assert claim.promise.result()
 
 
-def test_a_late_read_of_reused_blocks_is_never_committed():
-    pair = Pair(gen_config=TransceiverConfig(kv_transfer_timeout_ms=1900))
+@pytest.mark.parametrize("link", LINKS)
+def test_a_late_read_of_reused_blocks_is_never_committed(link):
+    pair = Pair(gen_config=TransceiverConfig(kv_transfer_timeout_ms=1900), link=link)
     claim = pair.pull(pair.offer())
-    pair.world.run(until="land")
+    pair.world.run(skip=["land"])
     pair.gen.frozen = True
     pair.world.run_for(1.2 * T)
     assert pair.freed == ["ctx"]
     pair.source.write(SOURCE, pair.source.kv(10, seed=1))
+    pair.offer()  # the next lease gets the same place in the table
     pair.gen.frozen = False
-    pair.world.run(skip=["Refuse", "Reset", "Ping"])
+    pair.world.run(skip=["Refuse", "Ping"])
     assert pair.target.holds(TARGET, pair.source.kv(10, seed=1))
     assert not claim.promise.done()
     pair.world.run()
-    assert isinstance(claim.promise.exception(), TransferError)
+    assert failure(claim) is TransferTimeout
     pair.assert_clean_and_serving()
 
 
-def test_a_commit_does_not_count_before_the_last_receive(pair):
-    claim = pair.pull(pair.offer())
-    pair.world.run(until="land")
-    pair.world.do(pair.world.events()[0])
-    held_back = pair.gen.movers[0].reports.pop()
+def test_a_read_that_lands_while_the_sender_frees_its_blocks_is_never_committed(pair):
+    """The receiver is another process, so it can run in the middle of the sender's `free`."""
+
+    def free():
+        pair.source.write(SOURCE, pair.source.kv(10, seed=1))
+        pair.world.run(skip=["Refuse", "Done"])
+
+    lease = pair.ctx.side.offer([SOURCE], 10, b"digest", free)
+    claim = pair.pull(lease)
+    pair.world.run(skip=["land"])
+    lease.release()
     pair.world.run()
-    assert claim.commit
-    assert not claim.promise.done()
-    pair.gen.movers[0].reports.append(held_back)
+    assert pair.target.holds(TARGET, pair.source.kv(10, seed=1))
+    assert failure(claim) is TransferError
+
+
+@pytest.mark.parametrize("link", ["one host", "rdma"])
+def test_a_pull_waits_for_no_message(link):
+    pair = Pair(link=link)
+    lease = pair.offer()
+    claim = pair.connected(lease)
+    pair.ctx.frozen = True
+    pair.pull(lease, claim=claim)
+    pair.world.run()
+    assert claim.promise.result().payload == b"token"
+    assert pair.target.holds(TARGET, pair.kv)
+    pair.ctx.frozen = False
+    pair.world.run()
+    assert lease.promise.result() == claim.promise.result()
+
+
+def test_on_one_host_neither_does_a_claim():
+    pair = Pair()
+    pair.assert_clean_and_serving()
+    lease, pair.ctx.frozen = pair.offer(), True
+    claim = pair.pull(lease)
     pair.world.run()
     assert claim.promise.result()
 
 
-def test_blocks_under_an_open_receive_stay_held_until_the_link_is_reset(pair):
+def test_blocks_under_an_open_read_stay_held_until_it_has_ended(pair):
     waiting = pair.offer()
     queued = pair.gen.side.claim(waiting.ticket)
     claim = pair.pull(pair.offer())
-    pair.world.run_for(1.1 * T, skip=["land", "close"])
+    pair.world.run_for(1.1 * T, skip=["land", "interrupt"])
     assert failure(claim) is TransferTimeout
     assert "gen" not in pair.freed
     assert pair.gen.side.stuck == 0
-    pair.world.run_for(T, skip=["land", "close"])
+    with pytest.raises(ValueError, match="being filled by another pull"):
+        pair.pull(waiting, claim=queued)
+    pair.world.run_for(T, skip=["land", "interrupt"])
     assert pair.gen.side.stuck == 3
     pair.world.run()
     assert "gen" in pair.freed
     assert pair.gen.side.stuck == 0
     pair.pull(waiting, claim=queued)
     pair.world.run()
-    assert queued.promise.result(), "an unpulled lease survives a reset"
+    assert queued.promise.result(), "the link goes on"
 
 
-@pytest.mark.parametrize("moment", ["Hello", "Pull", "post", "Chunk", "match", "land", "sent"])
+def test_a_slow_read_that_makes_progress_outlasts_both_timeouts(pair):
+    claim = pair.pull(pair.offer())
+    for _ in range(4):
+        pair.world.run_for(0.8 * T, skip=["land"])
+        pair.gen.ranks[0].reports.append(commands.Moving(claim.job))
+    pair.world.run()
+    assert claim.promise.result()
+
+
+@pytest.mark.parametrize("moment", ["Hello", "open", "start", "land"])
 @pytest.mark.parametrize("side", ["ctx", "gen"])
-def test_a_release_at_any_moment_ends_both_sides_at_once_and_resets_nothing(pair, side, moment):
+def test_a_release_at_any_moment_ends_both_sides_at_once(pair, side, moment):
     lease = pair.offer()
     claim = pair.pull(lease)
     pair.world.run(until=moment)
@@ -181,8 +227,24 @@ def test_a_release_at_any_moment_ends_both_sides_at_once_and_resets_nothing(pair
     pair.world.run()
     assert sorted(pair.freed) == ["ctx", "gen"]
     assert failure(lease if side == "ctx" else claim) is TransferCancelled
-    assert not pair.ctx.side.jobs
-    assert len(pair.world.workers) == 2
+    assert not pair.ctx.side.transfers()
+    assert len(pair.gen.ranks[0].links) == 1
+
+
+def test_each_transfer_waits_for_its_own_kernels(pair):
+    slow, quick, writing = Kernels(), Kernels(), Kernels()
+    first = pair.pull(pair.offer(event=slow))
+    second = pair.pull(pair.offer(event=quick), BlockTable([11, 12, 13]))
+    third = pair.gen.side.claim(pair.offer().ticket)
+    third.pull([BlockTable([4, 5, 6])], num_tokens=10, digest=b"digest", free=list, event=writing)
+    quick.done = True
+    pair.world.run()
+    assert pair.target.written_blocks() == {11, 12, 13}
+    assert [claim.promise.done() for claim in (first, second, third)] == [False, True, False]
+    slow.done = writing.done = True
+    pair.world.run()
+    assert first.promise.result()
+    assert third.promise.result()
 
 
 def test_a_release_holds_even_before_the_offer(pair):
@@ -194,9 +256,10 @@ def test_a_release_holds_even_before_the_offer(pair):
 
 def test_cancelling_a_promise_releases_its_transfer(pair):
     claim = pair.pull(pair.offer())
-    pair.world.run(skip=["Commit"])
+    pair.world.run(skip=["land"])
     claim.promise.cancel()
-    pair.world.events()[0][1]()  # the commit comes before the promise's callbacks have run
+    while events := pair.world.events():
+        events[0][1]()  # the read ends before the promise's callbacks have run
     assert sorted(pair.freed) == ["ctx", "gen"]
 
 
@@ -211,19 +274,42 @@ def test_a_ticket_works_once(pair):
     assert pair.target.written_blocks() == {7, 1, 2}
 
 
+@pytest.mark.parametrize("link", LINKS)
+def test_a_ticket_works_once_among_receivers_whose_sender_is_not_looking(pair, link):
+    lease = pair.offer()
+    claims = [pair.connected(lease), pair.connected(lease, pair.another_gen(link))]
+    pair.ctx.frozen = True
+    for claim in claims:
+        pair.pull(lease, claim=claim)
+    pair.world.run()
+    pair.ctx.frozen = False
+    pair.world.run()
+    assert {failure(claim) for claim in claims} == {type(None), TransferError}
+
+
+@pytest.mark.parametrize("link", LINKS)
+def test_the_first_pull_wins_over_an_earlier_claim(pair, link):
+    lease = pair.offer()
+    queued = pair.connected(lease, pair.another_gen(link))
+    claim = pair.pull(lease)
+    pair.world.run()
+    assert claim.promise.result()
+    assert "has been used" in str(queued.promise.exception())
+
+
 def test_the_answers_to_an_earlier_claim_cannot_complete_a_later_one(pair):
     lease = pair.offer()
     first = pair.pull(lease)
-    pair.world.run(until="Commit")
+    pair.world.run(until="land")
     first.release()
-    second = pair.pull(lease, digest=b"another prompt")
+    second = pair.pull(lease, BlockTable([11, 12, 13]), digest=b"another prompt")
     pair.world.run()
     assert failure(second) is TransferError
 
 
 def test_a_ticket_for_another_prompt_is_refused_and_spoils_nothing(pair):
     lease = pair.offer()
-    wrong = pair.pull(lease, digest=b"other")
+    wrong = pair.pull(lease, digest=b"other", claim=pair.connected(lease))
     pair.world.run()
     assert "another prompt" in str(wrong.promise.exception())
     right = pair.pull(lease)
@@ -246,13 +332,13 @@ def test_with_a_secret_an_unsigned_address_is_never_dialled():
     ticket = ctx.side.offer([SOURCE], 10, b"", lambda: None).ticket
     with pytest.raises(TransferError, match="signature"):
         gen.side.claim(msgspec.structs.replace(ticket, port=9))
-    assert not world.events()
+    assert "connect" not in dict(world.events())
 
     stranger = world.receiver(*Memory().pools, config=CONFIG)
     claim = stranger.side.claim(ticket.signed(None))
     world.run()
     assert "cluster secret" in str(claim.promise.exception())
-    assert ticket.transfer_id in ctx.side.live
+    assert ticket.transfer_id in ctx.side.leases
 
 
 @pytest.mark.parametrize(
@@ -263,7 +349,7 @@ def test_with_a_secret_an_unsigned_address_is_never_dialled():
         ({"model": "other"}, "model differs: '' and 'other'"),
         (
             {
-                "gen_memory": Memory(tokens=1024, blocks=1),
+                "gen_memory": Memory(tokens=8192, blocks=1),
                 "gen_config": TransceiverConfig(staging_mib=1),
             },
             "raise staging_mib",
@@ -285,26 +371,18 @@ def test_a_frozen_sender_fails_connecting_and_pulling_on_time(pair):
     pair.assert_clean_and_serving()
 
     pair.ctx.frozen = True
-    pulling = pair.pull(pair.offer())
+    pulling = pair.pull(pair.offer(None))
     pair.world.run_for(1.05 * T)
     assert (failure(pulling), pair.freed[-1]) == (TransferTimeout, "gen")
     pair.world.run_for(1.05 * T)
     assert not pair.gen.side.links
 
 
-def test_a_sender_that_cannot_reach_the_receiver_says_why_and_is_asked_once(pair, monkeypatch):
-    mover, tries = pair.ctx.movers[0], []
-
-    def fail_to_open(number):
-        tries.append(number)
-        assert len(tries) == 1
-        mover.channels[number].opened = True
-        mover.reports.append(moves.Broken(number, "no route"))
-
-    with monkeypatch.context() as patch:
-        patch.setattr(mover, "_open", fail_to_open)
-        claim = pair.gen.side.claim(pair.offer().ticket)
-        pair.world.run()
+def test_a_receiver_that_cannot_reach_the_sender_says_why_and_frees_it(pair):
+    claim = pair.gen.side.claim(pair.offer().ticket)
+    pair.world.run(skip=["open"])
+    pair.gen.ranks[0].reports.append(commands.Unreachable(claim.link.number, "no route"))
+    pair.world.run(skip=["open"])
     assert "no route" in str(claim.promise.exception())
     assert pair.freed == ["ctx"]
 
@@ -316,7 +394,6 @@ def test_a_connection_that_arrives_during_shutdown_is_closed():
     pair.world.run()
     assert failure(claim) is TransferError
     assert not pair.ctx.side.links
-    assert not pair.ctx.movers[0].channels
 
 
 def test_a_dead_receiver_frees_its_leases_at_once():
@@ -354,7 +431,7 @@ def test_tokens_that_the_sender_has_dropped_are_refused(pair):
     assert "holds tokens from 4 on" in str(claim.promise.exception())
 
 
-def test_a_receiver_that_has_everything_gets_only_the_commit(pair):
+def test_a_receiver_that_has_everything_gets_only_the_payload(pair):
     claim = pair.pull(pair.offer(), BlockTable([], start=10))
     pair.world.run()
     assert (claim.promise.result().nbytes, claim.promise.result().payload) == (0, b"token")
@@ -366,9 +443,11 @@ def test_a_receiver_that_has_everything_gets_only_the_commit(pair):
 )
 @pytest.mark.parametrize("action", ["drop", "delay", "error"])
 def test_fault_points(pair, point, written, action):
-    pair.faults.rules.append(FaultRule(point, action, ms=500))
     lease = pair.offer()
-    claim = pair.pull(lease)
+    claim = pair.connected(lease)
+    pair.faults.add(FaultRule(point, action, ms=500))  # by now it could be read without a message
+    pair.world.run()
+    pair.pull(lease, claim=claim)
     pair.world.run_for(0.4 * T)
     assert pair.target.written_blocks() == written
     assert lease.promise.done() == claim.promise.done() == (action == "error")
@@ -381,15 +460,18 @@ def test_fault_points(pair, point, written, action):
 @pytest.mark.parametrize(
     "forged",
     [
-        lambda claim, link: messages.Commit(claim, b"", "cma", 0.0),
-        lambda claim, link: messages.Chunk(claim, link.attachment, 99, 0, 2, 2),
-        lambda claim, link: messages.Chunk(claim, link.attachment, 99, 1, 0, 1),
+        {"tables": []},
+        {"tables": [(bytes(8), 0)]},
+        {"ready_tokens": 8, "tables": [(bytes(8), 0)]},
+        {"most_blocks": 1},
     ],
 )
 def test_a_sender_that_breaks_the_protocol_loses_its_link(pair, forged):
-    claim = pair.pull(pair.offer())
-    pair.world.run(until="Pull")
-    pair.ctx.side.links[0].wire.send(forged(claim.job, claim.link))
+    lease = pair.offer(None)
+    claim = pair.pull(lease)
+    pair.world.run()
+    sound = messages.Grant(claim.job, lease.word, b"digest", 10, 10, [(bytes(12), 0)], b"")
+    pair.ctx.side.links[0].wire.send(msgspec.structs.replace(sound, **forged))
     pair.world.run()
     assert failure(claim) is TransferError
     assert not pair.target.written_blocks()
@@ -401,12 +483,84 @@ def test_a_sender_that_breaks_the_protocol_loses_its_link(pair, forged):
         (BlockTable([1, 2]), "need 3 blocks"),
         (BlockTable([1, 2, 32]), "outside the pool"),
         (BlockTable([1, -1, 2]), "outside the pool"),
+        (BlockTable([1, 2, 2**32 + 3]), "outside the pool"),
+        (BlockTable([1, 2, 2**70]), "list of integers"),
+        (BlockTable([1, 2.5, 3]), "list of integers"),
+        (BlockTable([True, False, True]), "list of integers"),
+        (BlockTable([[1], [2], [3]]), "list of integers"),
+        (BlockTable("123"), "list of integers"),
     ],
 )
 def test_a_bad_table_is_refused_and_stays_the_callers(pair, table, cause):
     with pytest.raises(ValueError, match=cause):
         pair.offer([table])
+    claim = pair.connected(lease := pair.offer())
+    with pytest.raises(ValueError, match=cause):
+        pair.pull(lease, table, claim=claim)
     assert not pair.freed
+    claim.release()
+
+
+async def free_later():
+    pass
+
+
+@pytest.mark.parametrize(
+    ("mistake", "cause"),
+    [
+        ({"digest": "text"}, "digest must be bytes, not str"),
+        ({"free": free_later}, "never awaited"),
+        ({"free": None}, "plain function"),
+        ({"num_tokens": 9.5}, "integer"),
+        ({"tables": [BlockTable([7, 1, 2], 0.5)]}, "integer"),
+        ({"event": "now"}, "torch.cuda.Event"),
+    ],
+)
+def test_an_argument_of_the_wrong_type_raises_and_costs_nothing(mistake, cause):
+    pair = Pair()
+    arguments = {"tables": [TARGET], "num_tokens": 10, "digest": b"digest", "free": pytest.fail}
+    with pytest.raises(TypeError, match=cause):
+        pair.ctx.side.offer(**arguments | mistake)
+    claim = pair.connected(lease := pair.offer())
+    with pytest.raises(TypeError, match=cause):
+        claim.pull(**arguments | mistake)
+    pair.pull(lease, claim=claim)
+    pair.world.run()
+    assert claim.promise.result()
+    pair.assert_clean_and_serving()
+
+
+@pytest.mark.parametrize(
+    ("blocks", "cause"),
+    [([5, 5, 6], "names a block twice"), ([5, 6, 1], "block 1 is being filled")],
+)
+def test_no_block_is_filled_twice(pair, blocks, cause):
+    first, lease = pair.pull(pair.offer()), pair.offer()
+    second = pair.gen.side.claim(lease.ticket)
+    for _ in range(2):
+        with pytest.raises(ValueError, match=cause):
+            pair.pull(lease, BlockTable(blocks), claim=second)
+    pair.pull(lease, BlockTable([5, 6, 8]), claim=second)
+    pair.world.run()
+    assert first.promise.result()
+    assert second.promise.result()
+
+
+@pytest.mark.parametrize("move", [torch.Tensor.share_memory_, lambda t: t.resize_(2 * t.numel())])
+def test_a_pool_whose_tensor_has_moved_is_refused(move):
+    pair = Pair()
+    lease = pair.offer()
+    landed, later = pair.pull(pair.offer()), pair.gen.side.claim(lease.ticket)
+    pair.world.run(until="land")
+    dict(pair.world.events())["land"]()
+    move(pair.target.tensors[0][0])
+    pair.world.run()
+    assert "has moved" in str(landed.promise.exception())
+    with pytest.raises(ValueError, match="has moved"):
+        pair.pull(lease, claim=later)
+    move(pair.source.tensors[0][0])
+    with pytest.raises(ValueError, match="has moved"):
+        pair.offer()
 
 
 def test_a_refused_advance_lets_nothing_go(pair):

@@ -1,4 +1,4 @@
-"""Sender and Receiver on real sockets and real UCX, inside one process."""
+"""Sender and Receiver on real sockets and real transports, inside one process."""
 
 import asyncio
 import ctypes
@@ -6,6 +6,7 @@ import functools
 import gc
 import mmap
 import socket
+import struct
 import threading
 import time
 
@@ -27,15 +28,14 @@ from kvrelay.transfer import (
     Ticket,
     TransceiverConfig,
     TransferError,
-    cma,
-    messages,
     serve_rank,
-    ucx,
 )
-from kvrelay.transfer.channel import Channel
-from kvrelay.transfer.lanes import Lane
+from kvrelay.transfer.data.lane import Lane
+from kvrelay.transfer.data.source import Source
+from kvrelay.transfer.protocol import messages
+from kvrelay.transfer.transport import TRANSPORTS, cma, tcp
 from tests.transfer.pools import Memory
-from tests.transfer.simulation import World
+from tests.transfer.simulation import LINKS, World
 
 CONFIG = TransceiverConfig(staging_mib=16)
 
@@ -50,23 +50,24 @@ def pull(receiver, lease, table, free=lambda: None):
     return claim
 
 
-async def start(kind, memory):
+async def start(kind, memory, config=CONFIG):
     """Rank 0, and the tasks that stand for the other ranks' processes."""
     pairs = [socket.socketpair() for _ in memory.pools[1:]]
     tasks = [
-        asyncio.create_task(serve_rank(pool, far, config=CONFIG))
+        asyncio.create_task(serve_rank(pool, far, config=config))
         for pool, (_, far) in zip(memory.pools[1:], pairs, strict=True)
     ]
-    return await kind.start(memory.pools[0], config=CONFIG, ranks=[n for n, _ in pairs]), tasks
+    return await kind.start(memory.pools[0], config=config, ranks=[n for n, _ in pairs]), tasks
 
 
 class Pair:
-    def __init__(self, source=None, target=None):
+    def __init__(self, source=None, target=None, ctx=None, gen=None):
         self.source, self.target = source or Memory(), target or Memory()
+        self.configs = [msgspec.structs.replace(CONFIG, **side or {}) for side in (ctx, gen)]
 
     async def __aenter__(self):
-        self.sender, ranks = await start(Sender, self.source)
-        self.receiver, more = await start(Receiver, self.target)
+        self.sender, ranks = await start(Sender, self.source, self.configs[0])
+        self.receiver, more = await start(Receiver, self.target, self.configs[1])
         self.ranks = ranks + more
         return self
 
@@ -91,16 +92,196 @@ class Pair:
         ({"dim": 4096, "nhd": True}, {"dim": 4096}),
     ],
 )
-async def test_layouts_and_ranks(source, target):
-    async with Pair(Memory(**source), Memory(**target)) as pair:
+@pytest.mark.parametrize("tls", ["all", "tcp"])
+async def test_layouts_and_ranks(monkeypatch, device, tls, source, target):
+    monkeypatch.setenv("UCX_TLS", tls)
+    memories = Memory(device=device, **source), Memory(device=device, **target)
+    async with Pair(*memories, gen={"verify_transfers": True}) as pair:
         await pair.assert_serves()
-        assert not pair.receiver.links()[0]["mapped"]
+        best = "cma" if device == "cpu" else "cuda_ipc"
+        assert pair.receiver.links()[0]["transport"] == ("tcp" if tls == "tcp" else best)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("devices", [("cpu", "cuda"), ("cuda", "cpu")])
+async def test_the_two_sides_may_be_on_different_devices(devices):
+    async with Pair(*(Memory(device=d) for d in devices), ctx={"verify_transfers": True}) as pair:
+        await pair.assert_serves()
+
+
+async def test_groups_may_differ_in_dtype(device):
+    def pool(scales=torch.float32):
+        data = torch.randint(0, 100, (8, 2, 2, 2, 16, 256), device=device).to(torch.float8_e4m3fn)
+        tensors = data, torch.rand(8, 2, 2, 2, 16, 1, device=device).to(scales)
+        return Pool(*tensors), [tensor.view(torch.uint8) for tensor in tensors]
+
+    (source, sent), (target, received) = pool(), pool()
+    tables = {"tables": [BlockTable([3, 1])] * 2, "num_tokens": 32, "digest": b"", "free": list}
+    async with (
+        await Sender.start(source) as sender,
+        await Receiver.start(target) as receiver,
+        await Receiver.start(pool(torch.half)[0]) as other,
+    ):
+        (claim := receiver.claim(sender.offer(**tables).ticket)).pull(**tables)
+        assert (await claim.promise).nbytes == sum(tensor[:2].nbytes for tensor in sent)
+        with pytest.raises(TransferError, match="dtype differs: 'float32' and 'float16'"):
+            await other.claim(sender.offer(**tables).ticket).connected()
+    assert all(torch.equal(a[[3, 1]], b[[3, 1]]) for a, b in zip(sent, received, strict=True))
+
+
+@pytest.mark.parametrize("side", ["ctx", "gen"])
+async def test_without_mapped_reads_on_either_side_no_pool_is_exposed(monkeypatch, device, side):
+    name, exposed = "cma" if device == "cpu" else "cuda_ipc", []
+    real = TRANSPORTS[name]
+    spy = real._replace(expose=lambda regions: exposed.extend(regions) or real.expose(regions))
+    monkeypatch.setitem(TRANSPORTS, name, spy)
+    memories = [Memory(device=device, dim=1024) for _ in range(2)]
+    async with Pair(*memories, **{side: {"allow_mapped_reads": False}}) as pair:
+        await pair.assert_serves()
+        (link,) = pair.receiver.links()
+    assert (link["transport"], link["mapped"]) == (name, False)
+    assert exposed
+    assert not set(exposed) & set(pair.source.pools[0].regions)
+
+
+async def test_a_mapping_that_fails_falls_back_and_says_so(monkeypatch, caplog):
+    def refuse(*_):
+        raise TransferError("Operation not permitted")
+
+    monkeypatch.setitem(TRANSPORTS, "cma", cma.TRANSPORT._replace(connect=refuse))
+    async with Pair() as pair:
+        await pair.assert_serves()
+        assert pair.receiver.links()[0]["transport"] == "tcp"
+    assert "using tcp, because cma: Operation not permitted" in caplog.text
+
+
+@pytest.mark.parametrize("side", ["ctx", "gen"])
+async def test_without_tcp_on_either_side_a_link_that_has_nothing_else_fails(monkeypatch, side):
+    monkeypatch.setenv("UCX_TLS", "tcp,cuda_copy")
+    async with Pair(**{side: {"allow_tcp": False}}) as pair:
+        with pytest.raises(TransferError, match="allow_tcp is false"):
+            await pair.assert_serves()
+    assert not pair.target.written_blocks()
+
+
+@pytest.mark.parametrize(("name", "cause"), [("MOONCAKE", "no backend"), ("NIXL", "not installed")])
+async def test_a_back_end_that_is_not_there_is_a_warning(monkeypatch, caplog, name, cause):
+    monkeypatch.setattr("kvrelay.transfer.transport.nixl.package", lambda: None)
+    async with Pair(ctx={"backend": name}, gen={"backend": name}) as pair:
+        await pair.assert_serves()
+        assert pair.receiver.links()[0]["backend"] == "UCX"
+    assert cause in caplog.text
+
+
+@pytest.mark.parametrize("verify", [False, True])
+async def test_one_flipped_bit_is_found_if_transfers_are_verified(monkeypatch, device, verify):
+    read, flips = tcp.TcpConnection.ask, []
+
+    def read_and_flip(connection, request, pieces=tcp.NOTHING):
+        reply = read(connection, request, pieces)
+        if pieces.nbytes.sum() > 8 and not flips:
+            flips.append(ctypes.c_uint8.from_address(int(pieces.ours[-1] + pieces.nbytes[-1] // 2)))
+            flips[0].value ^= 16
+        return reply
+
+    monkeypatch.setenv("UCX_TLS", "tcp")
+    monkeypatch.setattr(tcp.TcpConnection, "ask", read_and_flip)
+    memories = Memory(device=device), Memory(device=device)
+    async with Pair(*memories, ctx={"verify_transfers": verify}) as pair:
+        outcome = (TransferError, "checksums differ") if verify else (AssertionError, "holds")
+        with pytest.raises(outcome[0], match=outcome[1]):
+            await pair.assert_serves()
+        await pair.assert_serves()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tls", ["all", "tcp"])
+@pytest.mark.parametrize("own_event", [False, True])
+async def test_a_lease_waits_for_its_own_stream_whatever_is_offered_next(
+    monkeypatch, tls, own_event
+):
+    monkeypatch.setenv("UCX_TLS", tls)
+    async with Pair(Memory(device="cuda"), Memory(device="cuda")) as pair:
+        await pair.assert_serves()
+        (source,), (target,) = pair.source.tensors[0], pair.target.tensors[0]
+        work, leases = torch.ones(8192, 8192, device="cuda"), []
+        torch.cuda.synchronize()
+        for block, products in (20, 30), (21, 1):
+            arguments = {
+                "tables": [BlockTable([block])],
+                "num_tokens": 4,
+                "digest": b"",
+                "free": list,
+            }
+            with torch.cuda.stream(stream := torch.cuda.Stream()):
+                for _ in range(products):
+                    work @ work
+                source[block].fill_(block)
+                if not own_event:
+                    leases.append(pair.sender.offer(**arguments))
+            if own_event:
+                leases.append(pair.sender.offer(**arguments, event=stream.record_event()))
+        claims = [
+            pull(pair.receiver, lease, BlockTable([20 + i])) for i, lease in enumerate(leases)
+        ]
+        await asyncio.gather(*(claim.promise for claim in claims))
+        assert [target[block].unique().tolist() for block in (20, 21)] == [[20], [21]]
+
+
+async def test_a_call_from_another_thread_raises_and_leaves_no_lease():
+    async with Pair() as pair:
+        lease = offer(pair.sender, BlockTable([0]), 4)
+        claim = pair.receiver.claim(lease.ticket)
+        calls = [
+            lambda: offer(pair.sender, BlockTable([1]), 4),
+            lambda: pair.receiver.claim(lease.ticket),
+            lambda: claim.pull([BlockTable([0])], num_tokens=4, digest=b"", free=list),
+            lease.release,
+            claim.release,
+        ]
+        for call in calls:
+            with pytest.raises(RuntimeError, match="BlockingSender"):
+                await asyncio.to_thread(call)
+        assert pair.sender.stats.in_flight == pair.receiver.stats.in_flight == 1
+
+
+async def test_both_ends_of_the_control_connection_send_at_once():
+    async with Pair() as pair:
+        await pair.assert_serves()
+        for side in pair.sender, pair.receiver:
+            sock = side._protocol.links[0].wire._transport.get_extra_info("socket")
+            assert sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
+
+
+async def test_no_number_of_stalled_receivers_holds_up_a_healthy_one(monkeypatch):
+    monkeypatch.setenv("UCX_TLS", "tcp")
+    read_packed, stalled, thaw = Lane.read_packed, threading.Semaphore(0), threading.Event()
+
+    async with Pair(Memory(nhd=True), ctx={"staging_mib": 1}) as pair:
+
+        def stall_others(lane, route, chunks):
+            if lane._pool is not pair.target.pools[0]:
+                monkeypatch.setattr(
+                    lane._slot, "scatter", lambda *_: (stalled.release(), thaw.wait())
+                )
+            return read_packed(lane, route, chunks)
+
+        monkeypatch.setattr(Lane, "read_packed", stall_others)
+        others = [await Receiver.start(Memory().pools[0]) for _ in range(8)]
+        try:
+            for other in others:
+                pull(other, offer(pair.sender, BlockTable([0]), 4), BlockTable([0]))
+                await asyncio.to_thread(stalled.acquire)
+            await pair.assert_serves()
+        finally:
+            thaw.set()
+            await asyncio.gather(*(other.shutdown() for other in others))
 
 
 @pytest.mark.parametrize("lane_bytes", [1 << 30, 0], ids=["on the loop", "in lanes"])
 @pytest.mark.parametrize(("senders", "receivers"), [(1, 1), (2, 1), (1, 4)])
 async def test_long_stretches_are_read_where_they_lie(monkeypatch, lane_bytes, senders, receivers):
-    monkeypatch.setattr(cma, "LANE_BYTES", lane_bytes)
+    monkeypatch.setattr("kvrelay.transfer.data.source.INLINE_BYTES", lane_bytes)
     async with Pair(Memory(dim=1024, ranks=senders), Memory(dim=1024, ranks=receivers)) as pair:
         await pair.assert_serves()
         assert pair.receiver.links()[0]["mapped"]
@@ -111,7 +292,7 @@ async def test_long_stretches_are_read_where_they_lie(monkeypatch, lane_bytes, s
 async def test_one_piece_that_cannot_be_read_fails_the_transfer(
     monkeypatch, lane_bytes, unreadable
 ):
-    monkeypatch.setattr(cma, "LANE_BYTES", lane_bytes)
+    monkeypatch.setattr("kvrelay.transfer.data.source.INLINE_BYTES", lane_bytes)
     source, target = (allocate((32, 1, 2, 4, 16, 128), torch.float32, "cpu") for _ in range(2))
     table, freed = BlockTable(range(7, -1, -1)), asyncio.Event()
     block = source[table.blocks[unreadable]]
@@ -124,7 +305,7 @@ async def test_one_piece_that_cannot_be_read_fails_the_transfer(
     ):
         await pull(receiver, offer(sender, table, 128), table).promise
         protect(0)
-        with pytest.raises(TransferError, match="reset"):
+        with pytest.raises(TransferError, match="cma cannot read"):
             await pull(receiver, offer(sender, table, 128), table, freed.set).promise
         await freed.wait()
         protect(mmap.PROT_READ | mmap.PROT_WRITE)
@@ -134,33 +315,25 @@ async def test_one_piece_that_cannot_be_read_fails_the_transfer(
     assert torch.equal(target[:8], source[:8])
 
 
-def test_ucx_locks_the_context_that_links_and_lanes_share():
-    """Without the lock, large scattered reads corrupt the heap, but only now and then."""
-    ucx.configure("127.0.0.1", None)
-    attributes = (ctypes.c_uint64 * 16)(0b10)  # ucp_context_attr_t, asking for thread_mode
-    assert not ucx.failed(ucx.libucp.ucp_context_query(ucx.context_handle(), attributes))
-    assert attributes[2] == 2  # UCS_THREAD_MODE_MULTI
-
-
-@pytest.mark.parametrize("nhd", [False, True], ids=["read", "sent"])
+@pytest.mark.parametrize("nhd", [False, True], ids=["direct", "packed"])
 async def test_a_small_transfer_overtakes_a_large_one(monkeypatch, nhd):
-    small_is_done, drive = threading.Event(), Lane._drive
-
-    def drive_late(lane, steps):  # or the system's scheduler would pick the winner
-        small_is_done.wait(30)
-        drive(lane, steps)
-
-    monkeypatch.setattr(Lane, "_drive", drive_late)
-    memories = [Memory(tokens=32, dim=512, blocks=129, nhd=nhd) for _ in range(2)]
-    async with Pair(*memories) as pair:
+    """With one lane, and no read on the event loop, their steps can only take turns."""
+    monkeypatch.setattr("kvrelay.transfer.data.source.INLINE_BYTES", 0)
+    monkeypatch.setitem(
+        TRANSPORTS, "cma", cma.TRANSPORT._replace(connections=1, read_bytes=1 << 20)
+    )
+    source, target = (
+        Memory(tokens=32, dim=512, blocks=65, nhd=nhd),
+        Memory(tokens=32, dim=512, blocks=65),
+    )
+    async with Pair(source, target, gen={"staging_mib": 1}) as pair:
         finished = []
-        tables = {"large": BlockTable(range(127, -1, -1)), "small": BlockTable([128])}
+        tables = {"large": BlockTable(range(63, -1, -1)), "small": BlockTable([64])}
 
         async def transfer(name, table):
             lease = offer(pair.sender, table, 32 * len(table.blocks))
             await pull(pair.receiver, lease, table).promise
             finished.append(name)
-            small_is_done.set()
 
         await asyncio.gather(*map(transfer, tables, tables.values()))
         assert finished == ["small", "large"]
@@ -191,43 +364,36 @@ async def test_shutdown_ends_what_is_in_flight_and_can_be_repeated():
         offer(pair.sender, BlockTable([0]), 4)
 
 
-async def test_shutdown_waits_for_the_slowest_rank_to_hand_the_blocks_back(monkeypatch):
-    pair, freed, receiving = Pair(target=Memory(ranks=2)), [], asyncio.Event()
-    destroy = Channel.destroy
+async def test_blocks_come_back_only_when_the_slowest_rank_has_stopped_writing(monkeypatch):
+    pair, events, reading = Pair(target=Memory(ranks=2)), [], threading.Event()
 
-    def receive_for_ever(channel, task, move):
-        task.begun = True
-        while True:
-            if channel._pool is pair.target.pools[1]:
-                receiving.set()
-            yield
-
-    def destroy_slowly(channel):
-        destroy(channel)
-        if channel._pool is pair.target.pools[1]:
+    def read_slowly(lane, route, chunks):
+        if route.target == 1:
+            reading.set()
+            lane.stop.wait()
             time.sleep(0.2)
+            events.append("stopped")
 
-    monkeypatch.setattr(Channel, "_receive", receive_for_ever)
-    monkeypatch.setattr(Channel, "destroy", destroy_slowly)
+    monkeypatch.setattr(Lane, "read_packed", read_slowly)
     async with pair:
         lease = offer(pair.sender, BlockTable([0]), 4)
-        pull(pair.receiver, lease, BlockTable([0]), lambda: freed.append("gen"))
-        await receiving.wait()
+        pull(pair.receiver, lease, BlockTable([0]), lambda: events.append("freed"))
+        await asyncio.to_thread(reading.wait)
         await pair.receiver.shutdown()
-        assert freed == ["gen"]
+        assert events == ["stopped", "freed"]
 
 
-async def test_shutdown_outlasts_a_ucx_worker_that_fails_to_end(monkeypatch, caplog):
-    destroy = Channel.destroy
+async def test_shutdown_outlasts_a_link_that_fails_to_close(monkeypatch, caplog):
+    close = Source.close
 
-    def fail(channel):
-        destroy(channel)
-        raise TransferError("UCX cannot unmap")
+    def fail(source):
+        close(source)
+        raise TransferError("cannot unmap")
 
-    monkeypatch.setattr(Channel, "destroy", fail)
+    monkeypatch.setattr(Source, "close", fail)
     async with Pair() as pair:
         await pair.assert_serves()
-    assert caplog.text.count("UCX cannot unmap") == 2
+    assert "cannot unmap" in caplog.text
 
 
 def collect_on_another_thread(holder):
@@ -262,14 +428,11 @@ def test_what_outlives_its_event_loop_is_still_torn_down(device, caplog):
         return [sender, receiver]
 
     holder = asyncio.run(abandon())
-    sides = [transceiver._side for transceiver in holder]
-    reserved = torch.cuda.memory_reserved() if device == "cuda" else None
+    sides = [transceiver._protocol for transceiver in holder]
     collect_on_another_thread(holder)
     assert sorted(freed) == ["ctx", "gen", "queued"]
-    assert not any(side.jobs or side.links for side in sides)
+    assert not any(side.transfers() or side.links for side in sides)
     assert caplog.text.count("without `await shutdown()`") == 2
-    if reserved:
-        assert reserved - torch.cuda.memory_reserved() >= 2 * (256 << 20)
 
     async def later():
         async with Pair() as pair:
@@ -290,7 +453,7 @@ async def test_a_port_in_use_and_a_sender_that_is_gone_are_named():
 
 
 def hello_of(pair):
-    return msgspec.msgpack.encode(pair.receiver._side._hello)
+    return msgspec.msgpack.encode(pair.receiver._protocol._hello)
 
 
 @pytest.mark.parametrize(
@@ -301,9 +464,9 @@ def hello_of(pair):
         (lambda _: b"\x91" * 5000, "malformed control frame"),
         (lambda _: b"\xdd\xff\xff\xff\xff", "malformed control frame"),
         (lambda _: b"\xc6\xff\xff\xff\xff" + bytes(1 << 20), "is over 1048576 bytes"),
-        (lambda _: msgpack.packb(["Hello", 99, {}]), "protocol version differs: 1 and 99"),
-        (lambda _: msgpack.packb(["Renew", 1, "id"]), "begins with one Hello"),
-        (lambda pair: hello_of(pair) + msgpack.packb(["Attach", 1, []]), "one address for each"),
+        (lambda _: msgpack.packb(["Hello", 99, {}]), "protocol version differs: 2 and 99"),
+        (lambda _: msgpack.packb(["Renew", 1, "id", False]), "begins with one Hello"),
+        (lambda pair: hello_of(pair) + msgpack.packb(["Pull", 1, []]), "malformed Pull"),
     ],
 )
 async def test_garbage_closes_one_connection_and_nothing_else(garbage, cause):
@@ -328,44 +491,48 @@ async def test_a_prompt_sent_to_the_control_port_stays_out_of_the_log(caplog):
     assert "PIN" not in caplog.text
 
 
-async def test_a_damaged_ucx_address_never_reaches_ucx():
-    async with Pair() as pair:
-        ticket = offer(pair.sender, BlockTable([0]), 4).ticket
-        reader, writer = await asyncio.open_connection(ticket.host, ticket.port)
-        writer.write(hello_of(pair) + msgpack.packb(["Attach", 1, [bytes(range(200))]]))
-        await reader.readuntil(b"Reset")
-        writer.close()
-        await pair.assert_serves()
-
-
 scalars = st.none() | st.booleans() | st.integers(-2, 2**64 - 1) | st.binary(max_size=4)
 values = st.recursive(scalars | st.sampled_from(["id", ""]) | st.integers(0, 9), st.lists)
 small = st.integers(0, 9)
-wants = st.lists(st.tuples(small, st.lists(st.tuples(small, small), max_size=3)), max_size=2)
+blocks = st.lists(st.integers(0, 9), max_size=3).map(lambda ids: struct.pack(f"{len(ids)}i", *ids))
+about = small, st.just("id")
+kinds = [*messages.Message.__subclasses__(), *messages.AboutClaim.__subclasses__()]
 frames = st.one_of(
     values,
-    st.tuples(st.sampled_from(messages.Message.__subclasses__()), st.lists(values)).map(
+    st.tuples(st.sampled_from(kinds), st.lists(values)).map(
         lambda drawn: [drawn[0].__name__, *drawn[1]]
     ),
-    st.tuples(st.just("Pull"), small, st.just("id"), small, st.just(b""), st.just(8), wants),
-    st.tuples(st.just("Chunk"), small, small, small, st.integers(0, 1), small, small),
-    st.tuples(st.just("Commit"), small, st.just(b""), st.just("cma"), st.just(0.0)),
+    st.tuples(st.just("Pull"), *about, st.just(b""), st.just(8), st.booleans()),
+    st.tuples(st.sampled_from(["Renew", "Release"]), *about, st.booleans()),
+    st.tuples(st.just("Return"), *about),
+    st.tuples(st.just("Done"), *about, small, small, small, st.just("cma"), st.booleans()),
+    st.tuples(st.sampled_from(["Recall", "Progress"]), small),
+    st.tuples(
+        st.just("Grant"),
+        small,
+        st.tuples(small, small),
+        st.just(b""),
+        st.just(8),
+        small,
+        st.lists(st.tuples(blocks, small), max_size=2),
+        st.none() | st.just(b""),
+    ),
 )
 
 
-@given(st.lists(frames, max_size=6), st.booleans())
-def test_any_frame_is_handled_or_refused_and_everything_still_ends(drawn, to_sender):
+@given(st.lists(frames, max_size=6), st.booleans(), st.sampled_from(LINKS))
+def test_any_frame_is_handled_or_refused_and_everything_still_ends(drawn, to_sender, link):
     world, freed = World(), []
     ctx = world.sender(*Memory().pools, config=CONFIG)
-    gen = world.receiver(*Memory().pools, config=CONFIG)
+    gen = world.receiver(*Memory().pools, config=CONFIG, link=link)
     lease = ctx.side.offer([BlockTable([0, 1])], 8, b"", lambda: freed.append(1), transfer_id="id")
     claim = pull(gen.side, lease, BlockTable([0, 1]))
-    world.run(until="Pull")
+    world.run(skip=["Pull", "land"])
     for frame in drawn:
         (gen if to_sender else ctx).side.links[0].wire.outbox.appendleft(frame or 0)
     world.run_for(400, step=20)
     assert claim.promise.done()
-    assert (freed, ctx.side.jobs, gen.side.jobs) == ([1], {}, {})
+    assert (freed, ctx.side.leases, gen.side.claims) == ([1], {}, {})
 
 
 @given(st.dictionaries(st.sampled_from(Ticket.__struct_fields__), values | st.text()))

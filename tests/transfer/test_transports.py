@@ -1,9 +1,11 @@
-"""Real UCX between two processes, on each transport, with the sender frozen, thawed and killed."""
+"""Hand-offs between two processes, on each transport, with the sender frozen, thawed and killed."""
 
 import asyncio
+import contextlib
 import gc
 import random
 import signal
+from typing import NamedTuple
 
 import psutil
 import pytest
@@ -23,27 +25,47 @@ TIMEOUT_MS = 1500
 CANARY = -7
 RUN = list(range(SHAPE[0]))
 SHUFFLED = random.Random(0).sample(RUN, len(RUN))
-TRANSPORTS = {
-    "cma": ("cpu", {}),
-    "cma unmapped": ("cpu", {}),
-    "tcp": ("cpu", {"UCX_TLS": "tcp"}),
-    "posix": ("cpu", {"UCX_TLS": "posix"}),
-    "cuda_ipc": ("cuda", {}),
-    "cuda_ipc unmapped": ("cuda", {}),
+
+
+class Way(NamedTuple):
+    device: str
+    transport: str
+    one_sided: bool  # so a frozen sender can still be read
+    tls: str = "all"
+    backend: str = "UCX"
+    mapped: bool = True
+
+    def config(self, **settings):
+        ours = {"backend": self.backend, "allow_mapped_reads": self.mapped}
+        return TransceiverConfig(**ours | {"kv_transfer_timeout_ms": TIMEOUT_MS} | settings)
+
+
+WAYS = {
+    "cma": Way("cpu", "cma", True),
+    "cma packed": Way("cpu", "cma", False, mapped=False),
+    "tcp": Way("cpu", "tcp", False, tls="tcp"),
+    "ucx": Way("cpu", "posix", False, tls="posix"),
+    "nixl": Way("cpu", "nixl", True, backend="NIXL"),
+    "cuda_ipc": Way("cuda", "cuda_ipc", True),
+    "cuda_ipc packed": Way("cuda", "cuda_ipc", False, mapped=False),
+    "cuda tcp": Way("cuda", "tcp", False, tls="tcp,cuda_copy"),
+    "cuda nixl": Way("cuda", "nixl", True, backend="NIXL"),
 }
 
 
 @pytest.fixture(
     scope="module",
-    params=[pytest.param(n, marks=[pytest.mark.gpu] * ("cuda" in n)) for n in TRANSPORTS],
+    params=[pytest.param(n, marks=[pytest.mark.gpu] * ("cuda" in n)) for n in WAYS],
 )
-def transport(request):
-    return request.param
+def way(request):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("UCX_TLS", WAYS[request.param].tls)
+        yield WAYS[request.param]
 
 
 @pytest.fixture(scope="module")
-def sender(transport):
-    sender = RemoteSender(*TRANSPORTS[transport], TIMEOUT_MS)
+def sender(way):
+    sender = RemoteSender(way.device, way.config())
     yield sender
     sender.end()
 
@@ -52,101 +74,133 @@ class Gen:
     def __init__(self, receiver, memory):
         self.receiver, self.memory = receiver, memory
 
-    def pull(self, ticket, blocks):
-        claim, freed = self.receiver.claim(ticket), asyncio.Event()
-        claim.pull(
-            [BlockTable(blocks)], num_tokens=len(blocks) * TOKENS, digest=b"", free=freed.set
-        )
-        return claim, freed
+    async def claim(self, ticket):
+        await (claim := self.receiver.claim(ticket)).connected()
+        return claim
+
+    def pull(self, claim, blocks):
+        freed, tokens = asyncio.Event(), len(blocks) * TOKENS
+        claim.pull([BlockTable(blocks)], num_tokens=tokens, digest=b"", free=freed.set)
+        return freed
 
     async def fetch(self, sender, source=SHUFFLED[:9], target=RUN[:9]):
-        claim, _ = self.pull(await sender.offer(source), target)
+        self.pull(claim := await self.claim(await sender.offer(source)), target)
         receipt = await claim.promise
-        assert torch.equal(self.memory[target], contents(self.memory.device)[source])
+        assert self.holds(source, target)
         return receipt
 
+    def holds(self, source, target):
+        return torch.equal(self.memory[target], contents(self.memory.device)[source])
 
-async def start_gen(transport, **settings):
-    device, settings["allow_mapped_reads"] = TRANSPORTS[transport][0], "unmapped" not in transport
-    memory = torch.zeros(SHAPE, dtype=torch.int32, device=device)
-    config = TransceiverConfig(**{"kv_transfer_timeout_ms": TIMEOUT_MS, **settings})
-    return Gen(await Receiver.start(Pool(memory), config=config), memory)
+
+async def start_gen(way, **settings):
+    memory = torch.zeros(SHAPE, dtype=torch.int32, device=way.device)
+    return Gen(await Receiver.start(Pool(memory), config=way.config(**settings)), memory)
 
 
 @pytest.fixture
-async def gen(transport):
-    gen = await start_gen(transport)
+async def gen(way):
+    gen = await start_gen(way)
     yield gen
     await gen.receiver.shutdown()
 
 
-async def under_way(claim):
-    """Returns at the first moment when a chunk is announced and not yet received."""
-    while not claim.open_moves:
-        assert not claim.promise.done()
-        await asyncio.sleep(0)
+async def until(condition):
+    while not condition():
+        await asyncio.sleep(0.001)
 
 
-@pytest.mark.parametrize("source", [RUN, SHUFFLED], ids=["run", "fragments"])
-@pytest.mark.parametrize("target", [RUN, SHUFFLED[::-1]], ids=["run", "fragments"])
-async def test_the_bytes_arrive_by_the_expected_transport(sender, gen, transport, source, target):
-    receipt = await gen.fetch(sender, source, target)
-    assert (receipt.nbytes, receipt.transport) == (gen.memory.nbytes, transport.split()[0])
+async def granted(gen, ticket):
+    """A claim whose pull will wait for no message."""
+    claim = await gen.claim(ticket)
+    await until(lambda: claim.link.table or claim.grant)
+    return claim
+
+
+async def test_the_bytes_arrive_by_the_expected_transport(sender, gen, way):
+    for source, target in (RUN, RUN), (SHUFFLED, RUN), (RUN, SHUFFLED), (SHUFFLED, SHUFFLED[::-1]):
+        receipt = await gen.fetch(sender, source, target)
+        assert (receipt.nbytes, receipt.transport) == (gen.memory.nbytes, way.transport)
     (link,) = gen.receiver.links()
-    assert (link["transport"], link["mapped"]) == (
-        receipt.transport,
-        transport in ("cma", "cuda_ipc"),
+    mapped = way.mapped and way.transport != "tcp"
+    assert (link["backend"], link["transport"], link["mapped"]) == (
+        way.backend,
+        way.transport,
+        mapped,
     )
 
 
-async def test_nothing_lands_in_freed_blocks_when_a_frozen_sender_thaws(sender, gen):
-    await gen.fetch(sender)
-    claim, freed = gen.pull(await sender.offer(RUN), RUN)
-    await under_way(claim)
+async def test_a_frozen_sender_is_read_or_else_nothing_lands_when_it_thaws(sender, gen, way):
+    await gen.fetch(sender, RUN, SHUFFLED)
+    claim = await granted(gen, await sender.offer(RUN))
     sender.signal(signal.SIGSTOP)
     try:
-        with pytest.raises(TransferTimeout):
+        freed = gen.pull(claim, RUN)
+        if way.one_sided:
             await claim.promise
-        await freed.wait()
+            assert gen.holds(RUN, RUN)
+        else:
+            with pytest.raises(TransferTimeout):
+                await claim.promise
+            await freed.wait()
         gen.memory.fill_(CANARY)
     finally:
         sender.signal(signal.SIGCONT)
     await gen.fetch(sender)
     assert (gen.memory[9:] == CANARY).all()
+    await sender.ended()
     assert (await sender.stats()).in_flight == gen.receiver.stats.in_flight == 0
 
 
-async def test_a_read_after_the_lease_ended_is_never_committed(sender, transport):
-    gen = await start_gen(transport, kv_transfer_timeout_ms=60_000)
+async def test_a_read_after_the_lease_ended_is_never_committed(sender, way, monkeypatch):
+    gen, held_back = await start_gen(way, kv_transfer_timeout_ms=60_000), []
     async with gen.receiver:
-        await gen.fetch(sender)
-        claim, freed = gen.pull(await sender.offer(RUN, overwrite_when_freed=True), RUN)
-        await under_way(claim)
-        sender.block_until_freed()
-        with pytest.raises(TransferError):
+        claim = await granted(gen, await sender.offer(RUN, overwrite_when_freed=True))
+        # The receiver stalls between its grant and its read, and then is slow to see the refusal.
+        # By then the blocks have their next owner, though the sender's `free` has yet to return.
+        protocol = gen.receiver._protocol
+        (rank,), control = protocol._ranks, claim.link.wire._transport
+        with monkeypatch.context() as patch:
+            patch.setattr(protocol, "_ranks", [held_back.append])
+            freed = gen.pull(claim, RUN)
+            await until(lambda: held_back)
+        control.pause_reading()
+        sender.block_until_overwritten()
+        try:
+            rank(*held_back)
+            await until(lambda: not claim.open_reads)
+            assert torch.equal(gen.memory, -contents(gen.memory.device))
+            await asyncio.wait([claim.promise], timeout=0.2)
+        finally:
+            sender.resume()
+        control.resume_reading()
+        with pytest.raises(TransferTimeout):
             await claim.promise
         await freed.wait()
         await gen.fetch(sender)
 
 
 async def test_a_release_in_mid_transfer_touches_no_other_transfer(sender, gen):
-    await gen.fetch(sender)
+    await gen.fetch(sender, RUN, RUN)
     tickets = [await sender.offer(SHUFFLED[:100]), await sender.offer(SHUFFLED[100:])]
-    doomed, freed = gen.pull(tickets[0], RUN[:100])
-    await under_way(doomed)
-    other, _ = gen.pull(tickets[1], RUN[100:])
+    doomed, other = [await granted(gen, ticket) for ticket in tickets]
+    freed = gen.pull(doomed, RUN[:100])
+    while not doomed.open_reads:  # without a pause, in which the read could end
+        await asyncio.sleep(0)
     doomed.release()
+    assert not freed.is_set(), "a read was open"
+    gen.pull(other, RUN[100:])
     await freed.wait()
     gen.memory[:100] = CANARY
     await other.promise
     assert (gen.memory[:100] == CANARY).all()
-    assert torch.equal(gen.memory[100:], contents(gen.memory.device)[SHUFFLED[100:]])
+    assert gen.holds(SHUFFLED[100:], RUN[100:])
 
 
-async def test_allow_tcp_refuses_tcp_alone(sender, transport):
-    gen = await start_gen(transport, allow_tcp=False)
+async def test_allow_tcp_refuses_tcp_alone(sender, way):
+    gen = await start_gen(way, allow_tcp=False)
     async with gen.receiver:
-        if transport == "tcp":
+        if way.transport == "tcp":
             with pytest.raises(TransferError, match="allow_tcp is false"):
                 await gen.fetch(sender)
             assert not gen.memory.any()
@@ -154,21 +208,23 @@ async def test_allow_tcp_refuses_tcp_alone(sender, transport):
             assert await gen.fetch(sender)
 
 
-async def test_a_killed_sender_costs_one_transfer_and_leaves_nothing_behind(sender, gen, transport):
+async def test_a_killed_sender_costs_one_transfer_and_leaves_nothing_behind(sender, gen, way):
     """Last of each transport's tests, since it ends the shared sender."""
-    device = gen.memory.device
     await gen.fetch(sender)
-    claim, freed = gen.pull(await sender.offer(RUN), RUN)
-    await under_way(claim)
+    claim = await granted(gen, await sender.offer(RUN))
     descriptors = psutil.Process().num_fds()
-    free_bytes = torch.cuda.mem_get_info()[0] if device.type == "cuda" else 0
+    free_bytes = torch.cuda.mem_get_info()[0] if way.device == "cuda" else 0
     sender.end()
-    with pytest.raises(TransferError):
+    freed = gen.pull(claim, RUN)
+    with contextlib.suppress(TransferError):
         await claim.promise
+        assert way.device == "cuda", "only a mapping keeps a dead sender's memory"
+        assert gen.holds(RUN, RUN)
+        freed.set()
     await freed.wait()
-    assert not gen.receiver.links()
+    await until(lambda: not gen.receiver.links())
     await gen.receiver.shutdown()
     gc.collect()
-    assert psutil.Process().num_fds() < descriptors - 2
-    if device.type == "cuda":  # the dead sender's pool was mapped here
+    assert psutil.Process().num_fds() < descriptors - 1
+    if way == WAYS["cuda_ipc"]:  # the dead sender's pool was mapped here
         assert torch.cuda.mem_get_info()[0] - free_bytes >= GPU_ALLOCATION

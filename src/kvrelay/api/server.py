@@ -94,7 +94,7 @@ class Server:
             except (msgspec.DecodeError, UnicodeDecodeError) as error:
                 raise BadRequest(f"invalid fault rule: {error}") from None
             added = added if isinstance(added, list) else [added]
-            self.faults.rules += added
+            self.faults.add(*added)
             return json_response({"rules": added})
         wanted = http.query.get("request_id")
 

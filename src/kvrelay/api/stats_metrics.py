@@ -43,7 +43,7 @@ class StatsCollector(Collector):
         yield _counter("transfer_bytes", "KV bytes committed", transfers["bytes"])
         yield _gauge("transfers_in_flight", "Live leases or claims", transfers["in_flight"])
         yield _gauge("oldest_lease_age_seconds", "Of the live leases or claims", oldest_ms / 1000)
-        yield _gauge("links", "Links to peers by UCX transport", transports, "transport")
+        yield _gauge("links", "Links to peers by transport", transports, "transport")
 
 
 def _gauge(name: str, meaning: str, value: float | Mapping[str, float], label: str = "") -> Metric:

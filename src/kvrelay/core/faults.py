@@ -3,6 +3,7 @@
 import os
 import random
 import signal
+from collections.abc import Callable
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -47,6 +48,7 @@ class Faults:
 
     def __init__(self) -> None:
         self.rules: list[FaultRule] = []
+        self.on_added: list[Callable[[], None]] = []
         self._random = random.Random()
 
     @classmethod
@@ -57,6 +59,11 @@ class Faults:
             doomed = os.environ.get("KVRELAY_FAIL_ONLY", "").replace(",", " ").split()
             faults.rules += [FaultRule("ctx.send", "drop", request_id) for request_id in doomed]
         return faults
+
+    def add(self, *rules: FaultRule) -> None:
+        self.rules += rules
+        for callback in self.on_added:
+            callback()
 
     def watches(self, point: Point, request_id: str = "") -> bool:
         return any(rule.applies(point, request_id) for rule in self.rules)

@@ -18,6 +18,7 @@ class GroupLayout(Struct, frozen=True):
     head_dim: Positive
     parts: Positive = 2  # K and V; a latent head has one
     window: Positive | None = None
+    dtype: str | None = None  # where it is not the layout's
 
     def first_needed(self, position: int) -> int:
         """The earliest token that the query at `position` attends to."""
@@ -49,6 +50,20 @@ class BlockTable(Struct, frozen=True, array_like=True):
 
     blocks: Sequence[int]
     start: int = 0
+
+
+class Addressing(Struct, array_like=True, frozen=True):
+    """Where a pool's rows are, in bytes: all that a kernel needs, and no tensor."""
+
+    planes: list[int]  # block 0 of each layer's K and V
+    blocks: int
+    heads: int
+    tokens_per_block: int
+    row_bytes: int
+    block_stride: int
+    head_stride: int
+    token_stride: int
+    width: int  # of the unit that rows are aligned to
 
 
 def describe_mismatch(fields: Iterator[tuple[str, object, object]]) -> str | None:

@@ -16,9 +16,8 @@ struct Axis {
   }
 };
 
-struct Side {
-  UNIT* packed;         // null for a pool
-  char* const* planes;  // of a pool: where block 0 of each plane is
+struct Pool {
+  char* const* planes;                                            // where block 0 of each plane is
   long long first_head, block_stride, head_stride, token_stride;  // in bytes
 
   __device__ UNIT* row(unsigned plane, int block, unsigned head, unsigned token) const {
@@ -27,13 +26,23 @@ struct Side {
   }
 };
 
-// Block numbers ride in the launch itself, so nothing is uploaded and nothing has to be kept alive.
+// A few block numbers ride in the launch itself, which saves an upload.
 struct Copy {
-  Side source, target;
+  Pool source, target;
   Axis row, tokens, heads, planes, source_tokens;
+  UNIT *packed_source, *packed_target;     // null where that side is a pool
+  const int *source_table, *target_table;  // null, unless there are more than MAX_BLOCKS
   unsigned units;
   int skip, last_token;  // in the source's blocks
-  int source_blocks[MAX_BLOCKS], target_blocks[MAX_BLOCKS];
+  alignas(8) int source_blocks[MAX_BLOCKS];
+  int target_blocks[MAX_BLOCKS];
+
+  __device__ int source_block(unsigned i) const {
+    return source_table ? __ldg(source_table + i) : source_blocks[i];
+  }
+  __device__ int target_block(unsigned i) const {
+    return target_table ? __ldg(target_table + i) : target_blocks[i];
+  }
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) copy_blocks(const __grid_constant__ Copy c) {
@@ -53,10 +62,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) copy_blocks(const __grid_c
     const unsigned plane = c.planes.pop(block);
     unsigned origin = min(max(int(block * c.tokens.size + token) + c.skip, 0), c.last_token);
     const unsigned slot = c.source_tokens.pop(origin);
-    from[i] = c.source.packed ? c.source.packed + at
-                              : c.source.row(plane, c.source_blocks[origin], head, slot) + unit;
-    to[i] = c.target.packed ? c.target.packed + at
-                            : c.target.row(plane, c.target_blocks[block], head, token) + unit;
+    from[i] = c.packed_source
+                  ? c.packed_source + at
+                  : c.source.row(plane, c.source_block(origin), head, slot) + unit;
+    to[i] = c.packed_target ? c.packed_target + at
+                            : c.target.row(plane, c.target_block(block), head, token) + unit;
   }
 #pragma unroll
   for (int i = 0; i < PER_THREAD; ++i) values[i] = *from[i];

@@ -33,8 +33,9 @@ def gather(
     `blocks` repeat the nearest one, so no stale byte of `packed` survives.
     """
     if paged.device.type == "cuda":
-        source = copy_cuda.Selection(paged.pages, blocks, heads.start)
-        copy_cuda.copy(source, packed, len(heads), count, tokens_per_block, skip, stream)
+        source = copy_cuda.Heads(paged.pages, heads.start)
+        copier = copy_cuda.Copier(source, packed, len(heads), tokens_per_block, stream)
+        copier.copy(blocks, copy_cuda.NO_BLOCKS, count, skip)
         return
     ids, size = torch.from_numpy(blocks.astype(np.int64)), paged.tokens_per_block
     pairs = _slabs(paged, heads, packed, count, tokens_per_block)
@@ -60,8 +61,10 @@ def scatter(
     """Write the start of `packed`, a tensor of bytes in the pool's own block size, to `blocks`."""
     count, size = len(blocks), paged.tokens_per_block
     if paged.device.type == "cuda":
-        target = copy_cuda.Selection(paged.pages, blocks, heads.start)
-        copy_cuda.copy(packed, target, len(heads), count, size, 0, stream)
+        copier = copy_cuda.Copier(
+            packed, copy_cuda.Heads(paged.pages, heads.start), len(heads), size, stream
+        )
+        copier.copy(copy_cuda.NO_BLOCKS, blocks, count)
         return
     ids = torch.from_numpy(blocks.astype(np.int64))
     for slab, values in _slabs(paged, heads, packed, count, size):

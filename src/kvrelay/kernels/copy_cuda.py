@@ -2,6 +2,7 @@
 
 import functools
 import struct
+import threading
 from importlib.resources import files
 from typing import Any, NamedTuple
 
@@ -9,87 +10,111 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from kvrelay.kernels.cuda import compiled, launch
+from kvrelay.kernels.cuda import Launcher, compiled, upload
 from kvrelay.kernels.paged import Pages
 
-# Block numbers that one launch holds for each side. Many take longer to pass, so few are the rule.
-FEW_BLOCKS, MANY_BLOCKS = 256, 4000
+Blocks = NDArray[np.int32]
+
+# Block numbers for each side: those that a launch holds itself, and those that are uploaded for it.
+FEW_BLOCKS, MANY_BLOCKS = 256, 1 << 16
 MAX_UNITS = 1 << 30  # the kernel's indices are 32 bits wide
 THREADS = 256
 PER_THREAD = 4
+NO_BLOCKS = np.zeros(1, np.int32)  # a packed buffer's
 
 _C_TYPES = {16: "uint4", 8: "uint2", 4: "int", 2: "short", 1: "char"}
-_HEADER = struct.Struct("12q15II2i")  # the kernel's `Copy`, up to its block numbers
+# The kernel's `Copy`: what all of a Copier's launches share, then each one's own, then the blocks.
+_SHARED, _OWN = struct.Struct("10q15I4x"), struct.Struct("4qI2i4x")
+_uploading = threading.Lock()  # threads may share a stream, and so its tables
 
 
-class Selection(NamedTuple):
+class Heads(NamedTuple):
+    """A pool, from one of its heads on."""
+
     pages: Pages
-    blocks: NDArray[np.int32]
-    first_head: int
+    first: int
 
 
 def prepare(pages: Pages) -> None:
     """Compile now what a first copy would otherwise wait for."""
-    for capacity in FEW_BLOCKS, MANY_BLOCKS:
-        _kernel(pages.addressing.width, capacity)
+    _kernel(pages.addressing.width)
 
 
-def copy(
-    source: Selection | torch.Tensor,
-    target: Selection | torch.Tensor,
-    heads: int,
-    count: int,
-    tokens_per_block: int,
-    skip: int = 0,
-    stream: torch.cuda.Stream | None = None,
-) -> None:
-    """Fill `count` blocks of `tokens_per_block`, from `skip` tokens into the source's blocks."""
-    pools = [side.pages.addressing for side in (source, target) if isinstance(side, Selection)]
-    width, planes = min(pool.width for pool in pools), len(pools[0].planes)
-    size = pools[0].tokens_per_block  # the source's, where that matters
-    row = pools[0].row_bytes // width
-    axes = _axes(row, tokens_per_block, heads, planes, size)
-    block_units = row * tokens_per_block * heads * planes
-    for side in source, target:
-        if isinstance(side, torch.Tensor) and side.nbytes < count * block_units * width:
-            raise ValueError(f"{count} blocks do not fit in a buffer of {side.nbytes} bytes")
+class Copier:
+    """Copies between the same two places any number of times, for one thread at a time.
 
-    few = max(count, count * tokens_per_block // size + 1) < FEW_BLOCKS
-    capacity = FEW_BLOCKS if few else MANY_BLOCKS
-    step = max(
-        1, min(capacity, (capacity - 1) * size // tokens_per_block, MAX_UNITS // block_units)
-    )
-    # A launch copies its argument, so one array serves them all.
-    argument = np.empty(_HEADER.size // 4 + 2 * capacity, np.int32)
-    source_ids, target_ids = argument[_HEADER.size // 4 :].reshape(2, capacity)
-    by_value = argument.view(_opaque(argument.nbytes))
-    for done in range(0, count, step):
-        units = min(step, count - done) * block_units
-        token, held = skip + done * tokens_per_block, 1
-        if isinstance(source, Selection):
-            first = min(max(token // size, 0), len(source.blocks) - 1)
-            token, held = token - first * size, _fill(source_ids, source.blocks[first:])
-        if isinstance(target, Selection):
-            _fill(target_ids, target.blocks[done:])
-        offset = done * block_units * width
-        sides = *_side(source, offset), *_side(target, offset)
-        _HEADER.pack_into(argument.data, 0, *sides, *axes, units, token, held * size - 1)
-        grid = -(-units // (THREADS * PER_THREAD))
-        launch(_kernel(width, capacity), (grid,), (THREADS,), by_value, stream=stream)
+    A tensor is a packed buffer of bytes, on the GPU or in pinned host memory.
+    """
+
+    def __init__(
+        self,
+        source: Heads | torch.Tensor,
+        target: Heads | torch.Tensor,
+        heads: int,
+        tokens_per_block: int,  # the target's
+        stream: torch.cuda.Stream | None = None,
+    ) -> None:
+        sides, self._stream = (source, target), stream or torch.cuda.current_stream()
+        pools = [side.pages.addressing for side in sides if isinstance(side, Heads)]
+        width, planes = min(pool.width for pool in pools), len(pools[0].planes)
+        row, size = pools[0].row_bytes // width, pools[0].tokens_per_block
+        self._sizes = size, tokens_per_block
+        self._block_units = row * tokens_per_block * heads * planes
+        self._block_bytes = width * self._block_units
+        self._buffers = [0 if isinstance(side, Heads) else side.data_ptr() for side in sides]
+        self._room = next((side.nbytes for side in sides if not isinstance(side, Heads)), None)
+        fitting = (MANY_BLOCKS - 1) * size // tokens_per_block
+        self._most_blocks = max(1, min(MANY_BLOCKS, fitting, MAX_UNITS // self._block_units))
+
+        self._argument = bytearray(_SHARED.size + _OWN.size + 8 * FEW_BLOCKS)
+        axes = _axes(row, tokens_per_block, heads, planes, size)
+        _SHARED.pack_into(self._argument, 0, *_pool(source), *_pool(target), *axes)
+        few = np.frombuffer(self._argument, np.int32, offset=_SHARED.size + _OWN.size)
+        self._few = few[:FEW_BLOCKS], few[FEW_BLOCKS:]
+        self._launch = Launcher(_kernel(width), THREADS, self._argument, self._stream)
+
+    def copy(self, sources: Blocks, targets: Blocks, count: int, skip: int = 0) -> None:
+        """Begin to fill `count` of the target's blocks, from `skip` tokens into `sources`."""
+        if self._room is not None and self._room < count * self._block_bytes:
+            raise ValueError(f"{count} blocks do not fit in a buffer of {self._room} bytes")
+        (size, tokens_per_block), (packed_source, packed_target) = self._sizes, self._buffers
+        for done in range(0, count, self._most_blocks):
+            blocks, token = min(self._most_blocks, count - done), skip + done * tokens_per_block
+            first = min(max(token // size, 0), len(sources) - 1)
+            held, offset = sources[first : first + MANY_BLOCKS], done * self._block_bytes
+            buffers = (
+                packed_source and packed_source + offset,
+                packed_target and packed_target + offset,
+            )
+            shape = blocks * self._block_units, token - first * size, len(held) * size - 1
+            with _uploading:
+                tables = self._place(0, held), self._place(1, targets[done : done + blocks])
+                _OWN.pack_into(self._argument, _SHARED.size, *buffers, *tables, *shape)
+                self._launch(-(-shape[0] // (THREADS * PER_THREAD)))
+
+    def _place(self, side: int, blocks: Blocks) -> int:
+        """Returns the address of their table, or 0 if they ride in the launch."""
+        if len(blocks) <= FEW_BLOCKS:
+            self._few[side][: len(blocks)] = blocks
+            return 0
+        table = _tables(self._stream)[side].data_ptr()
+        upload(table, np.ascontiguousarray(blocks, np.int32), self._stream)
+        return table
 
 
-def _fill(ids: NDArray[np.int32], blocks: NDArray[np.int32]) -> int:
-    count = min(len(ids), len(blocks))
-    ids[:count] = blocks[:count]
-    return count
-
-
-def _side(side: Selection | torch.Tensor, offset: int) -> tuple[int, ...]:
-    if isinstance(side, torch.Tensor):
-        return side.data_ptr() + offset, 0, 0, 0, 0, 0
+def _pool(side: Heads | torch.Tensor) -> tuple[int, ...]:
+    if not isinstance(side, Heads):
+        return 0, 0, 0, 0, 0
     pool = side.pages.addressing
     strides = pool.block_stride, pool.head_stride, pool.token_stride
-    return 0, side.pages.planes.data_ptr(), side.first_head * pool.head_stride, *strides
+    return side.pages.planes.data_ptr(), side.first * pool.head_stride, *strides
+
+
+@functools.cache
+def _tables(stream: torch.cuda.Stream) -> tuple[torch.Tensor, ...]:
+    """One pair serves all of a stream's launches, since they run in turn."""
+    with torch.cuda.stream(stream):
+        return torch.empty(2, MANY_BLOCKS, dtype=torch.int32, device=stream.device).unbind()
 
 
 @functools.lru_cache(maxsize=256)
@@ -103,15 +128,10 @@ def _axes(*sizes: int) -> list[int]:
 
 
 @functools.cache
-def _opaque(nbytes: int) -> np.dtype[np.void]:
-    return np.dtype((np.void, nbytes))
-
-
-@functools.cache
-def _kernel(width: int, capacity: int) -> Any:
+def _kernel(width: int) -> Any:
     macros = {
         "UNIT": _C_TYPES[width],
-        "MAX_BLOCKS": capacity,
+        "MAX_BLOCKS": FEW_BLOCKS,
         "THREADS": THREADS,
         "PER_THREAD": PER_THREAD,
     }

@@ -1,4 +1,4 @@
-"""CUDA beyond torch: kernels compiled by CuPy, and what the driver knows of memory."""
+"""CUDA beyond torch: kernels compiled by CuPy, and a few calls to the driver."""
 
 import ctypes
 import functools
@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from kvrelay.core.errors import ConfigError
 
-_BUFFER_ID = 7  # CU_POINTER_ATTRIBUTE_BUFFER_ID
 _DEINITIALIZED = 4  # CUDA_ERROR_DEINITIALIZED
 _SHUTTING_DOWN = "driver shutting down"  # how CUDA, and so torch, words that error
 
@@ -47,21 +48,27 @@ def launch(
     kernel(grid, block, values, shared_mem=shared_bytes, stream=on)
 
 
-def allocation_of(address: int) -> tuple[int, int]:
-    """The start and the size of the device allocation that contains `address`."""
-    base, nbytes = ctypes.c_uint64(), ctypes.c_size_t()
-    outputs = ctypes.byref(base), ctypes.byref(nbytes)
-    if _driver().cuMemGetAddressRange_v2(*outputs, ctypes.c_uint64(address)):
-        raise ValueError(f"CUDA has no allocation at {address:#x}")
-    return base.value, nbytes.value
+class Launcher:
+    """Launches a kernel that takes one structure. It calls the driver, which is quickest."""
+
+    def __init__(
+        self, kernel: Any, threads: int, argument: bytearray, stream: torch.cuda.Stream
+    ) -> None:
+        """Each launch takes a copy of what `argument` holds by then."""
+        self._argument = ctypes.c_char.from_buffer(argument)
+        arguments = (ctypes.c_void_p * 1)(ctypes.addressof(self._argument))
+        self._function = ctypes.c_void_p(kernel.kernel.ptr)
+        self._rest = 1, 1, threads, 1, 1, 0, ctypes.c_void_p(stream.cuda_stream), arguments, None
+
+    def __call__(self, grid: int) -> None:
+        _check(_driver().cuLaunchKernel(self._function, grid, *self._rest))
 
 
-def buffer_id(address: int) -> int | None:
-    """Of the allocation or mapping at `address`. Unlike the address, it is never used again."""
-    number = ctypes.c_uint64()
-    pointer = ctypes.c_uint64(address)
-    failed = _driver().cuPointerGetAttribute(ctypes.byref(number), _BUFFER_ID, pointer)
-    return None if failed else number.value
+def upload(target: int, values: NDArray[np.int32], stream: torch.cuda.Stream) -> None:
+    """In stream order. CUDA has copied `values` aside by the time that this returns."""
+    where = ctypes.c_uint64(target), ctypes.c_void_p(values.ctypes.data)
+    how = ctypes.c_size_t(values.nbytes), ctypes.c_void_p(stream.cuda_stream)
+    _check(_driver().cuMemcpyHtoDAsync_v2(*where, *how))
 
 
 @contextmanager

@@ -7,7 +7,8 @@ import mmap
 from collections.abc import Sequence
 
 import torch
-from msgspec import Struct
+
+from kvrelay.core.layout import Addressing
 
 HUGE_PAGE = 2 << 20
 
@@ -26,20 +27,6 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device | st
     memory = torch.frombuffer(pages, dtype=torch.uint8)
     skip = -memory.data_ptr() % HUGE_PAGE
     return memory[skip : skip + nbytes].view(dtype).view(*shape)
-
-
-class Addressing(Struct, array_like=True, frozen=True):
-    """Where a pool's rows are, in bytes: all that a kernel needs, and no tensor."""
-
-    planes: list[int]  # block 0 of each layer's K and V
-    blocks: int
-    heads: int
-    tokens_per_block: int
-    row_bytes: int
-    block_stride: int
-    head_stride: int
-    token_stride: int
-    width: int  # of the unit that rows are aligned to
 
 
 class Pages:
@@ -65,8 +52,6 @@ class Paged:
         self.dtype, self.device = first.dtype, first.device
         self.blocks, _, self.parts, self.heads, self.tokens_per_block, self.head_dim = first.shape
         self.layers = sum(slab.shape[1] for slab in slabs)
-        self.block_major = len(slabs) == 1 and first.is_contiguous()
-        self.address = first.data_ptr()
 
         spans = [s.data_ptr() for s in slabs] + [n * first.itemsize for n in _strides(first)[:-1]]
         spans += [int(s.storage_offset()) * first.itemsize for s in slabs]
@@ -75,11 +60,15 @@ class Paged:
 
     @functools.cached_property
     def pages(self) -> Pages:
+        return Pages(self.addressing, self.device)
+
+    @functools.cached_property
+    def addressing(self) -> Addressing:
         planes = [part.data_ptr() for slab in self.slabs for layer in slab[0] for part in layer]
         width, row = self.unit.itemsize, self.head_dim * self.dtype.itemsize
         block, _, _, head, token, _ = (stride * width for stride in self.slabs[0].stride())
         size = self.blocks, self.heads, self.tokens_per_block, row
-        return Pages(Addressing(planes, *size, block, head, token, width), self.device)
+        return Addressing(planes, *size, block, head, token, width)
 
 
 def _strides(slab: torch.Tensor) -> list[int]:

@@ -26,12 +26,12 @@ from typing import Any, NoReturn
 
 import msgspec
 
-# Not kvrelay.transfer: loading UCX sets and reads variables, and each child has its own.
 _PRELOAD = (
     "kvrelay.cli",
     "kvrelay.coordinator",
     "kvrelay.engine.engine",
     "kvrelay.engine.runner",
+    "kvrelay.transfer.transceiver",
     "transformers.models.auto.modeling_auto",
     "transformers.models.auto.tokenization_auto",
     "transformers.models.llama.modeling_llama",

@@ -3,19 +3,26 @@
 docs/library.md shows how to use it, and docs/architecture.md how it works.
 """
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from kvrelay.core.config import TransceiverConfig
 from kvrelay.core.errors import TransferCancelled, TransferError, TransferTimeout
 from kvrelay.core.layout import BlockTable
 from kvrelay.core.ticket import Ticket
-from kvrelay.transfer.claims import Claim
-from kvrelay.transfer.leases import Lease
-from kvrelay.transfer.pool import Pool
-from kvrelay.transfer.ranks import serve_rank
-from kvrelay.transfer.side import Receipt
-from kvrelay.transfer.transceiver import Receiver, Sender
+from kvrelay.transfer.protocol.base import Receipt
+from kvrelay.transfer.protocol.receiver import Claim
+from kvrelay.transfer.protocol.sender import Lease
+
+if TYPE_CHECKING:
+    from kvrelay.transfer.blocking import BlockingReceiver, BlockingSender
+    from kvrelay.transfer.pool import Pool
+    from kvrelay.transfer.transceiver import Receiver, Sender, serve_rank
 
 __all__ = [
     "BlockTable",
+    "BlockingReceiver",
+    "BlockingSender",
     "Claim",
     "Lease",
     "Pool",
@@ -29,3 +36,20 @@ __all__ = [
     "TransferTimeout",
     "serve_rank",
 ]
+
+# These need torch. They load when first used, so that the protocol and the transports run without.
+_MODULES = {
+    "BlockingReceiver": "blocking",
+    "BlockingSender": "blocking",
+    "Pool": "pool",
+    "Receiver": "transceiver",
+    "Sender": "transceiver",
+    "serve_rank": "transceiver",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -1,6 +1,7 @@
-"""Sender and Receiver: the state machines, joined to sockets, movers and the event loop."""
+"""Sender and Receiver: the state machines, joined to sockets, ranks and the event loop."""
 
 import asyncio
+import contextlib
 import functools
 import logging
 import socket
@@ -13,112 +14,137 @@ from kvrelay.core.errors import ConfigError
 from kvrelay.core.faults import Faults
 from kvrelay.core.layout import BlockTable, heads_of
 from kvrelay.core.ticket import Ticket
-from kvrelay.transfer import messages, moves
-from kvrelay.transfer.claims import Claim, Claims
-from kvrelay.transfer.control import Connection
-from kvrelay.transfer.leases import Lease, Leases
-from kvrelay.transfer.link import Link
-from kvrelay.transfer.mover import Mover
+from kvrelay.transfer.control.connection import MAX_INBOUND_FRAME_BYTES, Connection
+from kvrelay.transfer.control.ranks import connect_rank, obey_rank_0
+from kvrelay.transfer.data.device import CallerMemory
+from kvrelay.transfer.data.rank import Rank
 from kvrelay.transfer.pool import Pool
-from kvrelay.transfer.ranks import connect_rank
-from kvrelay.transfer.side import Side, Stats
+from kvrelay.transfer.protocol import commands, messages
+from kvrelay.transfer.protocol.base import BaseProtocol, Stats
+from kvrelay.transfer.protocol.link import Link
+from kvrelay.transfer.protocol.ports import Event
+from kvrelay.transfer.protocol.receiver import Claim, ReceiverProtocol
+from kvrelay.transfer.protocol.sender import Lease, SenderProtocol
+from kvrelay.transfer.transport.lease_table import LeaseTable, MappedLeaseTable
 
 log = logging.getLogger(__name__)
 
-S = TypeVar("S", Leases, Claims)
+P = TypeVar("P", SenderProtocol, ReceiverProtocol)
 
 _RANK_POLL_SECONDS = 0.005
 
 
-class _Parts(Generic[S]):
+async def serve_rank(
+    pool: Pool, sock: socket.socket, *, config: TransceiverConfig, host: str = "127.0.0.1"
+) -> None:
+    """Move this rank's share of each transfer, until rank 0 closes its end of `sock`."""
+    rank, connection = await Rank.start(pool, config, host), Connection()
+    rank.report = connection.send
+    try:
+        await obey_rank_0(connection, sock, rank.do)
+    finally:
+        await rank.shutdown()
+
+
+class _Parts(Generic[P]):
     """All that the event loop refers to. The handle in front of it can so be collected."""
 
-    side: S
-    mover: Mover
+    protocol: P
+    rank: Rank
     timeout: float
 
-    def __init__(self) -> None:
+    def __init__(self, table: LeaseTable | None = None) -> None:
         self.loop = asyncio.get_running_loop()
-        self.ranks: list[Connection] = []
+        self.table = table
+        self.other_ranks: list[Connection] = []
         self.server: asyncio.Server | None = None
         self.dialling: set[asyncio.Task[None]] = set()
         self.shutdown: asyncio.Task[None] | None = None
 
     async def start(
         self,
-        make_side: Callable[..., S],
+        make_protocol: Callable[..., P],
         pool: Pool,
         config: TransceiverConfig,
         host: str,
         ranks: Sequence[socket.socket],
     ) -> None:
+        pool.check_unmoved()
         for group, paged in zip(pool.layout.groups, pool.groups, strict=True):
             if paged.heads != (share := len(heads_of(0, 1 + len(ranks), group.heads))):
                 raise ValueError(f"a rank should hold {share} KV heads, not {paged.heads}")
         self.timeout = config.timeout
-        self.mover = await Mover.start(pool, config, host)
-        self.mover.report = functools.partial(self.report, 0)
-        for rank, sock in enumerate(ranks, 1):
-            self.ranks.append(await connect_rank(sock, functools.partial(self.report, rank)))
-        movers = [self.mover.do, *(rank.send for rank in self.ranks)]
-        abilities = {
-            "fence": self.mover.fence,
-            "expect_answer": self.mover.expect_answer,
-            "can_map": self.mover.can_map,
-        }
-        self.side = make_side(pool, movers, self.loop, config=config, **abilities)
+        self.rank = await Rank.start(pool, config, host, self.table.region if self.table else None)
+        self.rank.report = functools.partial(self.report, 0)
+        for number, sock in enumerate(ranks, 1):
+            self.other_ranks.append(
+                await connect_rank(sock, functools.partial(self.report, number))
+            )
+        all_ranks = [self.rank.do, *(rank.send for rank in self.other_ranks)]
+        self.protocol = make_protocol(
+            CallerMemory(pool), all_ranks, self.loop, config=config, backend=self.rank.backend
+        )
 
-    def report(self, rank: int, report: moves.Report) -> None:
-        self.side.on_report(rank, report)
+    def report(self, rank: int, report: commands.Report) -> None:
+        self.protocol.on_report(rank, report)
 
     def begin_shutdown(self) -> asyncio.Task[None]:
         if self.shutdown is None:
             if self.server:
                 self.server.close()
-            self.side.close()
+            self.protocol.close()
             self.shutdown = self.loop.create_task(self._finish_shutdown())
         return self.shutdown
 
     def abort(self) -> None:
         """Shut down on this thread, because the event loop is gone."""
-        for link in self.side.links:
+        for link in self.protocol.links:
             link.wire = Connection()  # its socket went with the loop
-        self.side.close()
-        self.mover.finish()
+        self.protocol.close()
+        self.rank.abort()
+        if self.table:
+            self.table.close()
 
     async def _finish_shutdown(self) -> None:
         for task in self.dialling:
             task.cancel()
-        await self.mover.shutdown()
+        await self.rank.shutdown()
+        if self.table:
+            self.table.close()
         # Blocks go back once the other ranks are quiet too, which a frozen one never says.
         give_up = self.loop.time() + self.timeout
-        while self.side.stats.in_flight and self.loop.time() < give_up:
-            if all(rank.closed for rank in self.ranks):
+        while self.protocol.stats.in_flight and self.loop.time() < give_up:
+            if all(rank.closed for rank in self.other_ranks):
                 break
             await asyncio.sleep(_RANK_POLL_SECONDS)
-        for rank in self.ranks:
+        for rank in self.other_ranks:
             rank.close()
 
 
-class _Transceiver(Generic[S]):
-    def __init__(self, parts: _Parts[S]) -> None:
-        self._parts: _Parts[S] = parts
-        self._side: S = parts.side
+class _Transceiver(Generic[P]):
+    def __init__(self, parts: _Parts[P]) -> None:
+        self._parts: _Parts[P] = parts
+        self._protocol: P = parts.protocol
 
     @property
     def epoch(self) -> str:
-        return self._side.epoch
+        return self._protocol.epoch
 
     @property
     def stats(self) -> Stats:
-        return self._side.stats
+        return self._protocol.stats
 
     def links(self) -> list[dict[str, Any]]:
         """Each peer, with its transport and the rate of its transfers so far."""
-        return [link.describe() for link in self._side.links if link.peer]
+        return [link.describe() for link in self._protocol.links if link.peer]
+
+    def transfers(self) -> list[dict[str, Any]]:
+        """Those in flight."""
+        protocol: BaseProtocol[Any, Any] = self._protocol
+        return [protocol.describe(transfer) for transfer in protocol.transfers()]
 
     async def shutdown(self) -> None:
-        """Fail what is in flight, hand its blocks back, and free UCX and staging. Repeatable."""
+        """Fail what is in flight, hand its blocks back, and close all connections. Repeatable."""
         await asyncio.shield(self._parts.begin_shutdown())
 
     async def __aenter__(self) -> Self:
@@ -128,7 +154,7 @@ class _Transceiver(Generic[S]):
         await self.shutdown()
 
     def __del__(self) -> None:
-        if self._side.closed or sys.is_finalizing():  # at exit the driver may be gone already
+        if self._protocol.closed or sys.is_finalizing():  # at exit the driver may be gone already
             return
         log.warning("a %s was collected without `await shutdown()`", type(self).__name__)
         if self._parts.loop.is_closed():
@@ -137,7 +163,7 @@ class _Transceiver(Generic[S]):
             self._parts.loop.call_soon_threadsafe(self._parts.begin_shutdown)
 
 
-class Sender(_Transceiver[Leases]):
+class Sender(_Transceiver[SenderProtocol]):
     """Lends blocks of a pool to receivers. Use it on the event loop that started it."""
 
     @classmethod
@@ -164,11 +190,17 @@ class Sender(_Transceiver[Leases]):
             listener = socket.create_server((host, port), family=_family(host))
         except OSError as error:
             raise ConfigError(f"cannot listen on {host}:{port}: {error.strerror}") from None
-        parts = _Parts[Leases]()
-        make_side = functools.partial(Leases, model=model, secret=secret, faults=faults)
-        await parts.start(make_side, pool, config, host, ranks)
-        parts.side.address = advertise or host, listener.getsockname()[1]
-        accept = functools.partial(_Accepted, parts.side)
+        parts = _Parts[SenderProtocol](table := LeaseTable())
+        make_protocol = functools.partial(
+            SenderProtocol, model=model, secret=secret, faults=faults or Faults(), table=table
+        )
+        with contextlib.ExitStack() as on_error:
+            on_error.callback(listener.close)
+            on_error.callback(table.close)
+            await parts.start(make_protocol, pool, config, host, ranks)
+            on_error.pop_all()
+        parts.protocol.address = advertise or host, listener.getsockname()[1]
+        accept = functools.partial(_Accepted, parts.protocol)
         parts.server = await parts.loop.create_server(accept, sock=listener)
         return cls(parts)
 
@@ -182,14 +214,18 @@ class Sender(_Transceiver[Leases]):
         payload: bytes = b"",
         transfer_id: str | None = None,
         request_id: str = "",
+        event: Event | None = None,
     ) -> Lease:
         """Lease one table for each group, until `free` is called: once, however the lease ends.
 
-        A receiver must show the same `num_tokens` and `digest`, and gets `payload` with the commit.
+        A receiver must show the same `num_tokens` and `digest`, and gets `payload` in its receipt.
         With None for `tables` the ticket comes first, and the blocks follow by `Lease.advance` and
         `Lease.finish`. If this raises, the blocks stay the caller's.
+
+        On a GPU the blocks are read only after `event`, or else after the kernels that are now
+        queued on the current stream.
         """
-        return self._side.offer(
+        return self._protocol.offer(
             tables,
             num_tokens,
             digest,
@@ -197,25 +233,23 @@ class Sender(_Transceiver[Leases]):
             payload,
             transfer_id=transfer_id,
             request_id=request_id,
+            event=event,
         )
 
     def release(self, transfer_id: str) -> None:
         """End that lease. If it has not been offered yet, its `offer` will raise."""
-        self._side.release(transfer_id)
+        self._protocol.release(transfer_id)
 
     def ticket_for(self, transfer_id: str) -> Ticket:
         """The ticket that an `offer` with this id has, for a scheduler that needs it sooner."""
-        return self._side.ticket_for(transfer_id)
+        return self._protocol.ticket_for(transfer_id)
 
     def check(self, transfer_id: str) -> None:
         """Raise what an `offer` with this id would, before any work is spent on it."""
-        self._side.check(transfer_id)
-
-    def transfers(self) -> list[dict[str, Any]]:
-        return [self._side.describe(lease) for lease in self._side.live.values()]
+        self._protocol.check(transfer_id)
 
 
-class Receiver(_Transceiver[Claims]):
+class Receiver(_Transceiver[ReceiverProtocol]):
     """Collects leases into a pool. Use it on the event loop that started it."""
 
     @classmethod
@@ -230,50 +264,55 @@ class Receiver(_Transceiver[Claims]):
         faults: Faults | None = None,
         ranks: Sequence[socket.socket] = (),
     ) -> "Receiver":
-        """The arguments are `Sender.start`'s. A loopback `host` keeps UCX on loopback too."""
-        parts = _Parts[Claims]()
-        dial = functools.partial(_dial, parts)
-        make_side = functools.partial(Claims, model=model, secret=secret, faults=faults, dial=dial)
-        await parts.start(make_side, pool, config or TransceiverConfig(), host, ranks)
+        """The arguments are `Sender.start`'s. It listens nowhere, so `host` has no effect."""
+        parts = _Parts[ReceiverProtocol]()
+        make_protocol = functools.partial(
+            ReceiverProtocol,
+            model=model,
+            secret=secret,
+            faults=faults or Faults(),
+            dial=functools.partial(_dial, parts),
+            map_table=MappedLeaseTable.open,
+        )
+        await parts.start(make_protocol, pool, config or TransceiverConfig(), host, ranks)
         return cls(parts)
 
     @property
     def stuck(self) -> int:
-        """Blocks that could still be written a whole timeout after their link was reset."""
-        return self._side.stuck
+        """Blocks that could still be written a whole timeout after their transfer failed."""
+        return self._protocol.stuck
 
     def claim(self, ticket: Ticket, request_id: str = "") -> Claim:
         """Connect to the ticket's sender, and keep its lease alive until `pull` or `release`."""
-        return self._side.claim(ticket, request_id)
+        return self._protocol.claim(ticket, request_id)
 
     def release(self, transfer_id: str) -> None:
-        for claim in list(self._side.jobs.values()):
+        for claim in self._protocol.transfers():
             if claim.transfer_id == transfer_id:
                 claim.release()
 
-    def transfers(self) -> list[dict[str, Any]]:
-        return [self._side.describe(claim) for claim in self._side.jobs.values()]
-
 
 class _Accepted(Connection):
-    def __init__(self, leases: Leases) -> None:
-        super().__init__()
-        self._leases = leases
+    def __init__(self, protocol: SenderProtocol) -> None:
+        super().__init__(MAX_INBOUND_FRAME_BYTES)
+        self._protocol = protocol
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
         host, port, *_ = transport.get_extra_info("peername") or ("gone", 0)
-        _join(self, self._leases, self._leases.accept(self, f"{host}:{port}"), messages.to_sender)
+        _join(
+            self, self._protocol, self._protocol.accept(self, f"{host}:{port}"), messages.to_sender
+        )
 
 
-def _dial(parts: _Parts[Claims], ticket: Ticket) -> Connection:
+def _dial(parts: _Parts[ReceiverProtocol], ticket: Ticket) -> Connection:
     connection = Connection()
 
     async def connect() -> None:
-        link = next((link for link in parts.side.links if link.wire is connection), None)
+        link = next((link for link in parts.protocol.links if link.wire is connection), None)
         if link is None:
             return
-        _join(connection, parts.side, link, messages.to_receiver)
+        _join(connection, parts.protocol, link, messages.to_receiver)
         try:
             await parts.loop.create_connection(lambda: connection, ticket.host, ticket.port)
         except (OSError, ValueError) as error:
@@ -286,10 +325,13 @@ def _dial(parts: _Parts[Claims], ticket: Ticket) -> Connection:
 
 
 def _join(
-    connection: Connection, side: Side[Any], link: Link, parse: Callable[[Any], messages.Message]
+    connection: Connection,
+    protocol: BaseProtocol[Any, Any],
+    link: Link,
+    parse: Callable[[Any], messages.Message],
 ) -> None:
-    connection.on_frame = lambda frame: side.on_message(link, parse(frame))
-    connection.on_lost = lambda cause: side.on_lost(link, cause)
+    connection.on_frame = lambda frame: protocol.on_message(link, parse(frame))
+    connection.on_lost = lambda cause: protocol.on_lost(link, cause)
 
 
 def _family(host: str) -> socket.AddressFamily:

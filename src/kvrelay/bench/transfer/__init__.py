@@ -4,21 +4,20 @@ import importlib.util
 import itertools
 import json
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
 import typer
-from rich import box
 from rich.console import Console
 from rich.progress import track
-from rich.table import Table
 
 from kvrelay.bench.transfer.case import SMALLEST_PIECE_KIB, Case, Placement, Timing
 from kvrelay.bench.transfer.processes import measure
+from kvrelay.bench.transfer.table import Row, table_of
 from kvrelay.core.errors import ConfigError
 
 ONE_SMALL_BLOCK = Case(SMALLEST_PIECE_KIB, SMALLEST_PIECE_KIB, "contiguous", 1)
-Row = dict[str, Any]
 
 
 def _many(help_text: str, default: str) -> Any:
@@ -31,7 +30,13 @@ def command(
     piece_kib: Annotated[list[int] | None, _many("A block's size.", "32, 256, 4096")] = None,
     transfers: Annotated[list[int] | None, _many("Transfers at once.", "1")] = None,
     sweep: Annotated[bool, typer.Option(help="1 MiB to 4 GiB, with 1 and 16 at once.")] = False,
-    mapped: Annotated[bool, typer.Option(help="Read directly, or send as between hosts.")] = True,
+    mapped: Annotated[bool, typer.Option(help="Read the pool itself, or packed copies.")] = True,
+    contiguous: Annotated[bool, typer.Option(help="Time runs of blocks too.")] = True,
+    tcp: Annotated[bool, typer.Option(help="Use TCP, and time bare sockets too.")] = False,
+    backend: Annotated[str, typer.Option(help="kvrelay's back end: UCX or NIXL.")] = "UCX",
+    verify: Annotated[bool, typer.Option(help="Turn verify_transfers on.")] = False,
+    from_claim: Annotated[bool, typer.Option(help="Add rows whose clock starts at claim.")] = False,
+    busy_sender: Annotated[bool, typer.Option(help="Add rows with a busy interpreter.")] = False,
     nixl_threads: Annotated[
         int | None, typer.Option(min=1, help="In NIXL's pool. Default: the cores, up to 8.")
     ] = None,
@@ -39,7 +44,7 @@ def command(
     plot: Annotated[Path | None, typer.Option(help="Draw the rates into this image.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="End with one JSON object.")] = False,
 ) -> None:
-    """Time the hand-off from Pull to Commit, beside NIXL and one contiguous copy."""
+    """Time the hand-off from the pull to the receipt, beside NIXL and a plain copy."""
     from kvrelay.bench.devices import require_device
 
     require_device(device)
@@ -50,17 +55,23 @@ def command(
         piece_kib or [32, 256, 4096],
         transfers or ([1, 16] if sweep else [1]),
     )
-    cases = [case._replace(mapped=mapped) for case in (*cases, ONE_SMALL_BLOCK)]
-    *rows, small = _rows(
-        cases, device, repeats, nixl_threads or min(8, len(os.sched_getaffinity(0)))
-    )
+    conditions: list[dict[str, Any]] = [{}] + [{"clock": "claim"}] * from_claim
+    conditions += [conditions[-1] | {"sender": "busy"}] * busy_sender
+    cases = [case for case in cases if contiguous or case.placement == "scattered"]
+    cases = [
+        case._replace(mapped=mapped, backend=backend, verify=verify, **condition)
+        for case in (*cases, ONE_SMALL_BLOCK)
+        for condition in conditions
+    ]
+    rows = _rows(cases, device, repeats, nixl_threads or min(8, len(os.sched_getaffinity(0))), tcp)
+    rows, small = rows[: -len(conditions)], rows[-len(conditions) :]
     if plot:
         from kvrelay.bench.transfer.plot import draw
 
-        draw(rows, plot)
-    Console().print(_table(rows, small))
+        draw(rows[:: len(conditions)], plot)
+    Console().print(table_of(rows, small))
     if as_json:
-        print(json.dumps({"rows": rows, "small_block_ms": small["kvrelay_ms"]}))
+        print(json.dumps({"rows": rows, "small_block_ms": small[0]["kvrelay_ms"], "small": small}))
 
 
 def _cases(totals: list[int], pieces: list[int], transfers: list[int]) -> list[Case]:
@@ -73,65 +84,52 @@ def _cases(totals: list[int], pieces: list[int], transfers: list[int]) -> list[C
     return cases
 
 
-def _rows(cases: list[Case], device: str, repeats: int, nixl_threads: int) -> list[Row]:
+def _rows(cases: list[Case], device: str, repeats: int, threads: int, tcp: bool) -> list[Row]:
     import torch
 
     from kvrelay.bench.transfer.workload import copy_seconds
-    from kvrelay.transfer import ucx  # noqa: F401  its settings pass to both contestants
+    from kvrelay.transfer.transport import nixl
+    from kvrelay.transfer.transport.environment import UCX_DEFAULTS
 
-    def run(contestant: str, threads: int = 0) -> list[Timing]:
-        settled = [case._replace(nixl_threads=threads) for case in cases]
-        timings = measure(contestant, settled, device, repeats)
+    # NIXL gets the UCX settings that kvrelay would give it.
+    settings = {name: value for name, value in UCX_DEFAULTS.items() if name not in os.environ}
+    settings |= {"UCX_NET_DEVICES": "lo"} | ({"UCX_TLS": "tcp,cuda_copy"} if tcp else {})
+
+    def run(contestant: str, threads: int = 0, wanted: object = True) -> Sequence[Timing | None]:
+        if not wanted:
+            return [None] * len(cases)
+        settled = [case._replace(threads=threads) for case in cases]
+        timings = measure(contestant, settled, device, repeats, settings)
         return list(track(timings, contestant, len(cases), console=console, transient=True))
 
-    os.environ["UCX_NET_DEVICES"] = "lo"
     torch.set_num_threads(1)
-    console = Console(stderr=True)
-    ours = run("ours")
-    theirs, pooled = (
-        run("nixl", threads) if importlib.util.find_spec("nixl_cu13") else [None] * len(cases)
-        for threads in (0, nixl_threads)
-    )
+    console, has_nixl = Console(stderr=True), nixl.package() == "nixl_cu13"
+    columns = {
+        "kvrelay": run("ours"),
+        "socket": run("sockets", 1, tcp),
+        "sockets": run("sockets", threads, tcp),
+        "nixl": run("nixl", 0, has_nixl),
+        "nixl_pool": run("nixl", threads, has_nixl),
+    }
     copies = {size: copy_seconds(size, device, repeats) for size in {c.nbytes for c in cases}}
     return [
-        {
-            "piece_kib": case.piece_kib,
-            "placement": case.placement,
-            "total_mib": case.total_kib // 1024,
-            "transfers": case.transfers,
-            "kvrelay_gbps": case.nbytes / our.seconds / 1e9,
-            "nixl_gbps": their and case.nbytes / their.seconds / 1e9,
-            "nixl_pool_gbps": pool and case.nbytes / pool.seconds / 1e9,
-            "copy_gbps": case.nbytes / copies[case.nbytes] / 1e9,
-            "kvrelay_ms": 1000 * our.seconds,
-            "transport": our.how,
-            "nixl_operation": their and their.how,
-            "nixl_threads": nixl_threads,
-        }
-        for case, our, their, pool in zip(cases, ours, theirs, pooled, strict=True)
+        _row(case, {name: column[index] for name, column in columns.items()})
+        | {"copy_gbps": case.nbytes / copies[case.nbytes] / 1e9, "nixl_threads": threads}
+        for index, case in enumerate(cases)
     ]
 
 
-def _table(rows: list[Row], small: Row) -> Table:
-    table = Table(
-        *("MiB", "piece\nKiB", "placement", "at\nonce", "kvrelay"),
-        *("NIXL", "ratio", f"NIXL, {small['nixl_threads']}\nthreads", "ratio", "copy"),
-        box=box.SIMPLE_HEAD,
-        collapse_padding=True,
-        title=f"GB/s over {rows[0]['transport']}, bytes checked",
-        caption=f"One block of {small['piece_kib']} KiB: {small['kvrelay_ms']:.2f} ms",
-    )
-    for row in rows:
-        ours = row["kvrelay_gbps"]
-        table.add_row(
-            *(str(row[key]) for key in ("total_mib", "piece_kib", "placement", "transfers")),
-            f"{ours:.1f}",
-            *_beside(ours, row["nixl_gbps"]),
-            *_beside(ours, row["nixl_pool_gbps"]),
-            f"{row['copy_gbps']:.1f}",
-        )
-    return table
-
-
-def _beside(ours: float, theirs: float | None) -> tuple[str, str]:
-    return (f"{theirs:.1f}", f"{ours / theirs:.2f}") if theirs else ("not installed", "")
+def _row(case: Case, timings: dict[str, Timing | None]) -> Row:
+    ours, nixl = timings["kvrelay"], timings["nixl"]
+    assert ours
+    return {
+        **{
+            key: getattr(case, key)
+            for key in ("piece_kib", "placement", "transfers", "clock", "sender")
+        },
+        **{f"{name}_gbps": t and case.nbytes / t.seconds / 1e9 for name, t in timings.items()},
+        "total_mib": case.total_kib // 1024,
+        "kvrelay_ms": 1000 * ours.seconds,
+        "transport": ours.how,
+        "nixl_operation": nixl and nixl.how,
+    }

@@ -14,8 +14,12 @@ class Case(NamedTuple):
     piece_kib: int
     placement: Placement
     transfers: int  # at once, sharing the total
-    mapped: bool = True  # or blocks are sent, as between hosts
-    nixl_threads: int = 0  # in its pool; with none, the caller posts each piece
+    mapped: bool = True  # or the sender packs the blocks first
+    backend: str = "UCX"
+    verify: bool = False
+    clock: Literal["pull", "claim"] = "pull"  # where kvrelay's starts
+    sender: Literal["idle", "busy"] = "idle"  # busy: another thread runs Python without a pause
+    threads: int = 0  # sockets, or in NIXL's pool; with none there, the caller posts each piece
 
     @property
     def pieces(self) -> int:

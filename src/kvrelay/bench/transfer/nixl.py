@@ -11,17 +11,18 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import numpy as np
-from nixl_cu13._api import nixl_agent, nixl_agent_config
+from nixl_cu13 import nixl_agent, nixl_agent_config
 
 from kvrelay.bench.transfer.case import WARM_UPS, Case, Timing
 from kvrelay.bench.transfer.workload import Memory, blocks
 from kvrelay.core.errors import KVRelayError
 
 SLOW_SECONDS = 0.2  # a run this long is timed three times at most
+VERY_SLOW_SECONDS = 2  # and this long, once
 
 
 def run(memory: Memory, case: Case, repeats: int, peer: Connection) -> Timing | None:
-    agent, remote, their_address = _connect(memory, peer, case.nixl_threads)
+    agent, remote, their_address = _connect(memory, peer, case.threads)
     timings = []
     for operation, source_acts in ("READ", False), ("WRITE", True):
         handles = []
@@ -32,14 +33,11 @@ def run(memory: Memory, case: Case, repeats: int, peer: Connection) -> Timing | 
             handles = [agent.make_prepped_xfer(operation, local, a, far, b) for a, b in pairs]
         once = functools.partial(_once, agent, handles, peer)
         with memory.checked(case, True):
-            once()
-        slow = min(once() for _ in range(WARM_UPS - 1)) > SLOW_SECONDS
-        timings.append(
-            Timing(
-                statistics.median(once() for _ in range(min(3, repeats) if slow else repeats)),
-                operation,
-            )
-        )
+            seconds = once()
+        if seconds < VERY_SLOW_SECONDS:
+            slow = min(once() for _ in range(WARM_UPS - 1)) > SLOW_SECONDS
+            seconds = statistics.median(once() for _ in range(min(3, repeats) if slow else repeats))
+        timings.append(Timing(seconds, operation))
         for handle in handles:
             handle.release()
     return None if memory.is_source else min(timings)

@@ -1,4 +1,4 @@
-"""kvrelay's side of the benchmark: the real protocol, from the first pull to the last commit."""
+"""kvrelay's side of the benchmark: the real protocol, up to the last receipt."""
 
 import asyncio
 import statistics
@@ -20,35 +20,43 @@ def run(memory: Memory, case: Case, repeats: int, peer: Connection) -> Timing | 
 
 
 async def _send(memory: Memory, case: Case, repeats: int, peer: Connection) -> None:
-    async with await Sender.start(Pool(memory.pool(case))) as sender:
+    async with await Sender.start(Pool(memory.pool(case)), config=_config(case)) as sender:
         runs = [
             [
                 sender.offer(tables, num_tokens=tokens, digest=b"", free=lambda: None).ticket
-                for tables, tokens in _transfers(memory, case)
+                for tables, tokens in transfers_of(memory, case)
             ]
-            for _ in range(WARM_UPS + repeats + 1)
+            for _ in range(WARM_UPS + repeats + 2)
         ]
         peer.send(runs)
         await asyncio.to_thread(peer.recv)
 
 
 async def _receive(memory: Memory, case: Case, repeats: int, peer: Connection) -> Timing:
-    samples, transfers = [], _transfers(memory, case)
-    config = TransceiverConfig(allow_mapped_reads=case.mapped)
-    async with await Receiver.start(Pool(memory.pool(case)), config=config) as receiver:
-        runs = [[receiver.claim(ticket) for ticket in tickets] for tickets in peer.recv()]
-        await runs[0][0].connected()
-        for claims in runs:
-            with memory.checked(case, claims is runs[0] or claims is runs[-1]):
-                started = time.perf_counter()
+    samples, transfers = [], transfers_of(memory, case)
+    async with await Receiver.start(Pool(memory.pool(case)), config=_config(case)) as receiver:
+        first, *runs = peer.recv()
+        await receiver.claim(first[0]).connected()
+        early = [list(map(receiver.claim, tickets)) for tickets in runs if case.clock == "pull"]
+        for number, tickets in enumerate(runs):
+            with memory.checked(case, number in (0, len(runs) - 1)):
+                started, promises = time.perf_counter(), []
+                claims = early[number] if early else map(receiver.claim, tickets)
                 for claim, (tables, tokens) in zip(claims, transfers, strict=True):
                     claim.pull(tables, num_tokens=tokens, digest=b"", free=lambda: None)
-                receipts = [await claim.promise for claim in claims]
+                    promises.append(claim.promise)
+                receipts = [await promise for promise in promises]
                 samples.append(time.perf_counter() - started)
         peer.send("done")
     return Timing(statistics.median(samples[WARM_UPS:-1]), receipts[0].transport)
 
 
-def _transfers(memory: Memory, case: Case) -> list[tuple[list[BlockTable], int]]:
+def _config(case: Case) -> TransceiverConfig:
+    return TransceiverConfig(
+        allow_mapped_reads=case.mapped, backend=case.backend, verify_transfers=case.verify
+    )
+
+
+def transfers_of(memory: Memory, case: Case) -> list[tuple[list[BlockTable], int]]:
     tables = [array("i", ids.tobytes()) for ids in blocks(case, memory.is_source)]
     return [([BlockTable(ids)], len(ids) * TOKENS_PER_BLOCK) for ids in tables]

@@ -58,7 +58,7 @@ class Memory:
 
     def wait(self) -> None:
         if self.words.is_cuda:
-            torch.cuda.synchronize()
+            torch.cuda.synchronize(self.words.device)
 
 
 def blocks(case: Case, is_source: bool) -> list[NDArray[np.int32]]:

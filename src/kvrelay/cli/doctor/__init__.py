@@ -1,5 +1,7 @@
 """`kvrelay doctor`: whether this host, and a configuration, can hand KV off at full speed."""
 
+import asyncio
+import functools
 import json
 import os
 from collections.abc import Iterator
@@ -10,6 +12,8 @@ import typer
 
 from kvrelay.cli.doctor.findings import Finding
 from kvrelay.cli.options import ConfigFile
+from kvrelay.core.config import load_config
+from kvrelay.core.errors import ConfigError
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -22,17 +26,32 @@ _STYLES = {"ok": "green", "note": "dim", "warning": "yellow", "problem": "bold r
 def doctor(
     config: ConfigFile = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one line of JSON.")] = False,
+    listen: Annotated[
+        bool, typer.Option("--listen", help="Wait for another host's --peer.")
+    ] = False,
+    host: Annotated[str, typer.Option(help="The address for --listen.")] = "0.0.0.0",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The port for --listen.")] = 8190,
+    peer: Annotated[
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="Measure the link from a host that listens."),
+    ] = None,
 ) -> None:
     """Check this host, and a configuration file, and say how to mend what is wrong.
 
     Moves KV between two processes, so run it where the workers run, with their environment.
+    To measure the link between two hosts, give one `--listen` and the other `--peer`.
     Exits with 1 if it finds a problem.
     """
     from rich.console import Console
 
     console, findings = Console(markup=False, highlight=False, emoji=False, quiet=as_json), []
+    if listen and peer:
+        raise ConfigError("give --listen on one host, and --peer on the other")
+    if listen:
+        _listen(config, host, port)
+        return
     with console.status("checking"):
-        for finding in _examine(config):
+        for finding in _examine_link(config, peer) if peer else _examine(config):
             findings.append(finding)
             _show(console, finding)
     problems = sum(finding.level == "problem" for finding in findings)
@@ -43,7 +62,7 @@ def doctor(
 
 
 def _examine(file: Path | None) -> Iterator[Finding]:
-    from kvrelay.cli.doctor import host, settings, transport
+    from kvrelay.cli.doctor import fabric, host, settings, transport
 
     environment = dict(os.environ)  # the user's own, before kvrelay adds its defaults
     yield from host.versions()
@@ -53,11 +72,32 @@ def _examine(file: Path | None) -> Iterator[Finding]:
         yield broken
         return
     devices = yield from host.gpus()
-    yield host.rdma()
+    yield from fabric.check()
     yield from host.load()
     for device in devices:
         yield transport.try_out(device, environment)
     yield from host.container()
+
+
+def _listen(file: Path | None, host: str, port: int) -> None:
+    from kvrelay.cli.doctor import link
+
+    ctx = load_config(file).context_servers
+    say = functools.partial(print, flush=True)
+    asyncio.run(link.listen(host, port, link.device_of(ctx), ctx.cache_transceiver_config, say))
+
+
+def _examine_link(file: Path | None, peer: str) -> Iterator[Finding]:
+    host, _, port = peer.rpartition(":")
+    if not (host and port.isdecimal() and 0 < int(port) < 65536):
+        raise ConfigError(f"--peer takes HOST:PORT, not {peer!r}")
+
+    from kvrelay.cli.doctor import fabric, link
+
+    gen = load_config(file).generation_servers
+    yield from fabric.check()
+    device, config = link.device_of(gen), gen.cache_transceiver_config
+    yield asyncio.run(link.measure(host.strip("[]"), int(port), device, config))
 
 
 def _show(console: "Console", finding: Finding) -> None:

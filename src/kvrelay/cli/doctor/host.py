@@ -11,9 +11,8 @@ from kvrelay import __version__
 from kvrelay.cli.doctor.findings import Finding
 from kvrelay.launch.host import count_gpus
 
-_PACKAGES = "torch", "transformers", "ucxx-cu13", "ucxx-cu12", "vllm"
+_PACKAGES = "torch", "transformers", "libucx-cu13", "nixl-cu13", "nixl-cu12", "vllm"
 _FIRST_PID_NAMESPACE = 0xEFFFFFFC  # the kernel's PROC_PID_INIT_INO
-_ADAPTERS = Path("/sys/class/infiniband")
 
 
 def versions() -> Iterator[Finding]:
@@ -24,7 +23,7 @@ def versions() -> Iterator[Finding]:
 
 
 def broken_import() -> Finding | None:
-    for module in "torch", "kvrelay.transfer.ucx":
+    for module in "torch", "kvrelay.transfer.transceiver":
         try:
             importlib.import_module(module)
         except (ImportError, OSError) as error:
@@ -58,23 +57,6 @@ def gpus() -> Generator[Finding, None, list[str]]:
         return ["cpu"]
     yield Finding("ok", "CuPy", cupy.__version__)
     return ["cpu", "cuda"]
-
-
-def rdma(adapters: Path = _ADAPTERS) -> Finding:
-    from kvrelay.transfer import ucx
-
-    folder = Path(ucx.loaded_module("libuct")).parent
-    name = f"{'.'.join(map(str, ucx.VERSION))} from {folder}"
-    if any(folder.glob("ucx/libuct_ib.so*")):
-        return Finding("ok", "UCX", f"{name}, with its InfiniBand module")
-    text = f"{name} has no InfiniBand module, so KV crosses hosts over TCP"
-    mend = (
-        "for InfiniBand or RoCE, install a UCX that is built with verbs and CUDA, "
-        "and set RAPIDS_LIBUCX_PREFER_SYSTEM_LIBRARY=true"
-    )
-    if idle := sorted(adapter.name for adapter in adapters.glob("*")):
-        return Finding("warning", "UCX", f"{text}, and not over {', '.join(idle)}", (mend,))
-    return Finding("note", "UCX", text, (mend,))
 
 
 def load() -> Iterator[Finding]:

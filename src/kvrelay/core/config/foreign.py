@@ -51,7 +51,7 @@ _FORMER_WORKER = """
     free_gpu_memory_fraction pytorch_backend_config sampler_type use_cuda_graph
 """
 _TRANSCEIVER = """
-    backend enable_pipelined_transfer kv_cache_bounce_size_mb kv_transfer_poll_interval_ms
+    enable_pipelined_transfer kv_cache_bounce_size_mb kv_transfer_poll_interval_ms
     kv_transfer_sender_future_timeout_ms max_tokens_in_buffer transceiver_runtime
 """
 _FORMER_TRANSCEIVER = "max_num_tokens"

@@ -24,6 +24,8 @@ class TransceiverConfig(Struct, kw_only=True):
     ucx_port_range: Annotated[str, Meta(pattern=r"^\d+-\d+$")] | None = None
     allow_tcp: bool = True
     allow_mapped_reads: bool = True
+    backend: str = "DEFAULT"  # any name loads, since TensorRT-LLM's files have others
+    verify_transfers: bool = False
 
     def __post_init__(self) -> None:
         if self.max_lease < self.timeout:

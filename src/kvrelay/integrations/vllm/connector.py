@@ -18,7 +18,7 @@ from kvrelay.integrations.vllm.ranks import join_ranks
 from kvrelay.integrations.vllm.scheduler import Request, SchedulerSide
 from kvrelay.integrations.vllm.settings import read_settings
 
-if TYPE_CHECKING:  # these load UCX, which only a worker needs
+if TYPE_CHECKING:  # these load the transports, which only a worker needs
     from kvrelay.integrations.vllm.layout import Cache
     from kvrelay.integrations.vllm.worker import Follower, Leader
 

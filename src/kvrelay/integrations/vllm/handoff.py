@@ -13,6 +13,7 @@ from kvrelay.core.errors import KVRelayError, TransferError
 from kvrelay.integrations.vllm.layout import Cache
 from kvrelay.integrations.vllm.orders import Abandon, Decline, Expect, Fetch, Lend, Offer, Order
 from kvrelay.transfer import Claim, Lease, Receipt, Receiver, Sender
+from kvrelay.transfer.protocol.ports import Event
 
 log = logging.getLogger(__name__)
 
@@ -29,12 +30,12 @@ class Outbound:
         self.transceiver, self._cache, self._hand_back = sender, cache, hand_back
         self._prefilling: dict[str, Lease] = {}  # a lease that ends this early has nothing to free
 
-    def obey(self, order: Order) -> None:
+    def obey(self, order: Order, event: Event | None = None) -> None:
         match order:
             case Offer():
                 self._offer(order)
             case Lend(key, blocks) if lease := self._prefilling.pop(key, None):
-                lease.finish([self._cache.table(blocks)])
+                lease.finish([self._cache.table(blocks)], event=event)
             case Lend(key):
                 self._hand_back(key, True)
             case Abandon(key) if lease := self._prefilling.get(key):
@@ -66,7 +67,7 @@ class Inbound:
         self._claims: dict[str, Claim] = {}
         self.outcomes: dict[str, Outcome] = {}  # by transfer id
 
-    def obey(self, order: Order) -> None:
+    def obey(self, order: Order, event: Event | None = None) -> None:
         match order:
             case Expect():
                 self._expect(order)
@@ -75,7 +76,7 @@ class Inbound:
                 with suppress(TransferError):
                     self.transceiver.claim(ticket, request_id).release()
             case Fetch():
-                self._fetch(order)
+                self._fetch(order, event)
             case Abandon(key) if claim := self._claims.pop(key, None):
                 claim.release()
 
@@ -92,14 +93,16 @@ class Inbound:
             self._claims[order.key] = claim
             claim.promise.add_done_callback(partial(self._concluded, order.key, claim))
 
-    def _fetch(self, order: Fetch) -> None:
+    def _fetch(self, order: Fetch, event: Event | None) -> None:
         failed = partial(self._hand_back, order.key, False)
         claim = self._claims.get(order.key)
         if claim is None or claim.error:
             failed()
         else:
             table = self._cache.table(order.blocks, order.start)
-            claim.pull([table], num_tokens=order.num_tokens, digest=order.digest, free=failed)
+            claim.pull(
+                [table], num_tokens=order.num_tokens, digest=order.digest, free=failed, event=event
+            )
 
     def _concluded(self, key: str, claim: Claim, promise: asyncio.Future[Receipt]) -> None:
         self._claims.pop(key, None)

@@ -74,3 +74,4 @@ class Step:
     orders: list[Order]
     stats: SchedulerStats
     is_empty: bool  # no token is computed in it
+    prefilling: list[str]  # the offered requests whose tokens are

@@ -143,7 +143,8 @@ class SchedulerSide:
             if request := self._requests.get(key):
                 self._tokens["prefilled"] += min(count, _prompt_left(request))
         orders, self._orders, self._reported = self._orders, [], self._stats()
-        return Step(orders, self._reported, is_empty=not scheduled)
+        prefilling = [key for key in scheduled if key in self._offered]
+        return Step(orders, self._reported, not scheduled, prefilling)
 
     def _hold(self, key: str, blocks: list[int]) -> list[int]:
         self._held[key] = blocks

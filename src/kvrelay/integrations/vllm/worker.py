@@ -3,26 +3,25 @@
 import asyncio
 import queue
 import socket
-import threading
 import time
-from collections.abc import Coroutine, Sequence
+from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
-from typing import Any, TypeVar
-
-import uvloop
+from typing import Any
 
 from kvrelay.api import Server, listen
 from kvrelay.api.sockets import advertised_host
 from kvrelay.core.config import WorkerConfig, cluster_secret
+from kvrelay.core.errors import TransferError
 from kvrelay.core.ticket import Ticket
 from kvrelay.integrations.vllm.handoff import Inbound, Outbound
 from kvrelay.integrations.vllm.layout import Cache
-from kvrelay.integrations.vllm.orders import Fetch, SchedulerStats, Step
+from kvrelay.integrations.vllm.orders import Abandon, Fetch, Lend, SchedulerStats, Step
 from kvrelay.integrations.vllm.settings import Settings
 from kvrelay.integrations.vllm.side_port import SidePort
 from kvrelay.transfer import Receiver, Sender, serve_rank
-
-T = TypeVar("T")
+from kvrelay.transfer.blocking import LoopThread
+from kvrelay.transfer.data.device import event_for
+from kvrelay.transfer.protocol.ports import Event
 
 # vLLM polls for a load with empty steps, which take the GIL from the copy and notice its end late.
 # So an empty step waits for it, but no longer than a new request can afford to wait.
@@ -30,27 +29,11 @@ LOAD_WAIT_SECONDS = 0.01
 _SHUTDOWN_SECONDS = 5
 
 
-class _Thread:
-    def __init__(self) -> None:
-        self.loop = uvloop.new_event_loop()
-        self.started = AsyncExitStack()
-        threading.Thread(target=self.loop.run_forever, name="kvrelay", daemon=True).start()
-
-    def run(self, work: Coroutine[Any, Any, T], timeout: float | None = None) -> T:
-        return asyncio.run_coroutine_threadsafe(work, self.loop).result(timeout)
-
-    def stop(self) -> None:
-        if self.loop.is_running():
-            with suppress(TimeoutError):
-                self.run(self.started.aclose(), _SHUTDOWN_SECONDS)
-            self.loop.call_soon_threadsafe(self.loop.stop)
-
-
 class Follower:
     """A rank above 0, which moves its heads as rank 0 says and tells vLLM nothing."""
 
     def __init__(self, config: WorkerConfig, cache: Cache, rank_0: socket.socket) -> None:
-        self._thread = _Thread()
+        self._thread = LoopThread()
         transceiver = config.cache_transceiver_config
         serving = serve_rank(cache.pool, rank_0, config=transceiver, host=config.hostname)
         self._serving = asyncio.run_coroutine_threadsafe(serving, self._thread.loop)
@@ -82,26 +65,35 @@ class Leader:
         self._handed_back = queue.SimpleQueue[tuple[str, bool]]()
         self._loading: set[str] = set()
         self._may_wait = False
-        self._thread = _Thread()
+        self._pool, self._started = cache.pool, AsyncExitStack()
+        self._prefilling: list[str] = []  # in the step that is running
+        self._written: dict[str, Event | None] = {}  # behind each prompt's latest step
+        self._thread = LoopThread()
         try:
             self._thread.run(self._start(settings, cache, f"{model} as {cache.format}", ranks))
         except BaseException:
-            self._thread.stop()
+            self.shutdown()
             raise
         unused = {"total": total_blocks, "free": total_blocks, "cached": 0, "active": 0, "held": 0}
         self._side_port.scheduler = SchedulerStats(unused, {"prefilled": 0, "generated": 0})
 
     def begin_step(self, step: Step) -> None:
         self._side_port.scheduler, self._side_port.step_began = step.stats, time.monotonic()
-        self._may_wait = step.is_empty
+        self._may_wait, self._prefilling = step.is_empty, step.prefilling
         for order in step.orders:
-            if isinstance(order, Fetch):
+            event = None
+            if isinstance(order, Fetch):  # a step that is still running may write to its blocks
                 self._loading.add(order.key)
-            self._thread.loop.call_soon_threadsafe(self._handoff.obey, order)
+                event = event_for(self._pool)
+            elif isinstance(order, Lend | Abandon):
+                event = self._written.pop(order.key, None)
+            self._thread.loop.call_soon_threadsafe(self._handoff.obey, order, event)
 
     def end_step(self) -> dict[str, bool]:
         """The requests whose blocks are vLLM's again, each with whether its transfer served it."""
         self._side_port.step_began = None
+        if self._prefilling:
+            self._written |= dict.fromkeys(self._prefilling, event_for(self._pool))
         wait = self._may_wait and bool(self._loading)
         results: dict[str, bool] = {}
         with suppress(queue.Empty):
@@ -112,12 +104,14 @@ class Leader:
         return results
 
     def shutdown(self) -> None:
+        with suppress(TimeoutError, TransferError):  # the latter, if it has been shut down before
+            self._thread.run(self._started.aclose(), _SHUTDOWN_SECONDS)
         self._thread.stop()
 
     async def _start(
         self, settings: Settings, cache: Cache, model: str, ranks: Sequence[socket.socket]
     ) -> None:
-        config, started = settings.config, self._thread.started
+        config, started = settings.config, self._started
         listener = started.enter_context(listen(config, settings.side_port))
         server = Server(config)
         shared: dict[str, Any] = {

@@ -21,7 +21,7 @@ def chaos_cluster(
     With a `config` file, what the file leaves at its default is changed to suit a short run.
     """
     if config is None:
-        # 4 KiB of KV a token, so that UCX sends by rendezvous as it does for a real model.
+        # 4 KiB of KV a token, so that a transfer lasts long enough to be struck.
         model = settings.pop("model", None) or default_model(num_key_value_heads=4, head_dim=64)
         cache = {"max_tokens": 4096, "tokens_per_block": 16}
         small = {"device": "cpu", "num_threads": 1, "max_num_tokens": 128, "kv_cache_config": cache}

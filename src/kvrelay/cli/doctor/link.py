@@ -1,0 +1,110 @@
+"""Measures the link between two hosts with real hand-offs. One host listens, and sends."""
+
+import asyncio
+import contextlib
+import signal
+import socket
+import statistics
+from collections.abc import Callable
+
+import msgspec
+import torch
+
+from kvrelay.bench.devices import require_device
+from kvrelay.bench.transfer.case import WARM_UPS, Case
+from kvrelay.bench.transfer.ours import transfers_of
+from kvrelay.bench.transfer.workload import Memory
+from kvrelay.cli.doctor.findings import Finding
+from kvrelay.core.config import TransceiverConfig, WorkerConfig, cluster_secret
+from kvrelay.core.errors import ConfigError, KVRelayError
+from kvrelay.transfer import Pool, Receiver, Sender, Ticket
+from kvrelay.transfer.transport.environment import rdma_adapters
+
+_CASE = Case(total_kib=256 * 1024, piece_kib=4096, placement="scattered", transfers=1)
+_RUNS = WARM_UPS + 5
+_PATIENCE_SECONDS = 60
+_PORTS = "let this host reach the peer's doctor, its control_port and its ucx_port_range"
+
+
+class _Offer(msgspec.Struct):
+    device: str
+    tickets: list[Ticket]
+
+
+def device_of(worker: WorkerConfig) -> str:
+    if worker.device == "auto":
+        return "cuda" if torch.cuda.is_available() else "cpu"
+    require_device(worker.device.partition(":")[0])
+    return worker.device
+
+
+async def listen(
+    host: str, port: int, device: str, config: TransceiverConfig, say: Callable[[str], None]
+) -> None:
+    """Serve one peer at a time, until a signal. Only made-up KV can be read from here."""
+    memory, turn = Memory([_CASE], device, is_source=True), asyncio.Lock()
+    ((tables, tokens),) = transfers_of(memory, _CASE)
+
+    async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        here, peer = writer.get_extra_info("sockname")[0], writer.get_extra_info("peername")[0]
+        pool, secret = Pool(memory.pool(_CASE)), cluster_secret()
+        try:
+            async with (
+                turn,
+                await Sender.start(pool, config=config, host=here, secret=secret) as sender,
+            ):
+                leases = [
+                    sender.offer(tables, num_tokens=tokens, digest=b"", free=lambda: None)
+                    for _ in range(_RUNS)
+                ]
+                offer = {"device": device, "tickets": [lease.ticket for lease in leases]}
+                writer.write(msgspec.json.encode(offer) + b"\n")
+                await asyncio.wait_for(reader.read(1), _RUNS * _PATIENCE_SECONDS)
+                say(f"{peer} collected {sender.stats.completed} of {_RUNS} hand-offs")
+        except (KVRelayError, OSError) as error:
+            say(f"{peer}: {str(error) or 'it fell silent'}")
+        finally:
+            writer.close()
+
+    try:
+        server = await asyncio.start_server(serve, host, port)
+    except OSError as error:
+        raise ConfigError(f"cannot listen on {host}:{port}: {error.strerror}") from None
+    stopped = asyncio.Event()
+    for number in signal.SIGINT, signal.SIGTERM:
+        asyncio.get_running_loop().add_signal_handler(number, stopped.set)
+    name = socket.gethostname() if host in ("0.0.0.0", "::") else host
+    address = f"{name}:{server.sockets[0].getsockname()[1]}"
+    say(f"Listening. On the other host, run: kvrelay doctor --peer {address}")
+    await stopped.wait()
+    server.close()
+
+
+async def measure(host: str, port: int, device: str, config: TransceiverConfig) -> Finding:
+    memory, samples = Memory([_CASE], device, is_source=False), []
+    ((tables, tokens),) = transfers_of(memory, _CASE)
+    try:
+        async with contextlib.AsyncExitStack() as held:
+            async with asyncio.timeout(_PATIENCE_SECONDS):
+                reader, writer = await asyncio.open_connection(host, port)
+                held.callback(writer.close)
+                offer = msgspec.json.decode(await reader.readline(), type=_Offer)
+            pool = Pool(memory.pool(_CASE))
+            receiver = await Receiver.start(pool, config=config, secret=cluster_secret())
+            held.push_async_callback(receiver.shutdown)
+            for claim in list(map(receiver.claim, offer.tickets)):
+                with memory.checked(_CASE, True):
+                    claim.pull(tables, num_tokens=tokens, digest=b"", free=lambda: None)
+                    samples.append((receipt := await claim.promise).seconds)
+    except (msgspec.DecodeError, ValueError):
+        return Finding("problem", "link", f"{host}:{port} is not a `kvrelay doctor --listen`")
+    except (KVRelayError, OSError) as error:
+        cause = f"{host}:{port}: {str(error) or 'no answer'}"
+        return Finding("problem", "link", cause, (_PORTS, "give both the same cluster secret"))
+    rate = _CASE.nbytes / statistics.median(samples[WARM_UPS:]) / 1e9
+    route = f"from {offer.device:.10} on {host} to {device} here"
+    text = f"{rate:.2f} GB/s over {receipt.transport}, {route}, bytes checked"
+    if receipt.transport == "tcp" and (adapters := rdma_adapters()):
+        mend = "run `kvrelay doctor` on both hosts, and see what it says of UCX"
+        return Finding("warning", "link", f"{text}; {', '.join(adapters)} stayed idle", (mend,))
+    return Finding("ok", "link", text)

@@ -1,0 +1,33 @@
+"""The sockets between rank 0, which has the state machine, and the ranks that it commands."""
+
+import asyncio
+import socket
+from collections.abc import Callable
+
+from kvrelay.transfer.control.connection import Connection
+from kvrelay.transfer.protocol.commands import Command, Report, to_rank, to_rank_0
+
+
+async def connect_rank(sock: socket.socket, report: Callable[[Report], None]) -> Connection:
+    """Rank 0's end. A dead rank reports nothing more, and its worker is about to end with it."""
+    connection = Connection()
+    connection.on_frame = lambda frame: report(to_rank_0(frame))
+    connection.on_lost = lambda _: None
+    await asyncio.get_running_loop().create_connection(lambda: connection, sock=sock)
+    return connection
+
+
+async def obey_rank_0(
+    connection: Connection, sock: socket.socket, do: Callable[[Command], None]
+) -> None:
+    """Another rank's end. Returns when rank 0 has closed its own."""
+    loop = asyncio.get_running_loop()
+    lost = loop.create_future()
+    connection.on_frame = lambda frame: do(to_rank(frame))
+    connection.on_lost = lost.set_result
+    try:
+        await loop.create_connection(lambda: connection, sock=sock)
+        if not isinstance(cause := await asyncio.shield(lost), OSError):
+            raise cause  # a command failed
+    finally:
+        connection.close()

@@ -1,0 +1,112 @@
+"""One thread's way to a sending rank: a socket, a transport's connection, and a staging slot."""
+
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
+from itertools import zip_longest
+
+import msgspec
+import numpy as np
+
+from kvrelay.core.errors import TransferError
+from kvrelay.transfer.data import requests
+from kvrelay.transfer.data.choice import Method
+from kvrelay.transfer.data.staging import Slot, checksum
+from kvrelay.transfer.plan.chunks import Chunk
+from kvrelay.transfer.plan.routes import Route
+from kvrelay.transfer.pool import Pool
+from kvrelay.transfer.transport.interface import Connection, Pieces, Region
+from kvrelay.transfer.transport.tcp import TcpConnection
+
+
+class Lane:
+    """Every method blocks, and once it has returned or raised, nothing of it can still write."""
+
+    def __init__(
+        self,
+        pool: Pool,
+        method: Method,
+        endpoint: tuple[str, int],
+        token: bytes,
+        stop: threading.Event,
+    ) -> None:
+        self.stop = stop
+        self._pool, self._word = pool, np.zeros(1, np.int64)
+        transport, ours = method.transport, [Region.of(self._word)]
+        if method.direct:
+            ours += pool.regions
+        if method.slot_bytes:
+            self._slot = Slot(pool, transport, method.slot_bytes)
+            ours.append(self._slot.region)
+        with contextlib.ExitStack() as held:
+            self._socket = held.enter_context(
+                contextlib.closing(TcpConnection(endpoint, token, stop))
+            )
+            expose = requests.Expose(transport.name, bool(method.direct), method.slot_bytes)
+            answer = self._socket.ask(requests.encode(expose))
+            self._exposed = msgspec.msgpack.decode(answer, type=requests.Exposed)
+            self.connection: Connection = self._socket
+            if transport.name != "tcp":
+                self.connection = transport.connect(self._exposed.descriptor, ours, stop)
+                held.callback(self.connection.close)
+            self._held = held.pop_all()
+        self._reads_host = self.connection if "cpu" in transport.memory else self._socket
+
+    def read_packed(self, route: Route, chunks: Sequence[Chunk]) -> Iterator[None]:
+        """The sender gathers each chunk into its slot; we read that into ours, and scatter it.
+
+        A GPU gathers the next and scatters the last while one travels. It yields after each.
+        """
+        selections = [self._theirs(route, chunk) for chunk in chunks]
+        heads = range(route.target_head, route.target_head + route.heads)
+        try:
+            for index, (chunk, following) in enumerate(zip_longest(chunks, selections[1:])):
+                pack = requests.Pack(
+                    1 if index % 2 else 0, None if index else selections[0], following
+                )
+                self._read_half(pack, len(chunk.ours) * route.block_bytes)
+                self._slot.wait()  # for the other half, which is filled next
+                self._slot.scatter(pack.half, route.group, chunk.ours, heads)
+                yield
+            if self.connection is not self._socket:
+                self._socket.ask(
+                    b""
+                )  # their slot lives as long as the socket: it outlived the reads
+        finally:
+            self._slot.wait()
+
+    def read_word(self, address: int) -> int:
+        self._reads_host.read(Pieces.one(address, self._word.ctypes.data, 8))
+        return int(self._word[0])
+
+    def verify(self, route: Route, chunk: Chunk) -> None:
+        """Compare what is now in our pool with what is in the sender's."""
+        theirs = self._theirs(route, chunk)
+        ours = msgspec.structs.replace(
+            theirs, first_head=route.target_head, blocks=chunk.ours.tobytes(), skip=0
+        )
+        expected = msgspec.msgpack.decode(
+            self._socket.ask(requests.encode(requests.Checksum(theirs)))
+        )
+        if checksum(self._pool, ours, len(chunk.ours) * route.block_bytes) != expected:
+            raise TransferError(
+                "the checksums differ: the KV changed on its way, or its lease ended"
+            )
+
+    def close(self) -> None:
+        self._held.close()
+
+    def _read_half(self, pack: requests.Pack, nbytes: int) -> None:
+        offset = pack.half * self._slot.region.nbytes // 2
+        halves = Pieces.one(self._exposed.slot + offset, self._slot.region.address + offset, nbytes)
+        if self.connection is self._socket:
+            self._socket.ask(requests.encode(pack), halves)
+        else:
+            self._socket.ask(requests.encode(pack))
+            self.connection.read(halves)
+
+    def _theirs(self, route: Route, chunk: Chunk) -> requests.Selection:
+        what = route.group, route.source_head, route.heads, chunk.theirs.tobytes()
+        return requests.Selection(
+            *what, len(chunk.ours), self._pool.layout.tokens_per_block, chunk.skip
+        )

@@ -1,0 +1,160 @@
+"""The threads that read from one sending rank. Transfers take turns, step by step.
+
+A lane opens when there is work for it. One that fails or is stopped is closed, and fails only the
+transfer that it was serving.
+"""
+
+import contextlib
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+
+from kvrelay.transfer.data.lane import Lane
+
+PROGRESS_SECONDS = 0.05
+
+Step = Callable[[Lane], Iterator[None] | None]  # a long one yields whenever it has made progress
+
+
+class Work:
+    """Steps that may run side by side. The callbacks come on any thread, and must not block."""
+
+    def __init__(
+        self,
+        job: int,
+        steps: Iterable[Step],
+        on_progress: Callable[[], None],
+        on_end: Callable[[str | None], None],
+    ) -> None:
+        self.job, self.steps, self.on_progress, self.on_end = job, deque(steps), on_progress, on_end
+        self.running = 0
+        self.error: str | None = None
+        self._reported = time.monotonic()
+
+    def note_progress(self) -> None:
+        if (now := time.monotonic()) > self._reported + PROGRESS_SECONDS:
+            self._reported = now
+            self.on_progress()
+
+
+class Lanes:
+    def __init__(self, open_lane: Callable[[threading.Event], Lane], most: int) -> None:
+        self._open_lane, self._most = open_lane, most
+        self._changed = threading.Condition()
+        self._queue: deque[Work] = deque()
+        # Each lane goes by the event that stops it.
+        self._threads: dict[threading.Event, threading.Thread] = {}
+        self._running: dict[threading.Event, Work] = {}
+
+    def start(self, stop: threading.Event) -> None:
+        """Add a lane."""
+        with self._changed:
+            thread = threading.Thread(
+                target=self._run, args=[stop], name="kvrelay-lane", daemon=True
+            )
+            self._threads[stop] = thread
+            thread.start()
+
+    def submit(self, work: Work) -> None:
+        with self._changed:
+            if not self._most:
+                work.on_end("the link was closed")
+                return
+            self._queue.append(work)
+            self._changed.notify(len(work.steps))
+            self._add_lanes()
+
+    def cancel(self, job: int | None) -> bool:
+        """Drop the steps of that job, or of all, that have not begun. True if some have."""
+        with self._changed:
+            for work in {*self._queue, *self._running.values()}:
+                if job in (None, work.job):
+                    self._fail(work, "it was cancelled")
+            return any(job in (None, work.job) for work in self._running.values())
+
+    def interrupt(self, job: int) -> None:
+        """End the job's steps that are running, at the cost of their lanes."""
+        with self._changed:
+            for stop, work in self._running.items():
+                if work.job == job:
+                    stop.set()
+
+    def close(self) -> None:
+        """Blocks."""
+        with self._changed:
+            self._most = 0
+            self.cancel(None)
+            threads = list(self._threads.values())
+            for stop in self._threads:
+                stop.set()
+            self._changed.notify_all()
+        for thread in threads:
+            thread.join()
+
+    def _add_lanes(self) -> None:
+        wanted = len(self._running) + sum(len(work.steps) for work in self._queue)
+        for _ in range(min(wanted, self._most) - len(self._threads)):
+            self.start(threading.Event())
+
+    def _run(self, stop: threading.Event) -> None:
+        try:
+            lane = self._open_lane(stop)
+        except Exception as error:
+            self._on_unopened(stop, str(error))
+            return
+        try:
+            with contextlib.closing(lane):
+                while step := self._next_step(stop):
+                    self._finish_step(stop, _outcome(step, lane, self._running[stop]))
+        finally:
+            with self._changed:
+                del self._threads[stop]
+                self._add_lanes()
+
+    def _on_unopened(self, stop: threading.Event, error: str) -> None:
+        with self._changed:
+            del self._threads[stop]
+            if not self._threads:  # otherwise the others do the work
+                for work in list(self._queue):
+                    self._fail(work, error)
+
+    def _next_step(self, stop: threading.Event) -> Step | None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._queue or stop.is_set())
+            if stop.is_set():
+                return None
+            self._running[stop] = work = self._queue.popleft()
+            work.running += 1
+            if len(work.steps) > 1:
+                self._queue.append(work)
+            return work.steps.popleft()
+
+    def _finish_step(self, stop: threading.Event, error: str | None) -> None:
+        with self._changed:
+            work = self._running.pop(stop)
+            work.running -= 1
+            if error is not None:
+                stop.set()
+                self._fail(work, error)
+            elif not (work.steps or work.running):
+                work.on_end(work.error)
+            else:
+                work.note_progress()
+
+    def _fail(self, work: Work, error: str) -> None:
+        work.error = work.error or error
+        if work.steps:
+            work.steps.clear()
+            self._queue.remove(work)
+        if not work.running:
+            work.on_end(work.error)
+
+
+def _outcome(step: Step, lane: Lane, work: Work) -> str | None:
+    try:
+        for _ in step(lane) or ():
+            work.note_progress()
+    except Exception as error:  # whatever it was, the blocks must come back
+        return str(error) or type(error).__name__
+    return None

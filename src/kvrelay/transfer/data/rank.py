@@ -1,0 +1,172 @@
+"""One rank's part in transfers: it carries out the commands of rank 0's state machine."""
+
+import asyncio
+import contextlib
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable
+
+import torch
+
+from kvrelay.core.config import TransceiverConfig
+from kvrelay.kernels import copy_cuda
+from kvrelay.transfer.data import requests
+from kvrelay.transfer.data.choice import choose_backend
+from kvrelay.transfer.data.device import enter_device
+from kvrelay.transfer.data.server import PoolServer
+from kvrelay.transfer.data.source import Source
+from kvrelay.transfer.pool import Pool
+from kvrelay.transfer.protocol import commands
+from kvrelay.transfer.transport.interface import Region
+
+log = logging.getLogger(__name__)
+
+
+class Rank:
+    report: Callable[[commands.Report], None]
+    backend: str
+
+    def __init__(
+        self, pool: Pool, config: TransceiverConfig, host: str, words: Region | None
+    ) -> None:
+        self._pool, self._config, self._host, self._words = pool, config, host, words
+        self._loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
+        self._server: PoolServer | None = None
+        self._links: dict[int, _Link] = {}
+        self._closing: list[_Link] = []
+        self._reports: deque[commands.Report] = deque()
+
+    @classmethod
+    async def start(
+        cls, pool: Pool, config: TransceiverConfig, host: str, words: Region | None = None
+    ) -> "Rank":
+        """`words` is the lease table, on a sender's rank 0."""
+        enter_device(pool.device)
+        rank = cls(pool, config, host, words)
+        await asyncio.to_thread(rank._prepare)
+        return rank
+
+    def do(self, command: commands.Command) -> None:
+        """Reports follow later, never from inside this call."""
+        match command:
+            case commands.Read():
+                self._links[command.link].sources[command.source].read(command)
+            case commands.Check():
+                self._links[command.link].sources[0].check(command)
+            case commands.Cancel():
+                self._links[command.link].cancel(command.job)
+            case commands.Open():
+                self._links[command.link] = _Link(self._pool, command, self._loop, self._report)
+            case commands.Close():
+                self._close(command.link)
+            case commands.Listen(terms):
+                first, _, last = (self._config.ucx_port_range or "0-0").partition("-")
+                ports = range(int(first), int(last) + 1)
+                self._server = PoolServer(self._pool, terms, self._host, ports, self._words)
+                self._report(commands.Listening(requests.encode(self._server.description)))
+
+    async def shutdown(self) -> None:
+        self._close_links()
+        await asyncio.to_thread(self._join)
+        self._finish()
+
+    def abort(self) -> None:
+        """The same, for when the event loop is gone. It blocks."""
+        self._close_links()
+        self._join()
+        self._finish()
+
+    def _prepare(self) -> None:
+        enter_device(self._pool.device)
+        self.backend = choose_backend(self._config.backend)
+        if self._pool.gpu is not None:
+            for group in self._pool.groups:
+                copy_cuda.prepare(group.pages)
+            torch.cuda.current_stream().synchronize()
+
+    def _close_links(self) -> None:
+        for number in list(self._links):
+            self._close(number)
+
+    def _close(self, number: int) -> None:
+        self._closing = [link for link in self._closing if link.thread.is_alive()]
+        self._closing.append(link := self._links.pop(number))
+        link.close()
+
+    def _join(self) -> None:
+        if self._server:
+            self._server.close()
+        for link in self._closing:
+            link.thread.join()
+
+    def _finish(self) -> None:
+        while self._closing:
+            for source in self._closing.pop().sources.values():
+                source.finish()
+        self._deliver()
+
+    def _report(self, report: commands.Report) -> None:
+        """For any thread."""
+        self._reports.append(report)
+        with contextlib.suppress(RuntimeError):  # the loop has been closed
+            if threading.get_ident() == self._thread:
+                self._loop.call_soon(self._deliver)
+            else:
+                self._loop.call_soon_threadsafe(self._deliver)
+
+    def _deliver(self) -> None:
+        while self._reports:
+            self.report(self._reports.popleft())
+
+
+class _Link:
+    """Its thread opens and closes its sources, so that one which blocks holds up no other link."""
+
+    def __init__(
+        self,
+        pool: Pool,
+        command: commands.Open,
+        loop: asyncio.AbstractEventLoop,
+        report: Callable[[commands.Report], None],
+    ) -> None:
+        self.sources: dict[int, Source] = {}
+        self._pool, self._command, self._loop, self._report = pool, command, loop, report
+        self._stops = {route.source: threading.Event() for route in command.routes}
+        self._closed = threading.Event()
+        self.thread = threading.Thread(target=self._run, name="kvrelay-link", daemon=True)
+        self.thread.start()
+
+    def cancel(self, job: int | None) -> None:
+        for source in self.sources.values():
+            source.cancel(job)
+
+    def close(self) -> None:
+        self.cancel(None)
+        for event in *self._stops.values(), self._closed:
+            event.set()
+
+    def _run(self) -> None:
+        try:
+            with contextlib.ExitStack() as held:
+                self._report(self._open(held))
+                self._closed.wait()
+        except Exception:
+            log.exception("a link was not closed cleanly")
+
+    def _open(self, held: contextlib.ExitStack) -> commands.Report:
+        sources = {}
+        try:
+            enter_device(self._pool.device)
+            for rank, stop in self._stops.items():
+                source = Source(self._pool, self._command, rank, self._loop, self._report, stop)
+                sources[rank] = held.enter_context(contextlib.closing(source))
+        except Exception as error:  # whatever it was, the claims must hear of it
+            return commands.Unreachable(self._command.link, str(error))
+        self.sources, found = sources, sources.values()
+        return commands.Opened(
+            self._command.link,
+            transports=[source.transport for source in found],
+            mapped=all(source.is_mapped for source in found),
+            shares_memory=all(source.shares_memory for source in found),
+        )

@@ -1,0 +1,95 @@
+"""A sending rank: it opens its memory to each receiving rank that asks, as far as its terms allow.
+
+Its threads know nothing of leases. A read of blocks that have gone to another owner succeeds, and
+the receiver finds that out from the lease's word.
+"""
+
+import contextlib
+
+from kvrelay.core.errors import TransferError
+from kvrelay.transfer.data import requests
+from kvrelay.transfer.data.choice import allowed_transports
+from kvrelay.transfer.data.device import enter_device
+from kvrelay.transfer.data.staging import Slot, checksum
+from kvrelay.transfer.pool import Pool
+from kvrelay.transfer.protocol.messages import Terms
+from kvrelay.transfer.transport import TRANSPORTS, environment, tcp
+from kvrelay.transfer.transport.interface import Exposure, Region, Regions
+
+
+class PoolServer:
+    def __init__(
+        self, pool: Pool, terms: Terms, host: str, ports: range, words: Region | None
+    ) -> None:
+        tables = [words] if words else []
+        self._port = tcp.TcpServer(
+            lambda: _Session(pool, terms, tables), environment.data_hosts(host), ports
+        )
+        self.description = requests.SenderRank(
+            port=self._port.address,
+            host_id=environment.host_id(),
+            device=pool.device.type,
+            groups=[group.addressing for group in pool.groups],
+            transports=allowed_transports(terms),
+            has_rdma=bool(environment.rdma_adapters()),
+            words=words.address if words else 0,
+        )
+
+    def close(self) -> None:
+        """Blocks."""
+        self._port.close()
+
+
+class _Session(tcp.Session):
+    def __init__(self, pool: Pool, terms: Terms, tables: list[Region]) -> None:
+        super().__init__(tables)
+        enter_device(pool.device)
+        self._pool, self._terms, self._tables = pool, terms, tables
+        self._slot: Slot | None = None
+        self._exposure: Exposure | None = None
+
+    def handle(self, request: bytes) -> bytes:
+        match requests.decode(request):
+            case requests.Expose() as expose:
+                return requests.encode(self._expose(expose))
+            case requests.Pack(half, now, following) if self._slot:
+                if now:
+                    self._slot.gather(half, now)
+                self._slot.wait()
+                if following:
+                    self._slot.gather(1 - half, following)
+                return b""
+            case requests.Checksum(selection):
+                return requests.encode(checksum(self._pool, selection, self._terms.staging_bytes))
+        raise TransferError("there is no slot to pack into")
+
+    def close(self) -> None:
+        self.regions = Regions(self._tables)
+        if self._exposure:
+            with contextlib.closing(self._exposure):
+                self._exposure = None
+        if self._slot:
+            self._slot.wait()
+            self._slot = None
+
+    def _expose(self, expose: requests.Expose) -> requests.Exposed:
+        self.close()
+        if expose.transport not in allowed_transports(self._terms):
+            raise TransferError(f"the sender does not allow {expose.transport}")
+        transport, is_tcp = TRANSPORTS[expose.transport], expose.transport == "tcp"
+        if expose.pool and not (is_tcp or self._terms.allow_mapped_reads):
+            raise TransferError("the sender's allow_mapped_reads is false")
+        if 2 * expose.slot_bytes > self._terms.staging_bytes:
+            raise TransferError("the slot is larger than the sender's staging_mib")
+        regions = list(self._tables) if "cpu" in transport.memory else []
+        if expose.pool and self._pool.device.type in transport.memory:
+            regions += self._pool.regions
+        if expose.slot_bytes:
+            self._slot = Slot(self._pool, transport, expose.slot_bytes)
+            regions.append(self._slot.region)
+        if is_tcp:
+            self.regions = Regions(regions)
+        else:
+            self._exposure = transport.expose(regions)
+        descriptor = self._exposure.descriptor if self._exposure else b""
+        return requests.Exposed(descriptor, self._slot.region.address if self._slot else 0)

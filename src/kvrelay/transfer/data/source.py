@@ -1,0 +1,188 @@
+"""One sending rank, as a receiving rank reads it."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+
+import msgspec
+import numpy as np
+
+from kvrelay.core.errors import TransferError
+from kvrelay.transfer.data.choice import Method, methods
+from kvrelay.transfer.data.device import enter_device
+from kvrelay.transfer.data.lane import Lane
+from kvrelay.transfer.data.lanes import Lanes, Step, Work
+from kvrelay.transfer.data.mapped import MappedReader
+from kvrelay.transfer.data.requests import SenderRank
+from kvrelay.transfer.data.staging import check_blocks
+from kvrelay.transfer.plan.chunks import Chunk
+from kvrelay.transfer.plan.pieces import Pattern
+from kvrelay.transfer.plan.routes import Route
+from kvrelay.transfer.pool import Pool
+from kvrelay.transfer.protocol import commands
+from kvrelay.transfer.transport.cuda_ipc import IpcConnection
+from kvrelay.transfer.transport.interface import MIB
+
+log = logging.getLogger(__name__)
+
+INLINE_BYTES = 2 * MIB  # cma reads this much sooner than a thread would wake
+SHORTEST_STEP_BYTES = MIB
+CHUNKS_IN_A_STEP = 8  # packed ones: enough to fill a lane's pipeline
+CHECKSUM_BYTES = 32 * MIB
+INTERRUPT_SECONDS = 0.1  # a cancelled step that ends by itself within this keeps its lane
+_WILDCARDS = "0.0.0.0", "::"
+
+
+class Source:
+    """Making and closing it block. The rest runs on the event loop, and reports from any thread."""
+
+    def __init__(
+        self,
+        pool: Pool,
+        link: commands.Open,
+        rank: int,
+        loop: asyncio.AbstractEventLoop,
+        report: Callable[[commands.Report], None],
+        stop: threading.Event,
+    ) -> None:
+        """`stop` ends the search for a transport."""
+        self._pool, self._terms, self._loop, self._report = pool, link.terms, loop, report
+        self._sender = sender = msgspec.msgpack.decode(link.senders[rank], type=SenderRank)
+        self._sizes = sender.groups[0].tokens_per_block, pool.layout.tokens_per_block
+        self._routes = {route.group: route for route in link.routes if route.source == rank}
+        self._patterns = {
+            group: Pattern(sender.groups[group], pool.groups[group].addressing, route)
+            for group, route in self._routes.items()
+            if self._sizes[0] == self._sizes[1]
+        }
+        self._endpoints = itertools.cycle(
+            (link.host if host in _WILDCARDS else host, port)
+            for host, port in sender.port.endpoints
+        )
+        self._method, first = self._find_method(stop)
+        self.transport = first.connection.name
+        self.is_mapped = self.transport != "tcp" and not self._method.slot_bytes
+        self.shares_memory = not self._method.transport.crosses_hosts
+        self._lanes = Lanes(self._open_lane, self._method.lanes)
+        self._gpu: MappedReader | None = None
+        # A connection that never waits for its peer serves the event loop. Any other is a lane's.
+        self._inline = first if self.shares_memory and self._method.direct else None
+        self._spare = {} if self._inline else {stop: first}
+        if not self._inline:
+            self._lanes.start(stop)
+        elif isinstance(first.connection, IpcConnection):
+            with contextlib.ExitStack() as on_error:
+                on_error.callback(first.close)
+                self._gpu = MappedReader(pool, sender.groups, self._routes, first.connection, loop)
+                on_error.pop_all()
+
+    def read(self, read: commands.Read) -> None:
+        theirs, ours = np.frombuffer(read.theirs, np.int32), np.frombuffer(read.ours, np.int32)
+        route, chunk = self._routes[read.group], Chunk(theirs, ours, read.skip)
+        on_end: Callable[[str | None], None] = partial(self._on_end, read.job)
+        if self._terms.verify:
+            on_end = partial(self._verify, read.job, route, chunk)
+        is_direct, nbytes = read.group in self._method.direct, len(ours) * route.block_bytes
+        try:
+            check_blocks(theirs, self._sender.groups[read.group].blocks)
+            if self._gpu:
+                self._gpu.read(read.job, read.group, chunk, on_end)
+            elif self._inline and is_direct and nbytes <= INLINE_BYTES:
+                self._read_direct(route, chunk, self._inline)
+                on_end(None)
+            else:
+                self._submit(read.job, self._steps(route, chunk), on_end)
+        except TransferError as error:
+            on_end(str(error))
+
+    def check(self, check: commands.Check) -> None:
+        (index, value), found = check.word, list[int]()
+
+        def on_end(error: str | None) -> None:
+            self._report(commands.Checked(check.job, found == [value], error))
+
+        address = self._sender.words + 8 * index
+        self._submit(check.job, [lambda lane: found.append(lane.read_word(address))], on_end)
+
+    def cancel(self, job: int | None) -> None:
+        """None stands for all jobs, before `close`."""
+        if self._gpu:
+            self._gpu.cancel(job)
+        if self._lanes.cancel(job) and job is not None and not self._loop.is_closed():
+            self._loop.call_later(INTERRUPT_SECONDS, self._lanes.interrupt, job)
+
+    def close(self) -> None:
+        self._lanes.close()
+        if self._gpu:
+            self._gpu.close()
+        if self._inline:
+            self._inline.close()
+
+    def finish(self) -> None:
+        """After `close`, report what the event loop has not."""
+        if self._gpu:
+            self._gpu.finish()
+
+    def _find_method(self, stop: threading.Event) -> tuple[Method, Lane]:
+        failures: dict[str, str] = {}
+        for method in methods(self._pool, self._sender, self._routes, self._patterns, self._terms):
+            try:
+                lane = self._connect(method, stop)
+            except (TransferError, RuntimeError) as error:  # the latter: no memory for a slot
+                if stop.is_set():
+                    raise
+                failures[method.transport.name] = f"{method.transport.name}: {error}"
+            else:
+                if failures:
+                    log.warning(
+                        "using %s, because %s", lane.connection.name, "; ".join(failures.values())
+                    )
+                return method, lane
+        barred = "UCX_TLS allows no other" if self._terms.allow_tcp else "allow_tcp is false"
+        reasons = [*failures.values(), *([] if "tcp" in failures else [barred])]
+        raise TransferError(f"no transport reaches the sender: {'; '.join(reasons)}")
+
+    def _open_lane(self, stop: threading.Event) -> Lane:
+        enter_device(self._pool.device)
+        return self._spare.pop(stop, None) or self._connect(self._method, stop)
+
+    def _connect(self, method: Method, stop: threading.Event) -> Lane:
+        return Lane(self._pool, method, next(self._endpoints), self._sender.port.token, stop)
+
+    def _steps(self, route: Route, chunk: Chunk) -> Iterator[Step]:
+        method, nbytes = self._method, len(chunk.ours) * route.block_bytes
+        share = max(-(-nbytes // method.lanes), SHORTEST_STEP_BYTES)
+        if route.group in method.direct:
+            for part in self._split(route, chunk, min(share, method.transport.read_bytes)):
+                yield partial(self._read_direct, route, part)
+        else:
+            for part in self._split(route, chunk, min(share, CHUNKS_IN_A_STEP * method.slot_bytes)):
+                chunks = list(self._split(route, part, method.slot_bytes))
+                yield partial(Lane.read_packed, route=route, chunks=chunks)
+
+    def _read_direct(self, route: Route, chunk: Chunk, lane: Lane) -> None:
+        self._pool.check_unmoved()
+        lane.connection.read(self._patterns[route.group].pieces(chunk))
+
+    def _verify(self, job: int, route: Route, chunk: Chunk, error: str | None) -> None:
+        if error:
+            self._on_end(job, error)
+            return
+        parts = self._split(route, chunk, min(CHECKSUM_BYTES, self._terms.staging_bytes))
+        steps = (partial(Lane.verify, route=route, chunk=part) for part in parts)
+        self._submit(job, steps, partial(self._on_end, job))
+
+    def _split(self, route: Route, chunk: Chunk, nbytes: int) -> Iterator[Chunk]:
+        return chunk.split(max(nbytes // route.block_bytes, 1), *self._sizes)
+
+    def _submit(
+        self, job: int, steps: Iterable[Step], on_end: Callable[[str | None], None]
+    ) -> None:
+        self._lanes.submit(Work(job, steps, partial(self._report, commands.Moving(job)), on_end))
+
+    def _on_end(self, job: int, error: str | None) -> None:
+        self._report(commands.Ended(job, error))

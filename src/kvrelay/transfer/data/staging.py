@@ -1,0 +1,84 @@
+"""Packing: gathers KV into one stretch of memory, and scatters it from one."""
+
+import numpy as np
+import torch
+
+from kvrelay.core.errors import TransferError
+from kvrelay.kernels import copy
+from kvrelay.kernels.paged import allocate
+from kvrelay.transfer.data.device import side_stream
+from kvrelay.transfer.data.requests import Selection
+from kvrelay.transfer.plan.chunks import Blocks
+from kvrelay.transfer.pool import Pool
+from kvrelay.transfer.transport.interface import Region, Transport
+
+_ODD = 0x2545F4914F6CDD1D
+
+
+class Slot:
+    """A buffer that one socket has to itself, so a frozen peer can keep only its own.
+
+    It has two halves of `nbytes`, so that the GPU can work on one while the other travels.
+    """
+
+    def __init__(self, pool: Pool, transport: Transport, nbytes: int) -> None:
+        self._pool, self._stream = pool, side_stream(pool.device)
+        if "cpu" not in transport.memory:
+            memory = torch.empty(2, nbytes, dtype=torch.uint8, device=pool.device)
+        elif self._stream:  # kernels reach pinned memory themselves
+            memory = torch.empty(2, nbytes, dtype=torch.uint8, pin_memory=True)
+        else:
+            memory = allocate([2, nbytes], torch.uint8, "cpu")
+        self._halves = memory.unbind()
+        self.region = Region(memory.data_ptr(), memory.nbytes, pool.gpu if memory.is_cuda else None)
+
+    def gather(self, half: int, selection: Selection) -> None:
+        """On a GPU it only begins."""
+        _gather(self._pool, selection, self._halves[half], self._stream)
+
+    @torch.inference_mode()
+    def scatter(self, half: int, group: int, blocks: Blocks, heads: range) -> None:
+        """On a GPU it only begins."""
+        paged = self._pool.groups[group]
+        copy.scatter(paged, blocks, heads, self._halves[half], stream=self._stream)
+
+    def wait(self) -> None:
+        if self._stream:
+            self._stream.synchronize()
+
+
+def checksum(pool: Pool, selection: Selection, most_bytes: int) -> int:
+    """Equal for equal KV on any device and in any layout. Any one flipped bit changes it."""
+    if (nbytes := _packed_bytes(pool, selection)) > most_bytes:
+        raise TransferError(f"a checksum covers at most {most_bytes} bytes")
+    with torch.cuda.stream(stream := side_stream(pool.device)):
+        words = torch.zeros(-(-nbytes // 8), dtype=torch.int64, device=pool.device)
+        _gather(pool, selection, words.view(torch.uint8), stream)
+        weights = torch.arange(_ODD, _ODD + 2 * len(words), 2, device=pool.device)
+        return int(words.bitwise_xor_(words >> 32).mul_(weights).sum())
+
+
+def check_blocks(blocks: Blocks, capacity: int) -> None:
+    """On a GPU, a read out of bounds would take the whole CUDA context down."""
+    if not len(blocks) or blocks.view(np.uint32).max() >= capacity:
+        raise TransferError("the peer named a block outside the pool")
+
+
+@torch.inference_mode()
+def _gather(
+    pool: Pool, selection: Selection, packed: torch.Tensor, stream: torch.cuda.Stream | None
+) -> None:
+    paged, blocks = pool.groups[selection.group], np.frombuffer(selection.blocks, np.int32)
+    heads = range(selection.first_head, selection.first_head + selection.heads)
+    pool.check_unmoved()
+    check_blocks(blocks, paged.blocks)
+    if heads.stop > paged.heads or _packed_bytes(pool, selection) > packed.nbytes:
+        raise TransferError("the peer asked for more than the pool or the slot holds")
+    shape = {"count": selection.count, "tokens_per_block": selection.tokens_per_block}
+    copy.gather(paged, blocks, heads, packed, skip=selection.skip, stream=stream, **shape)
+
+
+def _packed_bytes(pool: Pool, selection: Selection) -> int:
+    group = pool.groups[selection.group].addressing
+    rows = selection.count * selection.tokens_per_block * selection.heads * len(group.planes)
+    return rows * group.row_bytes

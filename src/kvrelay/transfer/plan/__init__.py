@@ -1,0 +1,1 @@
+"""Which bytes go from where to where. Pure functions, with no Python work for each block."""

@@ -1,0 +1,115 @@
+"""Checks what a caller passes, so that a mistake raises and never moves the wrong bytes."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from operator import index
+
+import numpy as np
+from msgspec import ValidationError, convert
+
+from kvrelay.core.layout import BlockTable, blocks_for
+from kvrelay.core.ticket import Id
+from kvrelay.transfer.plan.chunks import Blocks, Table
+from kvrelay.transfer.protocol.messages import MAX_GRANTED_BLOCKS
+from kvrelay.transfer.protocol.ports import Event, Memory
+
+
+def checked_id(transfer_id: str) -> str:
+    try:
+        return convert(transfer_id, Id)
+    except ValidationError:
+        raise ValueError("a transfer id is up to 128 letters, digits, '.', '_' and '-'") from None
+
+
+def checked_bytes(name: str, value: bytes, most: int) -> bytes:
+    if not isinstance(value, bytes | bytearray | memoryview):
+        raise TypeError(f"a {name} must be bytes, not {type(value).__name__}")
+    if len(value := bytes(value)) > most:
+        raise ValueError(f"a {name} is at most {most} bytes")
+    return value
+
+
+def checked_length(num_tokens: int) -> int:
+    if not 0 < index(num_tokens) < 2**31:
+        raise ValueError("a transfer needs at least one token, and fewer than 2**31")
+    return index(num_tokens)
+
+
+def check_free(free: Callable[[], object]) -> None:
+    if not callable(free) or inspect.iscoroutinefunction(free):
+        raise TypeError("`free` must be a plain function: it is called, and never awaited")
+
+
+def check_event(event: Event | None) -> None:
+    if event is not None and not hasattr(event, "query"):
+        raise TypeError(f"`event` must be a torch.cuda.Event, not {type(event).__name__}")
+
+
+def checked_tables(tables: Sequence[BlockTable], num_tokens: int, memory: Memory) -> list[Table]:
+    """Each must reach `num_tokens`, with blocks of the pool."""
+    memory.check_unmoved()
+    if len(tables) != len(memory.capacities):
+        raise ValueError(f"the pool needs {len(memory.capacities)} tables, one for each group")
+    checked, size, total = [], memory.layout.tokens_per_block, 0
+    for table, capacity in zip(tables, memory.capacities, strict=True):
+        start = index(table.start)
+        needed = blocks_for(num_tokens, size) - start // size if start < num_tokens else 0
+        if len(table.blocks) < needed or start < 0:
+            raise ValueError(f"tokens {start} to {num_tokens} need {needed} blocks")
+        if (total := total + needed) > MAX_GRANTED_BLOCKS:
+            raise ValueError(f"a transfer has at most {MAX_GRANTED_BLOCKS} blocks")
+        checked.append(Table(_block_numbers(table.blocks[:needed], capacity), start))
+    return checked
+
+
+def _block_numbers(blocks: Sequence[int], capacity: int) -> Blocks:
+    numbers = np.asarray(blocks)
+    if not numbers.size:
+        return np.empty(0, np.int32)
+    if numbers.dtype.kind not in "iu" or numbers.ndim != 1:
+        raise ValueError("block numbers must be a flat list of integers")
+    # Read as unsigned, a negative number is a large one, so one pass finds both.
+    signless = (
+        numbers.view(f"u{numbers.itemsize}") if numbers.itemsize > 2 else numbers.astype("u8")
+    )
+    if signless.max() >= capacity:
+        raise ValueError(f"a block number is outside the pool's {capacity} blocks")
+    return numbers.astype(np.int32)
+
+
+class Targets:
+    """The blocks that live pulls may write to. None may be written twice."""
+
+    def __init__(self, capacities: Sequence[int]) -> None:
+        self._taken = [np.zeros(capacity, bool) for capacity in capacities]
+        self._pulls: dict[int, list[Table]] = {}
+        self._count = 0
+
+    def add(self, job: int, tables: list[Table]) -> None:
+        count = self._count + self._mark(tables, True)
+        if sum(map(np.count_nonzero, self._taken)) != count:
+            self._mark(tables, False)
+            for others in self._pulls.values():
+                self._mark(others, True)
+            raise ValueError(self._clash(tables))
+        self._pulls[job], self._count = tables, count
+
+    def remove(self, job: int) -> None:
+        tables = self._pulls.pop(job)
+        if self._pulls:
+            self._count -= self._mark(tables, False)
+        else:
+            self._count = 0
+            for taken in self._taken:
+                taken.fill(False)
+
+    def _mark(self, tables: list[Table], value: bool) -> int:
+        for taken, table in zip(self._taken, tables, strict=True):
+            taken[table.blocks.astype(np.intp)] = value
+        return sum(len(table.blocks) for table in tables)
+
+    def _clash(self, tables: list[Table]) -> str:
+        for taken, table in zip(self._taken, tables, strict=True):
+            if len(shared := table.blocks[taken[table.blocks]]):
+                return f"block {shared[0]} is being filled by another pull"
+        return "a table names a block twice"

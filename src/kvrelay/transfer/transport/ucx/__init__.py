@@ -1,0 +1,1 @@
+"""All of UCX. Nothing outside this folder calls it."""

@@ -1,0 +1,179 @@
+"""UCX's one-sided reads: over InfiniBand or RoCE, or else over shared memory. Never over TCP."""
+
+import contextlib
+import ctypes
+import threading
+import zlib
+from collections.abc import Sequence
+from ctypes import byref, c_void_p
+from itertools import repeat
+
+import msgspec
+import numpy as np
+
+from kvrelay.core.errors import TransferError
+from kvrelay.transfer.transport.interface import (
+    MIB,
+    Connection,
+    Exposure,
+    Pieces,
+    Region,
+    Regions,
+    Transport,
+    raise_if_stopped,
+)
+from kvrelay.transfer.transport.ucx import binding as ucp
+from kvrelay.transfer.transport.ucx.context import context, memory_type
+from kvrelay.transfer.transport.ucx.worker import Worker
+
+_MOST_LANES = 64
+_HELPERS = {"self", "ud_verbs", "ud_mlx5", "cuda_copy"}  # they set a connection up, or stay local
+_IDLE_SECONDS = 1
+# Each request reports an error itself. Without a handler, UCX would log it too.
+_IGNORE_ERROR = ucp.ErrorCallback(lambda argument, endpoint, status: None)
+
+
+class _Descriptor(msgspec.Struct, array_like=True):
+    worker: bytes
+    keys: list[tuple[Region, bytes]]
+    probe: int  # the address of a word that may be read at any time
+
+
+class UcxExposure(Exposure):
+    """Its thread answers the peer's handshake. Reads need it only over shared memory."""
+
+    def __init__(self, regions: Sequence[Region]) -> None:
+        ucx, self._probe = context(), np.zeros(1, np.int64)
+        with contextlib.ExitStack() as held:
+            keys = [
+                (region, ucx.key_to(held.enter_context(ucx.registered(region))))
+                for region in (*regions, Region.of(self._probe))
+            ]
+            self._worker = held.enter_context(contextlib.closing(Worker(ucx)))
+            described = _Descriptor(self._worker.address(), keys, self._probe.ctypes.data)
+            self._held = held.pop_all()
+        self.descriptor = _sealed(msgspec.msgpack.encode(described))
+        self._closed = False
+        self._thread = threading.Thread(target=self._serve, name="kvrelay-ucx", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closed = True
+        self._worker.wake()
+        self._thread.join()
+        self._held.close()
+
+    def _serve(self) -> None:
+        while not self._closed:
+            self._worker.progress(_IDLE_SECONDS)
+
+
+class UcxConnection(Connection):
+    def __init__(self, descriptor: bytes, ours: Sequence[Region], stop: threading.Event) -> None:
+        if _sealed(descriptor[4:]) != descriptor:  # UCX would abort the process
+            raise TransferError("the peer's UCX address is damaged")
+        peer = msgspec.msgpack.decode(descriptor[4:], type=_Descriptor)
+        self._ucx, self._stop, self._probe = context(), stop, np.zeros(1, np.int64)
+        self._lib, self._requests = self._ucx.lib, list[int]()
+        self._ours = Regions([*ours, Region.of(self._probe)])
+        self._theirs = Regions([region for region, _ in peer.keys])
+        with contextlib.ExitStack() as held:
+            self._params = [self._params_for(region, held) for region in self._ours.sorted]
+            self._worker = held.enter_context(contextlib.closing(Worker(self._ucx)))
+            held.callback(self._free_requests)
+            keys = held.enter_context(contextlib.ExitStack())  # they outlast the endpoint
+            self._endpoint = self._connect(peer.worker)
+            held.callback(self._disconnect)
+            packed = dict(peer.keys)
+            self._keys = np.array([self._unpack(packed[r], keys) for r in self._theirs.sorted])
+            self._held = held.pop_all()
+        self.read(Pieces.one(peer.probe, self._probe.ctypes.data, 8))
+        self.name = self._transports()
+
+    def read(self, pieces: Pieces) -> None:
+        try:
+            self._read(pieces)
+        except BaseException:
+            self.close()  # only that ends the gets which are still under way
+            raise
+
+    def close(self) -> None:
+        self._held.close()
+
+    def _read(self, pieces: Pieces) -> None:
+        keys = self._keys[self._theirs.holding(pieces.theirs, pieces.nbytes)]
+        addresses = np.array([ctypes.addressof(params) for params in self._params])
+        params = addresses[self._ours.holding(pieces.ours, pieces.nbytes)]
+        columns = (c.tolist() for c in (pieces.ours, pieces.nbytes, pieces.theirs, keys, params))
+        results = list(map(self._lib.ucp_get_nbx, repeat(self._endpoint), *columns))
+        self._requests = [result for result in results if result > 0]
+        self._lib.check(min(results), "read")
+        # Each is asked, because a flush succeeds even after a get that failed.
+        for request in self._requests:
+            while (status := self._lib.ucp_request_check_status(request)) == ucp.UCS_INPROGRESS:
+                raise_if_stopped(self._stop)
+                self._worker.progress()
+            self._lib.check(status, "read")
+        self._free_requests()
+
+    def _params_for(self, region: Region, held: contextlib.ExitStack) -> ctypes.Structure:
+        params: ctypes.Structure = ucp.RequestParams(
+            ucp.UCP_OP_ATTR_FIELD_MEMORY_TYPE | ucp.UCP_OP_ATTR_FIELD_MEMH,
+            memory_type=memory_type(region),
+            memh=held.enter_context(self._ucx.registered(region)),
+        )
+        return params
+
+    def _connect(self, address: bytes) -> c_void_p:
+        fields = ucp.UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE | ucp.UCP_EP_PARAM_FIELD_ERR_HANDLER
+        params = ucp.EndpointParams(
+            fields | ucp.UCP_EP_PARAM_FIELD_REMOTE_ADDRESS,
+            address=address,
+            err_mode=ucp.UCP_ERR_HANDLING_MODE_PEER,
+            err_handler=ucp.ErrorHandler(_IGNORE_ERROR),
+        )
+        endpoint = c_void_p()
+        status = self._lib.ucp_ep_create(self._worker.handle, byref(params), byref(endpoint))
+        self._lib.check(status, "reach the sender")
+        return endpoint
+
+    def _unpack(self, packed: bytes, held: contextlib.ExitStack) -> int | None:
+        status = self._lib.ucp_ep_rkey_unpack(self._endpoint, packed, byref(key := c_void_p()))
+        self._lib.check(status, "use the sender's key")
+        held.callback(self._lib.ucp_rkey_destroy, key)
+        return key.value
+
+    def _transports(self) -> str:
+        entries = (ucp.TransportEntry * _MOST_LANES)()
+        room = ucp.Transports(entries, _MOST_LANES, ctypes.sizeof(ucp.TransportEntry))
+        found = ucp.EndpointAttributes(ucp.UCP_EP_ATTR_FIELD_TRANSPORTS, transports=room)
+        self._lib.check(self._lib.ucp_ep_query(self._endpoint, byref(found)), "name a transport")
+        names = {entry.transport_name.decode() for entry in entries[: found.transports.num_entries]}
+        return "+".join(sorted(names - _HELPERS or names))
+
+    def _disconnect(self) -> None:
+        params = ucp.RequestParams(ucp.UCP_OP_ATTR_FIELD_FLAGS, ucp.UCP_EP_CLOSE_FLAG_FORCE)
+        if (closing := self._lib.ucp_ep_close_nbx(self._endpoint, byref(params))) > 0:
+            while self._lib.ucp_request_check_status(closing) == ucp.UCS_INPROGRESS:
+                self._worker.progress()
+            self._lib.ucp_request_free(closing)
+
+    def _free_requests(self) -> None:
+        while self._requests:
+            self._lib.ucp_request_free(self._requests.pop())
+
+
+def _sealed(data: bytes) -> bytes:
+    return zlib.crc32(data).to_bytes(4) + data
+
+
+TRANSPORT = Transport(
+    "ucx",
+    UcxExposure,
+    UcxConnection,
+    frozenset(["cpu", "cuda"]),
+    crosses_hosts=True,
+    shortest_piece=8192,
+    connections=2,
+    read_bytes=16 * MIB,
+)

@@ -1,0 +1,60 @@
+import ctypes
+import shutil
+import subprocess
+import threading
+from importlib.resources import files
+
+import pytest
+
+from kvrelay.core.errors import TransferError
+from kvrelay.transfer.transport import TRANSPORTS, environment
+from kvrelay.transfer.transport.ucx import binding
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+def test_the_binding_agrees_with_the_header():
+    claims = []
+    for name, value in vars(binding).items():
+        if name.startswith(("UCP_", "UCS_")):
+            claims.append(f"{name} == {value}")
+        elif isinstance(value, type) and issubclass(value, ctypes.Structure):
+            for field, _ in value._fields_:
+                place, struct = getattr(value, field), value.__name__
+                claims.append(f"offsetof({struct}, {field}) == {place.offset}")
+                claims.append(f"sizeof((({struct}*)0)->{field}) == {place.size}")
+    lines = [f'_Static_assert({claim}, "{claim}");' for claim in claims]
+    source = "\n".join(["#include <stddef.h>", "#include <ucp/api/ucp.h>", *lines])
+    command = ["cc", "-fsyntax-only", f"-I{files('libucx') / 'include'}", "-xc", "-"]
+    compiled = subprocess.run(command, input=source, capture_output=True, text=True)
+    assert (len(claims) > 100, compiled.stderr) == (True, "")
+
+
+def test_a_damaged_address_never_reaches_ucx():
+    with pytest.raises(TransferError, match="damaged"):
+        TRANSPORTS["ucx"].connect(bytes(range(200)), [], threading.Event())
+
+
+@pytest.mark.parametrize(
+    ("tls", "allowed", "for_ucx"),
+    [
+        ("", "cma cuda_ipc tcp", "^tcp"),
+        ("all", "cma cuda_ipc tcp", "^tcp"),
+        ("tcp,cuda_copy", "tcp", None),
+        ("rc, sm,cuda", "cma cuda_ipc", "cuda,rc,sm"),
+        ("^cma,cuda_ipc", "tcp", "^cma,cuda_ipc,tcp"),
+        ("^tcp", "cma cuda_ipc", "^tcp"),
+    ],
+)
+def test_ucx_tls_steers_every_transport_and_ucx_never_gets_tcp(monkeypatch, tls, allowed, for_ucx):
+    monkeypatch.setenv("UCX_TLS", tls)
+    assert " ".join(filter(environment.is_allowed, ["cma", "cuda_ipc", "tcp"])) == allowed
+    assert environment.ucx_tls_without_tcp() == for_ucx
+
+
+@pytest.mark.parametrize(
+    ("devices", "host", "expected"),
+    [("lo", "0.0.0.0", "127.0.0.1"), ("mlx5_0:1", "0.0.0.0", "0.0.0.0"), ("eth0", "::1", "::1")],
+)
+def test_ucx_net_devices_picks_the_interface_for_tcp(monkeypatch, devices, host, expected):
+    monkeypatch.setenv("UCX_NET_DEVICES", devices)
+    assert environment.data_hosts(host) == [expected]
