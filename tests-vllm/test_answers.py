@@ -60,7 +60,7 @@ def test_chat(cluster, stream):
 
 def test_text_prompts_choices_and_usage(cluster):
     fields = {"n": 2, "logprobs": 1, "prompt": ["one prompt", "another"], "max_tokens": 3}
-    body = {"temperature": 0, "ignore_eos": True, **fields}
+    body = {"top_k": 1, "ignore_eos": True, **fields}  # vLLM refuses n=2 at temperature 0
 
     ours = cluster.coordinator.post("/v1/completions", body).ok().body
 

@@ -261,9 +261,11 @@ def test_langchain(team, plain):
         model = ChatOpenAI(
             model=NAME, base_url=f"{url}/v1", api_key=KEY, temperature=0, max_tokens=90
         )
-        [call] = model.bind_tools([Weather], tool_choice="Weather").invoke(ASK).tool_calls
+        # Unless it is strict, a random model writes anything for the arguments.
+        bound = model.bind_tools([Weather], tool_choice="Weather", strict=True)
+        [call] = bound.invoke(ASK).tool_calls
         structured = [
-            model.with_structured_output(Weather, method=method).invoke(ASK)
+            model.with_structured_output(Weather, method=method, strict=True).invoke(ASK)
             for method in ("json_schema", "function_calling")
         ]
         return Weather(**call["args"]), *structured
