@@ -56,8 +56,9 @@ SCHEMA = {
     "required": ["city", "days"],
     "additionalProperties": False,
 }
+PARAMETERS = {key: SCHEMA[key] for key in ("properties", "required")}
 TOOLS = [
-    {"type": "function", "function": {"name": "weather", "parameters": SCHEMA}},
+    {"type": "function", "function": {"name": "weather", "parameters": PARAMETERS}},
     {"type": "function", "function": {"name": "now"}},
 ]
 STRICT = [tool | {"function": tool["function"] | {"strict": True}} for tool in TOOLS]

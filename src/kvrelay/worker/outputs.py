@@ -24,7 +24,7 @@ _CACHED_PLANS = 32
 _PROMPT_END_TOKENS = 64  # hold all of a generation prompt
 _CONTINUED_TOKENS = 8192
 _ANY_OBJECT: Json = {"type": "object"}
-_NO_ARGUMENTS: Json = {"type": "object", "properties": {}, "additionalProperties": False}
+_COMPOSITIONS = ("$ref", "allOf", "anyOf", "oneOf")  # may bring properties of their own
 _MARKER = re.compile(r"<.+>|\[.+\]")
 _NO_ANCHOR = {"start_anchor_pattern": r"\A"}
 
@@ -225,8 +225,11 @@ def _rules(demands: _Demands, functions: list[Json]) -> Rules | None:
 def _arguments(function: Json, must_call: bool) -> Json:
     if not (must_call or function.get("strict")):
         return _ANY_OBJECT
-    parameters = function.get("parameters") or _NO_ARGUMENTS
-    return _ANY_OBJECT | _as_schema(parameters, f"in tools, {function['name']}'s parameters")
+    name = f"in tools, {function['name']}'s parameters"
+    schema = _as_schema(function.get("parameters") or {"properties": {}}, name)
+    # Most clients leave further properties allowed, though a function takes only its parameters.
+    is_closed = "properties" in schema and schema.keys().isdisjoint(_COMPOSITIONS)
+    return _ANY_OBJECT | ({"additionalProperties": False} if is_closed else {}) | schema
 
 
 def _as_schema(schema: object, name: str) -> Json:
