@@ -5,7 +5,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvrelay.api.chat import for_template
-from kvrelay.api.json_limits import MAX_DEPTH, MAX_TOKEN_IDS, MAX_VALUES, count_values
+from kvrelay.api.json_limits import (
+    MAX_CONTAINERS,
+    MAX_DEPTH,
+    MAX_TOKEN_IDS,
+    MAX_VALUES,
+    count_values,
+)
 from kvrelay.api.requests import ChatRequest, CompletionRequest, parse_request
 from kvrelay.core.errors import BadRequest
 
@@ -37,7 +43,7 @@ def test_values_are_counted_whatever_the_strings_hold(value):
 @pytest.mark.parametrize("item", [b"[]", b"{}", b'""', b"0.5", b"null"])
 @pytest.mark.parametrize("field", [b'"chat_template_kwargs": {"x": [%b]}', b'"unheard_of": [%b]'])
 def test_too_many_values_are_refused_wherever_they_are(field, item):
-    with pytest.raises(BadRequest, match=f"limit is {MAX_VALUES} values"):
+    with pytest.raises(BadRequest, match=f"{MAX_VALUES} values|{MAX_CONTAINERS} arrays"):
         parse(CHAT % field % b",".join([item] * 330_000))
 
 

@@ -39,6 +39,7 @@ class ScriptedWorker:
         self.hash_version = HASH_VERSION
         self.jobs, self.released, self.cancelled = [], [], []
         self.script = {}  # by the number of tokens made: an error to raise, or a coroutine function
+        self.tokenizer_errors = []
         self.padding = ""
         self.emitted = self.tokenized = self.releases_to_drop = 0
         self.may_tokenize = asyncio.Event()
@@ -67,6 +68,8 @@ class ScriptedWorker:
         self.status = msgspec.structs.replace(self.status, **status)
 
     async def _tokenize(self, request):
+        if self.tokenizer_errors:
+            raise self.tokenizer_errors.pop()
         self.tokenized += 1
         await self.may_tokenize.wait()
         return list(request.prompt.encode())

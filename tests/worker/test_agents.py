@@ -103,7 +103,7 @@ def test_the_tokenizers_end_of_sequence_ends_an_answer_though_the_config_names_a
 def test_constrained_choices_are_one_workers_also_when_a_stream_is_resumed(
     cluster, chat, alone, fields
 ):
-    fields = {"seed": 1, "n": 3, "logit_bias": {THINK: -100}, "temperature": 2, **fields}
+    fields = {"seed": 1, "n": 3, "logit_bias": {THINK: -100}, "temperature": 100, **fields}
     expected = parts(alone.parse(model="any", messages=QUESTION, **fields))
     assert len({repr(choice) for choice in expected}) > 1
     assert parts(chat.parse(model="any", messages=QUESTION, **fields)) == expected
@@ -125,12 +125,9 @@ def test_a_message_that_is_resumed_at_every_token_has_each_part_once(cluster, ch
 
 
 def test_the_client_parses_the_arguments_of_a_strict_tool(chat):
-    (call,) = (
-        streamed(chat, tools=[STRICT], temperature=0, parallel_tool_calls=False)
-        .choices[0]
-        .message.tool_calls
-    )
-    assert isinstance(call.function.parsed_arguments, Weather)
+    reply = streamed(chat, tools=[STRICT])
+    assert parts(reply) == CALLING
+    assert reply.choices[0].message.tool_calls[0].function.parsed_arguments == Weather(**ARGUMENTS)
 
 
 def test_a_constraint_holds_from_ctxs_token_also_when_the_prompt_is_cached_whole(cluster):

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from kvrelay.api import Delta
-from kvrelay.api.requests import ChatRequest, parse_request
+from kvrelay.api.requests import ChatRequest, CompletionRequest, parse_request
 from kvrelay.core.errors import BadRequest
 from kvrelay.core.sampling import SampledToken, SamplingParams
-from kvrelay.worker.outputs import Outputs
+from kvrelay.worker.outputs import MAX_REFERENCE_DEPTH, Outputs
 from kvrelay.worker.transcript import Transcript
 from tests.worker.vocabularies import byte_fallback, byte_level, load
 
@@ -121,6 +121,13 @@ def is_valid_call(name, arguments):
 
 def hermes(name, arguments):
     return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+def chain_of_references(length):
+    links = {
+        str(i): {"type": "array", "items": {"$ref": f"#/$defs/{i + 1}"}} for i in range(length)
+    }
+    return {"$ref": "#/$defs/0", "$defs": links | {str(length): {"type": "null"}}}
 
 
 ANALYSIS = "<|channel|>analysis<|message|>Greet.<|end|><|start|>assistant"
@@ -273,6 +280,20 @@ def test_a_strict_tool_is_held_to_its_schema_once_the_model_calls_it(name, start
     assert Choice(name, tools=STRICT).rambles(0, text).text == "No."
 
 
+def test_the_longest_chain_of_references_that_is_allowed_compiles():
+    schema = chain_of_references(MAX_REFERENCE_DEPTH // 4 - 1)
+    choice = Choice("unknown", response_format=FORMAT | {"json_schema": {"schema": schema}})
+    assert choice.rambles(0, "[[]]").text == "[[]]"
+
+
+@pytest.mark.parametrize("value", [b"1e999", b'"\xff"'])
+def test_a_schema_that_cannot_be_decoded_is_a_bad_request(value):
+    body = b'{"response_format": {"type": "json_schema", "json_schema": {"schema": {"const": %b}}}}'
+    request = parse_request(body % value, CompletionRequest, accept_legs=False)
+    with pytest.raises(BadRequest, match="response_format"):
+        model("unknown")[0].of(request, [1])
+
+
 def test_tools_beside_a_response_format_give_one_or_the_other():
     answers = [Choice("hermes", tools=STRICT, response_format=FORMAT).rambles(s) for s in range(12)]
     assert {answer.finish_reason for answer in answers} == {"stop", "tool_calls"}
@@ -296,6 +317,7 @@ def test_a_model_finishes_its_reasoning_before_a_response_format_holds(name):
         *(
             ("unknown", {"response_format": FORMAT | {"json_schema": {"schema": schema}}}, named)
             for schema, named in [
+                (chain_of_references(5000), r"too many \$ref"),
                 ([], "must be a JSON schema"),
                 ({"type": "colour"}, "response_format cannot be enforced.*colour"),
                 ({"type": "array", "uniqueItems": True}, "uniqueItems"),

@@ -58,6 +58,15 @@ def test_a_request_that_is_abandoned_releases_the_leases_of_its_finished_choices
     assert ctx.stats()["transfers"]["cancelled"] == before + 1
 
 
+def test_a_request_that_gen_refuses_releases_the_lease_of_every_choice(cluster):
+    ctx, before = cluster.ctx[0], cluster.ctx[0].stats()["transfers"]["cancelled"]
+    leases = ctx.complete("abc", n=8, kv_transfer_params={"do_remote_decode": True})
+    fields = {"n": 8, "kv_transfer_params": leases.body["kv_transfer_params"]}
+    assert cluster.gen[0].complete("abc", max_tokens=99_999, **fields).status == 400
+    cluster.wait_clean()
+    assert ctx.stats()["transfers"]["cancelled"] == before + 8
+
+
 @pytest.fixture
 def router(cluster):
     search = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])

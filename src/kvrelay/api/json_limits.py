@@ -11,6 +11,7 @@ from kvrelay.core.errors import BadRequest
 
 MAX_DEPTH = 64
 MAX_VALUES = 200_000  # keys too, but not token ids
+MAX_CONTAINERS = 50_000  # of those, arrays and objects: the garbage collector walks them
 MAX_TOKEN_IDS = 1 << 20
 
 _NOT_PUNCTUATION = bytes(set(range(256)) - set(b'"[]{},:'))
@@ -32,7 +33,11 @@ def count_values(text: bytes, most: int) -> int:
     check_values(strings)
     structure = b"".join(punctuation.split(b'"')[::2])
     containers = structure.count(b"[") + structure.count(b"{")
-    check_values(strings + containers)
+    if containers > MAX_CONTAINERS:
+        raise BadRequest(
+            f"the request's JSON has too many values: the limit is {MAX_CONTAINERS} arrays "
+            "and objects"
+        )
     values = 1 + containers + structure.count(b",") + structure.count(b":")
     check_values(values, most)
     steps = array("b", structure.translate(_STEPS, b",:")[: 2 * containers])

@@ -221,10 +221,13 @@ def parse_request(body: bytes, shape: type[Request], *, accept_legs: bool) -> Re
     most = json_limits.MAX_VALUES + json_limits.MAX_TOKEN_IDS
     values = 0 if json_limits.is_surely_small(body) else json_limits.count_values(body, most)
     try:
-        _refuse_fields(_FIELDS.decode(body), shape, accept_legs)
-        request: Request = _DECODERS[shape].decode(body)
+        fields = _FIELDS.decode(body)
         if values > json_limits.MAX_VALUES:
-            json_limits.check_values(values - _count_token_ids(request))
+            for name in fields.keys() & {"prompt", "prompt_token_ids", "resume"}:
+                values -= json_limits.count_values(bytes(fields[name]), most)
+            json_limits.check_values(values)
+        _refuse_fields(fields, shape, accept_legs)
+        request: Request = _DECODERS[shape].decode(body)
         if isinstance(request, ChatRequest):
             tools = msgspec.json.decode(body, type=_Chat).tools or []
             _check_chat(request)
@@ -251,13 +254,6 @@ def _refuse_fields(fields: dict[str, Raw], shape: type[Request], accept_legs: bo
         value = msgspec.json.decode(fields[name])
         if value is not False and value not in (None, [], "", *_UNSUPPORTED[name]):
             raise BadRequest(f"{name} is not supported on {PATHS[shape]}")
-
-
-def _count_token_ids(request: Request) -> int:
-    lists: list[Any] = [request.prompt_token_ids, request.resume]
-    if isinstance(request, CompletionRequest) and isinstance(request.prompt, list):
-        lists += [request.prompt, *request.prompt[:MAX_CHOICES]]
-    return sum(len(ids) for ids in lists if isinstance(ids, list))
 
 
 def _check_chat(request: ChatRequest) -> None:

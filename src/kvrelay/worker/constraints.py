@@ -61,28 +61,12 @@ class _Vocabulary:
     bos_token_id = None
 
     def __init__(self, tokenizer: Tokenizer, size: int, markers: set[int], eos: int) -> None:
-        self._tokenizer = tokenizer
-        self._special = {token for token in tokenizer.special_ids | markers if token < size}
         self.eos_token_id = eos
-        self.special_token_ids = sorted(self._special)
+        self.special_token_ids = [t for t in tokenizer.special_ids | markers if t < size]
         self.tokens = [
             tokenizer.bytes_of(token) if tokenizer.knows(token) else b"" for token in range(size)
         ]
-        self._ids = {piece: i for i, piece in enumerate(self.tokens) if i not in self._special}
-        self._longest = max(map(len, self._ids))
 
     def __call__(self, text: bytes) -> list[int]:
-        """The tokens of text that a grammar forces, which must spell exactly that text."""
-        usual = self._tokenizer.encode_text(text.decode(errors="replace"))
-        is_plain = self._special.isdisjoint(usual) and max(usual, default=0) < len(self.tokens)
-        if is_plain and b"".join(self.tokens[token] for token in usual) == text:
-            return usual
-        # The tokenizer added a space, normalised the text, or found a marker in it.
-        tokens, at = [], 0
-        while at < len(text):
-            pieces = (text[at:end] for end in range(min(at + self._longest, len(text)), at, -1))
-            if (piece := next(filter(self._ids.__contains__, pieces), None)) is None:
-                break
-            tokens.append(self._ids[piece])
-            at += len(piece)
-        return tokens
+        """It would tokenize the text that a grammar forces, which ours turn off."""
+        return []

@@ -13,6 +13,8 @@ Thinking = Literal["possible", "begun", "over"]  # as the prompt leaves it
 
 # With whitespace left free, a model can write nothing else until `max_tokens`.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+# The model splits fixed text into tokens as it likes. Forcing would tokenize it anew at each step.
+_OPTIONS = '%llguidance {"no_forcing": true}'
 
 
 @dataclass
@@ -47,7 +49,7 @@ class _Writer:
         if rules.functions:
             answers.append(self._calls(rules))
         start = f"start: {self._reasoning(thinking)} ({' | '.join(answers)})"
-        return "\n".join([start, *self._lines])
+        return "\n".join([_OPTIONS, start, *self._lines])
 
     def _reasoning(self, thinking: Thinking) -> str:
         if not (marks := self._output.reasoning) or thinking == "over":

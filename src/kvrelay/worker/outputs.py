@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 
@@ -20,6 +20,7 @@ from kvrelay.worker.parsing import MessageParser
 if TYPE_CHECKING:
     from kvrelay.worker.constraints import GrammarCompiler, GrammarConstraint
 
+MAX_REFERENCE_DEPTH = 2000
 _CACHED_PLANS = 32
 _PROMPT_END_TOKENS = 64  # hold all of a generation prompt
 _CONTINUED_TOKENS = 8192
@@ -137,7 +138,7 @@ class Outputs:
 
     def _make_plan(self, demands: _Demands) -> _Plan:
         output = self._format if demands.is_chat else OutputFormat()
-        tools: list[Json] = list(map(msgspec.json.decode, demands.tools))
+        tools: list[Json] = [_decode(tool, "tools") for tool in demands.tools]
         rules = _rules(demands, [tool["function"] for tool in tools])
         shipped = self._tokenizer.response_template if demands.is_chat and not rules else None
         knows_calls = "tool_calls" in shipped["fields"] if shipped else output.calls
@@ -218,7 +219,7 @@ def _rules(demands: _Demands, functions: list[Json]) -> Rules | None:
         return Rules(None, arguments, demands.parallel)
     if not demands.schema:
         return Rules("any", arguments, demands.parallel)
-    schema = _as_schema(msgspec.json.decode(demands.schema), "response_format's schema")
+    schema = _as_schema(_decode(demands.schema, "response_format"), "response_format's schema")
     return Rules(schema, arguments, demands.parallel)
 
 
@@ -235,4 +236,25 @@ def _arguments(function: Json, must_call: bool) -> Json:
 def _as_schema(schema: object, name: str) -> Json:
     if not isinstance(schema, dict):
         raise BadRequest(f"{name} must be a JSON schema, which is an object")
+    if _reference_depth(schema) > MAX_REFERENCE_DEPTH:
+        raise BadRequest(
+            f"{name} has too many $ref: the levels at which they are nested may add up to "
+            f"{MAX_REFERENCE_DEPTH}"
+        )
     return schema
+
+
+def _reference_depth(value: object, level: int = 1) -> int:
+    """Bounds how deep llguidance recurses when it follows references. Its stack has no guard."""
+    if isinstance(value, dict):
+        return level * ("$ref" in value) + _reference_depth(list(value.values()), level)
+    if isinstance(value, list):
+        return sum(_reference_depth(item, level + 1) for item in value)
+    return 0
+
+
+def _decode(text: bytes, name: str) -> Any:
+    try:
+        return msgspec.json.decode(text)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise BadRequest(f"{name} is not valid JSON: {error}") from None
