@@ -4,18 +4,21 @@ import argparse
 import sys
 
 from tests.soak.chaos import soak_chaos
+from tests.soak.growth import soak_growth
 from tests.soak.steady import soak_steady
 
 parser = argparse.ArgumentParser(prog="scripts/soak", description=__doc__)
-parser.add_argument("part", nargs="?", choices=["chaos", "steady"], help="default: both")
+parser.add_argument("part", nargs="?", choices=["chaos", "growth", "steady"], help="default: all")
 parser.add_argument("--scale", type=float, default=1, help="shortens the run and its minimums")
 parser.add_argument("--seed", type=int, default=1)
 options = parser.parse_args()
 
 checks = []
-if options.part != "steady":
+if options.part in (None, "chaos"):
     checks += soak_chaos(options.scale, options.seed)
-if options.part != "chaos":
+if options.part in (None, "growth"):
+    checks += soak_growth()
+if options.part in (None, "steady"):
     checks += soak_steady(options.scale)
 print()
 for passed, finding in checks:
