@@ -5,21 +5,26 @@ import sys
 
 from tests.soak.chaos import soak_chaos
 from tests.soak.growth import soak_growth
+from tests.soak.protocol import soak_explore, soak_simulate
 from tests.soak.steady import soak_steady
 
+PARTS = {
+    "chaos": lambda options: soak_chaos(options.scale, options.seed),
+    "growth": lambda options: soak_growth(),
+    "steady": lambda options: soak_steady(options.scale),
+    "explore": lambda options: soak_explore(),
+    "simulate": lambda options: soak_simulate(options.scale, options.seed),
+}
+
 parser = argparse.ArgumentParser(prog="scripts/soak", description=__doc__)
-parser.add_argument("part", nargs="?", choices=["chaos", "growth", "steady"], help="default: all")
+parser.add_argument("part", nargs="?", choices=PARTS, help="default: all")
 parser.add_argument("--scale", type=float, default=1, help="shortens the run and its minimums")
 parser.add_argument("--seed", type=int, default=1)
 options = parser.parse_args()
 
 checks = []
-if options.part in (None, "chaos"):
-    checks += soak_chaos(options.scale, options.seed)
-if options.part in (None, "growth"):
-    checks += soak_growth()
-if options.part in (None, "steady"):
-    checks += soak_steady(options.scale)
+for part in [options.part] if options.part else PARTS:
+    checks += PARTS[part](options)
 print()
 for passed, finding in checks:
     print("ok    " if passed else "FAILED", finding)
