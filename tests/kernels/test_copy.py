@@ -135,6 +135,19 @@ def test_more_blocks_than_one_launch_takes(monkeypatch, device, tokens_per_block
     check_gather(pool, blocks, range(1), count, tokens_per_block, skip, device)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", [8, 8192], ids=["by a kernel", "by copies"])
+def test_pinned_host_memory_is_a_packed_buffer_too(dim):
+    pool = random_pool((12, 1, 2, 1, 4, dim), ORDERS["block-major HND"], torch.float32, "cuda")
+    before, taken, filled = pool.cpu(), [0, 1, 2, 7, 5], [11, 3, 4, 9, 8]
+    packed = torch.zeros(before[taken].nbytes, dtype=torch.uint8, pin_memory=True)
+    gather(Paged(pool), np.array(taken, np.int32), range(1), packed, count=5, tokens_per_block=4)
+    scatter(Paged(pool), np.array(filled, np.int32), range(1), packed)
+    before[filled] = before[taken]
+    assert torch.equal(pool.cpu(), before)
+    assert torch.equal(packed, before[taken].flatten().view(torch.uint8))
+
+
 def test_every_bit_pattern_survives(device):
     bits = torch.randint(0, 256, (64, 1, 1, 1, 64, 64), dtype=torch.uint8, device=device)
     bits[..., 6::8], bits[..., 7::8] = 0xF0, 0x7F  # signalling NaNs, when seen as doubles

@@ -5,15 +5,25 @@ pool is in. Gathering also changes the block size, so a conversion costs no pass
 """
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from kvrelay.kernels import copy_cuda
+from kvrelay.kernels.cuda import copy_each
 from kvrelay.kernels.paged import Paged
 
 Blocks = NDArray[np.int32]
+
+LONG_RUN_BYTES = 128 << 10  # on average, for a copy each to be as quick as one kernel for all
+
+
+class _Runs(NamedTuple):
+    pool: list[int]
+    packed: list[int]
+    nbytes: list[int]
 
 
 def gather(
@@ -32,6 +42,10 @@ def gather(
     Its first token is the one `skip` tokens into `blocks`. Tokens that fall before or after
     `blocks` repeat the nearest one, so no stale byte of `packed` survives.
     """
+    is_unconverted = (count, tokens_per_block, skip) == (len(blocks), paged.tokens_per_block, 0)
+    if is_unconverted and (runs := _long_runs(paged, blocks, heads, packed)):
+        copy_each(runs.packed, runs.pool, runs.nbytes, stream or torch.cuda.current_stream())
+        return
     if paged.device.type == "cuda":
         source = copy_cuda.Heads(paged.pages, heads.start)
         copier = copy_cuda.Copier(source, packed, len(heads), tokens_per_block, stream)
@@ -39,7 +53,7 @@ def gather(
         return
     ids, size = torch.from_numpy(blocks.astype(np.int64)), paged.tokens_per_block
     pairs = _slabs(paged, heads, packed, count, tokens_per_block)
-    if (count, tokens_per_block, skip) == (len(blocks), size, 0):
+    if is_unconverted:
         for slab, out in pairs:
             torch.ops.aten.index.Tensor_out(slab, [ids], out=out)
         return
@@ -60,6 +74,9 @@ def scatter(
 ) -> None:
     """Write the start of `packed`, a tensor of bytes in the pool's own block size, to `blocks`."""
     count, size = len(blocks), paged.tokens_per_block
+    if runs := _long_runs(paged, blocks, heads, packed):
+        copy_each(runs.pool, runs.packed, runs.nbytes, stream or torch.cuda.current_stream())
+        return
     if paged.device.type == "cuda":
         copier = copy_cuda.Copier(
             packed, copy_cuda.Heads(paged.pages, heads.start), len(heads), size, stream
@@ -69,6 +86,26 @@ def scatter(
     ids = torch.from_numpy(blocks.astype(np.int64))
     for slab, values in _slabs(paged, heads, packed, count, size):
         slab.index_put_((ids,), values)
+
+
+def _long_runs(paged: Paged, blocks: Blocks, heads: range, packed: torch.Tensor) -> _Runs | None:
+    """Between a GPU and the host, runs that lie alike on both sides need no kernel.
+
+    One would hold the GPU's cores for as long as the bytes take to cross PCIe.
+    """
+    slab = paged.slabs[0]
+    is_packed_alike = len(paged.slabs) == 1 and slab.is_contiguous() and len(heads) == paged.heads
+    if not (slab.is_cuda and packed.is_cpu and is_packed_alike):
+        return None
+    block_bytes = slab.nbytes // paged.blocks
+    firsts = np.flatnonzero(np.diff(blocks, prepend=-2) != 1)
+    if not LONG_RUN_BYTES * len(firsts) <= block_bytes * len(blocks) <= packed.nbytes:
+        return None
+    return _Runs(
+        (slab.data_ptr() + block_bytes * blocks[firsts].astype(np.int64)).tolist(),
+        (packed.data_ptr() + block_bytes * firsts).tolist(),
+        (block_bytes * np.diff(firsts, append=len(blocks))).tolist(),
+    )
 
 
 def _slabs(

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -62,6 +63,19 @@ class Launcher:
 
     def __call__(self, grid: int) -> None:
         _check(_driver().cuLaunchKernel(self._function, grid, *self._rest))
+
+
+def copy_each(
+    targets: list[int], sources: list[int], nbytes: list[int], stream: torch.cuda.Stream
+) -> None:
+    """By the GPU's copy engines, between its memory and pinned host memory, in stream order."""
+    _check(max(map(_copy_async(), targets, sources, nbytes, itertools.repeat(stream.cuda_stream))))
+
+
+@functools.cache
+def _copy_async() -> Any:
+    """It returns at once, so it keeps the GIL: passing that on would cost more than the call."""
+    return ctypes.PYFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 4)(("cuMemcpyAsync", _driver()))
 
 
 def upload(target: int, values: NDArray[np.int32], stream: torch.cuda.Stream) -> None:

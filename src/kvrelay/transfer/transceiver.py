@@ -14,6 +14,7 @@ from kvrelay.core.errors import ConfigError
 from kvrelay.core.faults import Faults
 from kvrelay.core.layout import BlockTable, heads_of
 from kvrelay.core.ticket import Ticket
+from kvrelay.kernels.cuda import keeping_context
 from kvrelay.transfer.control.connection import MAX_INBOUND_FRAME_BYTES, Connection
 from kvrelay.transfer.control.ranks import connect_rank, obey_rank_0
 from kvrelay.transfer.data.device import CallerMemory
@@ -101,7 +102,8 @@ class _Parts(Generic[P]):
         for link in self.protocol.links:
             link.wire = Connection()  # its socket went with the loop
         self.protocol.close()
-        self.rank.abort()
+        with keeping_context():
+            self.rank.abort()
         if self.table:
             self.table.close()
 

@@ -396,6 +396,8 @@ class ReceiverProtocol(BaseProtocol[Claim, ReceiverLink]):
         if peer.epoch != link.ticket.epoch:
             raise ProtocolError("the sender has restarted since it gave out the ticket")
         link.routes = pair(peer, self._hello, self._memory.itemsizes)
+        for claim in self._claims_on(link):
+            claim.silence.restart()
 
     def _on_welcome(self, link: ReceiverLink, welcome: messages.Welcome) -> None:
         assert link.peer
@@ -417,6 +419,7 @@ class ReceiverProtocol(BaseProtocol[Claim, ReceiverLink]):
             link.table = self._map_table(link.welcome.lease_table)
         for claim in self._claims_on(link):
             self._wake(claim)
+            claim.silence.restart()
             if claim.state is CLAIMED:
                 claim.silence.stop()
                 self._renew(claim)
