@@ -109,6 +109,20 @@ async def test_the_two_sides_may_be_on_different_devices(devices):
         await pair.assert_serves()
 
 
+@pytest.mark.parametrize("tls", ["all", "tcp"])
+async def test_a_prompt_many_times_as_long_as_the_staging_passes_through_it(
+    monkeypatch, device, tls
+):
+    monkeypatch.setenv("UCX_TLS", tls)
+    source = Memory(device=device, tokens=16, dim=64, blocks=600, nhd=True)
+    target = Memory(device=device, tokens=12, dim=64, blocks=800)
+    kv, tables = source.kv(9600), (BlockTable(range(599, -1, -1)), BlockTable(range(800)))
+    source.write(tables[0], kv)
+    async with Pair(source, target, ctx={"staging_mib": 1, "allow_mapped_reads": False}) as pair:
+        await pull(pair.receiver, offer(pair.sender, tables[0], 9600), tables[1]).promise
+    assert target.holds(tables[1], kv)
+
+
 async def test_groups_may_differ_in_dtype(device):
     def pool(scales=torch.float32):
         data = torch.randint(0, 100, (8, 2, 2, 2, 16, 256), device=device).to(torch.float8_e4m3fn)
@@ -175,18 +189,15 @@ async def test_a_back_end_that_is_not_there_is_a_warning(monkeypatch, caplog, na
 
 @pytest.mark.parametrize("verify", [False, True])
 async def test_one_flipped_bit_is_found_if_transfers_are_verified(monkeypatch, device, verify):
-    read, flips = tcp.TcpConnection.ask, []
+    receive_into, flips = tcp.TcpConnection.receive_into, [16]
 
-    def read_and_flip(connection, request, pieces=tcp.NOTHING):
-        reply = read(connection, request, pieces)
-        if pieces.nbytes.sum() > 8 and not flips:
-            flips.append(ctypes.c_uint8.from_address(int(pieces.ours[-1] + pieces.nbytes[-1] // 2)))
-            flips[0].value ^= 16
-        return reply
+    def receive_and_flip(connection, buffer):
+        receive_into(connection, buffer)
+        buffer[len(buffer) // 2] ^= flips.pop() if flips else 0
 
     monkeypatch.setenv("UCX_TLS", "tcp")
-    monkeypatch.setattr(tcp.TcpConnection, "ask", read_and_flip)
-    memories = Memory(device=device), Memory(device=device)
+    monkeypatch.setattr(tcp.TcpConnection, "receive_into", receive_and_flip)
+    memories = Memory(device=device, nhd=True), Memory(device=device)
     async with Pair(*memories, ctx={"verify_transfers": verify}) as pair:
         outcome = (TransferError, "checksums differ") if verify else (AssertionError, "holds")
         with pytest.raises(outcome[0], match=outcome[1]):
@@ -261,9 +272,7 @@ async def test_no_number_of_stalled_receivers_holds_up_a_healthy_one(monkeypatch
 
         def stall_others(lane, route, chunks):
             if lane._pool is not pair.target.pools[0]:
-                monkeypatch.setattr(
-                    lane._slot, "scatter", lambda *_: (stalled.release(), thaw.wait())
-                )
+                monkeypatch.setattr(lane._slot, "wait", lambda: (stalled.release(), thaw.wait()))
             return read_packed(lane, route, chunks)
 
         monkeypatch.setattr(Lane, "read_packed", stall_others)

@@ -4,8 +4,9 @@ A packed buffer is `[blocks, layers, parts, heads, tokens, dim]`, contiguous, wh
 pool is in. Gathering also changes the block size, so a conversion costs no pass of its own.
 """
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,7 +27,15 @@ class _Runs(NamedTuple):
     nbytes: list[int]
 
 
-def gather(
+def gather(*args: Any, **options: Any) -> None:
+    gathering(*args, **options)()
+
+
+def scatter(*args: Any, **options: Any) -> None:
+    scattering(*args, **options)()
+
+
+def gathering(
     paged: Paged,
     blocks: Blocks,
     heads: range,
@@ -36,56 +45,65 @@ def gather(
     tokens_per_block: int,
     skip: int = 0,
     stream: torch.cuda.Stream | None = None,
-) -> None:
-    """Fill the start of `packed`, a tensor of bytes, with `count` blocks of `tokens_per_block`.
+) -> Callable[[], None]:
+    """A call that fills the start of `packed`, a tensor of bytes, with `count` blocks.
 
     Its first token is the one `skip` tokens into `blocks`. Tokens that fall before or after
-    `blocks` repeat the nearest one, so no stale byte of `packed` survives.
+    `blocks` repeat the nearest one, so no stale byte of `packed` survives. On a GPU the call only
+    begins the copy.
     """
-    is_unconverted = (count, tokens_per_block, skip) == (len(blocks), paged.tokens_per_block, 0)
-    if is_unconverted and (runs := _long_runs(paged, blocks, heads, packed)):
-        copy_each(runs.packed, runs.pool, runs.nbytes, stream or torch.cuda.current_stream())
-        return
+    size = paged.tokens_per_block
+    is_unconverted = (count, tokens_per_block, skip) == (len(blocks), size, 0)
     if paged.device.type == "cuda":
+        stream = stream or torch.cuda.current_stream()
+        if is_unconverted and (runs := _long_runs(paged, blocks, heads, packed)):
+            return partial(copy_each, runs.packed, runs.pool, runs.nbytes, stream)
         source = copy_cuda.Heads(paged.pages, heads.start)
         copier = copy_cuda.Copier(source, packed, len(heads), tokens_per_block, stream)
-        copier.copy(blocks, copy_cuda.NO_BLOCKS, count, skip)
-        return
-    ids, size = torch.from_numpy(blocks.astype(np.int64)), paged.tokens_per_block
-    pairs = _slabs(paged, heads, packed, count, tokens_per_block)
-    if is_unconverted:
+        return partial(copier.copy, blocks, copy_cuda.NO_BLOCKS, count, skip)
+
+    @torch.inference_mode()
+    def on_the_cpu() -> None:
+        ids = torch.from_numpy(blocks.astype(np.int64))
+        pairs = _slabs(paged, heads, packed, count, tokens_per_block)
+        if is_unconverted:
+            for slab, out in pairs:
+                torch.ops.aten.index.Tensor_out(slab, [ids], out=out)
+            return
+        tokens = (torch.arange(count * tokens_per_block) + skip).clamp(0, len(blocks) * size - 1)
+        tokens = tokens.view(count, tokens_per_block)
+        where = [ids[tokens // size], None, None, None, tokens % size]
         for slab, out in pairs:
-            torch.ops.aten.index.Tensor_out(slab, [ids], out=out)
-        return
-    tokens = (torch.arange(count * tokens_per_block) + skip).clamp(0, len(blocks) * size - 1)
-    tokens = tokens.view(count, tokens_per_block)
-    where = [ids[tokens // size], None, None, None, tokens % size]
-    for slab, out in pairs:
-        torch.ops.aten.index.Tensor_out(slab, where, out=out.movedim(4, 1))
+            torch.ops.aten.index.Tensor_out(slab, where, out=out.movedim(4, 1))
+
+    return on_the_cpu
 
 
-def scatter(
+def scattering(
     paged: Paged,
     blocks: Blocks,
     heads: range,
     packed: torch.Tensor,
     *,
     stream: torch.cuda.Stream | None = None,
-) -> None:
-    """Write the start of `packed`, a tensor of bytes in the pool's own block size, to `blocks`."""
+) -> Callable[[], None]:
+    """A call that writes the start of `packed`, in the pool's own block size, to `blocks`."""
     count, size = len(blocks), paged.tokens_per_block
-    if runs := _long_runs(paged, blocks, heads, packed):
-        copy_each(runs.pool, runs.packed, runs.nbytes, stream or torch.cuda.current_stream())
-        return
     if paged.device.type == "cuda":
-        copier = copy_cuda.Copier(
-            packed, copy_cuda.Heads(paged.pages, heads.start), len(heads), size, stream
-        )
-        copier.copy(copy_cuda.NO_BLOCKS, blocks, count)
-        return
-    ids = torch.from_numpy(blocks.astype(np.int64))
-    for slab, values in _slabs(paged, heads, packed, count, size):
-        slab.index_put_((ids,), values)
+        stream = stream or torch.cuda.current_stream()
+        if runs := _long_runs(paged, blocks, heads, packed):
+            return partial(copy_each, runs.pool, runs.packed, runs.nbytes, stream)
+        target = copy_cuda.Heads(paged.pages, heads.start)
+        copier = copy_cuda.Copier(packed, target, len(heads), size, stream)
+        return partial(copier.copy, copy_cuda.NO_BLOCKS, blocks, count)
+
+    @torch.inference_mode()
+    def on_the_cpu() -> None:
+        ids = torch.from_numpy(blocks.astype(np.int64))
+        for slab, values in _slabs(paged, heads, packed, count, size):
+            slab.index_put_((ids,), values)
+
+    return on_the_cpu
 
 
 def _long_runs(paged: Paged, blocks: Blocks, heads: range, packed: torch.Tensor) -> _Runs | None:
@@ -98,13 +116,16 @@ def _long_runs(paged: Paged, blocks: Blocks, heads: range, packed: torch.Tensor)
     if not (slab.is_cuda and packed.is_cpu and is_packed_alike):
         return None
     block_bytes = slab.nbytes // paged.blocks
-    firsts = np.flatnonzero(np.diff(blocks, prepend=-2) != 1)
+    is_edge = np.ones(len(blocks) + 1, bool)
+    is_edge[1:-1] = blocks[1:] - blocks[:-1] != 1
+    (edges,) = is_edge.nonzero()
+    firsts = edges[:-1]
     if not LONG_RUN_BYTES * len(firsts) <= block_bytes * len(blocks) <= packed.nbytes:
         return None
     return _Runs(
         (slab.data_ptr() + block_bytes * blocks[firsts].astype(np.int64)).tolist(),
         (packed.data_ptr() + block_bytes * firsts).tolist(),
-        (block_bytes * np.diff(firsts, append=len(blocks))).tolist(),
+        (block_bytes * (edges[1:] - firsts)).tolist(),
     )
 
 

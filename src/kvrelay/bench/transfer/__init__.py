@@ -17,6 +17,7 @@ from kvrelay.bench.transfer.processes import measure
 from kvrelay.bench.transfer.table import Row, table_of
 from kvrelay.core.errors import ConfigError
 
+NIXL_TCP_KIB = 16 << 10  # between GPUs over TCP, NIXL would need minutes for more
 ONE_SMALL_BLOCK = Case(SMALLEST_PIECE_KIB, SMALLEST_PIECE_KIB, "contiguous", 1)
 
 
@@ -98,9 +99,26 @@ def _rows(cases: list[Case], device: str, repeats: int, threads: int, tcp: bool)
     def run(contestant: str, threads: int = 0, wanted: object = True) -> Sequence[Timing | None]:
         if not wanted:
             return [None] * len(cases)
-        settled = [case._replace(threads=threads) for case in cases]
-        timings = measure(contestant, settled, device, repeats, settings)
-        return list(track(timings, contestant, len(cases), console=console, transient=True))
+        # Only kvrelay's clock can start at a claim, so its peers' rows need no second run.
+        changes: dict[str, Any] = {} if contestant == "ours" else {"clock": "pull"}
+        settled = [case._replace(threads=threads, **changes) for case in cases]
+        if contestant == "nixl" and tcp and device == "cuda":
+            settled = [
+                case._replace(
+                    total_kib=min(
+                        case.total_kib, max(NIXL_TCP_KIB, case.piece_kib * case.transfers)
+                    )
+                )
+                for case in settled
+            ]
+        distinct = list(dict.fromkeys(settled))
+        timings = measure(contestant, distinct, device, repeats, settings)
+        shown = track(timings, contestant, len(distinct), console=console, transient=True)
+        by_case = dict(zip(distinct, shown, strict=True))
+        return [
+            by_case[timed]._replace(seconds=by_case[timed].seconds * asked.nbytes / timed.nbytes)
+            for asked, timed in zip(cases, settled, strict=True)
+        ]
 
     torch.set_num_threads(1)
     console, has_nixl = Console(stderr=True), nixl.package() == "nixl_cu13"

@@ -17,7 +17,7 @@ from kvrelay.bench.transfer.case import WARM_UPS, Case, Timing
 from kvrelay.bench.transfer.workload import Memory, blocks
 from kvrelay.core.errors import KVRelayError
 
-SLOW_SECONDS = 0.2  # a run this long is timed three times at most
+SLOW_SECONDS = 0.1  # a run this long is timed three times at most
 VERY_SLOW_SECONDS = 2  # and this long, once
 
 

@@ -58,20 +58,23 @@ class Lane:
         A GPU gathers the next and scatters the last while one travels. It yields after each.
         """
         selections = [self._theirs(route, chunk) for chunk in chunks]
+        lengths = [len(chunk.ours) * route.block_bytes for chunk in chunks]
+        if self.connection is self._socket:
+            self._socket.ask(requests.encode(requests.Stream(selections)))
+            buffers = [self._slot.buffer(index % 2, n) for index, n in enumerate(lengths)]
+            filling: Iterator[None] = map(self._socket.receive_into, buffers)
+        else:
+            filling = self._fetch(selections, lengths)
         heads = range(route.target_head, route.target_head + route.heads)
+        scatters = [
+            self._slot.scattering(index % 2, route.group, chunk.ours, heads)
+            for index, chunk in enumerate(chunks)
+        ]
         try:
-            for index, (chunk, following) in enumerate(zip_longest(chunks, selections[1:])):
-                pack = requests.Pack(
-                    1 if index % 2 else 0, None if index else selections[0], following
-                )
-                self._read_half(pack, len(chunk.ours) * route.block_bytes)
+            for _, scatter in zip(filling, scatters, strict=True):
                 self._slot.wait()  # for the other half, which is filled next
-                self._slot.scatter(pack.half, route.group, chunk.ours, heads)
+                scatter()
                 yield
-            if self.connection is not self._socket:
-                self._socket.ask(
-                    b""
-                )  # their slot lives as long as the socket: it outlived the reads
         finally:
             self._slot.wait()
 
@@ -96,14 +99,16 @@ class Lane:
     def close(self) -> None:
         self._held.close()
 
-    def _read_half(self, pack: requests.Pack, nbytes: int) -> None:
-        offset = pack.half * self._slot.region.nbytes // 2
-        halves = Pieces.one(self._exposed.slot + offset, self._slot.region.address + offset, nbytes)
-        if self.connection is self._socket:
-            self._socket.ask(requests.encode(pack), halves)
-        else:
+    def _fetch(self, selections: list[requests.Selection], lengths: list[int]) -> Iterator[None]:
+        """Fill the halves of our slot in turn, by one-sided reads."""
+        for index, (nbytes, following) in enumerate(zip_longest(lengths, selections[1:])):
+            pack = requests.Pack(1 if index % 2 else 0, None if index else selections[0], following)
             self._socket.ask(requests.encode(pack))
-            self.connection.read(halves)
+            offset = pack.half * self._slot.region.nbytes // 2
+            halves = self._exposed.slot + offset, self._slot.region.address + offset
+            self.connection.read(Pieces.one(*halves, nbytes))
+            yield
+        self._socket.ask(b"")  # their slot lives as long as the socket, so it outlived the reads
 
     def _theirs(self, route: Route, chunk: Chunk) -> requests.Selection:
         what = route.group, route.source_head, route.heads, chunk.theirs.tobytes()

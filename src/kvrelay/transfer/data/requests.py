@@ -54,11 +54,17 @@ class Exposed(Struct, array_like=True, frozen=True):
 
 
 class Pack(Request, frozen=True):
-    """Have the slot's `half` ready, and begin to fill the other while that one is read."""
+    """Have the slot's `half` ready, and begin to fill the other during its one-sided read."""
 
     half: Literal[0, 1]
     now: Selection | None  # None if it was the last Pack's `following`
     following: Selection | None
+
+
+class Stream(Request, frozen=True):
+    """Gather each of these in turn, and send it on this socket."""
+
+    selections: list[Selection]
 
 
 class Checksum(Request, frozen=True):
@@ -66,4 +72,4 @@ class Checksum(Request, frozen=True):
 
 
 encode = msgspec.msgpack.encode
-decode = msgspec.msgpack.Decoder(Expose | Pack | Checksum).decode
+decode = msgspec.msgpack.Decoder(Expose | Pack | Stream | Checksum).decode

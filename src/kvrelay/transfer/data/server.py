@@ -5,6 +5,7 @@ the receiver finds that out from the lease's word.
 """
 
 import contextlib
+from collections.abc import Iterator
 
 from kvrelay.core.errors import TransferError
 from kvrelay.transfer.data import requests
@@ -48,17 +49,19 @@ class _Session(tcp.Session):
         self._slot: Slot | None = None
         self._exposure: Exposure | None = None
 
-    def handle(self, request: bytes) -> bytes:
+    def handle(self, request: bytes) -> bytes | Iterator[memoryview]:
         match requests.decode(request):
             case requests.Expose() as expose:
                 return requests.encode(self._expose(expose))
             case requests.Pack(half, now, following) if self._slot:
                 if now:
-                    self._slot.gather(half, now)
+                    self._slot.gathering(half, now)()
                 self._slot.wait()
                 if following:
-                    self._slot.gather(1 - half, following)
+                    self._slot.gathering(1 - half, following)()
                 return b""
+            case requests.Stream(selections) if self._slot and not self._exposure:
+                return self._slot.stream(selections)
             case requests.Checksum(selection):
                 return requests.encode(checksum(self._pool, selection, self._terms.staging_bytes))
         raise TransferError("there is no slot to pack into")

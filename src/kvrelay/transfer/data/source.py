@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 INLINE_BYTES = 2 * MIB  # cma reads this much sooner than a thread would wake
 SHORTEST_STEP_BYTES = MIB
-CHUNKS_IN_A_STEP = 8  # packed ones: enough to fill a lane's pipeline
+CHUNKS_IN_A_STEP = 16  # packed ones: enough to fill a lane's pipeline
 CHECKSUM_BYTES = 32 * MIB
 INTERRUPT_SECONDS = 0.1  # a cancelled step that ends by itself within this keeps its lane
 _WILDCARDS = "0.0.0.0", "::"

@@ -1,5 +1,8 @@
 """Packing: gathers KV into one stretch of memory, and scatters it from one."""
 
+from collections.abc import Callable, Iterator, Sequence
+from itertools import zip_longest
+
 import numpy as np
 import torch
 
@@ -32,15 +35,35 @@ class Slot:
         self._halves = memory.unbind()
         self.region = Region(memory.data_ptr(), memory.nbytes, pool.gpu if memory.is_cuda else None)
 
-    def gather(self, half: int, selection: Selection) -> None:
-        """On a GPU it only begins."""
-        _gather(self._pool, selection, self._halves[half], self._stream)
+    def gathering(self, half: int, selection: Selection) -> Callable[[], None]:
+        return _gathering(self._pool, selection, self._halves[half], self._stream)
 
-    @torch.inference_mode()
-    def scatter(self, half: int, group: int, blocks: Blocks, heads: range) -> None:
-        """On a GPU it only begins."""
+    def scattering(self, half: int, group: int, blocks: Blocks, heads: range) -> Callable[[], None]:
         paged = self._pool.groups[group]
-        copy.scatter(paged, blocks, heads, self._halves[half], stream=self._stream)
+        return copy.scattering(paged, blocks, heads, self._halves[half], stream=self._stream)
+
+    def buffer(self, half: int, nbytes: int) -> memoryview:
+        """Of a slot in host memory."""
+        return self._halves[half].numpy().data[:nbytes]
+
+    def stream(self, selections: Sequence[Selection]) -> Iterator[memoryview]:
+        """Each selection, packed. The next is being gathered while the caller sends one.
+
+        All is prepared first: after each large copy the caches are cold, and Python is slow.
+        """
+        halves = [(index % 2, selection) for index, selection in enumerate(selections)]
+        gathers = [self.gathering(half, selection) for half, selection in halves]
+        buffers = [self.buffer(half, _packed_bytes(self._pool, chosen)) for half, chosen in halves]
+
+        def fill() -> Iterator[memoryview]:
+            gathers[0]()
+            for following, buffer in zip_longest(gathers[1:], buffers):
+                self.wait()
+                if following:
+                    following()
+                yield buffer
+
+        return fill()
 
     def wait(self) -> None:
         if self._stream:
@@ -53,7 +76,7 @@ def checksum(pool: Pool, selection: Selection, most_bytes: int) -> int:
         raise TransferError(f"a checksum covers at most {most_bytes} bytes")
     with torch.cuda.stream(stream := side_stream(pool.device)):
         words = torch.zeros(-(-nbytes // 8), dtype=torch.int64, device=pool.device)
-        _gather(pool, selection, words.view(torch.uint8), stream)
+        _gathering(pool, selection, words.view(torch.uint8), stream)()
         weights = torch.arange(_ODD, _ODD + 2 * len(words), 2, device=pool.device)
         return int(words.bitwise_xor_(words >> 32).mul_(weights).sum())
 
@@ -64,10 +87,9 @@ def check_blocks(blocks: Blocks, capacity: int) -> None:
         raise TransferError("the peer named a block outside the pool")
 
 
-@torch.inference_mode()
-def _gather(
+def _gathering(
     pool: Pool, selection: Selection, packed: torch.Tensor, stream: torch.cuda.Stream | None
-) -> None:
+) -> Callable[[], None]:
     paged, blocks = pool.groups[selection.group], np.frombuffer(selection.blocks, np.int32)
     heads = range(selection.first_head, selection.first_head + selection.heads)
     pool.check_unmoved()
@@ -75,7 +97,7 @@ def _gather(
     if heads.stop > paged.heads or _packed_bytes(pool, selection) > packed.nbytes:
         raise TransferError("the peer asked for more than the pool or the slot holds")
     shape = {"count": selection.count, "tokens_per_block": selection.tokens_per_block}
-    copy.gather(paged, blocks, heads, packed, skip=selection.skip, stream=stream, **shape)
+    return copy.gathering(paged, blocks, heads, packed, skip=selection.skip, stream=stream, **shape)
 
 
 def _packed_bytes(pool: Pool, selection: Selection) -> int:

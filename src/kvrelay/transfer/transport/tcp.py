@@ -1,7 +1,7 @@
 """Reads over a plain socket. A thread of the exposing process sends what it is asked for.
 
 The kernel gathers the pieces on one side and scatters them on the other, without the GIL. A read
-can also carry a request, which that thread handles first: to fill a buffer, for example.
+can also carry a request, for the owner of the port to answer.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ import secrets
 import socket
 import struct
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import msgspec
 import numpy as np
@@ -58,7 +58,8 @@ class Session:
     def __init__(self, regions: Sequence[Region]) -> None:
         self.regions = Regions(regions)
 
-    def handle(self, request: bytes) -> bytes:
+    def handle(self, request: bytes) -> bytes | Iterator[memoryview]:
+        """A reply, or buffers to send one by one, which the peer takes with `receive_into`."""
         raise TransferError("this port takes no requests")
 
     def close(self) -> None:
@@ -142,9 +143,14 @@ def _answer(sock: socket.socket, session: Session) -> None:
     except Exception as error:  # whatever it was, the peer must hear of it
         cause = str(error).encode()
         sock.sendall(_ANSWER.pack(False, len(cause)) + cause)
-    else:
+        return
+    if isinstance(reply, bytes):
         sock.sendall(_ANSWER.pack(True, len(reply)) + reply, socket.MSG_MORE * bool(count))
         _move(_libc.sendmsg, socket.MSG_NOSIGNAL, sock, addresses, nbytes, _NEVER)
+    else:
+        sock.sendall(_ANSWER.pack(True, 0), socket.MSG_MORE)
+        for buffer in reply:
+            sock.sendall(buffer)
 
 
 class TcpConnection(Connection):
@@ -182,6 +188,12 @@ class TcpConnection(Connection):
         except OSError as error:
             raise TransferError(f"the connection to {self._peer} failed: {error}") from None
         return reply
+
+    def receive_into(self, buffer: memoryview) -> None:
+        try:
+            _receive_into(self._sock, buffer, self._stop)
+        except OSError as error:
+            raise TransferError(f"the connection to {self._peer} failed: {error}") from None
 
     def close(self) -> None:
         self._sock.close()
@@ -239,14 +251,17 @@ def _send(sock: socket.socket, data: bytes, stop: threading.Event) -> None:
 def _receive(sock: socket.socket, nbytes: int, stop: threading.Event = _NEVER) -> bytes:
     if nbytes > MAX_FRAME_BYTES:
         raise ConnectionError(f"a frame is over {MAX_FRAME_BYTES} bytes")
-    data = b""
-    while len(data) < nbytes:
+    _receive_into(sock, memoryview(data := bytearray(nbytes)), stop)
+    return bytes(data)
+
+
+def _receive_into(sock: socket.socket, buffer: memoryview, stop: threading.Event) -> None:
+    while buffer:
         raise_if_stopped(stop)
         with contextlib.suppress(BlockingIOError):
-            if not (more := sock.recv(nbytes - len(data), socket.MSG_WAITALL)):
+            if not (received := sock.recv_into(buffer, 0, socket.MSG_WAITALL)):
                 raise ConnectionError("the peer closed it")
-            data += more
-    return data
+            buffer = buffer[received:]
 
 
 def _tune(sock: socket.socket) -> None:
