@@ -21,6 +21,7 @@ ENV = {"KVRELAY_CLUSTER_SECRET": SECRET, "UCX_TLS": "tcp", "UCX_NET_DEVICES": "e
 class Site:
     def __init__(self, network, etcd, folder):
         self.network, self.folder, self.hosts = network, folder, {}
+        self.env = os.environ | ENV
         host = network.add_host()
         etcd.start(f"{host.address}:2379", host.prefix)
         self.settings = {
@@ -45,7 +46,7 @@ class Site:
         server = Server(role, name, url, url, SECRET)
         with (self.folder / f"{name}.log").open("w") as log:
             arguments = [role, "-c", str(config), "--port", str(PORT)]
-            server.process = host.kvrelay(arguments, os.environ | ENV, log.fileno())
+            server.process = host.kvrelay(arguments, self.env, log.fileno())
         self.network.callback(server.kill)
         self.hosts[server] = host
         return server

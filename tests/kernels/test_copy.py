@@ -136,7 +136,7 @@ def test_more_blocks_than_one_launch_takes(monkeypatch, device, tokens_per_block
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dim", [8, 8192], ids=["by a kernel", "by copies"])
+@pytest.mark.parametrize("dim", [8, 32768], ids=["by a kernel", "by copies"])
 def test_pinned_host_memory_is_a_packed_buffer_too(dim):
     pool = random_pool((12, 1, 2, 1, 4, dim), ORDERS["block-major HND"], torch.float32, "cuda")
     before, taken, filled = pool.cpu(), [0, 1, 2, 7, 5], [11, 3, 4, 9, 8]

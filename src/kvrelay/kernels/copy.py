@@ -18,7 +18,7 @@ from kvrelay.kernels.paged import Paged
 
 Blocks = NDArray[np.int32]
 
-LONG_RUN_BYTES = 128 << 10  # on average, for a copy each to be as quick as one kernel for all
+LONG_RUN_BYTES = 1 << 20  # on average, for a copy each to be as quick as one kernel for all
 
 
 class _Runs(NamedTuple):
