@@ -1,10 +1,12 @@
 """Visits every state that a scenario can reach with at most so many faults."""
 
+import contextlib
+import gc
 from functools import cache, partial
 
 from tests.exploration.machines import QUESTIONS, Machine
 from tests.exploration.processes import Receiver, Sender, Violation
-from tests.exploration.world import SENDER, SHARED, World
+from tests.exploration.world import SENDER, SHARED, World, name_of
 
 
 class Counterexample(Exception):
@@ -65,7 +67,7 @@ class SearchedWorld(World):
                 self.states[process], self.busy[process] = state, None
                 return
 
-    def describe_pause(self, process):
+    def next_effect(self, process):
         input, answers, done = self.busy[process]
         return self._machine(process).step(self.states[process], input, answers)[0][done][0]
 
@@ -83,12 +85,16 @@ class Search:
 
     def run(self, faults):
         """The number of states. Raises a Counterexample if one breaks a rule."""
-        self._visit(self._world.save(), None)
-        for _ in range(faults):
-            layer, self._newest = self._newest, []
-            for state in layer:
-                self._world.load(state)
-                self._follow(state, self._world.faults())
+        gc.disable()  # it would walk all the states again and again
+        try:
+            self._visit(self._world.save(), None)
+            for _ in range(faults):
+                layer, self._newest = self._newest, []
+                for state in layer:
+                    self._world.load(state)
+                    self._follow(state, self._world.faults())
+        finally:
+            gc.enable()
         return len(self._parents)
 
     def _visit(self, state, parent):
@@ -123,13 +129,17 @@ class Search:
         return self._world.save()
 
     def _counterexample(self, violation, state, event=None):
+        world = self._world
         edge, lines = (state, event) if event else self._parents[state], []
         while edge:
             state, event = edge
-            self._world.load(state)
-            line = self._world.describe(event)
-            if event[0] == "resume":
-                line += f" to {self._world.describe_pause(event[1])}"
+            world.load(state)
+            line, before = world.describe(event), list(world.busy)
+            with contextlib.suppress(Violation):
+                world.do(event)
+                for process, paused in enumerate(world.busy):
+                    if paused and paused != before[process]:
+                        line += f"; {name_of(process)} pauses before {world.next_effect(process)}"
             lines.append(line)
             edge = self._parents[state]
         return Counterexample(self._title, violation, reversed(lines))

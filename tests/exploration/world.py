@@ -390,22 +390,22 @@ class World(ABC):
             case "deliver", connection, to:
                 frame = self.channels[self._channel(connection, to)][2][0]
                 if frame in (CONNECT, END):
-                    return f"{_name(to)} sees a connection {'open' if frame else 'close'}"
-                return f"{_name(to)} gets {msgspec.msgpack.decode(frame)[0]}"
+                    return f"{name_of(to)} sees a connection {'open' if frame else 'close'}"
+                return f"{name_of(to)} gets {msgspec.msgpack.decode(frame)[0]}"
             case "report", process:
-                return f"{_name(process)} hears {self.reports[process][0]}"
+                return f"{name_of(process)} hears {self.reports[process][0]}"
             case "finish_task" | "interrupt" | "fail_task" as name, task:
                 verb = {"finish_task": "ends", "interrupt": "is stopped", "fail_task": "fails"}
-                return f"{_name(task.process)}'s {task.kind} {verb[name]}"
+                return f"{name_of(task.process)}'s {task.kind} {verb[name]}"
             case "wait" | "run_out", process, kind, number:
                 owner = "connection" if isinstance(number, tuple) else _transfer(process)
-                return f"{_name(process)}'s {kind} runs out for {owner} {number}"
+                return f"{name_of(process)}'s {kind} runs out for {owner} {number}"
             case "release", process, number:
                 return f"{_transfer(process)} {number} is released"
             case "end_kernels", process, number, _:
                 return f"kernels end for {_transfer(process)} {number}"
             case "resume", process:
-                return f"{_name(process)} goes on"
+                return f"{name_of(process)} goes on"
         return _PHRASES[event[0]].format(*event[1:])
 
 
@@ -419,7 +419,7 @@ _PHRASES = {
 }
 
 
-def _name(process):
+def name_of(process):
     return f"receiver {process}" if process else "the sender"
 
 

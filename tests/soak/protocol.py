@@ -1,6 +1,5 @@
 """The transfer protocol by itself: a deep search, and a long random run."""
 
-import gc
 import itertools
 import logging
 from collections import Counter
@@ -17,13 +16,10 @@ def soak_explore():
     logging.getLogger("kvrelay").setLevel(logging.CRITICAL)
     total = 0
     for link, (name, faults) in itertools.product(LINKS, DEEP.items()):
-        gc.disable()  # it would walk all the states again and again, and find no garbage
         try:
             states = Search(f"{name}, {link}", SCENARIOS[name], link).run(faults)
         except Counterexample as counterexample:
             return [(False, str(counterexample))]
-        finally:
-            gc.enable()
         print(f"{name}, {link}, faults up to {faults}: {states:,} states", flush=True)
         total += states
     return [(True, f"all {total:,} states keep the rules")]
