@@ -98,6 +98,8 @@ def _own_cluster(config: ClusterConfig) -> Generator[Target, None, None]:
     from kvrelay.testing import Cluster
 
     ctx, gen = config.context_servers.num_to_start, config.generation_servers.num_to_start
+    # In the plain run a ctx decodes too, so it must decode as quickly as a gen.
+    config.context_servers.enable_cuda_graphs = config.generation_servers.enable_cuda_graphs
     with Cluster(config, ctx=ctx, gen=gen) as cluster:
         yield "plain", [worker.url for worker in cluster.workers], cluster.ctx[0].secret
         for style in ("context_first", "generation_first"):
