@@ -36,7 +36,7 @@ async def test_one_corrupted_block_changes_the_answer(kvrelay_cluster):
         salt = f"corrupt: {corrupt}"
         ticket = cluster.context_only(PROMPT, on=ctx, cache_salt=salt)
         if corrupt:
-            (lease,) = worker._transceiver._side.live.values()
+            (lease,) = worker._transceiver._protocol.leases.values()
             runner.pool.tensors[0].data[lease.tables[0].blocks[1]] *= -1
         return cluster.generation_only(PROMPT, ticket, cache_salt=salt).tokens
 
