@@ -139,7 +139,6 @@ def test_a_tensorrt_llm_file_serves_after_one_warning(caplog, start_kvrelay):
         )
     (warning,) = caplog.messages
     assert "disable_overlap_scheduler" in warning
-    assert "disable_overlap_scheduler" in warning
     assert "cache_transceiver_config.backend" not in warning
     assert cluster.config.context_servers.cache_transceiver_config.timeout == 30
     assert cluster.complete("Hello").tokens == cluster.reference("Hello").tokens
