@@ -39,7 +39,7 @@ BLOCK_MAJOR = torch.empty(8, 4, 1, 8, 16, 256, dtype=torch.half)
 )
 def test_long_runs_and_layers_are_read_as_they_lie(theirs, ours, kib):
     theirs, ours = Pool(theirs), Pool(ours)
-    (route,) = routes(ours.layout, [2], 1, 1)
+    (route,) = routes(theirs.layout, ours.layout, [2], 1, 1)
     pattern = Pattern(theirs.groups[0].addressing, ours.groups[0].addressing, route)
     assert pattern.is_worth_reading(8192) == bool(kib)
     if kib:

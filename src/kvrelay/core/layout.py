@@ -1,24 +1,36 @@
 """The shape of a KV pool, and which shapes can be converted into which."""
 
 from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
 from typing import Annotated
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from kvrelay.core.errors import ConfigError
 
 Positive = Annotated[int, Meta(gt=0)]
+Count = Annotated[int, Meta(ge=0)]
+
+_FIXED_FIELDS = "layers", "heads", "head_dim", "parts", "window", "dtype"
 
 
 class GroupLayout(Struct, frozen=True):
     """Layers that have one attention window, and so share their blocks."""
 
-    layers: Positive
-    heads: Positive  # of the whole model, however ranks divide them
+    layers: Positive  # these two are the whole model's, however ranks divide them
+    heads: Positive
     head_dim: Positive
     parts: Positive = 2  # K and V; a latent head has one
     window: Positive | None = None
     dtype: str | None = None  # where it is not the layout's
+    tokens_per_block: Positive | None = None  # likewise
+    stages: tuple[Count, ...] = ()  # in a pipeline, how many of the layers each stage holds
+    optional: bool = False  # it moves only if the peer has it too. Such groups come last
+
+    def layers_by_stage(self) -> list[range]:
+        ends = accumulate(self.stages or [self.layers], initial=0)
+        return [range(*bounds) for bounds in pairwise(ends)]
 
     def first_needed(self, position: int) -> int:
         """The earliest token that the query at `position` attends to."""
@@ -33,16 +45,25 @@ class KVLayout(Struct, frozen=True):
     tokens_per_block: Positive
     groups: tuple[GroupLayout, ...]
 
+    @property
+    def stages(self) -> int:
+        return max((len(group.stages) for group in self.groups), default=0) or 1
+
+    def block_size(self, group: int) -> int:
+        return self.groups[group].tokens_per_block or self.tokens_per_block
+
     def mismatch(self, other: "KVLayout") -> str | None:
         """Why KV cannot move between the two, or None. Block sizes and ranks always convert."""
-        return describe_mismatch(self._fixed_fields(other))
+        dtypes = iter([("dtype", self.dtype, other.dtype)])
+        return describe_mismatch(dtypes) or _groups_mismatch(self._required(), other._required())
 
-    def _fixed_fields(self, other: "KVLayout") -> Iterator[tuple[str, object, object]]:
-        yield "dtype", self.dtype, other.dtype
-        yield "windows", [g.window for g in self.groups], [g.window for g in other.groups]
-        for ours, theirs in zip(self.groups, other.groups, strict=False):
-            for name in GroupLayout.__struct_fields__:
-                yield name, getattr(ours, name), getattr(theirs, name)
+    def common_groups(self, other: "KVLayout") -> int:
+        """How many groups move between two that do not mismatch: the optional ones all, or none."""
+        differ = _groups_mismatch(self.groups, other.groups)
+        return len(self._required() if differ else self.groups)
+
+    def _required(self) -> list[GroupLayout]:
+        return [group for group in self.groups if not group.optional]
 
 
 class BlockTable(Struct, frozen=True, array_like=True):
@@ -65,9 +86,22 @@ class Addressing(Struct, array_like=True, frozen=True):
     token_stride: int
     width: int  # of the unit that rows are aligned to
 
+    def of_layers(self, first: int, layers: int, parts: int) -> "Addressing":
+        return replace(self, planes=self.planes[first * parts : (first + layers) * parts])
+
 
 def describe_mismatch(fields: Iterator[tuple[str, object, object]]) -> str | None:
     return next((f"{name} differs: {a!r} and {b!r}" for name, a, b in fields if a != b), None)
+
+
+def _groups_mismatch(ours: Sequence[GroupLayout], theirs: Sequence[GroupLayout]) -> str | None:
+    def fields() -> Iterator[tuple[str, object, object]]:
+        yield "windows", [group.window for group in ours], [group.window for group in theirs]
+        for one, other in zip(ours, theirs, strict=True):
+            for name in _FIXED_FIELDS:
+                yield name, getattr(one, name), getattr(other, name)
+
+    return describe_mismatch(fields())
 
 
 def blocks_for(tokens: int, tokens_per_block: int) -> int:

@@ -12,7 +12,7 @@ from typing import Any, Generic, Self, TypeVar
 from kvrelay.core.config import TransceiverConfig
 from kvrelay.core.errors import ConfigError
 from kvrelay.core.faults import Faults
-from kvrelay.core.layout import BlockTable, heads_of
+from kvrelay.core.layout import BlockTable
 from kvrelay.core.ticket import Ticket
 from kvrelay.kernels.cuda import keeping_context
 from kvrelay.transfer.control.connection import MAX_INBOUND_FRAME_BYTES, Connection
@@ -71,9 +71,7 @@ class _Parts(Generic[P]):
         ranks: Sequence[socket.socket],
     ) -> None:
         pool.check_unmoved()
-        for group, paged in zip(pool.layout.groups, pool.groups, strict=True):
-            if paged.heads != (share := len(heads_of(0, 1 + len(ranks), group.heads))):
-                raise ValueError(f"a rank should hold {share} KV heads, not {paged.heads}")
+        pool.check_first_rank(1 + len(ranks))
         self.timeout = config.timeout
         self.rank = await Rank.start(pool, config, host, self.table.region if self.table else None)
         self.rank.report = functools.partial(self.report, 0)

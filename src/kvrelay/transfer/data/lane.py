@@ -65,9 +65,8 @@ class Lane:
             filling: Iterator[None] = map(self._socket.receive_into, buffers)
         else:
             filling = self._fetch(selections, lengths)
-        heads = range(route.target_head, route.target_head + route.heads)
         scatters = [
-            self._slot.scattering(index % 2, route.group, chunk.ours, heads)
+            self._slot.scattering(index % 2, route, chunk.ours)
             for index, chunk in enumerate(chunks)
         ]
         try:
@@ -86,7 +85,11 @@ class Lane:
         """Compare what is now in our pool with what is in the sender's."""
         theirs = self._theirs(route, chunk)
         ours = msgspec.structs.replace(
-            theirs, first_head=route.target_head, blocks=chunk.ours.tobytes(), skip=0
+            theirs,
+            first_layer=route.target_layer,
+            first_head=route.target_head,
+            blocks=chunk.ours.tobytes(),
+            skip=0,
         )
         expected = msgspec.msgpack.decode(
             self._socket.ask(requests.encode(requests.Checksum(theirs)))
@@ -111,7 +114,6 @@ class Lane:
         self._socket.ask(b"")  # their slot lives as long as the socket, so it outlived the reads
 
     def _theirs(self, route: Route, chunk: Chunk) -> requests.Selection:
-        what = route.group, route.source_head, route.heads, chunk.theirs.tobytes()
-        return requests.Selection(
-            *what, len(chunk.ours), self._pool.layout.tokens_per_block, chunk.skip
-        )
+        what = route.group, route.source_layer, route.layers, route.source_head, route.heads
+        size = self._pool.layout.block_size(route.group)
+        return requests.Selection(*what, chunk.theirs.tobytes(), len(chunk.ours), size, chunk.skip)

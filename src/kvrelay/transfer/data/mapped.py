@@ -34,25 +34,28 @@ class MappedReader:
     def __init__(
         self,
         pool: Pool,
-        theirs: list[Addressing],
+        theirs: Mapping[int, Addressing],
         routes: Mapping[int, Route],
         connection: IpcConnection,
         loop: asyncio.AbstractEventLoop,
     ) -> None:
         self._loop, self._stream = loop, torch.cuda.Stream(pool.device, priority=-1)
         with torch.cuda.stream(self._stream):
-            self._theirs = [Pages(_located(group, connection), pool.device) for group in theirs]
+            self._theirs = {g: Pages(_located(theirs[g], connection), pool.device) for g in routes}
+            ours = {g: pool.layers(g, r.target_layer, r.layers).pages for g, r in routes.items()}
         self._copiers = {
             group: Copier(
                 Heads(self._theirs[group], route.source_head),
-                Heads(pool.groups[group].pages, route.target_head),
+                Heads(ours[group], route.target_head),
                 route.heads,
-                pool.layout.tokens_per_block,
+                pool.layout.block_size(group),
                 self._stream,
             )
             for group, route in routes.items()
         }
-        self._converts = theirs[0].tokens_per_block != pool.layout.tokens_per_block
+        self._converts = {
+            g for g in routes if theirs[g].tokens_per_block != pool.layout.block_size(g)
+        }
         self._waiting: list[_Copy] = []
         self._running: list[_Copy] = []
         self._error: str | None = None
@@ -89,7 +92,7 @@ class MappedReader:
         try:
             for group, copier in self._copiers.items():
                 chunks = [copy.chunk for copy in self._running if copy.group == group]
-                if len(chunks) > 1 and not self._converts:
+                if len(chunks) > 1 and group not in self._converts:
                     theirs, ours, _ = zip(*chunks, strict=True)
                     chunks = [Chunk(np.concatenate(theirs), np.concatenate(ours), 0)]
                 for chunk in chunks:

@@ -28,6 +28,8 @@ class Selection(Struct, array_like=True, frozen=True):
     """KV to gather, as `kernels.copy.gather` takes it."""
 
     group: Count
+    first_layer: Count
+    layers: Positive
     first_head: Count
     heads: Positive
     blocks: bytes  # int32

@@ -52,13 +52,15 @@ class Source:
         """`stop` ends the search for a transport."""
         self._pool, self._terms, self._loop, self._report = pool, link.terms, loop, report
         self._sender = sender = msgspec.msgpack.decode(link.senders[rank], type=SenderRank)
-        self._sizes = sender.groups[0].tokens_per_block, pool.layout.tokens_per_block
         self._routes = {route.group: route for route in link.routes if route.source == rank}
-        self._patterns = {
-            group: Pattern(sender.groups[group], pool.groups[group].addressing, route)
-            for group, route in self._routes.items()
-            if self._sizes[0] == self._sizes[1]
-        }
+        theirs, self._patterns = {}, {}  # by group, of its route's layers
+        for group, route in self._routes.items():
+            ours = pool.layers(group, route.target_layer, route.layers)
+            theirs[group] = sender.groups[group].of_layers(
+                route.source_layer, route.layers, ours.parts
+            )
+            if theirs[group].tokens_per_block == ours.tokens_per_block:
+                self._patterns[group] = Pattern(theirs[group], ours.addressing, route)
         self._endpoints = itertools.cycle(
             (link.host if host in _WILDCARDS else host, port)
             for host, port in sender.port.endpoints
@@ -77,7 +79,7 @@ class Source:
         elif isinstance(first.connection, IpcConnection):
             with contextlib.ExitStack() as on_error:
                 on_error.callback(first.close)
-                self._gpu = MappedReader(pool, sender.groups, self._routes, first.connection, loop)
+                self._gpu = MappedReader(pool, theirs, self._routes, first.connection, loop)
                 on_error.pop_all()
 
     def read(self, read: commands.Read) -> None:
@@ -177,7 +179,9 @@ class Source:
         self._submit(job, steps, partial(self._on_end, job))
 
     def _split(self, route: Route, chunk: Chunk, nbytes: int) -> Iterator[Chunk]:
-        return chunk.split(max(nbytes // route.block_bytes, 1), *self._sizes)
+        theirs, ours = self._sender.groups[route.group], self._pool.groups[route.group]
+        most_blocks = max(nbytes // route.block_bytes, 1)
+        return chunk.split(most_blocks, theirs.tokens_per_block, ours.tokens_per_block)
 
     def _submit(
         self, job: int, steps: Iterable[Step], on_end: Callable[[str | None], None]

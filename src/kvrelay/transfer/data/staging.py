@@ -12,6 +12,7 @@ from kvrelay.kernels.paged import allocate
 from kvrelay.transfer.data.device import side_stream
 from kvrelay.transfer.data.requests import Selection
 from kvrelay.transfer.plan.chunks import Blocks
+from kvrelay.transfer.plan.routes import Route
 from kvrelay.transfer.pool import Pool
 from kvrelay.transfer.transport.interface import Region, Transport
 
@@ -38,8 +39,9 @@ class Slot:
     def gathering(self, half: int, selection: Selection) -> Callable[[], None]:
         return _gathering(self._pool, selection, self._halves[half], self._stream)
 
-    def scattering(self, half: int, group: int, blocks: Blocks, heads: range) -> Callable[[], None]:
-        paged = self._pool.groups[group]
+    def scattering(self, half: int, route: Route, blocks: Blocks) -> Callable[[], None]:
+        paged = self._pool.layers(route.group, route.target_layer, route.layers)
+        heads = range(route.target_head, route.target_head + route.heads)
         return copy.scattering(paged, blocks, heads, self._halves[half], stream=self._stream)
 
     def buffer(self, half: int, nbytes: int) -> memoryview:
@@ -90,7 +92,8 @@ def check_blocks(blocks: Blocks, capacity: int) -> None:
 def _gathering(
     pool: Pool, selection: Selection, packed: torch.Tensor, stream: torch.cuda.Stream | None
 ) -> Callable[[], None]:
-    paged, blocks = pool.groups[selection.group], np.frombuffer(selection.blocks, np.int32)
+    paged = pool.layers(selection.group, selection.first_layer, selection.layers)
+    blocks = np.frombuffer(selection.blocks, np.int32)
     heads = range(selection.first_head, selection.first_head + selection.heads)
     pool.check_unmoved()
     check_blocks(blocks, paged.blocks)
@@ -101,6 +104,6 @@ def _gathering(
 
 
 def _packed_bytes(pool: Pool, selection: Selection) -> int:
-    group = pool.groups[selection.group].addressing
+    group = pool.layers(selection.group, selection.first_layer, selection.layers).addressing
     rows = selection.count * selection.tokens_per_block * selection.heads * len(group.planes)
     return rows * group.row_bytes

@@ -50,9 +50,9 @@ def checked_tables(tables: Sequence[BlockTable], num_tokens: int, memory: Memory
     memory.check_unmoved()
     if len(tables) != len(memory.capacities):
         raise ValueError(f"the pool needs {len(memory.capacities)} tables, one for each group")
-    checked, size, total = [], memory.layout.tokens_per_block, 0
-    for table, capacity in zip(tables, memory.capacities, strict=True):
-        start = index(table.start)
+    checked, total = [], 0
+    for group, (table, capacity) in enumerate(zip(tables, memory.capacities, strict=True)):
+        start, size = index(table.start), memory.layout.block_size(group)
         needed = blocks_for(num_tokens, size) - start // size if start < num_tokens else 0
         if len(table.blocks) < needed or start < 0:
             raise ValueError(f"tokens {start} to {num_tokens} need {needed} blocks")

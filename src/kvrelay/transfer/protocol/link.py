@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from kvrelay.core.layout import describe_mismatch
+from kvrelay.core.layout import KVLayout, describe_mismatch
 from kvrelay.transfer.plan.routes import Route, routes
 from kvrelay.transfer.protocol.clock import Deadline
 from kvrelay.transfer.protocol.messages import Hello, ProtocolError, Terms
@@ -44,9 +44,10 @@ def pair(sender: Hello, receiver: Hello, itemsizes: Sequence[int]) -> list[Route
     if mismatch := sender.layout.mismatch(receiver.layout) or describe_mismatch(models):
         raise ProtocolError(f"the sender's and the receiver's {mismatch}")
     for hello in sender, receiver:
-        if any(g.heads % hello.ranks and hello.ranks % g.heads for g in hello.layout.groups):
-            raise ProtocolError(f"the KV heads cannot be divided over {hello.ranks} ranks")
-    found = routes(receiver.layout, itemsizes, sender.ranks, receiver.ranks)
+        _check_division(hello.layout, hello.ranks)
+    found = routes(sender.layout, receiver.layout, itemsizes, sender.ranks, receiver.ranks)
+    if not any(route.source == route.target == 0 for route in found):  # it reads the lease's word
+        raise ProtocolError("the two first stages must have a layer in common")
     block_bytes = max(route.block_bytes for route in found)
     if 2 * block_bytes > (staging_bytes := (sender.terms & receiver.terms).staging_bytes):
         raise ProtocolError(
@@ -54,3 +55,13 @@ def pair(sender: Hello, receiver: Hello, itemsizes: Sequence[int]) -> list[Route
             "raise staging_mib, or lower tokens_per_block"
         )
     return found
+
+
+def _check_division(layout: KVLayout, ranks: int) -> None:
+    each, rest = divmod(ranks, layout.stages)
+    for group in layout.groups:
+        split = group.layers_by_stage()
+        if rest or len(split) != layout.stages or split[-1].stop != group.layers:
+            raise ProtocolError(f"the layers cannot be divided over {ranks} ranks as stated")
+        if group.heads % each and each % group.heads:
+            raise ProtocolError(f"the KV heads cannot be divided over {each} ranks")

@@ -58,6 +58,7 @@ class ReceiverLink(Link):
     state = LinkState.GREETING
     ticket: Ticket  # the first, which names the sender
     routes: list[Route]
+    sizes: list[tuple[int, int]]  # the sender's block size and ours, for each group that moves
     welcome: messages.Welcome
     opened: list[commands.Opened]
     table: MappedLeaseTable | None = None
@@ -212,7 +213,7 @@ class ReceiverProtocol(BaseProtocol[Claim, ReceiverLink]):
         if not self._gate.passes(claim, "gen.pull"):
             return
         claim.enter(READING)
-        claim.cursors = [t.start // self._memory.layout.tokens_per_block for t in claim.tables]
+        claim.cursors = [claim.tables[g].start // size for g, (_, size) in enumerate(link.sizes)]
         prompt = claim.digest, claim.num_tokens
         posted = link.table and link.table.take(messages.grant_key(claim.transfer_id, *prompt))
         link.wire.send(messages.Pull(claim.job, claim.transfer_id, *prompt, bool(posted)))
@@ -234,12 +235,12 @@ class ReceiverProtocol(BaseProtocol[Claim, ReceiverLink]):
         if (grant.digest, grant.num_tokens) != (claim.digest, claim.num_tokens):
             claim.grant = None  # the sender answers the Pull with a refusal
             return
-        claim.grant, size = grant, self._memory.layout.tokens_per_block
+        claim.grant, sizes = grant, claim.link.sizes
         # Until the end only whole blocks are read, since none is read twice.
         is_whole = grant.ready_tokens >= claim.num_tokens
-        ready = blocks_for(claim.num_tokens, size) if is_whole else grant.ready_tokens // size
-        for group, (blocks, start) in enumerate(grant.tables):
-            wanted = claim.tables[group].start
+        for group, (blocks, start) in enumerate(grant.tables[: len(sizes)]):
+            wanted, (_, size) = claim.tables[group].start, sizes[group]
+            ready = blocks_for(claim.num_tokens, size) if is_whole else grant.ready_tokens // size
             stop = min(ready, wanted // size + (grant.most_blocks or ready))
             span = range(claim.cursors[group], stop)
             if not span or wanted >= grant.ready_tokens:
@@ -254,9 +255,7 @@ class ReceiverProtocol(BaseProtocol[Claim, ReceiverLink]):
 
     def _read_span(self, claim: Claim, group: int, theirs: Table, span: range) -> None:
         link = claim.link
-        assert link.peer
-        sizes = link.peer.layout.tokens_per_block, self._memory.layout.tokens_per_block
-        chunk = chunk_of(theirs, claim.tables[group], span, *sizes)
+        chunk = chunk_of(theirs, claim.tables[group], span, *link.sizes[group])
         blocks = chunk.theirs.tobytes(), chunk.ours.tobytes(), chunk.skip
         for route in link.routes:
             if route.group == group:
@@ -285,10 +284,11 @@ class ReceiverProtocol(BaseProtocol[Claim, ReceiverLink]):
         if claim.open_reads:
             return
         if grant.payload is None:
-            missing = claim.num_tokens, self._memory.layout.tokens_per_block
             complete = all(
-                cursor == blocks_for(*missing) or not len(table.blocks)
-                for cursor, table in zip(claim.cursors, claim.tables, strict=True)
+                cursor == blocks_for(claim.num_tokens, size) or not len(table.blocks)
+                for cursor, table, (_, size) in zip(
+                    claim.cursors, claim.tables, link.sizes, strict=False
+                )
             )
             link.wire.send(messages.Arrived(claim.job, claim.transfer_id, claim.nbytes, complete))
             return
@@ -371,12 +371,13 @@ class ReceiverProtocol(BaseProtocol[Claim, ReceiverLink]):
 
     def _check_grant(self, link: ReceiverLink, grant: Grant) -> None:
         assert link.peer
-        size, ready = link.peer.layout.tokens_per_block, grant.ready_tokens
+        layout, ready = link.peer.layout, grant.ready_tokens
+        sizes = map(layout.block_size, range(len(layout.groups)))
         is_short = any(
             len(blocks) != 4 * (blocks_for(ready, size) - start // size if start < ready else 0)
-            for blocks, start in grant.tables
+            for (blocks, start), size in zip(grant.tables, sizes, strict=False)
         )
-        groups = len(self._memory.capacities) if ready else 0
+        groups = len(layout.groups) if ready else 0
         ends_early = grant.payload is not None and (ready != grant.num_tokens or grant.most_blocks)
         if is_short or ends_early or len(grant.tables) != groups:
             raise ProtocolError("a Grant's blocks do not cover its tokens")
@@ -396,6 +397,9 @@ class ReceiverProtocol(BaseProtocol[Claim, ReceiverLink]):
         if peer.epoch != link.ticket.epoch:
             raise ProtocolError("the sender has restarted since it gave out the ticket")
         link.routes = pair(peer, self._hello, self._memory.itemsizes)
+        theirs, ours = peer.layout, self._memory.layout
+        moving = range(ours.common_groups(theirs))
+        link.sizes = [(theirs.block_size(group), ours.block_size(group)) for group in moving]
         for claim in self._claims_on(link):
             claim.silence.restart()
 
