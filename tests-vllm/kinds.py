@@ -120,7 +120,12 @@ KINDS = {
     "chat token ids": chat(return_token_ids=True, shows="prompt_token_ids"),
     "tool on offer": chat(tools=TOOLS),
     "tool parsed": chat(
-        tools=TOOLS, structured_outputs={"choice": [SPOKEN_CALL]}, max_tokens=90, shows="tool_calls"
+        tools=TOOLS,
+        structured_outputs={"choice": [SPOKEN_CALL]},
+        stop="</tool_call>",  # a second call would be cut short, and then neither is parsed
+        include_stop_str_in_output=True,
+        max_tokens=90,
+        shows="tool_calls",
     ),
     "tool required": chat(
         tools=TOOLS, tool_choice="required", parallel_tool_calls=False, max_tokens=90, shows="city"

@@ -7,8 +7,8 @@ from tests.integrations.engines import Engine
 def start():
     engines = []
 
-    def start(role, **settings):
-        engines.append(Engine(role, **settings))
+    def start(*roles, **settings):
+        engines.append(Engine(*roles, **settings))
         return engines[-1]
 
     yield start

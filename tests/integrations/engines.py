@@ -1,21 +1,25 @@
 """Both sides of the connector, real, under a stand-in for vLLM's engine loop."""
 
-import queue
+import threading
 import time
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate, pairwise, product
 from types import SimpleNamespace
 
 import torch
 
 from kvrelay.core.config import load_config
 from kvrelay.core.layout import heads_of
+from kvrelay.integrations.vllm.groups import read_groups
+from kvrelay.integrations.vllm.layers import describe_layers
 from kvrelay.integrations.vllm.layout import Cache
 from kvrelay.integrations.vllm.ranks import join_ranks
 from kvrelay.integrations.vllm.scheduler import SchedulerSide
 from kvrelay.integrations.vllm.settings import Settings
 from kvrelay.integrations.vllm.worker import Follower, Leader
 
-LAYERS, BLOCKS = 3, 24
+LAYERS, BLOCKS = 4, 24
 
 
 def allocate(layout, shape, dtype, device):
@@ -28,7 +32,11 @@ def allocate(layout, shape, dtype, device):
 def request(key, tokens, params, **fields):
     usual = {
         "num_computed_tokens": 0,
+        "num_in_flight_tokens": 0,
         "num_output_tokens": 0,
+        "sampling_params": SimpleNamespace(skip_reading_prefix_cache=False),
+        "block_hashes": [],
+        "update_block_hashes": lambda: None,
         "abort_immediately": False,
         "status": SimpleNamespace(name="FINISHED_LENGTH_CAPPED"),
         **dict.fromkeys(["cache_salt", "lora_request", "mm_features", "prompt_embeds"]),
@@ -36,6 +44,7 @@ def request(key, tokens, params, **fields):
     return SimpleNamespace(
         request_id=key,
         prompt_token_ids=list(range(tokens)),
+        _all_token_ids=list(range(tokens)),
         num_prompt_tokens=tokens,
         num_tokens=tokens,
         kv_transfer_params=params,
@@ -43,41 +52,95 @@ def request(key, tokens, params, **fields):
     )
 
 
+def spec(kind="FullAttentionSpec", **fields):
+    usual = {"block_size": 16, "tokens_per_state": 1, "num_heads": 2, "num_kv_heads": 2}
+    usual |= {"max_tp_shards": None, "extra_retained_tokens": 0, "tp_replicated": False}
+    return type(kind, (), usual | fields)()
+
+
+def cache_groups(*specs, names=None):
+    """As vLLM 0.32 describes them. The layers are dealt out to the groups in turn."""
+    usual = {"host_resident": False, "enable_kv_transfer": True}
+    groups = [
+        SimpleNamespace(
+            kv_cache_spec=each,
+            layer_names=[f"layers.{n}" for n in names or () if n % len(specs) == index],
+            **usual,
+        )
+        for index, each in enumerate(specs)
+    ]
+    return read_groups(SimpleNamespace(kv_cache_groups=groups))
+
+
+class Attention(torch.nn.Module):
+    def __init__(self, backend, scale):
+        super().__init__()
+        self.get_attn_backend = lambda: SimpleNamespace(get_name=lambda: backend)
+        self.register_buffer("_k_scale", torch.tensor(scale))
+
+
 class Engine:
+    """`stages` has the number of layers in each, and `window` gives every other layer one."""
+
     def __init__(
         self,
-        role,
-        *,
+        *roles,
         layout="LBHNC",
         block=16,
         kernel_block=None,
         heads=4,
         content=32,
         ranks=1,
+        stages=(LAYERS,),
+        window=None,
         dtype=torch.bfloat16,
+        scale=1.0,
         device="cpu",
         backend="FLASH_ATTN",
         **transceiver,
     ):
-        self.block, self.heads, size = block, heads, kernel_block or block
-        shape = LAYERS, BLOCKS * block // size, len(heads_of(0, ranks, heads)), size, content
-        self.tensors = [allocate(layout, shape, dtype, device) for _ in range(ranks)]
+        self.block, self.heads, self.ranks, size = block, heads, ranks, kernel_block or block
+        share = len(heads_of(0, ranks, heads))
+        shared = {"block_size": block, "num_heads": share, "num_kv_heads": share}
+        specs = [spec(**shared)]
+        if window:
+            specs.append(spec("SlidingWindowSpec", sliding_window=window, **shared))
+        vllm_config = SimpleNamespace(
+            compilation_config=SimpleNamespace(
+                static_forward_context=defaultdict(lambda: Attention(backend, scale))
+            ),
+            parallel_config=SimpleNamespace(tensor_parallel_size=ranks),
+            model_config=SimpleNamespace(use_mla=False, get_total_num_kv_heads=lambda: heads),
+            speculative_config=None,
+        )
+        self.tensors, layers = [], []
+        for bounds, _ in product(pairwise(accumulate(stages, initial=0)), range(ranks)):
+            numbers = range(*bounds)
+            shape = len(numbers), BLOCKS * block // size, share, size, content
+            memory = allocate(layout, shape, dtype, device)
+            tensors = {f"layers.{n}": layer for n, layer in zip(numbers, memory, strict=True)}
+            groups = cache_groups(*specs, names=numbers)
+            self.tensors.append(tensors)
+            layers.append(list(describe_layers(vllm_config, groups, tensors)))
         caches = [
-            Cache(layers, tokens_per_block=block, heads=heads, backend=backend)
-            for layers in self.tensors
+            Cache(tensors, layers, rank=rank, stages=len(stages), num_blocks=BLOCKS)
+            for rank, tensors in enumerate(self.tensors)
         ]
         given = {"cache_transceiver_config": {"staging_mib": 16, **transceiver}}
-        config = load_config(None, given).section(role)
-        to_followers, *to_leader = _join(ranks)
-        self.followers = [
-            Follower(config, cache, sock)
-            for cache, (sock,) in zip(caches[1:], to_leader, strict=True)
-        ]
-        self.leader = Leader(Settings(role, config, 0), caches[0], "model", BLOCKS, to_followers)
-        self.scheduler = SchedulerSide(role)
+        config = load_config(None, given).section(roles[0])
+        joined = {role: join([config] * len(caches), role) for role in roles}
+        sockets = [{role: joined[role][rank] for role in roles} for rank in range(len(caches))]
+        self.followers = [Follower(config, *own) for own in zip(caches[1:], sockets[1:], strict=True)]
+        settings = Settings(roles, config, 0, stops_short=bool(window))
+        self.leader = Leader(settings, caches[0], "model", BLOCKS, sockets[0])
+        self.scheduler = SchedulerSide(settings)
         self.scheduler.blank_ticket = self.leader.blank_ticket
-        self.scheduler.block_pool = SimpleNamespace(
-            num_gpu_blocks=BLOCKS, get_num_free_blocks=lambda: 0, cached_block_hash_to_block={}
+        self.blocks = {}  # by request
+        self.scheduler.kv_cache_manager = SimpleNamespace(
+            get_block_ids=self.blocks.get,
+            block_pool=SimpleNamespace(
+                num_gpu_blocks=BLOCKS, get_num_free_blocks=lambda: 0, cached_block_hash_to_block={}
+            ),
         )
         self.results = []
 
@@ -85,11 +148,11 @@ class Engine:
         for rank in self.leader, *self.followers:
             rank.shutdown()
 
-    def step(self):
-        self.leader.begin_step(self.scheduler.step({}))
+    def step(self, preempted=()):
+        self.leader.begin_step(self.scheduler.step({}, preempted))
         results = self.leader.end_step()
-        self.scheduler.settled(results)
-        self.results += results.items()
+        self.scheduler.settled(ended := results.sent | results.loaded)
+        self.results += [(key, key not in results.failed) for key in ended]
 
     def run(self):
         """Step for as long as the connector asks, as an idle vLLM does. Returns what it said."""
@@ -101,39 +164,47 @@ class Engine:
         results, self.results = self.results, []
         return results
 
-    def admit(self, request, blocks, cached=0):
+    def admit(self, request, *blocks, cached=0):
+        """`blocks` has a list for each cache group."""
+        self.blocks[request.request_id] = blocks
         self.scheduler.arrive(request)
         to_load = self.scheduler.tokens_to_load(request, cached)
-        self.scheduler.allocated(request, SimpleNamespace(get_block_ids=lambda: [blocks]), to_load)
+        self.scheduler.allocated(request, SimpleNamespace(get_block_ids=lambda: blocks), to_load)
         self.step()
 
-    def prefill(self, tokens, blocks, **params):
+    def prefill(self, tokens, *blocks, **params):
         prefill = request("prefill", tokens, {"do_remote_decode": True, **params})
-        self.admit(prefill, blocks)
+        self.admit(prefill, *blocks)
         params = self.scheduler.finished(prefill, blocks)
         self.step()
         return params
 
     def read(self):
         """A copy as [layer, head, slot, content], where a slot is block * size + token."""
-        by_head = {}
+        found = defaultdict(dict)
         for rank, layers in enumerate(self.tensors):
-            slots = torch.stack(layers).transpose(1, 2).flatten(2, 3).cpu()
-            for local, head in enumerate(heads_of(rank, len(self.tensors), self.heads)):
-                by_head.setdefault(head, slots[:, local])
-        return torch.stack([by_head[head] for head in range(self.heads)], dim=1)
+            for name, layer in layers.items():
+                slots = layer.transpose(0, 1).flatten(1, 2).cpu()
+                for local, head in enumerate(heads_of(rank % self.ranks, self.ranks, self.heads)):
+                    found[name].setdefault(head, slots[local])
+        return torch.stack([torch.stack(list(heads.values())) for heads in found.values()])
 
     def slots(self, blocks):
         return [block * self.block + token for block in blocks for token in range(self.block)]
 
 
-def _join(ranks):
-    mail = queue.Queue()
+def join(configs, role="ctx"):
+    """Each rank's sockets. The ranks are threads."""
+    values, barrier = [None] * len(configs), threading.Barrier(len(configs))
 
-    def broadcast(path):
-        for _ in range(ranks - 1 if path else 0):
-            mail.put(path)
-        return path or mail.get()
+    def join_as(rank):
+        def gather(value):
+            barrier.wait(30)
+            values[rank] = value
+            barrier.wait(30)
+            return list(values)
 
-    with ThreadPoolExecutor(ranks) as threads:
-        return list(threads.map(lambda rank: join_ranks(rank, ranks, broadcast), range(ranks)))
+        return join_ranks(rank, gather, configs[rank], role)
+
+    with ThreadPoolExecutor(len(configs)) as threads:
+        return list(threads.map(join_as, range(len(configs))))

@@ -27,7 +27,7 @@ def test_a_lease_that_ends_during_prefill_is_handed_back_only_after_it(start):
 
     ctx.admit(again, [3, 4])
     assert ctx.run() == []
-    ctx.scheduler.finished(again, [3, 4])
+    ctx.scheduler.finished(again, ([3, 4],))
 
     assert ctx.run() == [("again", True)]
 
@@ -37,7 +37,7 @@ def test_an_aborted_prefill_leases_nothing(start):
     prefill = request("prefill", 20, {"do_remote_decode": True}, status=ABORTED)
     ctx.admit(prefill, [1, 2])
 
-    assert ctx.scheduler.finished(prefill, [1, 2]) is None
+    assert ctx.scheduler.finished(prefill, ([1, 2],)) is None
 
     assert ctx.run() == []
 
@@ -48,7 +48,7 @@ def test_a_request_that_the_decoder_never_runs_releases_its_lease(start, refused
     decode = request("decode", 20, ctx.prefill(20, [1, 2]), abort_immediately=refused)
     gen.scheduler.arrive(decode)
 
-    gen.scheduler.finished(decode, [])
+    gen.scheduler.finished(decode, ([],))
 
     assert gen.run() == []
     assert ctx.run() == [("prefill", True)]  # its timeout is later than `run` waits
@@ -111,7 +111,7 @@ def test_each_prompt_of_a_batch_takes_its_own_ticket_or_is_computed(start):
     one = ctx.prefill(20, [1, 2])
     longer = request("longer", 21, {"do_remote_decode": True})
     ctx.admit(longer, [3, 4])
-    other = ctx.scheduler.finished(longer, [3, 4])
+    other = ctx.scheduler.finished(longer, ([3, 4],))
     ctx.step()
     both = one | {name: one[name] + other[name] for name in ("tickets", "digests")}
 

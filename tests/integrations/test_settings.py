@@ -3,51 +3,41 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-import torch
 
+from kvrelay.api.vllm import Publisher
 from kvrelay.core.config import load_config
 from kvrelay.core.errors import ConfigError
 from kvrelay.integrations.vllm import launch
-from kvrelay.integrations.vllm.layout import Cache
-from kvrelay.integrations.vllm.settings import read_settings
+from kvrelay.integrations.vllm.settings import check_version, read_settings
+from tests.integrations.engines import cache_groups, spec
 
 EXAMPLE = Path(__file__).parents[2] / "configs/vllm.yaml"
-PARALLELISM = [
-    "pipeline_parallel_size",
-    "data_parallel_size",
-    "decode_context_parallel_size",
-    "prefill_context_parallel_size",
-    "nnodes",
-]
+CONTEXT_PARALLELISM = ["decode_context_parallel_size", "prefill_context_parallel_size"]
 
 
-def read(transfer=(), parallel=(), kinds=("FullAttentionSpec",), sleep=False, **spec):
+def read(transfer=(), parallel=(), sleep=False, events=None, specs=None):
     usual = {"kv_role": "kv_consumer", "kv_port": 1, "kv_connector_extra_config": {}}
+    ranks = dict.fromkeys([*CONTEXT_PARALLELISM, "data_parallel_size"], 1)
     vllm_config = SimpleNamespace(
         kv_transfer_config=SimpleNamespace(**usual | dict(transfer)),
-        parallel_config=SimpleNamespace(**dict.fromkeys(PARALLELISM, 1) | dict(parallel)),
+        parallel_config=SimpleNamespace(**ranks | {"data_parallel_index": 0} | dict(parallel)),
         model_config=SimpleNamespace(enable_sleep_mode=sleep, max_model_len=100),
         scheduler_config=SimpleNamespace(max_num_seqs=8),
-        kv_events_config=None,
+        kv_events_config=events,
         lora_config=None,
     )
-    spec = {"tokens_per_state": 1, "num_heads": 2, "num_kv_heads": 2} | spec
-    groups = [SimpleNamespace(kv_cache_spec=type(kind, (), spec)()) for kind in kinds]
-    return read_settings(vllm_config, SimpleNamespace(kv_cache_groups=groups))
+    return read_settings(vllm_config, cache_groups(*specs or [spec()], names=[0, 1]))
 
 
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        *(({"parallel": {name: 2}}, f"{name} is 2") for name in PARALLELISM),
-        ({"transfer": {"kv_role": "kv_both"}}, "not kv_both"),
+        *(({"parallel": {name: 2}}, f"{name} is 2") for name in CONTEXT_PARALLELISM),
         ({"transfer": {"kv_connector_extra_config": {"timeout": 1}}}, "no key timeout"),
         ({"transfer": {"kv_connector_extra_config": {"staging_mib": 0}}}, "staging_mib"),
         ({"sleep": True}, "enable_sleep_mode"),
-        ({"kinds": ["MambaSpec"]}, "MambaSpec"),
-        ({"kinds": ["FullAttentionSpec"] * 2}, "one group"),
-        ({"kinds": ["SlidingWindowSpec"], "sliding_window": 99}, "--max-model-len to 99"),
-        ({"tokens_per_state": 4}, "packs tokens"),
+        ({"specs": [spec(), spec("CrossAttentionSpec")]}, "CrossAttentionSpec"),
+        ({"specs": [spec(tokens_per_state=4)]}, "packs tokens"),
     ],
 )
 def test_what_cannot_be_moved_is_refused(settings, cause):
@@ -55,14 +45,24 @@ def test_what_cannot_be_moved_is_refused(settings, cause):
         read(**settings)
 
 
-def test_a_window_that_no_prompt_outgrows_is_accepted():
-    assert read(kinds=["SlidingWindowSpec"], sliding_window=100).role == "gen"
+def test_a_data_parallel_rank_has_its_own_ports_and_tells_of_its_full_layers():
+    endpoints = {"endpoint": "tcp://*:5557", "replay_endpoint": "ipc:///replay"}
+    events = SimpleNamespace(enable_kv_cache_events=True, publisher="zmq", **endpoints)
+    specs = [spec("SlidingWindowSpec", sliding_window=8), spec(block_size=32)]
+
+    settings = read({"kv_port": 9000}, {"data_parallel_index": 2}, events=events, specs=specs)
+
+    assert settings.side_port == 9002
+    assert settings.publisher == Publisher("tcp://*:5559", "ipc:///replay_dp2", 32, group=1)
 
 
-def test_layers_of_different_shapes_are_refused():
-    layers = [torch.zeros(4, 2, 16, 8), torch.zeros(4, 2, 16, 16)]
-    with pytest.raises(ConfigError, match="differ in shape"):
-        Cache(layers, tokens_per_block=16, heads=2, backend="FLASH_ATTN")
+@pytest.mark.parametrize(
+    ("version", "warns"), [("0.32.0+cpu", False), ("0.36.1", False), ("0.37.0", True), ("dev", True)]
+)
+def test_an_untested_version_gets_a_warning(version, warns, caplog):
+    check_version(version)
+
+    assert (f"not been tested with vLLM {version}" in caplog.text) == warns
 
 
 def test_a_section_reaches_the_connector_through_vllms_flags(monkeypatch, tmp_path):
@@ -74,7 +74,7 @@ def test_a_section_reaches_the_connector_through_vllms_flags(monkeypatch, tmp_pa
 
     transfer = json.loads(flags["--kv-transfer-config"])
     settings = read(transfer)
-    assert (settings.role, settings.side_port) == ("gen", 9002)
+    assert (settings.roles, settings.side_port) == (("gen",), 9002)
     assert settings.config.cache_transceiver_config.kv_transfer_timeout_ms == 1234
     assert transfer["kv_load_failure_policy"] == "recompute"
     with pytest.raises(ConfigError, match="port 8003"):
@@ -87,7 +87,6 @@ def test_a_section_reaches_the_connector_through_vllms_flags(monkeypatch, tmp_pa
         ({"context_servers": {"engine": "kvrelay"}}, "are for `engine: vllm`"),
         ({"context_servers": {"engine": "kvrelay", "admin_urls": []}}, "the same engine"),
         ({"context_servers": {"admin_urls": ["a:1", "a:2"]}}, "one side port for each"),
-        ({"schedule_style": "generation_first"}, "context_first"),
         ({"disagg_cluster": {"cluster_uri": "etcd://a:1"}}, "do not register"),
     ],
 )

@@ -241,8 +241,8 @@ class Rank:
                 range(h, h + route.heads) for h in (route.source_head, route.target_head)
             )
             shape = {"count": len(chunk.ours), "tokens_per_block": ours.tokens_per_block}
-            copy.gather(theirs, chunk.theirs, sent, packed, skip=chunk.skip, **shape)
-            copy.scatter(ours, chunk.ours, filled, packed)
+            copy.gathering(theirs, chunk.theirs, sent, packed, skip=chunk.skip, **shape)()
+            copy.scattering(ours, chunk.ours, filled, packed)()
         self._end(task, None)
 
     def _end(self, task, error):

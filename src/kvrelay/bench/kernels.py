@@ -77,7 +77,7 @@ def _rates(shape: Shape, device: str, nbytes: int, repeats: int) -> list[float]:
     import torch
 
     from kvrelay.bench.transfer.workload import median_seconds
-    from kvrelay.kernels.copy import gather, scatter
+    from kvrelay.kernels.copy import gathering, scattering
     from kvrelay.kernels.paged import Paged, allocate
 
     heads, packed_tokens = (
@@ -92,8 +92,5 @@ def _rates(shape: Shape, device: str, nbytes: int, repeats: int) -> list[float]:
     paged = Paged(memory.random_().permute(*np.argsort(shape.order).tolist(), 5))
     packed = allocate([count * packed_tokens * token_bytes], torch.uint8, device)
     where = paged, blocks.astype(np.int32), heads, packed
-    work = (
-        lambda: gather(*where, count=count, tokens_per_block=packed_tokens),
-        lambda: scatter(*where),
-    )
+    work = gathering(*where, count=count, tokens_per_block=packed_tokens), scattering(*where)
     return [packed.nbytes / median_seconds(copy, device, repeats) / 1e9 for copy in work]

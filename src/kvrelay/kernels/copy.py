@@ -6,7 +6,7 @@ pool is in. Gathering also changes the block size, so a conversion costs no pass
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -25,14 +25,6 @@ class _Runs(NamedTuple):
     pool: list[int]
     packed: list[int]
     nbytes: list[int]
-
-
-def gather(*args: Any, **options: Any) -> None:
-    gathering(*args, **options)()
-
-
-def scatter(*args: Any, **options: Any) -> None:
-    scattering(*args, **options)()
 
 
 def gathering(
@@ -59,7 +51,7 @@ def gathering(
         if is_unconverted and (runs := _long_runs(paged, blocks, heads, packed)):
             return partial(copy_each, runs.packed, runs.pool, runs.nbytes, stream)
         source = copy_cuda.Heads(paged.pages, heads.start)
-        copier = copy_cuda.Copier(source, packed, len(heads), tokens_per_block, stream)
+        copier = copy_cuda.Copier(source, _buffer(packed), len(heads), tokens_per_block, stream)
         return partial(copier.copy, blocks, copy_cuda.NO_BLOCKS, count, skip)
 
     @torch.inference_mode()
@@ -94,7 +86,7 @@ def scattering(
         if runs := _long_runs(paged, blocks, heads, packed):
             return partial(copy_each, runs.pool, runs.packed, runs.nbytes, stream)
         target = copy_cuda.Heads(paged.pages, heads.start)
-        copier = copy_cuda.Copier(packed, target, len(heads), size, stream)
+        copier = copy_cuda.Copier(_buffer(packed), target, len(heads), size, stream)
         return partial(copier.copy, copy_cuda.NO_BLOCKS, blocks, count)
 
     @torch.inference_mode()
@@ -104,6 +96,10 @@ def scattering(
             slab.index_put_((ids,), values)
 
     return on_the_cpu
+
+
+def _buffer(packed: torch.Tensor) -> copy_cuda.Buffer:
+    return copy_cuda.Buffer(packed.data_ptr(), packed.nbytes)
 
 
 def _long_runs(paged: Paged, blocks: Blocks, heads: range, packed: torch.Tensor) -> _Runs | None:

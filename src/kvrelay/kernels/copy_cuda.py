@@ -35,21 +35,25 @@ class Heads(NamedTuple):
     first: int
 
 
+class Buffer(NamedTuple):
+    """Packed blocks, on a GPU or in pinned host memory."""
+
+    address: int
+    nbytes: int
+
+
 def prepare(pages: Pages) -> None:
     """Compile now what a first copy would otherwise wait for."""
     _kernel(pages.addressing.width)
 
 
 class Copier:
-    """Copies between the same two places any number of times, for one thread at a time.
-
-    A tensor is a packed buffer of bytes, on the GPU or in pinned host memory.
-    """
+    """Copies between the same two places any number of times, for one thread at a time."""
 
     def __init__(
         self,
-        source: Heads | torch.Tensor,
-        target: Heads | torch.Tensor,
+        source: Heads | Buffer,
+        target: Heads | Buffer,
         heads: int,
         tokens_per_block: int,  # the target's
         stream: torch.cuda.Stream | None = None,
@@ -61,7 +65,7 @@ class Copier:
         self._sizes = size, tokens_per_block
         self._block_units = row * tokens_per_block * heads * planes
         self._block_bytes = width * self._block_units
-        self._buffers = [0 if isinstance(side, Heads) else side.data_ptr() for side in sides]
+        self._buffers = [0 if isinstance(side, Heads) else side.address for side in sides]
         self._room = next((side.nbytes for side in sides if not isinstance(side, Heads)), None)
         fitting = (MANY_BLOCKS - 1) * size // tokens_per_block
         self._most_blocks = max(1, min(MANY_BLOCKS, fitting, MAX_UNITS // self._block_units))
@@ -88,21 +92,26 @@ class Copier:
             )
             shape = blocks * self._block_units, token - first * size, len(held) * size - 1
             with _uploading:
-                tables = self._place(0, held), self._place(1, targets[done : done + blocks])
+                tables = self._place(held, targets[done : done + blocks])
                 _OWN.pack_into(self._argument, _SHARED.size, *buffers, *tables, *shape)
                 self._launch(-(-shape[0] // (THREADS * PER_THREAD)))
 
-    def _place(self, side: int, blocks: Blocks) -> int:
-        """Returns the address of their table, or 0 if they ride in the launch."""
-        if len(blocks) <= FEW_BLOCKS:
-            self._few[side][: len(blocks)] = blocks
-            return 0
-        table = _tables(self._stream)[side].data_ptr()
-        upload(table, np.ascontiguousarray(blocks, np.int32), self._stream)
-        return table
+    def _place(self, sources: Blocks, targets: Blocks) -> tuple[int, int]:
+        """Returns the addresses of their tables, or 0 if they ride in the launch."""
+        split, total = len(sources), len(sources) + len(targets)
+        if split <= FEW_BLOCKS and total - split <= FEW_BLOCKS:
+            self._few[0][:split], self._few[1][: total - split] = sources, targets
+            return 0, 0
+        table, pinned = _tables(self._stream)
+        # Pinned memory uploads sooner, but an earlier upload may need it until the stream is idle.
+        both = np.concatenate(
+            [sources, targets], out=pinned[:total] if self._stream.query() else None
+        )
+        upload(table.data_ptr(), both, self._stream)
+        return table.data_ptr(), table.data_ptr() + sources.nbytes
 
 
-def _pool(side: Heads | torch.Tensor) -> tuple[int, ...]:
+def _pool(side: Heads | Buffer) -> tuple[int, ...]:
     if not isinstance(side, Heads):
         return 0, 0, 0, 0, 0
     pool = side.pages.addressing
@@ -111,10 +120,11 @@ def _pool(side: Heads | torch.Tensor) -> tuple[int, ...]:
 
 
 @functools.cache
-def _tables(stream: torch.cuda.Stream) -> tuple[torch.Tensor, ...]:
-    """One pair serves all of a stream's launches, since they run in turn."""
+def _tables(stream: torch.cuda.Stream) -> tuple[torch.Tensor, Blocks]:
+    """On the GPU and in pinned memory. They serve all of a stream's launches, which run in turn."""
+    pinned = torch.empty(2 * MANY_BLOCKS, dtype=torch.int32, pin_memory=True)
     with torch.cuda.stream(stream):
-        return torch.empty(2, MANY_BLOCKS, dtype=torch.int32, device=stream.device).unbind()
+        return pinned.to(stream.device), pinned.numpy()
 
 
 @functools.lru_cache(maxsize=256)

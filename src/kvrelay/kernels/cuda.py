@@ -79,7 +79,7 @@ def _copy_async() -> Any:
 
 
 def upload(target: int, values: NDArray[np.int32], stream: torch.cuda.Stream) -> None:
-    """In stream order. CUDA has copied `values` aside by the time that this returns."""
+    """In stream order. Unless `values` is pinned, CUDA has copied it aside when this returns."""
     where = ctypes.c_uint64(target), ctypes.c_void_p(values.ctypes.data)
     how = ctypes.c_size_t(values.nbytes), ctypes.c_void_p(stream.cuda_stream)
     _check(_driver().cuMemcpyHtoDAsync_v2(*where, *how))

@@ -175,8 +175,6 @@ class ClusterConfig(ProcessConfig, kw_only=True):
                 raise ValueError(f"context_servers and generation_servers must have the same {key}")
         if engine == "vllm" and self.context_servers.chat_template:
             raise ValueError("with `engine: vllm`, give --chat-template in engine_args")
-        if engine == "vllm" and self.schedule_style != "context_first":
-            raise ValueError("`engine: vllm` needs `schedule_style: context_first`")
         if engine == "vllm" and self.disagg_cluster:
             raise ValueError("vLLM servers do not register in disagg_cluster: list their urls")
         ctx, gen = (self.section(role).cache_transceiver_config for role in ("ctx", "gen"))

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 ALIGNMENT = 16  # of the widest unit that a kernel copies
 GPU_SLOT_BYTES = 16 * MIB  # at least: each chunk costs a launch and a wait on both sides
-HOST_SLOT_BYTES = MIB  # between CPUs, a slot that stays in the cache makes its passes cheap
+STREAMED_SLOT_BYTES = MIB  # between CPUs, TCP's chunks wait for no answer, so each can fit a cache
 
 
 class Method(NamedTuple):
@@ -105,7 +105,9 @@ def _sized(
     if not (packed := [route for group, route in routes.items() if group not in direct]):
         return Method(transport, direct, 0, transport.connections)
     lanes, halves = transport.connections, terms.staging_bytes // 2
-    wanted = HOST_SLOT_BYTES if devices == {"cpu"} else max(transport.read_bytes, GPU_SLOT_BYTES)
+    wanted = STREAMED_SLOT_BYTES if transport.name == "tcp" else transport.read_bytes
+    if "cuda" in devices:
+        wanted = max(transport.read_bytes, GPU_SLOT_BYTES)
     whole_pool = max(route.block_bytes * pool.groups[route.group].blocks for route in packed)
     one_block = max(route.block_bytes for route in packed)
     slot_bytes = max(min(wanted, whole_pool, halves // lanes), one_block)

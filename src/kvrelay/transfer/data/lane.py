@@ -3,15 +3,17 @@
 import contextlib
 import threading
 from collections.abc import Iterator, Sequence
-from itertools import zip_longest
+from itertools import starmap
 
 import msgspec
 import numpy as np
 
 from kvrelay.core.errors import TransferError
+from kvrelay.kernels.copy_cuda import Buffer
 from kvrelay.transfer.data import requests
 from kvrelay.transfer.data.choice import Method
 from kvrelay.transfer.data.staging import Slot, checksum
+from kvrelay.transfer.data.unpack import Unpack, unpacker
 from kvrelay.transfer.plan.chunks import Chunk
 from kvrelay.transfer.plan.routes import Route
 from kvrelay.transfer.pool import Pool
@@ -35,7 +37,7 @@ class Lane:
         transport, ours = method.transport, [Region.of(self._word)]
         if method.direct:
             ours += pool.regions
-        if method.slot_bytes:
+        if method.slot_bytes and transport.name != "cuda_ipc":  # its kernel reads their slot
             self._slot = Slot(pool, transport, method.slot_bytes)
             ours.append(self._slot.region)
         with contextlib.ExitStack() as held:
@@ -44,38 +46,32 @@ class Lane:
             )
             expose = requests.Expose(transport.name, bool(method.direct), method.slot_bytes)
             answer = self._socket.ask(requests.encode(expose))
-            self._exposed = msgspec.msgpack.decode(answer, type=requests.Exposed)
+            exposed = msgspec.msgpack.decode(answer, type=requests.Exposed)
             self.connection: Connection = self._socket
             if transport.name != "tcp":
-                self.connection = transport.connect(self._exposed.descriptor, ours, stop)
+                self.connection = transport.connect(exposed.descriptor, ours, stop)
                 held.callback(self.connection.close)
             self._held = held.pop_all()
+        nbytes = method.slot_bytes
+        self._halves = [Buffer(exposed.slot + half * nbytes, nbytes) for half in (0, 1)]  # theirs
+        self._unpackers: dict[Route, list[Unpack]] = {}
         self._reads_host = self.connection if "cpu" in transport.memory else self._socket
 
     def read_packed(self, route: Route, chunks: Sequence[Chunk]) -> Iterator[None]:
-        """The sender gathers each chunk into its slot; we read that into ours, and scatter it.
+        """The sender gathers each chunk into its slot, while we read the one before.
 
-        A GPU gathers the next and scatters the last while one travels. It yields after each.
+        It yields after each.
         """
         selections = [self._theirs(route, chunk) for chunk in chunks]
-        lengths = [len(chunk.ours) * route.block_bytes for chunk in chunks]
-        if self.connection is self._socket:
-            self._socket.ask(requests.encode(requests.Stream(selections)))
-            buffers = [self._slot.buffer(index % 2, n) for index, n in enumerate(lengths)]
-            filling: Iterator[None] = map(self._socket.receive_into, buffers)
-        else:
-            filling = self._fetch(selections, lengths)
-        scatters = [
-            self._slot.scattering(index % 2, route, chunk.ours)
-            for index, chunk in enumerate(chunks)
-        ]
-        try:
-            for _, scatter in zip(filling, scatters, strict=True):
-                self._slot.wait()  # for the other half, which is filled next
-                scatter()
+        if route not in self._unpackers:
+            made = (unpacker(self._pool, route, self.connection, half) for half in self._halves)
+            self._unpackers[route] = [unpack for unpack in made if unpack]
+        if unpackers := self._unpackers[route]:
+            for half, chunk in zip(self._pack(selections), chunks, strict=True):
+                unpackers[half](chunk.ours)
                 yield
-        finally:
-            self._slot.wait()
+        else:
+            yield from self._read_through_slot(route, chunks, selections)
 
     def read_word(self, address: int) -> int:
         self._reads_host.read(Pieces.one(address, self._word.ctypes.data, 8))
@@ -102,16 +98,42 @@ class Lane:
     def close(self) -> None:
         self._held.close()
 
-    def _fetch(self, selections: list[requests.Selection], lengths: list[int]) -> Iterator[None]:
-        """Fill the halves of our slot in turn, by one-sided reads."""
-        for index, (nbytes, following) in enumerate(zip_longest(lengths, selections[1:])):
+    def _read_through_slot(
+        self, route: Route, chunks: Sequence[Chunk], selections: list[requests.Selection]
+    ) -> Iterator[None]:
+        """Each chunk lands in a half of our slot. A GPU scatters it while the next travels."""
+        lengths = [len(chunk.ours) * route.block_bytes for chunk in chunks]
+        if self.connection is self._socket:
+            self._socket.ask(requests.encode(requests.Stream(selections)))
+            buffers = [self._slot.buffer(index % 2, n) for index, n in enumerate(lengths)]
+            filling: Iterator[None] = map(self._socket.receive_into, buffers)
+        else:
+            packed = zip(self._pack(selections), lengths, strict=True)
+            filling = starmap(self._copy_half, packed)
+        scatters = [
+            self._slot.scattering(index % 2, route, chunk.ours)
+            for index, chunk in enumerate(chunks)
+        ]
+        try:
+            for _, scatter in zip(filling, scatters, strict=True):
+                self._slot.wait()  # for the other half, which is filled next
+                scatter()
+                yield
+        finally:
+            self._slot.wait()
+
+    def _pack(self, selections: list[requests.Selection]) -> Iterator[int]:
+        """Yields the half of the sender's slot that holds each, for a one-sided read."""
+        for index, following in enumerate([*selections[1:], None]):
             pack = requests.Pack(1 if index % 2 else 0, None if index else selections[0], following)
             self._socket.ask(requests.encode(pack))
-            offset = pack.half * self._slot.region.nbytes // 2
-            halves = self._exposed.slot + offset, self._slot.region.address + offset
-            self.connection.read(Pieces.one(*halves, nbytes))
-            yield
+            yield pack.half
         self._socket.ask(b"")  # their slot lives as long as the socket, so it outlived the reads
+
+    def _copy_half(self, half: int, nbytes: int) -> None:
+        theirs = self._halves[half]
+        ours = self._slot.region.address + half * theirs.nbytes
+        self.connection.read(Pieces.one(theirs.address, ours, nbytes))
 
     def _theirs(self, route: Route, chunk: Chunk) -> requests.Selection:
         what = route.group, route.source_layer, route.layers, route.source_head, route.heads

@@ -36,6 +36,7 @@ class Rank:
         self._links: dict[int, _Link] = {}
         self._closing: list[_Link] = []
         self._reports: deque[commands.Report] = deque()
+        self._is_idle = True  # not in the middle of a command
 
     @classmethod
     async def start(
@@ -49,6 +50,13 @@ class Rank:
 
     def do(self, command: commands.Command) -> None:
         """Reports follow later, never from inside this call."""
+        was_idle, self._is_idle = self._is_idle, False
+        try:
+            self._do(command)
+        finally:
+            self._is_idle = was_idle
+
+    def _do(self, command: commands.Command) -> None:
         match command:
             case commands.Read():
                 self._links[command.link].sources[command.source].read(command)
@@ -110,10 +118,12 @@ class Rank:
         """For any thread."""
         self._reports.append(report)
         with contextlib.suppress(RuntimeError):  # the loop has been closed
-            if threading.get_ident() == self._thread:
-                self._loop.call_soon(self._deliver)
-            else:
+            if threading.get_ident() != self._thread:
                 self._loop.call_soon_threadsafe(self._deliver)
+            elif self._is_idle:
+                self._deliver()
+            else:
+                self._loop.call_soon(self._deliver)
 
     def _deliver(self) -> None:
         while self._reports:

@@ -25,7 +25,7 @@ class SenderRank(Struct, array_like=True, frozen=True):
 
 
 class Selection(Struct, array_like=True, frozen=True):
-    """KV to gather, as `kernels.copy.gather` takes it."""
+    """KV to gather, as `kernels.copy.gathering` takes it."""
 
     group: Count
     first_layer: Count

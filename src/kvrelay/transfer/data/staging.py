@@ -11,7 +11,7 @@ from kvrelay.kernels import copy
 from kvrelay.kernels.paged import allocate
 from kvrelay.transfer.data.device import side_stream
 from kvrelay.transfer.data.requests import Selection
-from kvrelay.transfer.plan.chunks import Blocks
+from kvrelay.transfer.plan.chunks import Blocks, are_within
 from kvrelay.transfer.plan.routes import Route
 from kvrelay.transfer.pool import Pool
 from kvrelay.transfer.transport.interface import Region, Transport
@@ -85,7 +85,7 @@ def checksum(pool: Pool, selection: Selection, most_bytes: int) -> int:
 
 def check_blocks(blocks: Blocks, capacity: int) -> None:
     """On a GPU, a read out of bounds would take the whole CUDA context down."""
-    if not len(blocks) or blocks.view(np.uint32).max() >= capacity:
+    if not len(blocks) or not are_within(blocks, capacity):
         raise TransferError("the peer named a block outside the pool")
 
 

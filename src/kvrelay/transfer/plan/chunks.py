@@ -37,6 +37,11 @@ class Chunk(NamedTuple):
             yield self.part(start, start + most_blocks, their_size, our_size)
 
 
+def are_within(blocks: NDArray[np.integer], capacity: int) -> bool:
+    """`argmin` and `argmax` cost a quarter of `min` and `max` on a short table."""
+    return bool(blocks[blocks.argmin()] >= 0 and blocks[blocks.argmax()] < capacity)
+
+
 def chunk_of(theirs: Table, ours: Table, span: range, their_size: int, our_size: int) -> Chunk:
     """`span` counts the receiver's blocks from the start of the sequence."""
     first = ours.start // our_size

@@ -9,7 +9,7 @@ from msgspec import ValidationError, convert
 
 from kvrelay.core.layout import BlockTable, blocks_for
 from kvrelay.core.ticket import Id
-from kvrelay.transfer.plan.chunks import Blocks, Table
+from kvrelay.transfer.plan.chunks import Blocks, Table, are_within
 from kvrelay.transfer.protocol.messages import MAX_GRANTED_BLOCKS
 from kvrelay.transfer.protocol.ports import Event, Memory
 
@@ -68,11 +68,7 @@ def _block_numbers(blocks: Sequence[int], capacity: int) -> Blocks:
         return np.empty(0, np.int32)
     if numbers.dtype.kind not in "iu" or numbers.ndim != 1:
         raise ValueError("block numbers must be a flat list of integers")
-    # Read as unsigned, a negative number is a large one, so one pass finds both.
-    signless = (
-        numbers.view(f"u{numbers.itemsize}") if numbers.itemsize > 2 else numbers.astype("u8")
-    )
-    if signless.max() >= capacity:
+    if not are_within(numbers, capacity):
         raise ValueError(f"a block number is outside the pool's {capacity} blocks")
     return numbers.astype(np.int32)
 

@@ -216,9 +216,11 @@ class ReceiverProtocol(BaseProtocol[Claim, ReceiverLink]):
         claim.cursors = [claim.tables[g].start // size for g, (_, size) in enumerate(link.sizes)]
         prompt = claim.digest, claim.num_tokens
         posted = link.table and link.table.take(messages.grant_key(claim.transfer_id, *prompt))
-        link.wire.send(messages.Pull(claim.job, claim.transfer_id, *prompt, bool(posted)))
         if grant := _decode_grant(posted) if posted else claim.grant:
-            self._read(claim, grant)
+            self._read(claim, grant)  # first, so that the message is sent during the copy
+        if claim.state is READING:
+            link.wire.send(messages.Pull(claim.job, claim.transfer_id, *prompt, bool(posted)))
+            self._proceed(claim)
 
     def _on_grant(self, claim: Claim, grant: Grant) -> None:
         self._check_grant(claim.link, grant)
@@ -227,6 +229,7 @@ class ReceiverProtocol(BaseProtocol[Claim, ReceiverLink]):
                 _lap(claim, reading=claim.open_reads > 0)
             claim.silence.restart()
             self._read(claim, grant)
+            self._proceed(claim)
         elif claim.state is not PROVING:
             claim.grant = grant
 
@@ -251,7 +254,6 @@ class ReceiverProtocol(BaseProtocol[Claim, ReceiverLink]):
                 return
             claim.cursors[group] = stop
             self._read_span(claim, group, Table(np.frombuffer(blocks, np.int32), start), span)
-        self._proceed(claim)
 
     def _read_span(self, claim: Claim, group: int, theirs: Table, span: range) -> None:
         link = claim.link
@@ -280,8 +282,7 @@ class ReceiverProtocol(BaseProtocol[Claim, ReceiverLink]):
     def _proceed(self, claim: Claim) -> None:
         """Once no read is open: ask for more, or prove the lease."""
         link, grant = claim.link, claim.grant
-        assert grant
-        if claim.open_reads:
+        if claim.open_reads or not grant or claim.state is not READING:
             return
         if grant.payload is None:
             complete = all(

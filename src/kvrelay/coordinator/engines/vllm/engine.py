@@ -87,13 +87,15 @@ class VllmEngine(Engine):
     async def _generate(self, endpoint: Endpoint, http: web.Request) -> web.StreamResponse:
         with self._admission.admit() as admitted:
             request = await self._read(http, admitted)
-            legs = VllmLegs(request, endpoint, self._routing, self._patience)
+            style = self._config.schedule_style
+            legs = VllmLegs(request, endpoint, self._routing, self._patience, style)
             legs.model, hands_off = await self._models.resolve(request)
             legs.hands_off = hands_off and request.gains_from_prefill(endpoint)
             if endpoint is RESPONSES and (previous := request.get("previous_response_id", str)):
                 legs.only_gen = await self._holder_of(previous, legs.model)
             try:
-                await self._relay.run(legs)
+                with contextlib.closing(legs):
+                    await self._relay.run(legs)
             except Exception as error:
                 if client_has_left(http):
                     raise

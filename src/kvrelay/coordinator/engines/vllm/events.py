@@ -24,11 +24,13 @@ class BlockStored(Struct, tag=True):
     medium: str | None = None
     lora_name: str | None = None
     extra_keys: list[list[Any] | None] | None = None  # for each block: adapter, media, salt
+    group_idx: int | None = None
 
 
 class BlockRemoved(Struct, tag=True):
     block_hashes: list[Hash]
     medium: str | None = None
+    group_idx: int | None = None
 
 
 class AllBlocksCleared(Struct, tag=True):
@@ -59,10 +61,11 @@ class VllmFeed:
     block leaves the index until a block is stored on top of it, which proves that it is there.
     """
 
-    def __init__(self, index: BlockIndex, tokens_per_block: int) -> None:
+    def __init__(self, index: BlockIndex, tokens_per_block: int, group: int = 0) -> None:
+        """Each cache group tells of the same prefixes, so only `group` is followed."""
         self.next = 0  # the number of the batch that is due
         self.problem: str | None = None  # with the latest batch
-        self._index = index
+        self._index, self._group = index, group
         self._blocks: dict[Hash, _Block] = {}
         self._copies: Counter[Hash] = Counter()  # of those not in doubt; vLLM may hold one twice
         index.restart(tokens_per_block)
@@ -98,6 +101,8 @@ class VllmFeed:
             case AllBlocksCleared():
                 self._doubt()
                 self._blocks.clear()
+            case BlockStored() | BlockRemoved() if event.group_idx not in (None, self._group):
+                pass
             case BlockStored() if event.medium in _ON_DEVICE:
                 self._store(event)
             case BlockRemoved() if event.medium in _ON_DEVICE:

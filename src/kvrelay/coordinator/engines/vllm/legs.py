@@ -29,6 +29,7 @@ from kvrelay.coordinator.engines.vllm.tokens import RoutingTokens
 from kvrelay.coordinator.leases import Leases
 from kvrelay.coordinator.members import Member
 from kvrelay.coordinator.timelines import Timeline, ms_since
+from kvrelay.core.config import ScheduleStyle
 from kvrelay.core.errors import BadRequest, KVRelayError, TransferError
 
 _PREFILLS_AT_ONCE = 8  # of one request's prompts
@@ -60,13 +61,20 @@ class VllmLegs(Legs):
     _reply: Reply
 
     def __init__(
-        self, request: ClientRequest, endpoint: Endpoint, routing: RoutingTokens, patience: float
+        self,
+        request: ClientRequest,
+        endpoint: Endpoint,
+        routing: RoutingTokens,
+        patience: float,
+        style: ScheduleStyle = "context_first",
     ) -> None:
         self.timeline = Timeline.begin(request.id, 0, request.arrived)
         self._request = request
         self._endpoint = endpoint
         self._routing = routing
         self._patience = patience
+        self._style = style
+        self._prefilling: asyncio.Task[dict[str, Any]] | None = None  # beside the decode leg
         self._stream: StreamRelay | None = None
         self._tokens_in_doubt = False
 
@@ -79,10 +87,13 @@ class VllmLegs(Legs):
         batch = self._request.batch if self._endpoint is COMPLETIONS else None
         if not shares and (batch or self._request.get("n") not in (None, 1)):
             return False  # the connector would give one ticket to several sequences
+        self.overlapped = self._style == "generation_first" and shares and not batch
         started = monotonic()
         try:
             if batch:
                 self._params = await self._prefill_batch(ctx, leases, batch)
+            elif self.overlapped:
+                self._params = await self._begin_prefill(cast(VllmMember, ctx), leases.new())
             else:
                 self._params = await self._prefill_one(ctx, leases.new())
         except BadRequest:
@@ -118,6 +129,11 @@ class VllmLegs(Legs):
         if leases:
             gen.settle_later(leases, self.timeline.timings)
 
+    def close(self) -> None:
+        """Hang up on a prefill that is still running, which makes vLLM abort it."""
+        if self._prefilling:
+            self._prefilling.cancel()
+
     async def answer(self, error: KVRelayError | None) -> web.StreamResponse:
         """End the client's request, once the relay has returned or has raised `error`."""
         if self._stream and self._stream.has_begun:
@@ -132,6 +148,24 @@ class VllmLegs(Legs):
             response.headers[_ATTEMPTS] = str(self.timeline.attempts)
         return response
 
+    async def _begin_prefill(self, ctx: VllmMember, transfer_id: str) -> dict[str, Any]:
+        """Return once it has its blocks. If it fails later, gen learns of that from the lease."""
+
+        def note_end(task: asyncio.Task[dict[str, Any]]) -> None:
+            if not task.cancelled() and not task.exception():
+                self.timeline.timings.prefill_ms = ms_since(started)
+
+        self.close()  # an earlier attempt's
+        started = monotonic()
+        self._prefilling = asyncio.create_task(self._prefill_one(ctx, transfer_id))
+        self._prefilling.add_done_callback(note_end)
+        asking = asyncio.create_task(ctx.early_params(transfer_id, self._patience))
+        try:
+            await asyncio.wait([self._prefilling, asking], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            asking.cancel()
+        return (asking if asking.done() else self._prefilling).result()
+
     async def _prefill_one(
         self, ctx: Member, transfer_id: str, prompt: Raw | None = None
     ) -> dict[str, Any]:
@@ -140,6 +174,8 @@ class VllmLegs(Legs):
             "transfer_id": transfer_id,
             "request_id": self._request.id,
         }
+        if self.overlapped:
+            asked["schedule_style"] = self._style
         changes: dict[str, object] = {
             **(self._endpoint.one_token or {}),
             "kv_transfer_params": asked,

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 from time import monotonic
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Raw, Struct
@@ -18,7 +18,7 @@ from kvrelay.coordinator.index import Directory
 from kvrelay.coordinator.leases import Leases
 from kvrelay.coordinator.members import Member
 from kvrelay.core.config import Role
-from kvrelay.core.errors import KVRelayError
+from kvrelay.core.errors import KVRelayError, TransferTimeout
 from kvrelay.core.events import HEARTBEAT_SECONDS, WorkerStatus
 
 log = logging.getLogger(__name__)
@@ -95,6 +95,13 @@ class VllmMember(Member):
                 self.models = models
                 self._changed()
 
+    async def early_params(self, transfer_id: str, patience: float) -> dict[str, Any]:
+        """A decoder's `kv_transfer_params` for a prefill, as soon as that has its blocks."""
+        status, body = await self.admin.fetch("GET", f"/tickets/{transfer_id}", patience)
+        if status != 200:
+            raise TransferTimeout(f"{self.client.name} did not begin the prefill in time")
+        return _decode(self.admin, body, dict[str, Any])
+
     async def outcomes(self, transfer_ids: list[str]) -> dict[str, Outcome]:
         """How these loads ended, which vLLM's own replies leave out. Empty if it does not say."""
         if not (self.admin_url and transfer_ids):
@@ -134,6 +141,8 @@ class VllmMember(Member):
         if self.admin_url:
             engine = _decode(self.admin, await self._get(self.admin, "/status"), EngineStatus)
             status, epoch = engine.status, engine.epoch
+            if engine.has_both_roles:
+                status = replace(status, role=self.role)
             self.shares_tickets, self.takes_adapters = engine.shares_tickets, engine.takes_adapters
             self._subscribe(engine)
         else:

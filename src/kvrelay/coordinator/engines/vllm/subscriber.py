@@ -30,7 +30,8 @@ async def follow_events(index: BlockIndex, publisher: Publisher, url: str) -> No
         replay = publisher.replay_endpoint and _reachable(publisher.replay_endpoint, host)
         with _connected(zmq.SUB, _reachable(bound, host)) as live:
             live.subscribe(b"")
-            await _follow(live, replay, index, VllmFeed(index, publisher.tokens_per_block))
+            feed = VllmFeed(index, publisher.tokens_per_block, publisher.group)
+            await _follow(live, replay, index, feed)
     except (StreamError, zmq.ZMQError) as error:
         log.warning("cannot route by the cache of %s: %s", url, error)
         index.degrade(str(error))
