@@ -13,6 +13,7 @@ class Publisher(Struct, frozen=True):
     endpoint: str
     replay_endpoint: str | None
     tokens_per_block: int
+    group: int = 0  # the cache group whose events tell which prefixes the server has
 
 
 class EngineStatus(Struct, frozen=True):
@@ -23,6 +24,7 @@ class EngineStatus(Struct, frozen=True):
     publisher: Publisher | None
     shares_tickets: bool = False  # the connector knows `shared` in kv_transfer_params
     takes_adapters: bool = True  # so its list of models can change
+    has_both_roles: bool = False  # so the coordinator's file says which it has
 
 
 class Outcome(Struct, frozen=True):

@@ -5,46 +5,77 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 from kvrelay.api.errors import ErrorDetail
 from kvrelay.api.handoff import Timings
 from kvrelay.api.vllm import Outcome
-from kvrelay.core.errors import KVRelayError, TransferError
+from kvrelay.core.errors import KVRelayError, TransferCancelled, TransferError
 from kvrelay.integrations.vllm.layout import Cache
-from kvrelay.integrations.vllm.orders import Abandon, Decline, Expect, Fetch, Lend, Offer, Order
+from kvrelay.integrations.vllm.orders import (
+    Abandon,
+    Advance,
+    Blocks,
+    Decline,
+    Expect,
+    Fetch,
+    Lend,
+    Offer,
+    Order,
+)
+from kvrelay.integrations.vllm.params import decode_params
 from kvrelay.transfer import Claim, Lease, Receipt, Receiver, Sender
-from kvrelay.transfer.protocol.ports import Event
 
 log = logging.getLogger(__name__)
 
 REMEMBERED_OUTCOMES = 4096
 
-# Gives a request's blocks back to vLLM, with whether they hold its prompt.
-HandBack = Callable[[str, bool], None]
+
+class _NoKernels:
+    """The event of blocks that no kernel is using."""
+
+    def query(self) -> bool:
+        return True
+
+
+_IDLE = _NoKernels()
 
 
 class Outbound:
-    """Each `Lend` is answered by one hand-back."""
+    """Each `Lend` is answered by one call of `hand_back`, with its key."""
 
-    def __init__(self, sender: Sender, cache: Cache, hand_back: HandBack) -> None:
+    def __init__(self, sender: Sender, cache: Cache, hand_back: Callable[[str], None]) -> None:
         self.transceiver, self._cache, self._hand_back = sender, cache, hand_back
+        self.blank_ticket = sender.ticket_for("blank")
         self._prefilling: dict[str, Lease] = {}  # a lease that ends this early has nothing to free
+        self._offers: dict[str, Offer] = {}  # of the live leases, by transfer id
+        self._offered = asyncio.Event()
 
-    def obey(self, order: Order, event: Event | None = None) -> None:
+    def obey(self, order: Order) -> None:
         match order:
             case Offer():
                 self._offer(order)
-            case Lend(key, blocks) if lease := self._prefilling.pop(key, None):
-                lease.finish([self._cache.table(blocks)], event=event)
+            case Advance(key, blocks, ready) if lease := self._prefilling.get(key):
+                tables = self._cache.tables(blocks, lease.num_tokens) if blocks else None
+                lease.advance(tables, ready, event=_IDLE)
+            case Lend(key, blocks) if lease := self._prefilling.get(key):
+                self._lend(key, lease, blocks)
             case Lend(key):
-                self._hand_back(key, True)
+                self._hand_back(key)
             case Abandon(key) if lease := self._prefilling.get(key):
                 lease.release()
 
+    async def params_of(self, transfer_id: str) -> dict[str, Any]:
+        """A decoder's `kv_transfer_params`, as soon as vLLM has given the prefill its blocks."""
+        while transfer_id not in self._offers:
+            await self._offered.wait()
+        return decode_params(self._offers[transfer_id], self.blank_ticket)
+
     def _offer(self, order: Offer) -> None:
         def free() -> None:
+            del self._offers[order.transfer_id]
             if not self._prefilling.pop(order.key, None):
-                self._hand_back(order.key, True)
+                self._hand_back(order.key)
 
         try:
             self._prefilling[order.key] = self.transceiver.offer(
@@ -57,17 +88,34 @@ class Outbound:
             )
         except TransferError as error:  # its release has overtaken it
             log.info("transfer %s is not offered: %s", order.transfer_id, error)
+        else:
+            self._offers[order.transfer_id] = order
+            self._offered.set()
+            self._offered.clear()
+
+    def _lend(self, key: str, lease: Lease, blocks: Blocks) -> None:
+        del self._prefilling[key]
+        try:
+            lease.finish(self._cache.tables(blocks, lease.num_tokens), event=_IDLE)
+        except ValueError:
+            log.exception("vLLM's blocks for transfer %s cannot be lent", lease.transfer_id)
+            lease.release()
 
 
 class Inbound:
-    """Each `Fetch` is answered by one hand-back, once nothing can write to its blocks."""
+    """Each `Fetch` is answered by one call of `hand_back`, once nothing can write to its blocks.
 
-    def __init__(self, receiver: Receiver, cache: Cache, hand_back: HandBack) -> None:
+    That has its key, and whether the blocks hold the prompt.
+    """
+
+    def __init__(
+        self, receiver: Receiver, cache: Cache, hand_back: Callable[[str, bool], None]
+    ) -> None:
         self.transceiver, self._cache, self._hand_back = receiver, cache, hand_back
         self._claims: dict[str, Claim] = {}
         self.outcomes: dict[str, Outcome] = {}  # by transfer id
 
-    def obey(self, order: Order, event: Event | None = None) -> None:
+    def obey(self, order: Order) -> None:
         match order:
             case Expect():
                 self._expect(order)
@@ -76,7 +124,7 @@ class Inbound:
                 with suppress(TransferError):
                     self.transceiver.claim(ticket, request_id).release()
             case Fetch():
-                self._fetch(order, event)
+                self._fetch(order)
             case Abandon(key) if claim := self._claims.pop(key, None):
                 claim.release()
 
@@ -93,16 +141,21 @@ class Inbound:
             self._claims[order.key] = claim
             claim.promise.add_done_callback(partial(self._concluded, order.key, claim))
 
-    def _fetch(self, order: Fetch, event: Event | None) -> None:
+    def _fetch(self, order: Fetch) -> None:
         failed = partial(self._hand_back, order.key, False)
         claim = self._claims.get(order.key)
         if claim is None or claim.error:
             failed()
-        else:
-            table = self._cache.table(order.blocks, order.start)
+            return
+        try:
+            tables = self._cache.tables(order.blocks, order.num_tokens, order.start)
             claim.pull(
-                [table], num_tokens=order.num_tokens, digest=order.digest, free=failed, event=event
+                tables, num_tokens=order.num_tokens, digest=order.digest, free=failed, event=_IDLE
             )
+        except ValueError:
+            log.exception("vLLM's blocks for transfer %s cannot be filled", claim.transfer_id)
+            claim.release()
+            failed()
 
     def _concluded(self, key: str, claim: Claim, promise: asyncio.Future[Receipt]) -> None:
         self._claims.pop(key, None)
@@ -119,7 +172,8 @@ class Inbound:
         self._hand_back(key, True)
 
     def _note_failure(self, transfer_id: str, error: KVRelayError) -> None:
-        log.warning("transfer %s failed: %s", transfer_id, error)
+        level = logging.INFO if isinstance(error, TransferCancelled) else logging.WARNING
+        log.log(level, "transfer %s failed: %s", transfer_id, error)
         self._note(transfer_id, Outcome(error=ErrorDetail(str(error), code=error.code)))
 
     def _note(self, transfer_id: str, outcome: Outcome) -> None:

@@ -90,7 +90,7 @@ def _transfer_config(config: WorkerConfig, role: Role, port: int) -> dict[str, o
     return {
         "kv_connector": "KVRelayConnector",
         "kv_connector_module_path": __package__,
-        "kv_role": next(name for name, ours in ROLES.items() if ours == role),
+        "kv_role": next(name for name, ours in ROLES.items() if ours == (role,)),
         "kv_port": int(side_ports.pop()),
         "kv_load_failure_policy": transceiver.kv_load_failure_policy,
         "kv_connector_extra_config": extra,

@@ -1,62 +1,98 @@
 """vLLM's per-layer tensors as a Pool, with nothing copied."""
 
-from collections.abc import Iterable, Sequence
+import hashlib
+from collections.abc import Mapping, Sequence
 
+import numpy as np
 import torch
 
 from kvrelay.core.errors import ConfigError
+from kvrelay.core.layout import blocks_for
+from kvrelay.integrations.vllm.groups import Kind
+from kvrelay.integrations.vllm.layers import Form, Layer
+from kvrelay.integrations.vllm.orders import NULL_BLOCK, Blocks
 from kvrelay.transfer import BlockTable, Pool
-
-# These keep a token's K and V, or its latent, in the token's own row. So they pair with each other,
-# across block sizes and stride orders. Other back ends arrange a block's bytes as they please.
-_ROW_BACKENDS = frozenset(
-    [
-        "FLASH_ATTN",
-        "FLASHINFER",
-        "TRITON_ATTN",
-        "CUTLASS_MLA",
-        "FLASH_ATTN_MLA",
-        "FLASHINFER_MLA",
-        "FLASHMLA",
-        "TRITON_MLA",
-    ]
-)
 
 
 class Cache:
     """One rank's KV cache: for each layer, `[blocks, heads, tokens, content]` in any stride order.
 
-    `tokens_per_block` is the scheduler's, of which a kernel may see several smaller blocks.
-    `heads` counts the whole model's. `encoding` names all else that decides what the bytes mean.
+    `layers` has what each of the engine's ranks holds, stage by stage, and `tensors` this rank's.
     """
 
     def __init__(
         self,
-        layers: Iterable[torch.Tensor],
+        tensors: Mapping[str, torch.Tensor],
+        layers: Sequence[Sequence[Layer]],
         *,
-        tokens_per_block: int,
-        heads: int,
-        backend: str,
-        encoding: str = "",
+        rank: int,
+        stages: int,
+        num_blocks: int,
     ) -> None:
-        distinct = {layer.data_ptr(): layer for layer in layers}  # layers may share their KV
+        by_stage = layers[:: len(layers) // stages]
+        everything = [layer for stage in by_stage for layer in stage]
+        forms = dict.fromkeys(layer.form for layer in everything)
+        self._forms = sorted(forms, key=lambda form: (form.is_draft, form.group))
+        self._num_blocks = num_blocks
+        device = next(iter(tensors.values())).device
+
+        def memory(form: Form) -> torch.Tensor | list[torch.Tensor]:
+            held = [tensors[layer.name][:, None] for layer in layers[rank] if layer.form == form]
+            shape = form.shape[0], 0, 1, *form.shape[1:]
+            return held or torch.empty(shape, dtype=form.dtype, device=device)
+
+        def split(form: Form) -> list[int]:
+            return [sum(layer.form == form for layer in stage) for stage in by_stage]
+
         try:
-            self.pool = Pool([layer[:, None] for layer in distinct.values()], heads=[heads])
+            self.pool = Pool(
+                *map(memory, self._forms),
+                windows=[form.window for form in self._forms],
+                heads=[form.heads for form in self._forms],
+                stages=[split(form) for form in self._forms] if stages > 1 else None,
+                optional=sum(form.is_draft for form in self._forms),
+            )
         except ValueError as error:
             raise ConfigError(f"kvrelay cannot move this KV cache: {error}") from None
-        self._size = self.pool.layout.tokens_per_block
-        self._split, rest = divmod(tokens_per_block, self._size)
-        if rest:
-            raise ConfigError(f"blocks of {self._size} do not divide blocks of {tokens_per_block}")
-        self.format = "rows"  # two caches pair only if theirs are equal
-        if encoding or backend not in _ROW_BACKENDS:
-            first = next(iter(distinct.values()))
-            order = "NHC" if first.stride(1) < first.stride(2) else "HNC"
-            parts = backend, encoding, f"{order} blocks of {self._size}"
-            self.format = " ".join(filter(None, parts))
+        for form in self._forms:
+            if form.kind is not Kind.STATE and form.shape[2] * self._split(form) != form.block_size:
+                raise ConfigError(f"blocks of {form.block_size} tokens cannot lie in {form.shape}")
+        self.format = _format(self._forms, layers)  # two caches pair only if theirs are equal
 
-    def table(self, blocks: Sequence[int], start: int = 0) -> BlockTable:
-        """All of a request's blocks, by the scheduler's numbers, from token `start` on."""
-        if (split := self._split) > 1:
-            blocks = [block * split + part for block in blocks for part in range(split)]
-        return BlockTable(blocks[start // self._size :], start)
+    def tables(self, blocks: Blocks, num_tokens: int, start: int = 0) -> list[BlockTable]:
+        """What a request keeps of its first `num_tokens`, from token `start` on."""
+        return [self._table(form, blocks[form.group], num_tokens, start) for form in self._forms]
+
+    def _table(self, form: Form, blocks: list[int], num_tokens: int, start: int) -> BlockTable:
+        size = form.block_size
+        if form.kind is Kind.STATE:  # a row for the last token alone
+            last = num_tokens - 1
+            state = blocks[last // size : last // size + 1]
+            return BlockTable(state, last if state != [NULL_BLOCK] else num_tokens)
+        numbers = np.array(blocks[: blocks_for(num_tokens, size)], np.int32)
+        if form.kind is Kind.WINDOW and len(dropped := np.flatnonzero(numbers == NULL_BLOCK)):
+            start = max(start, size * (int(dropped[-1]) + 1))
+        if (split := self._split(form)) > 1:
+            numbers = np.add.outer(numbers * split, np.arange(split)).ravel()
+        return BlockTable(numbers[start * split // size :], start)  # type: ignore[arg-type]
+
+    def _split(self, form: Form) -> int:
+        """How many of a kernel's blocks make one of the scheduler's."""
+        return form.shape[0] // self._num_blocks
+
+
+def _format(forms: Sequence[Form], layers: Sequence[Sequence[Layer]]) -> str:
+    """Whatever a draft model's KV holds, the answer stays the same, so that is left out."""
+    forms = [form for form in forms if not form.is_draft]
+    own = [layer for rank in layers for layer in rank if not layer.form.is_draft]
+    parts = list(dict.fromkeys(form.encoding for form in forms))
+    if len(forms) > 1:
+        places = {(layer.name, forms.index(layer.form)) for layer in own}
+        parts.append(f"layers grouped {_digest(places)}")
+    if scales := {(layer.name, *scale) for layer in own for scale in layer.scales}:
+        parts.append(f"scales {_digest(scales)}")
+    return ", ".join(parts)
+
+
+def _digest(facts: set[tuple[str, int]] | set[tuple[str, str, float]]) -> str:
+    return hashlib.blake2b(repr(sorted(facts)).encode(), digest_size=8).hexdigest()

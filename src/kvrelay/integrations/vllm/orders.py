@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 from kvrelay.core.events import Load
 from kvrelay.core.ticket import Ticket
 
+Blocks = tuple[list[int], ...]  # a request's, for each of vLLM's cache groups
+NULL_BLOCK = 0  # stands for one that vLLM has dropped, such as before a window
+
 
 @dataclass
 class Order:
@@ -19,13 +22,22 @@ class Offer(Order):
     transfer_id: str
     num_tokens: int
     digest: bytes
+    cached_tokens: int
+
+
+@dataclass
+class Advance(Order):
+    """Prefill goes on, and a decoder that is waiting may read what it has computed."""
+
+    blocks: Blocks | None  # None if that is no more than before
+    ready_tokens: int
 
 
 @dataclass
 class Lend(Order):
     """Prefill is over, and vLLM keeps these blocks until it hears that they are sent."""
 
-    blocks: list[int]
+    blocks: Blocks
 
 
 @dataclass
@@ -48,7 +60,7 @@ class Decline(Order):
 class Fetch(Order):
     """vLLM keeps these blocks, whatever becomes of the request, until it hears of the outcome."""
 
-    blocks: list[int]
+    blocks: Blocks
     start: int
     num_tokens: int
     digest: bytes
@@ -74,4 +86,12 @@ class Step:
     orders: list[Order]
     stats: SchedulerStats
     is_empty: bool  # no token is computed in it
-    prefilling: list[str]  # the offered requests whose tokens are
+
+
+@dataclass
+class Results:
+    """The requests whose blocks are vLLM's again."""
+
+    sent: set[str] = field(default_factory=set)
+    loaded: set[str] = field(default_factory=set)  # whether or not that has succeeded
+    failed: set[str] = field(default_factory=set)  # of the loaded

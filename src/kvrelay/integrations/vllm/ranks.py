@@ -1,36 +1,83 @@
-"""Joins vLLM's tensor-parallel ranks to rank 0, each by a socket of its own."""
+"""Joins an engine's ranks to its rank 0 by TCP, whether they are on its host or on others."""
 
+import logging
+import secrets
 import socket
-import tempfile
+import time
 from collections.abc import Callable
+from typing import Any
 
+from kvrelay.api.sockets import advertised_host, listen
+from kvrelay.core.config import Role, WorkerConfig, cluster_secret
 from kvrelay.core.errors import ConfigError
+from kvrelay.core.ticket import sign
+from kvrelay.transfer.transport.environment import host_id, is_loopback
+
+log = logging.getLogger(__name__)
+
+# Every rank calls it with a value, and gets all ranks' values in order. vLLM carries them.
+Gather = Callable[[Any], list[Any]]
 
 _JOIN_SECONDS = 120
+_PROOF_SECONDS = 5
 
 
-def join_ranks(rank: int, ranks: int, broadcast: Callable[[str], str]) -> list[socket.socket]:
+def join_ranks(rank: int, gather: Gather, config: WorkerConfig, role: Role) -> list[socket.socket]:
     """Every rank calls it. Rank 0 gets the others' sockets in order, and they get its."""
-    if ranks == 1:
+    hosts = gather(host_id())
+    if len(hosts) == 1:
         return []
     try:
-        return [_dial(rank, broadcast(""))] if rank else _accept(ranks - 1, broadcast)
+        if rank:
+            address, nonce = gather(None)[0]
+            return [_dial(address, _proof(nonce, role, rank))]
+        if len(set(hosts)) > 1 and is_loopback(config.hostname):
+            raise ConfigError("the ranks are on several hosts, so the connector needs a `hostname`")
+        with listen(config, 0) as listener:
+            nonce = secrets.token_hex(16)
+            gather(((advertised_host(config), listener.getsockname()[1]), nonce))
+            return _accept(listener, [_proof(nonce, role, other) for other in range(1, len(hosts))])
     except OSError as error:
-        raise ConfigError(f"all ranks must be on one host, and could not meet: {error}") from None
+        raise ConfigError(
+            f"the ranks could not meet ({error}): each needs a way to rank 0's `hostname`, "
+            "and the same KVRELAY_CLUSTER_SECRET"
+        ) from None
 
 
-def _dial(rank: int, path: str) -> socket.socket:
-    connection = socket.socket(socket.AF_UNIX)
-    connection.connect(path)
-    connection.sendall(bytes([rank]))
+def own_host(rank_0: socket.socket, config: WorkerConfig) -> str:
+    """Where a rank above 0 listens for KV: on the address by which it has reached rank 0."""
+    return config.hostname if is_loopback(config.hostname) else rank_0.getsockname()[0]
+
+
+def _proof(nonce: str, role: Role, rank: int) -> bytes:
+    """Of a rank's number, its engine and the secret. All have the same length."""
+    return sign(nonce + (cluster_secret() or ""), "rank", role, rank).encode()
+
+
+def _dial(address: tuple[str, int], proof: bytes) -> socket.socket:
+    connection = socket.create_connection(address, _JOIN_SECONDS)
+    connection.sendall(proof)
+    if not connection.recv(1):
+        connection.close()
+        raise ConnectionRefusedError("rank 0 has refused this one")
     return connection
 
 
-def _accept(count: int, broadcast: Callable[[str], str]) -> list[socket.socket]:
-    with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
-        listener.bind(path := f"{folder}/ranks")
-        listener.listen(count)
-        listener.settimeout(_JOIN_SECONDS)
-        broadcast(path)
-        connections = [listener.accept()[0] for _ in range(count)]
-    return sorted(connections, key=lambda connection: connection.recv(1))
+def _accept(listener: socket.socket, proofs: list[bytes]) -> list[socket.socket]:
+    joined: dict[bytes, socket.socket] = {}
+    deadline = time.monotonic() + _JOIN_SECONDS
+    while len(joined) < len(proofs):
+        listener.settimeout(max(deadline - time.monotonic(), 0))
+        connection, (peer, *_) = listener.accept()
+        connection.settimeout(_PROOF_SECONDS)
+        try:
+            with connection.makefile("rb") as stream:
+                proof = stream.read(len(proofs[0]))
+        except OSError:
+            proof = b""
+        if proof in proofs and joined.setdefault(proof, connection) is connection:
+            connection.sendall(b"+")
+        else:
+            log.warning("refused %s, which is no rank of this engine or has another secret", peer)
+            connection.close()
+    return [joined[proof] for proof in proofs]

@@ -2,16 +2,17 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-import msgspec
-
-from kvrelay.core.config import Role, cluster_secret
 from kvrelay.core.events import Load
-from kvrelay.core.hashing import prompt_digest
-from kvrelay.core.ticket import Id, Ticket, new_id
+from kvrelay.core.ticket import Ticket
 from kvrelay.integrations.vllm.orders import (
+    NULL_BLOCK,
     Abandon,
+    Advance,
+    Blocks,
     Decline,
     Expect,
     Fetch,
@@ -21,107 +22,101 @@ from kvrelay.integrations.vllm.orders import (
     SchedulerStats,
     Step,
 )
-
-Request = Any  # vLLM's
+from kvrelay.integrations.vllm.params import Params, decode_params
+from kvrelay.integrations.vllm.prompts import (
+    Request,
+    digest_of,
+    prompt_left,
+    stop_before_last_token,
+)
+from kvrelay.integrations.vllm.settings import Settings
 
 _COMPLETED = ("FINISHED_LENGTH_CAPPED", "FINISHED_STOPPED")
 _REMEMBERED_TICKETS = 4096
 
 
-class SchedulerSide:
-    """A client writes `kv_transfer_params`, and an exception here ends the engine: none raises."""
+@dataclass
+class _Tracked:
+    """A request that vLLM has not finished."""
 
-    block_pool: Any  # vLLM's
+    request: Request
+    params: Params
+    to_lend: bytes | None = None  # the digest of its whole prompt, if it is to be leased
+    cached_tokens: int = 0
+    offer: Offer | None = None
+    waits_for: str | None = None  # the sibling that is loading the same prompt
+
+    @cached_property
+    def digest(self) -> bytes:
+        return digest_of(self.request)
+
+
+class SchedulerSide:
+    """An exception here ends the engine, so no request causes one."""
+
+    kv_cache_manager: Any  # vLLM's
     blank_ticket: Ticket  # the sender's, but for a transfer id
 
-    def __init__(self, role: Role) -> None:
-        self._role = role
+    def __init__(self, settings: Settings) -> None:
+        self._roles, self._stops_short = settings.roles, settings.stops_short
         self._orders: list[Order] = []
-        self._requests: dict[str, Request] = {}
-        self._offered: dict[str, Offer] = {}  # until prefill ends
+        self._requests: dict[str, _Tracked] = {}
+        self._overlapped: dict[str, int] = {}  # prefills that a decoder follows, and how far
         self._expected: set[str] = set()  # until they are given blocks
         self._collectors: dict[str, str] = {}  # the request that took each shared ticket
-        self._waits_for: dict[str, str] = {}  # the sibling that is loading the same prompt
-        self._held: dict[str, list[int]] = {}
+        self._held: dict[str, Blocks] = {}
         self._holders: Counter[int] = Counter()  # by block, since prompts share them
         self._tokens = {"prefilled": 0, "generated": 0}
         self._reported: SchedulerStats | None = None
 
     def arrive(self, request: Request) -> None:
-        self._requests[key := request.request_id] = request
-        if self._role == "ctx" or not _params(request).get("do_remote_prefill"):
-            return
-        tickets = _tickets(request)
-        if request.abort_immediately:
-            self._orders += [Decline(key, _request_id(request), ticket) for ticket in tickets]
-        elif _params(request).get("shared") and tickets:
-            self._share(request, tickets)
-        else:
-            self._expect(request, tickets[0] if len(tickets) == 1 else None)
-
-    def _expect(self, request: Request, ticket: Ticket | None) -> None:
-        self._expected.add(request.request_id)
-        self._orders.append(Expect(request.request_id, _request_id(request), ticket))
-
-    def _share(self, request: Request, tickets: list[Ticket]) -> None:
-        """vLLM gives the same parameters to each prompt and choice of a client's request.
-
-        The first with a ticket's prompt collects it. The others then find its blocks in the cache.
-        """
-        key, digests = request.request_id, _params(request).get("digests")
-        digest = _digest(request).hex()
-        pairs = zip(tickets, digests if isinstance(digests, list) else (), strict=False)
-        for ticket in (ticket for ticket, theirs in pairs if theirs == digest):
-            if (collector := self._collectors.setdefault(ticket.transfer_id, key)) == key:
-                if len(self._collectors) > _REMEMBERED_TICKETS:
-                    del self._collectors[next(iter(self._collectors))]
-                self._waits_for.pop(key, None)
-                self._expect(request, ticket)
-                return
-            self._waits_for[key] = collector
-        if len(tickets) == 1 and tickets[0].transfer_id not in self._collectors:
-            self._orders.append(Decline(key, _request_id(request), tickets[0]))  # another prompt's
+        tracked = self._requests[request.request_id] = _Tracked(request, Params(request))
+        if tracked.params.wants_load and "gen" in self._roles:
+            self._arrive_to_load(tracked)
+        elif tracked.params.wants_lease and "ctx" in self._roles:
+            tracked.to_lend = tracked.digest
+            if self._stops_short:
+                stop_before_last_token(request)
 
     def tokens_to_load(self, request: Request, cached: int) -> int | None:
         """None if vLLM is to ask again later."""
-        if (key := request.request_id) in self._expected:
-            return int(request.num_prompt_tokens - cached)
-        sibling = self._waits_for.get(key)
+        tracked = self._requests[key := request.request_id]
+        tracked.cached_tokens = cached
+        if key in self._expected:
+            return max(0, self._tokens_handed_off(request) - cached)
+        sibling = tracked.waits_for
         return None if sibling in self._expected or sibling in self._held else 0
 
     def allocated(self, request: Request, blocks: Any, to_load: int) -> None:
         """vLLM calls it again after a load and after a preemption."""
-        key, length = request.request_id, request.num_prompt_tokens
+        tracked = self._requests[key := request.request_id]
         if key in self._expected:
             self._expected.remove(key)
             if to_load:
-                table = self._hold(key, blocks.get_block_ids()[0])
-                self._orders.append(Fetch(key, table, length - to_load, length, _digest(request)))
-            else:  # vLLM has its reasons to compute the prompt, such as prompt_logprobs
+                held, end = (
+                    self._hold(key, blocks.get_block_ids()),
+                    self._tokens_handed_off(request),
+                )
+                self._orders.append(Fetch(key, held, end - to_load, end, tracked.digest))
+            else:  # it has the tokens, or its reasons to compute them, such as prompt_logprobs
                 self._orders.append(Abandon(key))
-        elif self._role == "ctx" and key not in self._offered and _wants_lease(request):
-            offer = Offer(
-                key, _request_id(request), _transfer_id(request), length, _digest(request)
-            )
-            self._offered[key] = offer
-            self._orders.append(offer)
+        elif tracked.to_lend and not tracked.offer:
+            ids = tracked.params.request_id, tracked.params.transfer_id()
+            prompt = request.num_prompt_tokens, tracked.to_lend, tracked.cached_tokens
+            tracked.offer = Offer(key, *ids, *prompt)
+            self._orders.append(tracked.offer)
+            if tracked.params.is_overlapped:
+                self._overlapped[key] = 0
 
-    def finished(self, request: Request, blocks: list[int]) -> dict[str, Any] | None:
+    def finished(self, request: Request, blocks: Blocks) -> dict[str, Any] | None:
         """The reply's `kv_transfer_params`, if the blocks are now leased."""
-        self._requests.pop(key := request.request_id, None)
-        self._waits_for.pop(key, None)
+        tracked = self._requests.pop(key := request.request_id, None)
+        self._overlapped.pop(key, None)
         self._tokens["generated"] += request.num_output_tokens
-        offer = self._offered.pop(key, None)
+        offer = tracked and tracked.offer
         if offer and request.status.name in _COMPLETED:
             self._orders.append(Lend(key, self._hold(key, blocks)))
-            ticket = msgspec.structs.replace(self.blank_ticket, transfer_id=offer.transfer_id)
-            return {
-                "do_remote_decode": False,
-                "do_remote_prefill": True,
-                "tickets": [msgspec.to_builtins(ticket.signed(cluster_secret()))],
-                "digests": [offer.digest.hex()],
-                "request_id": offer.request_id,
-            }
+            return decode_params(offer, self.blank_ticket)
         if offer or key in self._expected or key in self._held:
             self._expected.discard(key)
             self._orders.append(Abandon(key))
@@ -129,81 +124,91 @@ class SchedulerSide:
 
     def settled(self, keys: Iterable[str]) -> None:
         for key in keys:
-            for block in self._held.pop(key, ()):
-                if holders := self._holders.pop(block) - 1:
-                    self._holders[block] = holders
+            for group in self._held.pop(key, ()):
+                for block in group:
+                    if holders := self._holders.pop(block) - 1:
+                        self._holders[block] = holders
 
     @property
     def needs_step(self) -> bool:
         """Only a step carries orders and news out, and the end of a lease back."""
         return bool(self._orders or self._held) or self._stats() != self._reported
 
-    def step(self, scheduled: Mapping[str, int]) -> Step:
+    def step(self, scheduled: Mapping[str, int], preempted: Iterable[str] = ()) -> Step:
         for key, count in scheduled.items():
-            if request := self._requests.get(key):
-                self._tokens["prefilled"] += min(count, _prompt_left(request))
+            if tracked := self._requests.get(key):
+                self._tokens["prefilled"] += min(count, prompt_left(tracked.request))
+        # A decoder may be reading the blocks that these have lost.
+        for key in self._overlapped.keys() & preempted:
+            del self._overlapped[key]
+            self._orders.append(Abandon(key))
+        self._orders += map(self._advance, self._overlapped)
         orders, self._orders, self._reported = self._orders, [], self._stats()
-        prefilling = [key for key in scheduled if key in self._offered]
-        return Step(orders, self._reported, not scheduled, prefilling)
+        return Step(orders, self._reported, not scheduled)
 
-    def _hold(self, key: str, blocks: list[int]) -> list[int]:
+    def _arrive_to_load(self, tracked: _Tracked) -> None:
+        key, params = tracked.request.request_id, tracked.params
+        tickets = params.tickets()
+        if tracked.request.abort_immediately:
+            self._orders += [Decline(key, params.request_id, ticket) for ticket in tickets]
+        elif params.is_shared and tickets:
+            self._share(tracked, tickets)
+        else:
+            self._expect(tracked, tickets[0] if len(tickets) == 1 else None)
+
+    def _expect(self, tracked: _Tracked, ticket: Ticket | None) -> None:
+        self._expected.add(key := tracked.request.request_id)
+        self._orders.append(Expect(key, tracked.params.request_id, ticket))
+
+    def _share(self, tracked: _Tracked, tickets: list[Ticket]) -> None:
+        """vLLM gives the same parameters to each prompt and choice of a client's request.
+
+        The first with a ticket's prompt collects it. The others then find its blocks in the cache.
+        """
+        key, params, digest = tracked.request.request_id, tracked.params, tracked.digest.hex()
+        pairs = zip(tickets, params.digests(), strict=False)
+        for ticket in (ticket for ticket, theirs in pairs if theirs == digest):
+            if (collector := self._collectors.setdefault(ticket.transfer_id, key)) == key:
+                if len(self._collectors) > _REMEMBERED_TICKETS:
+                    del self._collectors[next(iter(self._collectors))]
+                tracked.waits_for = None
+                self._expect(tracked, ticket)
+                return
+            tracked.waits_for = collector
+        if len(tickets) == 1 and tickets[0].transfer_id not in self._collectors:
+            self._orders.append(Decline(key, params.request_id, tickets[0]))  # another prompt's
+
+    def _tokens_handed_off(self, request: Request) -> int:
+        return int(request.num_prompt_tokens - self._stops_short)
+
+    def _advance(self, key: str) -> Advance:
+        """Only tokens whose step has returned are written on every rank and every stage."""
+        request = self._requests[key].request
+        written = request.num_computed_tokens - request.num_in_flight_tokens
+        ready = min(written, request.num_prompt_tokens - 1)  # the end goes with the Lend
+        if ready <= self._overlapped[key]:
+            return Advance(key, None, 0)
+        self._overlapped[key] = ready
+        return Advance(key, self.kv_cache_manager.get_block_ids(key), ready)
+
+    def _hold(self, key: str, blocks: Blocks) -> Blocks:
         self._held[key] = blocks
-        self._holders.update(blocks)
+        for group in blocks:
+            self._holders.update(group)
         return blocks
 
     def _stats(self) -> SchedulerStats:
-        pool, requests = self.block_pool, self._requests.values()
+        pool = self.kv_cache_manager.block_pool
         total, unused = pool.num_gpu_blocks - 1, pool.get_num_free_blocks()  # less the null block
-        held = len(self._holders)
+        held = len(self._holders) - (NULL_BLOCK in self._holders)
         # vLLM does not count the unused blocks that have a hash. When it is idle, all that do are.
         cached = min(unused, len(pool.cached_block_hash_to_block))
         blocks = {"free": unused - cached, "cached": cached, "active": total - unused - held}
-        tokens = sum(_prompt_left(r) if self._role == "ctx" else r.num_tokens for r in requests)
-        load = Load(len(requests), tokens)
+        load = Load(len(self._requests), sum(map(self._load_of, self._requests.values())))
         return SchedulerStats(
             {"total": total, **blocks, "held": held}, dict(self._tokens), load, len(self._expected)
         )
 
-
-def _params(request: Request) -> Mapping[str, Any]:
-    params = request.kv_transfer_params
-    return params if isinstance(params, dict) else {}
-
-
-def _wants_lease(request: Request) -> bool:
-    return bool(_params(request).get("do_remote_decode")) and request.prompt_embeds is None
-
-
-def _prompt_left(request: Request) -> int:
-    return int(max(0, request.num_prompt_tokens - request.num_computed_tokens))
-
-
-def _request_id(request: Request) -> str:
-    """The client's, for logs and fault rules. vLLM's own has a prefix and a random end."""
-    return str(_params(request).get("request_id") or request.request_id)[:256]
-
-
-def _transfer_id(request: Request) -> str:
-    try:
-        return msgspec.convert(_params(request).get("transfer_id"), Id)
-    except msgspec.ValidationError:
-        return new_id()
-
-
-def _tickets(request: Request) -> list[Ticket]:
-    try:
-        return msgspec.convert(_params(request).get("tickets"), list[Ticket])
-    except msgspec.ValidationError:
-        return []
-
-
-def _digest(request: Request) -> bytes:
-    """Equal tokens have other KV under another adapter, or where they stand for other media."""
-    adapter = request.lora_request
-    context = (
-        request.cache_salt or None,
-        adapter and (adapter.lora_name, adapter.lora_path),
-        [feature.identifier for feature in request.mm_features or ()],
-        request.prompt_embeds is None,
-    )
-    return prompt_digest(request.prompt_token_ids or (), ascii(context))
+    def _load_of(self, tracked: _Tracked) -> int:
+        prefills = tracked.to_lend or "gen" not in self._roles
+        return prompt_left(tracked.request) if prefills else int(tracked.request.num_tokens)

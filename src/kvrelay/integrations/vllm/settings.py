@@ -1,14 +1,22 @@
 """Reads vLLM's configuration, and refuses what the connector cannot move."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from kvrelay.api.vllm import Publisher
 from kvrelay.core.config import Role, TransceiverConfig, WorkerConfig, load_config
 from kvrelay.core.errors import ConfigError
+from kvrelay.integrations.vllm.groups import CacheGroup, Kind
 
-ROLES: dict[str, Role] = {"kv_producer": "ctx", "kv_consumer": "gen"}
+log = logging.getLogger(__name__)
+
+ROLES: dict[str, tuple[Role, ...]] = {
+    "kv_producer": ("ctx",),
+    "kv_consumer": ("gen",),
+    "kv_both": ("ctx", "gen"),
+}
 
 # The keys of kv_connector_extra_config. vLLM has its own place for the failure policy.
 TRANSCEIVER_KEYS = tuple(
@@ -22,53 +30,75 @@ PROCESS_KEYS = (
     "stall_timeout_ms",
 )
 
-_UNSUPPORTED_PARALLELISM = (
-    "pipeline_parallel_size",
-    "data_parallel_size",
-    "decode_context_parallel_size",
-    "prefill_context_parallel_size",
-    "nnodes",
-)
-# Every layer keeps one row for each head and token of the whole prompt.
-_MOVABLE_CACHES = ("FullAttentionSpec", "MLAAttentionSpec", "SlidingWindowSpec")
+TESTED_VERSIONS = ("0.32", "0.36")
+
+# Each rank then holds some of a layer's tokens, where a route has all.
+_CONTEXT_PARALLELISM = ("decode_context_parallel_size", "prefill_context_parallel_size")
 
 
 @dataclass(frozen=True)
 class Settings:
-    role: Role
+    roles: tuple[Role, ...]
     config: WorkerConfig
     side_port: int
     max_seq_len: int = 0
     publisher: Publisher | None = None
     max_batch_size: int = 1
     takes_adapters: bool = False
+    stops_short: bool = False  # the prompt's last token is not handed off
+    steps_with_others: bool = False  # data-parallel ranks that share experts wait for each other
 
 
-def read_settings(vllm_config: Any, kv_cache_config: Any) -> Settings:
-    transfer = vllm_config.kv_transfer_config
-    if transfer.kv_role not in ROLES:
-        raise ConfigError(f"kv_role must be {' or '.join(ROLES)}, not {transfer.kv_role}")
-    for name in _UNSUPPORTED_PARALLELISM:
-        if (size := getattr(vllm_config.parallel_config, name)) > 1:
-            raise ConfigError(f"kvrelay moves KV under tensor parallelism only; {name} is {size}")
+def read_settings(vllm_config: Any, groups: Sequence[CacheGroup]) -> Settings:
+    """Each data-parallel rank has ports of its own, which follow those of rank 0."""
+    transfer, parallel = vllm_config.kv_transfer_config, vllm_config.parallel_config
+    for name in _CONTEXT_PARALLELISM:
+        if (size := getattr(parallel, name)) > 1:
+            raise ConfigError(f"kvrelay cannot move KV that is split by token; {name} is {size}")
     if vllm_config.model_config.enable_sleep_mode:
         raise ConfigError("enable_sleep_mode would take the KV cache away under a transfer")
-    role, max_seq_len = ROLES[transfer.kv_role], vllm_config.model_config.max_model_len
-    spec = _movable_spec(kv_cache_config.kv_cache_groups, max_seq_len)
-
-    events, publisher = vllm_config.kv_events_config, None
-    if events and events.enable_kv_cache_events and events.publisher == "zmq":
-        publisher = Publisher(events.endpoint, events.replay_endpoint, spec.block_size)
-    config = _worker_config(transfer.kv_connector_extra_config, role)
+    roles, rank = ROLES[transfer.kv_role], parallel.data_parallel_index
+    config = _worker_config(transfer.kv_connector_extra_config, roles[0])
+    if config.cache_transceiver_config.control_port:
+        config.cache_transceiver_config.control_port += rank
     return Settings(
-        role,
+        roles,
         config,
-        transfer.kv_port,
-        max_seq_len,
-        publisher,
+        transfer.kv_port + rank,
+        vllm_config.model_config.max_model_len,
+        _publisher(vllm_config.kv_events_config, groups, rank),
         max_batch_size=vllm_config.scheduler_config.max_num_seqs,
         takes_adapters=vllm_config.lora_config is not None,
+        stops_short=any(group.kind is not Kind.FULL for group in groups),
+        steps_with_others=parallel.data_parallel_size > 1,
     )
+
+
+def check_version(version: str) -> None:
+    if ".".join(version.split(".")[:2]) not in TESTED_VERSIONS:
+        log.warning(
+            "kvrelay's connector has not been tested with vLLM %s, only with %s",
+            version,
+            " and ".join(TESTED_VERSIONS),
+        )
+
+
+def _publisher(events: Any, groups: Sequence[CacheGroup], rank: int) -> Publisher | None:
+    if not (events and events.enable_kv_cache_events and events.publisher == "zmq"):
+        return None
+    index = next((index for index, group in enumerate(groups) if group.kind is Kind.FULL), 0)
+    replay = events.replay_endpoint and _endpoint_of(rank, events.replay_endpoint)
+    return Publisher(_endpoint_of(rank, events.endpoint), replay, groups[index].block_size, index)
+
+
+def _endpoint_of(rank: int, endpoint: str) -> str:
+    """As vLLM derives a data-parallel rank's from the one that it is given."""
+    if not rank:
+        return endpoint
+    address, _, port = endpoint.rpartition(":")
+    if "inproc" in endpoint or not port.isdecimal():
+        return f"{endpoint}_dp{rank}"
+    return f"{address}:{int(port) and int(port) + rank}"
 
 
 def _worker_config(extra: Mapping[str, Any], role: Role) -> WorkerConfig:
@@ -80,21 +110,3 @@ def _worker_config(extra: Mapping[str, Any], role: Role) -> WorkerConfig:
     settings = {key: value for key, value in extra.items() if key in PROCESS_KEYS}
     transceiver = {key: value for key, value in extra.items() if key in TRANSCEIVER_KEYS}
     return load_config(None, settings | {"cache_transceiver_config": transceiver}).section(role)
-
-
-def _movable_spec(groups: list[Any], max_seq_len: int) -> Any:
-    kinds = [type(group.kv_cache_spec).__name__ for group in groups]
-    if len(kinds) != 1 or kinds[0] not in _MOVABLE_CACHES:
-        raise ConfigError(
-            f"kvrelay moves one group of attention layers with equal shapes; this model has {kinds}"
-        )
-    spec = groups[0].kv_cache_spec
-    # The decoder computes the last prompt token again, whose window can reach a dropped block.
-    if kinds == ["SlidingWindowSpec"] and spec.sliding_window < max_seq_len:
-        raise ConfigError(
-            f"every layer has a window of {spec.sliding_window} tokens, and vLLM drops the blocks "
-            f"before it: set --max-model-len to {spec.sliding_window} or less"
-        )
-    if spec.tokens_per_state != 1 or spec.num_heads != spec.num_kv_heads:
-        raise ConfigError("kvrelay cannot move a KV cache that packs tokens or heads together")
-    return spec

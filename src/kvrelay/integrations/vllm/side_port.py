@@ -1,6 +1,8 @@
 """The routes of a kvrelay worker that vLLM's own server lacks."""
 
+import asyncio
 import time
+from collections.abc import Sequence
 from typing import Literal
 
 import msgspec
@@ -17,7 +19,7 @@ from kvrelay.core.ticket import PROTOCOL_VERSION
 from kvrelay.integrations.vllm.handoff import Inbound, Outbound
 from kvrelay.integrations.vllm.orders import SchedulerStats
 from kvrelay.integrations.vllm.settings import Settings
-from kvrelay.transfer import Receiver
+from kvrelay.transfer.protocol.base import Stats
 
 
 class SidePort:
@@ -25,30 +27,42 @@ class SidePort:
         self,
         server: Server,
         settings: Settings,
-        handoff: Outbound | Inbound,
+        sides: Sequence[Outbound | Inbound],
         model: str,
         layout: KVLayout,
     ) -> None:
         self.scheduler = SchedulerStats()
         self.step_began: float | None = None  # of the one that is running
         self._settings, self._model, self._layout = settings, model, layout
-        self._transceiver = handoff.transceiver
-        self._outcomes = handoff.outcomes if isinstance(handoff, Inbound) else {}
+        self._transceivers = [side.transceiver for side in sides]
+        self._epoch = self._transceivers[0].epoch
+        self._outbound = next((side for side in sides if isinstance(side, Outbound)), None)
+        self._inbound = next((side for side in sides if isinstance(side, Inbound)), None)
+        self._outcomes = self._inbound.outcomes if self._inbound else {}
         self._draining = False
         route_worker_admin(
             server,
             stats=self._stats,
-            transfers=self._transceiver.transfers,
-            release=self._transceiver.release,
+            transfers=lambda: [t for each in self._transceivers for t in each.transfers()],
+            release=self._release,
             drain=self._drain,
         )
         server.route("GET", "/status", self._status)
         server.route("GET", "/transfers/{id}", self._get_outcome)
         server.route("POST", "/outcomes", self._get_outcomes)
+        server.route("GET", "/tickets/{id}", self._get_ticket)
 
     @property
     def _stuck(self) -> int:
-        return self._transceiver.stuck if isinstance(self._transceiver, Receiver) else 0
+        return self._inbound.transceiver.stuck if self._inbound else 0
+
+    def _transfer_stats(self) -> Stats:
+        counts = (msgspec.structs.astuple(each.stats) for each in self._transceivers)
+        return Stats(*map(sum, zip(*counts, strict=True)))
+
+    def _release(self, transfer_id: str) -> None:
+        for each in self._transceivers:
+            each.release(transfer_id)
 
     def _state(self) -> Literal["serving", "draining", "unhealthy"]:
         began, limit = self.step_began, self._settings.config.stall_timeout_ms / 1000
@@ -58,7 +72,7 @@ class SidePort:
 
     async def _status(self, http: web.Request) -> web.Response:
         status = WorkerStatus(
-            role=self._settings.role,
+            role=self._settings.roles[0],
             state=self._state(),
             load=self.scheduler.load,
             max_seq_len=self._settings.max_seq_len,
@@ -70,25 +84,37 @@ class SidePort:
         )
         return json_response(
             EngineStatus(
-                self._transceiver.epoch,
+                self._epoch,
                 status,
                 self._settings.publisher,
                 shares_tickets=True,
                 takes_adapters=self._settings.takes_adapters,
+                has_both_roles=len(self._settings.roles) > 1,
             )
         )
 
     def _stats(self) -> dict[str, object]:
         return {
-            "role": self._settings.role,
-            "epoch": self._transceiver.epoch,
+            "role": "+".join(self._settings.roles),
+            "epoch": self._epoch,
             "state": self._state(),
             "blocks": self.scheduler.blocks,
             "stuck_blocks": self._stuck,
-            "transfers": self._transceiver.stats,
-            "links": self._transceiver.links(),
+            "transfers": self._transfer_stats(),
+            "links": [link for each in self._transceivers for link in each.links()],
             "tokens": self.scheduler.tokens,
         }
+
+    async def _get_ticket(self, http: web.Request) -> web.Response:
+        """It waits for the prefill to begin, for as long as a request may queue."""
+        if not self._outbound:
+            raise NotFound("this server lends no blocks")
+        patience = self._settings.config.cache_transceiver_config.queue_timeout_ms / 1000
+        try:
+            async with asyncio.timeout(patience):
+                return json_response(await self._outbound.params_of(http.match_info["id"]))
+        except TimeoutError:
+            raise NotFound("no prefill with this transfer id has begun here") from None
 
     async def _get_outcome(self, http: web.Request) -> web.Response:
         if outcome := self._outcomes.get(http.match_info["id"]):
@@ -105,5 +131,5 @@ class SidePort:
 
     def _drain(self, draining: bool) -> dict[str, object]:
         self._draining = draining
-        requests, transfers = self.scheduler.load.requests, self._transceiver.stats.in_flight
+        requests, transfers = self.scheduler.load.requests, self._transfer_stats().in_flight
         return {"state": self._state(), "requests": requests, "transfers": transfers}

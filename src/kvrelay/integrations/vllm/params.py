@@ -1,0 +1,54 @@
+"""A request's `kv_transfer_params`. A client writes them, so nothing here raises."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from kvrelay.core.config import cluster_secret
+from kvrelay.core.ticket import Id, Ticket, new_id
+from kvrelay.integrations.vllm.orders import Offer
+
+
+class Params:
+    def __init__(self, request: Any) -> None:
+        given = request.kv_transfer_params
+        self._fields: Mapping[str, Any] = given if isinstance(given, dict) else {}
+        self.wants_lease = self._is("do_remote_decode") and request.prompt_embeds is None
+        self.wants_load = self._is("do_remote_prefill")
+        self.is_shared = self._is("shared")
+        self.is_overlapped = self._fields.get("schedule_style") == "generation_first"
+        # The client's, for logs and fault rules. vLLM's own has a prefix and a random end.
+        self.request_id = str(self._fields.get("request_id") or request.request_id)[:256]
+
+    def transfer_id(self) -> str:
+        return str(self._read("transfer_id", Id) or new_id())
+
+    def tickets(self) -> list[Ticket]:
+        return self._read("tickets", list[Ticket]) or []
+
+    def digests(self) -> list[str]:
+        """For each ticket, that of its prompt."""
+        return self._read("digests", list[str]) or []
+
+    def _is(self, name: str) -> bool:
+        return bool(self._fields.get(name))
+
+    def _read(self, name: str, kind: Any) -> Any:
+        try:
+            return msgspec.convert(self._fields.get(name), kind)
+        except msgspec.ValidationError:
+            return None
+
+
+def decode_params(offer: Offer, blank_ticket: Ticket) -> dict[str, Any]:
+    """Those with which a decoder collects the offer."""
+    ticket = msgspec.structs.replace(blank_ticket, transfer_id=offer.transfer_id)
+    return {
+        "do_remote_decode": False,
+        "do_remote_prefill": True,
+        "tickets": [msgspec.to_builtins(ticket.signed(cluster_secret()))],
+        "digests": [offer.digest.hex()],
+        "request_id": offer.request_id,
+        "remote_prefill_cached_tokens": offer.cached_tokens,
+    }
