@@ -130,7 +130,9 @@ class Engine:
         config = load_config(None, given).section(roles[0])
         joined = {role: join([config] * len(caches), role) for role in roles}
         sockets = [{role: joined[role][rank] for role in roles} for rank in range(len(caches))]
-        self.followers = [Follower(config, *own) for own in zip(caches[1:], sockets[1:], strict=True)]
+        self.followers = [
+            Follower(config, *own) for own in zip(caches[1:], sockets[1:], strict=True)
+        ]
         settings = Settings(roles, config, 0, stops_short=bool(window))
         self.leader = Leader(settings, caches[0], "model", BLOCKS, sockets[0])
         self.scheduler = SchedulerSide(settings)

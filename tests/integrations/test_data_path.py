@@ -111,7 +111,9 @@ def follow_a_prefill(ctx, gen):
 
 def arrived(ctx, gen):
     sent, got = ctx.read(), gen.read()
-    return [torch.equal(sent[:, :, ctx.slots([n])], got[:, :, gen.slots([n + 4])]) for n in range(1, 5)]
+    return [
+        torch.equal(sent[:, :, ctx.slots([n])], got[:, :, gen.slots([n + 4])]) for n in range(1, 5)
+    ]
 
 
 def test_a_finished_chunk_moves_during_the_next(start):

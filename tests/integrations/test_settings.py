@@ -57,7 +57,8 @@ def test_a_data_parallel_rank_has_its_own_ports_and_tells_of_its_full_layers():
 
 
 @pytest.mark.parametrize(
-    ("version", "warns"), [("0.32.0+cpu", False), ("0.36.1", False), ("0.37.0", True), ("dev", True)]
+    ("version", "warns"),
+    [("0.32.0+cpu", False), ("0.36.1", False), ("0.37.0", True), ("dev", True)],
 )
 def test_an_untested_version_gets_a_warning(version, warns, caplog):
     check_version(version)
