@@ -93,17 +93,20 @@ class SchedulerSide:
         if key in self._expected:
             self._expected.remove(key)
             if to_load:
-                held, end = (
-                    self._hold(key, blocks.get_block_ids()),
-                    self._tokens_handed_off(request),
-                )
+                held = self._hold(key, blocks.get_block_ids())
+                end = self._tokens_handed_off(request)
                 self._orders.append(Fetch(key, held, end - to_load, end, tracked.digest))
             else:  # it has the tokens, or its reasons to compute them, such as prompt_logprobs
                 self._orders.append(Abandon(key))
         elif tracked.to_lend and not tracked.offer:
-            ids = tracked.params.request_id, tracked.params.transfer_id()
-            prompt = request.num_prompt_tokens, tracked.to_lend, tracked.cached_tokens
-            tracked.offer = Offer(key, *ids, *prompt)
+            tracked.offer = Offer(
+                key,
+                request_id=tracked.params.request_id,
+                transfer_id=tracked.params.transfer_id(),
+                num_tokens=request.num_prompt_tokens,
+                digest=tracked.to_lend,
+                cached_tokens=tracked.cached_tokens,
+            )
             self._orders.append(tracked.offer)
             if tracked.params.is_overlapped:
                 self._overlapped[key] = 0
