@@ -124,7 +124,7 @@ def growth_in_a_cluster():
     # With a sliding window the model's own work is linear, so any faster growth is ours.
     model = default_model(family="mistral", max_position_embeddings=1 << 17)
     cache = {"max_tokens": 1 << 18, "poison_freed_blocks": False}
-    settings = {"kv_cache_config": cache, "max_num_tokens": 512, "preload_grammars": True}
+    settings = {"kv_cache_config": cache, "max_num_tokens": 512}
     with Cluster(model=model, secure=False, log_level="warning", **settings) as cluster:
         for usual, request in JOBS.values():
             cost_of(cluster, request(usual // 10))

@@ -41,9 +41,7 @@ class GrammarCompiler:
     ) -> None:
         """Blocking. Text in a grammar never matches `markers`, nor any special token."""
         vocabulary = _Vocabulary(tokenizer, vocab_size, {*markers, *eos}, min(eos))
-        # In two steps, as each holds the GIL.
-        trie = LLTokenizer(TokenizerWrapper(vocabulary), eos_token=sorted(eos), slices=[])
-        self._tokenizer = trie.with_slices(LLTokenizer.general_slices())
+        self._tokenizer = LLTokenizer(TokenizerWrapper(vocabulary), eos_token=sorted(eos))
 
     def compile(self, grammar: str, asked_by: str) -> GrammarConstraint:
         """Blocking. `asked_by` names the request's fields, for errors."""

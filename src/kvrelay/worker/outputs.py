@@ -4,8 +4,8 @@ import json
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from functools import cache, lru_cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -13,12 +13,10 @@ from kvrelay.api import Tokenizer
 from kvrelay.api.chat import Json, NamedToolChoice
 from kvrelay.api.requests import ChatRequest, Request
 from kvrelay.core.errors import BadRequest
+from kvrelay.worker.constraints import GrammarCompiler, GrammarConstraint
 from kvrelay.worker.formats import HERMES_SPELLING, OutputFormat, find_format
 from kvrelay.worker.grammar import Rules, Thinking, write_grammar
 from kvrelay.worker.parsing import MessageParser
-
-if TYPE_CHECKING:
-    from kvrelay.worker.constraints import GrammarCompiler, GrammarConstraint
 
 MAX_REFERENCE_DEPTH = 2000
 _CACHED_PLANS = 32
@@ -36,7 +34,7 @@ class Output:
 
     hidden: frozenset[int]  # tokens that have no text
     parser: MessageParser | None = None
-    constraint: "GrammarConstraint | None" = None
+    constraint: GrammarConstraint | None = None
     end_tokens: frozenset[int] = frozenset()  # beyond the model's own
 
 
@@ -55,7 +53,7 @@ class _Demands(NamedTuple):
 @dataclass
 class _Plan:
     template: Json | None  # a response template, unless all of the text is content
-    constraint: "GrammarConstraint | None" = None
+    constraint: GrammarConstraint | None = None
     tools: list[Json] = field(default_factory=list)
     opened_by: str | None = None  # the marker, or "", of the part that the prompt leaves open
     markers: frozenset[int] = frozenset()  # special tokens that the template must see
@@ -75,9 +73,11 @@ class Outputs:
         self._markers = self._tokens_in(repr(self._format) + repr(HERMES_SPELLING))
         end_of_call = self._markers.get(self._format.end_of_call or "")
         self._chat_ends = frozenset([] if end_of_call is None else [end_of_call])
-        self._eos = frozenset(eos)
         self._plan = lru_cache(_CACHED_PLANS)(self._make_plan)
-        self.compiler = cache(self._make_compiler)  # blocks, the first time
+        # Made now, since it holds the GIL for a second: in a request, that would stall all others.
+        self._compiler = None
+        if tokenizer.has_text and (eos := [token for token in eos if token < vocab_size]):
+            self._compiler = GrammarCompiler(tokenizer, vocab_size, self._markers.values(), eos)
 
     @staticmethod
     def may_be_slow(request: Request) -> bool:
@@ -86,16 +86,6 @@ class Outputs:
             isinstance(request, ChatRequest)
             and bool(request.tools or request.continue_final_message)
         )
-
-    def _make_compiler(self) -> "GrammarCompiler":
-        if not (self._tokenizer.has_text and self._eos):
-            raise BadRequest(
-                "response_format and tool_choice need a tokenizer and an end-of-sequence token"
-            )
-        from kvrelay.worker.constraints import GrammarCompiler
-
-        markers = self._markers.values()
-        return GrammarCompiler(self._tokenizer, self._vocab_size, markers, self._eos)
 
     def of(self, request: Request, prompt: list[int]) -> Output:
         special = frozenset[int]()
@@ -151,9 +141,13 @@ class Outputs:
         if plan.template:
             plan.markers = frozenset(self._tokens_in(json.dumps(plan.template["fields"])).values())
         if rules:
+            if not self._compiler:
+                raise BadRequest(
+                    "response_format and tool_choice need a tokenizer and an end-of-sequence token"
+                )
             grammar = write_grammar(rules, output, demands.thinking, self._markers)
             names = ["response_format"] * isinstance(rules.content, dict) + ["tools"] * bool(tools)
-            plan.constraint = self.compiler().compile(grammar, " or ".join(names))
+            plan.constraint = self._compiler.compile(grammar, " or ".join(names))
         return plan
 
     def _tokens_in(self, patterns: str) -> dict[str, int]:

@@ -86,8 +86,6 @@ class Worker:
         self._started.push_async_callback(self._transceiver.shutdown)
 
         self._generator = self._make_generator()
-        if config.preload_grammars:
-            await asyncio.to_thread(self._generator.outputs.compiler)
         self._events = EventService(
             self._scheduler.blocks,
             config.kv_cache_config,

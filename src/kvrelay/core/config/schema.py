@@ -128,7 +128,6 @@ class WorkerConfig(ProcessConfig, kw_only=True):
     num_threads: Positive | None = None
     enable_cuda_graphs: bool = True
     use_generation_config: bool = True
-    preload_grammars: bool = False
     stall_timeout_ms: Positive = 60_000
     kv_cache_config: KVCacheConfig = field(default_factory=KVCacheConfig)
     cache_transceiver_config: TransceiverConfig = field(default_factory=TransceiverConfig)
