@@ -170,7 +170,8 @@ class Stage(AsyncExitStack):
         config = load_config(None, defaults | {"worker_timeout_ms": 30_000} | settings)
         listener, self.stop = listen(config, 0), asyncio.Event()
         self.port = listener.getsockname()[1]
-        self.running = asyncio.create_task(Coordinator(config, []).run([listener], self.stop))
+        self.config, self.coordinator = config, Coordinator(config, [])
+        self.running = asyncio.create_task(self.coordinator.run([listener], self.stop))
         self.push_async_callback(lambda: self.running)
         self.callback(self.stop.set)
         connector = aiohttp.TCPConnector(limit=0)

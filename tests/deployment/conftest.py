@@ -1,11 +1,12 @@
 import os
+import re
 import shutil
 import signal
 
 import pytest
+import yaml
 
-from kvrelay.testing import Call, launcher, wait_until
-from kvrelay.testing.client import UNREACHABLE
+from kvrelay.testing import launcher, wait_until
 
 
 class Etcd:
@@ -15,23 +16,23 @@ class Etcd:
         self._folder = folder
         self.process = None
 
-    def start(self, address, prefix=()):
+    def start(self, address, prefix=(), scheme="http", **settings):
+        """`settings` are those of etcd's config file."""
         shutil.rmtree(self._folder / "etcd", ignore_errors=True)
-        url = f"http://{address}"
-        command = [*prefix, "etcd", "--data-dir", str(self._folder / "etcd")]
-        command += ["--listen-client-urls", url, "--advertise-client-urls", url]
-        command += ["--listen-peer-urls", "http://127.0.0.1:0"]
-        command += ["--heartbeat-interval", "10", "--election-timeout", "100"]
-        with (self._folder / "etcd.log").open("a") as log:
-            self.process = launcher.execute(command, env=os.environ, output=log.fileno())
-
-        def healthy():
-            try:
-                return Call("GET", f"{url}/health", None, {}, 5).reply().status == 200
-            except UNREACHABLE:
-                return False
-
-        wait_until(healthy, "etcd to start")
+        usual = {
+            "data-dir": str(self._folder / "etcd"),
+            "listen-client-urls": f"{scheme}://{address}",
+            "advertise-client-urls": f"{scheme}://{address}",
+            "listen-peer-urls": "http://127.0.0.1:0",
+            "heartbeat-interval": 10,
+            "election-timeout": 100,
+            "enable-grpc-gateway": True,
+        }
+        (file := self._folder / "etcd.yaml").write_text(yaml.safe_dump(usual | settings))
+        command = [*prefix, "etcd", "--config-file", str(file)]
+        with (log := self._folder / "etcd.log").open("w") as output:
+            self.process = launcher.execute(command, env=os.environ, output=output.fileno())
+        wait_until(lambda: re.search("serving.* client", log.read_text()), "etcd to start")
 
     def kill(self):
         if self.process:

@@ -1,10 +1,17 @@
 import asyncio
 import contextlib
+import ssl
+import subprocess
+
+import aiohttp
+import pytest
 
 from kvrelay.api import stay_registered
-from kvrelay.api.etcd import watch_members
-from kvrelay.core.config import MembershipConfig
+from kvrelay.api.etcd import check_credentials, watch_members
+from kvrelay.core.config import MembershipConfig, load_config
+from kvrelay.core.errors import ConfigError
 from kvrelay.testing.host import reserve_port
+from tests.coordinator.scripted_vllm import ScriptedVllm
 from tests.coordinator.stage import ScriptedWorker, Stage, until
 
 
@@ -58,10 +65,113 @@ async def test_workers_join_and_leave_and_serving_outlives_etcd(etcd):
         await asyncio.to_thread(etcd.start, address)
         await knows([ctx, gen, late], True)
         listings = []
-        background(stage, watch_members(ours, listings.append))
-        await until(lambda: {("ctx", ctx.url), ("gen", gen.url), ("gen", late.url)} in listings)
+        background(stage, watch_members(ours, listings.append, print))
+        everyone = dict.fromkeys([("ctx", ctx.url), ("gen", gen.url), ("gen", late.url)])
+        await until(lambda: everyone in listings)
 
         await deregister()
         await gen.die()
         await knows([ctx, late], True)
         assert (await stage.complete()).status == 200
+
+
+@pytest.fixture
+def address():
+    with reserve_port() as holder:
+        yield f"127.0.0.1:{holder.getsockname()[1]}"
+
+
+async def first_word(**settings):
+    """The first listing that is not empty, or else the first complaint."""
+    heard = []
+    async with contextlib.AsyncExitStack() as stack:
+        background(stack, watch_members(MembershipConfig(**settings), heard.append, heard.append))
+        await until(lambda: any(heard))
+    return next(filter(None, heard))
+
+
+async def test_a_vllm_server_is_found_with_its_side_port_and_again_when_that_changes(etcd, address):
+    await asyncio.to_thread(etcd.start, address)
+    settings = {"cluster_uri": f"etcd://{address}"}
+    async with Stage() as stage:
+        await stage.start_vllm(ctx=(), gen=(), disagg_cluster=settings)
+        ctx, gen, side_port = ScriptedVllm("ctx"), ScriptedVllm("gen"), ScriptedVllm("gen")
+        for server in ctx, gen, side_port:
+            await server.start()
+            stage.push_async_callback(server.server.stop)
+
+        async def register(server, admin_url):
+            async def is_known():
+                workers = (await stage.get("/cluster_info"))["workers"]
+                found = [(w["admin_url"], w["state"]) for w in workers if w["url"] == server.url]
+                return found == [(admin_url, "serving")]
+
+            membership = MembershipConfig(**settings)
+            background(stage, stay_registered(membership, server.role, server.url, admin_url))
+            await until(is_known)
+
+        for server, admin in (ctx, ctx), (gen, gen), (gen, side_port):
+            await register(server, admin.url)
+        assert (await stage.complete()).status == 200
+
+
+async def test_an_etcd_without_its_gateway_is_not_called_unreachable(etcd, address):
+    assert "unreachable" in await first_word(cluster_uri=f"etcd://{address}")
+    await asyncio.to_thread(etcd.start, address, **{"enable-grpc-gateway": False})
+    async with Stage() as stage:
+        await stage.start(ctx=(), gen=(), disagg_cluster={"cluster_uri": f"etcd://{address}"})
+
+        async def explains():
+            warnings = (await stage.get("/cluster_info?details=1"))["warnings"]
+            return "add `enable-grpc-gateway: true`" in str(warnings)
+
+        await until(explains)
+
+
+async def test_tls_and_a_password(etcd, address, tmp_path, monkeypatch):
+    cert, key = str(tmp_path / "cert.pem"), str(tmp_path / "key.pem")
+    make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /O=kvrelay"
+    names = ["-addext", "subjectAltName=IP:127.0.0.1", "-out", cert, "-keyout", key]
+    subprocess.run([*make.split(), *names], check=True, capture_output=True)
+    files = {"cert-file": cert, "key-file": key, "trusted-ca-file": cert, "client-cert-auth": True}
+    security = {"client-transport-security": files, "bcrypt-cost": 4}
+    await asyncio.to_thread(etcd.start, address, scheme="https", **security)
+    context = ssl.create_default_context(cafile=cert)
+    context.load_cert_chain(cert, key)
+    async with aiohttp.ClientSession(f"https://{address}", raise_for_status=True) as session:
+        for path, body in {
+            "user/add": {"name": "root", "password": "sésame"},
+            "role/add": {"name": "root"},
+            "user/grant": {"user": "root", "role": "root"},
+            "enable": {},
+        }.items():
+            (await session.post(f"/v3/auth/{path}", json=body, ssl=context)).close()
+
+    right = {"cluster_uri": f"etcds://{address}", "username": "root"}
+    right |= {"ca_file": cert, "cert_file": cert, "key_file": key}
+    monkeypatch.setenv("KVRELAY_ETCD_PASSWORD", "sésame\n")
+    async with contextlib.AsyncExitStack() as stack:
+        background(stack, stay_registered(MembershipConfig(**right), "gen", "127.0.0.1:1"))
+        assert await first_word(**right) == {("gen", "127.0.0.1:1"): None}
+    assert "not trusted" in await first_word(**right | {"ca_file": None})
+    assert "cert_file needed" in await first_word(**right | {"cert_file": None, "key_file": None})
+    assert "user name is empty" in await first_word(**right | {"username": None})
+    assert "etcds://" in await first_word(cluster_uri=f"etcd://{address}")
+    monkeypatch.setenv("KVRELAY_ETCD_PASSWORD", "wrong")
+    assert "invalid user ID or password" in await first_word(**right)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"cluster_uri": "etcd://127.0.0.1", "ca_file": "ca.pem"}, "start cluster_uri with etcds"),
+        ({"ca_file": "/no/ca.pem"}, "cannot load ca_file /no/ca.pem: No such file"),
+        ({"cert_file": __file__}, "cannot load cert_file"),
+        ({"key_file": "key.pem"}, "needs its cert_file"),
+        ({"username": "root"}, "set KVRELAY_ETCD_PASSWORD"),
+    ],
+)
+def test_credentials_that_cannot_work_are_refused_at_the_start(settings, cause):
+    membership = {"cluster_uri": "etcds://127.0.0.1"} | settings
+    with pytest.raises(ConfigError, match=cause):
+        check_credentials(load_config(None, {"disagg_cluster": membership}).disagg_cluster)

@@ -88,7 +88,7 @@ def test_a_section_reaches_the_connector_through_vllms_flags(monkeypatch, tmp_pa
         ({"context_servers": {"engine": "kvrelay"}}, "are for `engine: vllm`"),
         ({"context_servers": {"engine": "kvrelay", "admin_urls": []}}, "the same engine"),
         ({"context_servers": {"admin_urls": ["a:1", "a:2"]}}, "one side port for each"),
-        ({"disagg_cluster": {"cluster_uri": "etcd://a:1"}}, "do not register"),
+        ({"context_servers": {"urls": ["dns://a:1"]}}, "one dns:// name"),
     ],
 )
 def test_a_cluster_that_cannot_work_is_refused(settings, cause):

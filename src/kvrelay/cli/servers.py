@@ -1,10 +1,28 @@
 """`kvrelay ctx`, `kvrelay gen` and `kvrelay coordinator`: one process each."""
 
 from collections.abc import Callable
+from importlib.util import find_spec
+from typing import Annotated
+
+import typer
 
 from kvrelay.cli.options import ConfigFile, Device, Host, InsecureBind, Model, Port, given
-from kvrelay.core.config import Role, WorkerConfig, load_config
+from kvrelay.core.config import ClusterConfig, Role, WorkerConfig, load_config
 from kvrelay.core.errors import ConfigError
+
+AdminPort = Annotated[
+    int | None,
+    typer.Option(
+        min=1,
+        max=65535,
+        metavar="N",
+        help="The side port of a vLLM server. Default: from admin_urls; with etcd, any free port.",
+    ),
+]
+AdvertisedHost = Annotated[
+    str | None,
+    typer.Option(metavar="ADDRESS", help="The address at which the other processes reach it."),
+]
 
 
 def _worker_command(role: Role, summary: str) -> Callable[..., None]:
@@ -15,17 +33,28 @@ def _worker_command(role: Role, summary: str) -> Callable[..., None]:
         model: Model = None,
         device: Device = None,
         allow_insecure_bind: InsecureBind = False,
+        advertised_host: AdvertisedHost = None,
+        admin_port: AdminPort = None,
     ) -> None:
+        from kvrelay.api.etcd import check_credentials
+
         flags = given(
-            hostname=host, model=model, device=device, allow_insecure_bind=allow_insecure_bind
+            hostname=host,
+            advertised_hostname=advertised_host,
+            model=model,
+            device=device,
+            allow_insecure_bind=allow_insecure_bind,
         )
         settings = load_config(config, flags)
         port = port or _only_port(settings.section(role), role)
-
+        if settings.disagg_cluster:
+            check_credentials(settings.disagg_cluster)
+        if admin_port and not settings.section(role).loads_connector:
+            raise ConfigError("--admin-port is for `engine: vllm` with kvrelay's connector")
+        if not find_spec("torch"):
+            raise ConfigError("a worker needs torch: install all of kvrelay, by `pip install .`")
         if settings.section(role).engine == "vllm":
-            from kvrelay.integrations.vllm import launch
-
-            launch.serve(settings.section(role), role, port)
+            _serve_vllm(settings, role, port, admin_port)
 
         from kvrelay.worker import serve
 
@@ -36,12 +65,42 @@ def _worker_command(role: Role, summary: str) -> Callable[..., None]:
     return command
 
 
+def _serve_vllm(settings: ClusterConfig, role: Role, port: int, admin_port: int | None) -> None:
+    from kvrelay.integrations.vllm import launch
+    from kvrelay.launch.host import reserve_port
+    from kvrelay.launch.supervisor import fork_supervisor
+
+    section = settings.section(role)
+    with reserve_port() as spare:  # the supervisor holds it for as long as it runs
+        if section.loads_connector:
+            any_port = spare.getsockname()[1] if settings.disagg_cluster else None
+            admin_port = admin_port or _listed_admin_port(section, port) or any_port
+            if not admin_port:
+                raise ConfigError(
+                    f"give --admin-port: admin_urls names no one side port for {port}"
+                )
+            section.urls = [f"{section.hostname}:{port}"]
+            section.admin_urls = [f"{section.hostname}:{admin_port}"]
+        fork_supervisor(settings, role, port, admin_port)
+    launch.serve(section, role, port)
+
+
+def _listed_admin_port(section: WorkerConfig, port: int) -> int | None:
+    pairs = zip(section.urls, section.admin_urls, strict=False)
+    found = {_port_of(admin_url) for url, admin_url in pairs if _port_of(url) == port}
+    return found.pop() if len(found) == 1 else None
+
+
+def _port_of(url: str) -> int:
+    return int(url.rpartition(":")[2])
+
+
 def _only_port(section: WorkerConfig, role: Role) -> int:
     if len(section.urls) != 1:
         raise ConfigError(
             f"give --port: the configuration lists {len(section.urls)} {role} workers"
         )
-    return int(section.urls[0].rpartition(":")[2])
+    return _port_of(section.urls[0])
 
 
 ctx = _worker_command("ctx", "Run one prefill worker.")
@@ -55,10 +114,13 @@ def coordinator(
     model: Model = None,
     allow_insecure_bind: InsecureBind = False,
 ) -> None:
-    """Run the OpenAI endpoint that pairs prefill workers with decode workers."""
+    """Run the OpenAI endpoint that pairs prefill workers with decode workers.
+
+    SIGHUP makes it read the workers' `urls` from the file again.
+    """
     flags = given(port=port, hostname=host, model=model, allow_insecure_bind=allow_insecure_bind)
     settings = load_config(config, flags)
 
     from kvrelay.coordinator import serve
 
-    serve(settings)
+    serve(settings, (lambda: load_config(config, flags)) if config else None)

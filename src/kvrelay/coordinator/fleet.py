@@ -3,11 +3,14 @@
 import asyncio
 import logging
 from collections import defaultdict
+from time import monotonic
 
-from kvrelay.api.etcd import Members, watch_members
+from kvrelay.api.etcd import Listing
+from kvrelay.coordinator.demand import Demand
+from kvrelay.coordinator.discovery import Discovery
 from kvrelay.coordinator.engines.interface import Engine
 from kvrelay.coordinator.index import Directory
-from kvrelay.coordinator.members import ROLES, Member
+from kvrelay.coordinator.members import Member
 from kvrelay.coordinator.pairing import Pairing
 from kvrelay.coordinator.queues import RequestQueue
 from kvrelay.core.config import ClusterConfig, Role
@@ -18,11 +21,12 @@ log = logging.getLogger(__name__)
 class Fleet:
     def __init__(self, config: ClusterConfig, engine: Engine) -> None:
         self.members: dict[tuple[Role, str], Member] = {}
-        self.etcd_reachable: bool | None = False if config.disagg_cluster else None
-        self._config = config
+        self.discovery = Discovery(config, self._list)
+        self.demand = Demand(config)
+        self._linger = config.worker_timeout_ms / 1000
         self._engine = engine
         self._directory = Directory()
-        self._listed: Members = set()
+        self._listed: Listing = {}
         self._following: dict[Member, asyncio.Task[None]] = {}
         self._pairings: dict[str | None, Pairing] = {None: Pairing.of([])}  # by model
         self.queues: defaultdict[str, RequestQueue] = defaultdict(RequestQueue)  # by base model
@@ -46,30 +50,36 @@ class Fleet:
 
     async def run(self) -> None:
         """Follow the workers until cancelled."""
-        config = self._config
         async with asyncio.TaskGroup() as self._tasks:
-            if config.disagg_cluster:
-                self._tasks.create_task(watch_members(config.disagg_cluster, self._hear_from_etcd))
-            else:
-                self._list([(role, url) for role in ROLES for url in config.section(role).urls])
             try:
-                await asyncio.Event().wait()
+                await self.discovery.run()
             finally:
                 for member in self.members.values():
                     member.abort("the coordinator is stopping")
 
-    def _hear_from_etcd(self, listed: Members | None) -> None:
-        self.etcd_reachable = listed is not None
-        if listed is not None:
-            self._list(sorted(listed))
+    def _list(self, listed: Listing, dismissed: set[tuple[Role, str]]) -> None:
+        self._listed = listed
+        for key in dismissed & self.members.keys():
+            self.members[key].dismiss()
+        for (role, url), admin_url in listed.items():
+            known = self.members.get((role, url))
+            if known and admin_url not in (None, known.admin_url):
+                self._forget(known)  # it has restarted, with another side port
+            elif known:
+                known.dismissed_at = None
+                continue
+            member = self._engine.member(url, admin_url, role, self._directory, self._expire)
+            self.members[role, url] = member
+            self._following[member] = self._tasks.create_task(member.follow())
 
-    def _list(self, listed: list[tuple[Role, str]]) -> None:
-        self._listed = set(listed)
-        for role, url in listed:
-            if (role, url) not in self.members:
-                member = self._engine.member(url, role, self._directory, self._expire)
-                self.members[role, url] = member
-                self._following[member] = self._tasks.create_task(member.follow())
+    def _forget(self, member: Member) -> None:
+        log.info("%s has left", member.client.name)
+        self._following.pop(member).cancel()
+        member.has_left = True
+        member.abort(f"{member.client.name} has left")
+        del self.members[member.role, member.url]
+        self._engine.forget(member)
+        self._expire()
 
     def _expire(self) -> None:
         self._stale = True
@@ -95,12 +105,16 @@ class Fleet:
         """Expire deadlines, and forget the workers that have left."""
         self._refresh()
         self._fit_queues()
+        self.demand.sample(self.members.values(), elapsed)
         for key, member in list(self.members.items()):
             member.sweep(elapsed)
-            # A worker that etcd has lost stays while it answers: etcd may be what is broken.
-            if key not in self._listed and member.state == "down" and not member.requests:
-                log.info("%s has left", member.client.name)
-                self._following.pop(member).cancel()
-                member.has_left = True
-                member.abort(f"{member.client.name} has left")
-                del self.members[key]
+            if key not in self._listed and self._is_done(member):
+                self._forget(member)
+
+    def _is_done(self, unlisted: Member) -> bool:
+        """One that was not dismissed stays while it answers: etcd or DNS may be what is broken."""
+        since = unlisted.dismissed_at
+        # A ctx's leases outlast its legs, and may yet have to be released.
+        has_lingered = since is not None and monotonic() > since + self._linger
+        is_idle = not unlisted.requests and not unlisted.releases
+        return is_idle and (unlisted.state == "down" or has_lingered)

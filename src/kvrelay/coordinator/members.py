@@ -53,6 +53,7 @@ class Member(Candidate, ABC):
         self.why_down = "not reached yet"
         self.status = WorkerStatus(role=role)  # the last one heard
         self.epoch: str | None = None
+        self.dismissed_at: float | None = None  # when it was taken off the list on purpose
         self.has_left = False  # the fleet has forgotten it
         self.releases: set[asyncio.Task[None]] = set()
         self._release_turns = asyncio.Semaphore(_RELEASES_AT_ONCE)
@@ -94,6 +95,12 @@ class Member(Candidate, ABC):
             or describe_mismatch(iter([(f"the path of {model}", *adapters)]))
         )
 
+    def dismiss(self) -> None:
+        """Send it nothing new, whatever it says of itself. Its legs run to their end."""
+        self.dismissed_at = monotonic()
+        if self.state == "serving":
+            self._become("draining", self.epoch)
+
     def sweep(self, elapsed: float) -> None:
         self.client.sweep(elapsed)
         self.admin.sweep(elapsed)
@@ -132,8 +139,12 @@ class Member(Candidate, ABC):
             raise KVRelayError(f"it is listed as a {self.role} worker, but is a {status.role}")
         self.status = status
         self.report(status.load)
-        if (status.state, epoch) != (self.state, self.epoch):
-            self.state, self.epoch, self.why_down = status.state, epoch, ""
+        is_dismissed = self.dismissed_at is not None and status.state == "serving"
+        self._become("draining" if is_dismissed else status.state, epoch)
+
+    def _become(self, state: State, epoch: str | None) -> None:
+        if (state, epoch) != (self.state, self.epoch):
+            self.state, self.epoch, self.why_down = state, epoch, ""
             log.info("%s is %s", self.client.name, self.state)
             self._changed()
 

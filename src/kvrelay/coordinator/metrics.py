@@ -70,8 +70,16 @@ class StateCollector(Collector):
             f"{PREFIX}_refused", "Requests refused at admission", self._requests.refused
         )
         yield _gauge("unpaired_workers", "Workers that match none", len(fleet.pairing().unpaired))
-        if fleet.etcd_reachable is not None:
-            yield _gauge("etcd_reachable", "Whether etcd answers", fleet.etcd_reachable)
+        if (reachable := fleet.discovery.etcd_reachable) is not None:
+            yield _gauge("etcd_reachable", "Whether etcd answers", reachable)
+        for name, about, of in (
+            ("wanted_workers", "How many the load calls for", fleet.demand.wanted),
+            ("busy_workers", "How many the load would keep fully busy", fleet.demand.busy.get),
+        ):
+            family = GaugeMetricFamily(f"{PREFIX}_{name}", about, labels=["role"])
+            for role in ROLES:
+                family.add_metric([role], of(role) or 0)
+            yield family
 
         workers = GaugeMetricFamily(f"{PREFIX}_workers", "Known workers", labels=["role", "state"])
         for role in ROLES:

@@ -40,8 +40,8 @@ def links(workers: list[Json]) -> list[Link]:
 
 def warnings(info: Json) -> Iterator[str]:
     """`info` is the rest of the answer to `/cluster_info?details=1`."""
-    if info["etcd_reachable"] is False:
-        yield "etcd does not answer: known workers go on serving, and new ones are not seen"
+    for problem in info["discovery_problems"]:
+        yield f"{problem}. Known workers go on serving, and new ones are not seen"
     for problem in {routing.get("problem") for routing in info["routing"].values()} - {None}:
         yield f"routing is degraded: {problem}"
     for worker in info["workers"]:

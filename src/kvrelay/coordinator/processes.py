@@ -4,14 +4,18 @@ import asyncio
 import gc
 import logging
 import multiprocessing
+import os
 import signal
 import socket
 import sys
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import uvloop
+from msgspec.structs import replace
 
 from kvrelay.api import address, configure_logging, listen
+from kvrelay.api.etcd import check_credentials
 from kvrelay.coordinator.members import ROLES
 from kvrelay.coordinator.service import Coordinator
 from kvrelay.core.config import ClusterConfig
@@ -23,25 +27,61 @@ _STOP_SIGNALS = signal.SIGTERM, signal.SIGINT
 _YOUNG_OBJECTS = 20_000  # Python's 700 is fewer than the open requests hold, all of them alive
 
 
-def serve(config: ClusterConfig) -> None:
-    """Run a coordinator until SIGTERM or SIGINT has drained it. A second one cuts that short."""
+Reread = Callable[[], ClusterConfig]
+
+
+def serve(config: ClusterConfig, reread: Reread | None = None) -> None:
+    """Run a coordinator until SIGTERM or SIGINT has drained it. A second one cuts that short.
+
+    On SIGHUP it takes the workers' `urls` from what `reread` returns.
+    """
     for number in _STOP_SIGNALS:  # until it serves, there is nothing to drain
         signal.signal(number, lambda *_: sys.exit(0))
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])  # it waits until it can be obeyed
     configure_logging(config, f"coordinator:{config.port}")
-    if not config.disagg_cluster and (empty := [r for r in ROLES if not config.section(r).urls]):
-        section = "context_servers" if empty[0] == "ctx" else "generation_servers"
-        raise ConfigError(f"no {empty[0]} workers: set {section}.urls, or disagg_cluster")
+    _check_discovery(config)
     with listen(config, config.port) as listener:
         port = listener.getsockname()[1]
         log.info("listening on http://%s", address(config.hostname, port))
         if config.num_workers == 1:
-            uvloop.run(_run(Coordinator(config, []), [listener]))
+            coordinator = Coordinator(config, [])
+            uvloop.run(_run(coordinator, [listener], lambda: _reload(coordinator, config, reread)))
             return
     # Binding it alone first showed that no other coordinator shares the port.
-    _serve_many(config, port)
+    _serve_many(config, port, reread)
 
 
-def _serve_many(config: ClusterConfig, port: int) -> None:
+def _check_discovery(config: ClusterConfig) -> None:
+    if config.disagg_cluster:
+        check_credentials(config.disagg_cluster)
+    elif empty := [role for role in ROLES if not config.section(role).urls]:
+        section = "context_servers" if empty[0] == "ctx" else "generation_servers"
+        raise ConfigError(f"no {empty[0]} workers: set {section}.urls, or disagg_cluster")
+
+
+def _reload(coordinator: Coordinator, running: ClusterConfig, reread: Reread | None) -> None:
+    if not reread or running.disagg_cluster:
+        log.warning("SIGHUP changes nothing, since the workers are not listed in a file")
+        return
+    try:
+        _check_discovery(config := reread())
+        if config.disagg_cluster or config.context_servers.engine != running.context_servers.engine:
+            raise ConfigError("a change of engine, or a change to etcd, takes a restart")
+    except ConfigError as error:
+        log.error("not reloaded, so the workers stay as they were: %s", error)
+        return
+    coordinator.reload(config)
+    log.info("reloaded: %s", "; ".join(f"{r} {', '.join(config.section(r).urls)}" for r in ROLES))
+    if _without_urls(config) != _without_urls(running):
+        log.warning("only urls and admin_urls are reloaded: the other changes take a restart")
+
+
+def _without_urls(config: ClusterConfig) -> ClusterConfig:
+    ctx, gen = (replace(config.section(role), urls=[], admin_urls=[]) for role in ROLES)
+    return replace(config, context_servers=ctx, generation_servers=gen)
+
+
+def _serve_many(config: ClusterConfig, port: int, reread: Reread | None) -> None:
     """The processes share nothing, and end together: a supervisor restarts them as one."""
     private = [socket.create_server(("127.0.0.1", 0)) for _ in range(config.num_workers)]
     urls = [address(*listener.getsockname()) for listener in private]
@@ -50,7 +90,14 @@ def _serve_many(config: ClusterConfig, port: int) -> None:
     def run(number: int, lifelines: Sequence[int]) -> None:
         configure_logging(config, f"coordinator:{port}/{number}")
         listeners = [listen(config, port, shared=True), private[number]]
-        uvloop.run(_run(Coordinator(config, urls), listeners, lifelines, parents_end.close))
+        coordinator = Coordinator(config, urls)
+
+        def reload() -> None:
+            for child in multiprocessing.active_children():
+                os.kill(cast(int, child.pid), signal.SIGHUP)
+            _reload(coordinator, config, reread)
+
+        uvloop.run(_run(coordinator, listeners, reload, lifelines, parents_end.close))
 
     def run_child(number: int) -> None:
         parents_end.close()
@@ -73,6 +120,7 @@ def _serve_many(config: ClusterConfig, port: int) -> None:
 async def _run(
     coordinator: Coordinator,
     listeners: list[socket.socket],
+    reload: Callable[[], None],
     lifelines: Sequence[int] = (),
     tell_others: Callable[[], None] = lambda: None,
 ) -> None:
@@ -92,6 +140,8 @@ async def _run(
 
     for number in _STOP_SIGNALS:
         loop.add_signal_handler(number, first_signal)
+    loop.add_signal_handler(signal.SIGHUP, reload)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])
     for lifeline in lifelines:
         loop.add_reader(lifeline, begin_to_stop)
     gc.freeze()  # the libraries' objects need not be walked again and again

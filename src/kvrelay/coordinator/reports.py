@@ -61,7 +61,9 @@ class Reports:
             "model": config.served_model_name or config.model,
             "schedule_style": config.schedule_style,
             "problem": relay.fleet.pairing().problem,
-            "etcd_reachable": relay.fleet.etcd_reachable,
+            "etcd_reachable": relay.fleet.discovery.etcd_reachable,
+            "discovery_problems": relay.fleet.discovery.problems,
+            "wanted_workers": {role: relay.fleet.demand.wanted(role) for role in ROLES},
             "routing": routing,
             "workers": workers,
         }

@@ -65,6 +65,10 @@ class Coordinator:
             for client in self._processes:
                 client.sweep(tick)
 
+    def reload(self, config: ClusterConfig) -> None:
+        """Take the workers' addresses from `config`."""
+        self._fleet.discovery.reload(config)
+
     def stop_waiting(self) -> None:
         """Cut the drain short."""
         self._drain_deadline = 0.0

@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 
 from kvrelay.core.config import ClusterConfig, Role, WorkerConfig
 from kvrelay.core.config.load import amend_config
+from kvrelay.core.config.schema import DNS
 from kvrelay.launch.host import reserve_port, share_host
 from kvrelay.launch.server import Launch, ServerProcess
 
@@ -58,7 +59,7 @@ class Placement(Generic[S]):
         sections = [own.section(role) for role, _, own in planned]
         share_host(sections)
         fork = fork and all(section.device == "cpu" for section in sections)
-        address = f"{_reachable(config.hostname)}:{config.port}"
+        address = f"{reachable(config.hostname)}:{config.port}"
         return [
             self._server("coordinator", "coordinator", address, copy.deepcopy(config), fork),
             *(
@@ -69,7 +70,8 @@ class Placement(Generic[S]):
 
     def _give_ports(self, section: WorkerConfig, count: int) -> None:
         def addresses(listed: list[str], count: int) -> list[str]:
-            kept, host = listed[:count] if self._keep_ports else [], _reachable(section.hostname)
+            fixed = [url for url in listed if not url.startswith(DNS)]
+            kept, host = fixed[:count] if self._keep_ports else [], reachable(section.hostname)
             return kept + [f"{host}:{self._free_port()}" for _ in range(count - len(kept))]
 
         section.urls = addresses(section.urls, count)
@@ -88,6 +90,7 @@ class Placement(Generic[S]):
         return self._kind(role, name, f"http://{address}", f"http://{admin}", *keys, launch)
 
 
-def _reachable(hostname: str) -> str:
+def reachable(hostname: str) -> str:
+    """How this host dials a server that listens on `hostname`."""
     hostname = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(hostname, hostname)
     return f"[{hostname}]" if ":" in hostname else hostname

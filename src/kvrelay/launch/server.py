@@ -119,16 +119,21 @@ class ServerProcess:
         self.wait_exit()
 
     def freeze(self) -> None:
-        self.signal(signal.SIGSTOP)
+        self._process.signal(signal.SIGSTOP, group=self._is_supervisor)
 
     def thaw(self) -> None:
-        self.signal(signal.SIGCONT)
+        self._process.signal(signal.SIGCONT, group=self._is_supervisor)
 
     def restart(self, *, env: Mapping[str, str] | None = None, **settings: Any) -> None:
         """Kill it if it is running, start it on the same port, and wait until it is healthy."""
         self.kill()
         self.start(env=env, **settings)
         self.wait_healthy()
+
+    @property
+    def _is_supervisor(self) -> bool:
+        """Whether the server itself is a child of the process, as a vLLM server is."""
+        return self.launch is not None and self.launch.config.context_servers.engine == "vllm"
 
     @property
     def _launch(self) -> Launch:

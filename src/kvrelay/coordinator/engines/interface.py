@@ -26,9 +26,17 @@ class RequestCounts(Protocol):
 class Engine(ABC):
     @abstractmethod
     def member(
-        self, url: str, role: Role, directory: Directory, changed: Callable[[], None]
+        self,
+        url: str,
+        admin_url: str | None,
+        role: Role,
+        directory: Directory,
+        changed: Callable[[], None],
     ) -> Member:
         """The worker at `url`. It calls `changed` whenever it may have to be paired anew."""
+
+    def forget(self, member: Member) -> None:  # noqa: B027
+        """The worker has left the cluster."""
 
     @abstractmethod
     def add_routes(self, server: Server, relay: "Relay") -> RequestCounts:

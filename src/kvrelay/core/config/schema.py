@@ -12,6 +12,7 @@ Port = Annotated[int, Meta(ge=0, le=65535)]
 Role = Literal["ctx", "gen"]
 ScheduleStyle = Literal["context_first", "generation_first"]
 MIB = 1 << 20
+DNS = "dns://"  # before a name that stands for all its addresses
 
 
 class TransceiverConfig(Struct, kw_only=True):
@@ -84,10 +85,30 @@ class ConditionalConfig(Struct, kw_only=True):
 
 
 class MembershipConfig(Struct, kw_only=True):
-    cluster_uri: Annotated[str, Meta(pattern=r"^etcd://.")]
+    cluster_uri: Annotated[str, Meta(pattern=r"^etcds?://.")]
     cluster_name: str = ""
     heartbeat_interval_sec: Annotated[float, Meta(gt=0)] = 5
     inactive_timeout_sec: Positive = 10
+    username: str | None = None
+    ca_file: str | None = None
+    cert_file: str | None = None
+    key_file: str | None = None
+
+    def __post_init__(self) -> None:
+        if (self.ca_file or self.cert_file) and not self.uses_tls:
+            raise ValueError("ca_file and cert_file are for TLS: start cluster_uri with etcds://")
+        if self.key_file and not self.cert_file:
+            raise ValueError("key_file needs its cert_file")
+
+    @property
+    def uses_tls(self) -> bool:
+        return self.cluster_uri.startswith("etcds:")
+
+
+class AutoscalingConfig(Struct, kw_only=True):
+    target_utilization: Annotated[float, Meta(gt=0, lt=1)] = 0.7
+    requests_per_gen: Positive | None = None
+    window_ms: Positive = 30_000
 
 
 class ProcessConfig(Struct, kw_only=True):
@@ -110,7 +131,7 @@ class ProcessConfig(Struct, kw_only=True):
 class WorkerConfig(ProcessConfig, kw_only=True):
     """One role's section, with all that it inherits filled in."""
 
-    urls: list[str] = []  # normalised to host:port
+    urls: list[str] = []  # normalised to host:port or dns://name:port
     num_instances: Count | None = None  # how many `kvrelay up` starts, if there are no urls
     router: RouterConfig = field(default_factory=RouterConfig)
     engine: Literal["kvrelay", "vllm"] = "kvrelay"
@@ -141,11 +162,15 @@ class WorkerConfig(ProcessConfig, kw_only=True):
             raise ValueError("admin_urls and engine_args are for `engine: vllm`")
         if self.admin_urls and len(self.admin_urls) != len(self.urls):
             raise ValueError("admin_urls needs one side port for each of urls")
+        for url, admin_url in zip(self.urls, self.admin_urls, strict=False):
+            is_name = url.startswith(DNS) or admin_url.startswith(DNS)
+            if is_name and url.rpartition(":")[0] != admin_url.rpartition(":")[0]:
+                raise ValueError(f"{url} and its side port {admin_url} must have one dns:// name")
 
     @property
     def num_to_start(self) -> int:
         """How many of these workers a cluster on one host has."""
-        return len(self.urls) or self.num_instances or 1
+        return sum(not url.startswith(DNS) for url in self.urls) or self.num_instances or 1
 
     @property
     def loads_connector(self) -> bool:
@@ -163,6 +188,8 @@ class ClusterConfig(ProcessConfig, kw_only=True):
     schedule_style: ScheduleStyle = "context_first"
     conditional_disagg_config: ConditionalConfig | None = None
     disagg_cluster: MembershipConfig | None = None
+    dns_refresh_ms: Positive = 2000
+    autoscaling: AutoscalingConfig = field(default_factory=AutoscalingConfig)
     context_servers: WorkerConfig = field(default_factory=WorkerConfig)
     generation_servers: WorkerConfig = field(default_factory=WorkerConfig)
 
@@ -174,8 +201,6 @@ class ClusterConfig(ProcessConfig, kw_only=True):
                 raise ValueError(f"context_servers and generation_servers must have the same {key}")
         if engine == "vllm" and self.context_servers.chat_template:
             raise ValueError("with `engine: vllm`, give --chat-template in engine_args")
-        if engine == "vllm" and self.disagg_cluster:
-            raise ValueError("vLLM servers do not register in disagg_cluster: list their urls")
         ctx, gen = (self.section(role).cache_transceiver_config for role in ("ctx", "gen"))
         if not ctx.max_lease_ms and ctx.max_lease < gen.longest_wait:  # the queue is gen's
             ctx.max_lease_ms = round(1000 * gen.longest_wait)
@@ -192,8 +217,13 @@ def cluster_secret() -> str | None:
     return os.environ.get("KVRELAY_CLUSTER_SECRET", "").strip() or None
 
 
+def etcd_password() -> str | None:
+    return os.environ.get("KVRELAY_ETCD_PASSWORD", "").rstrip("\r\n") or None
+
+
 def _host_and_port(url: str) -> str:
     parts = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
-    if parts.scheme != "http" or not parts.hostname or not parts.port or parts.path.strip("/"):
-        raise ValueError(f"{url!r} is not host:port or http://host:port")
-    return parts.netloc
+    is_whole = parts.hostname and parts.port and not parts.path.strip("/")
+    if parts.scheme not in ("http", "dns") or not is_whole:
+        raise ValueError(f"{url!r} is not host:port, http://host:port or dns://name:port")
+    return DNS + parts.netloc if parts.scheme == "dns" else parts.netloc

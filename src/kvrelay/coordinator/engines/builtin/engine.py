@@ -28,7 +28,12 @@ class BuiltinEngine(Engine):
         self._tokenizing = asyncio.Semaphore(_TOKENIZING_AT_ONCE)
 
     def member(
-        self, url: str, role: Role, directory: Directory, changed: Callable[[], None]
+        self,
+        url: str,
+        admin_url: str | None,
+        role: Role,
+        directory: Directory,
+        changed: Callable[[], None],
     ) -> Member:
         timeout = self._config.worker_timeout_ms / 1000
         return BuiltinMember(url, url, role, directory, timeout, changed)

@@ -5,6 +5,7 @@ import contextlib
 import re
 from collections.abc import Callable
 from functools import partial
+from typing import cast
 
 from aiohttp import web
 
@@ -55,19 +56,26 @@ class VllmEngine(Engine):
         self._reading = asyncio.Lock()
 
     def member(
-        self, url: str, role: Role, directory: Directory, changed: Callable[[], None]
+        self,
+        url: str,
+        admin_url: str | None,
+        role: Role,
+        directory: Directory,
+        changed: Callable[[], None],
     ) -> Member:
         def on_change() -> None:
             self._models.expire()
             changed()
 
         section = self._config.section(role)
-        admin_url = section.admin_urls[section.urls.index(url)] if section.admin_urls else None
         server = VllmMember(
             url, admin_url, role, directory, self._timeout, on_change, section.max_queue_size
         )
         self._servers.append(server)
         return server
+
+    def forget(self, member: Member) -> None:
+        self._models.forget(cast(VllmMember, member))
 
     def add_routes(self, server: Server, relay: Relay) -> RequestCounts:
         self._relay = relay

@@ -19,12 +19,18 @@ class Target(NamedTuple):
 
 
 class Models:
-    """A server that is down keeps its names, so that they never pass to another model."""
+    """Names outlast a server that is down or has left, so they never pass to another model."""
 
     def __init__(self, servers: list[VllmMember], configured: str) -> None:
         self._servers = servers
         self._configured = configured
         self._names: dict[str, str | None] | None = None
+        self._former: dict[str, None] = {}  # the models of servers that have left, without adapters
+
+    def forget(self, server: VllmMember) -> None:
+        self._servers.remove(server)
+        self._former |= {name: path for name, path in server.models.items() if path is None}
+        self.expire()
 
     def expire(self) -> None:
         self._names = None
@@ -60,6 +66,7 @@ class Models:
     def _known(self) -> dict[str, str | None]:
         if self._names is None:
             self._names = {name: path for s in self._servers for name, path in s.models.items()}
+            self._names |= self._former
         return self._names
 
     def _is_on_one_side(self, name: str) -> bool:
@@ -76,4 +83,6 @@ class Models:
         """A ctx and a gen that have never been reached might have another."""
         unseen = {server.role for server in self._servers if not server.models}
         bases = {server.base_model for server in self._servers if server.models}
-        return len(bases) == 1 and unseen != set(ROLES) and not any(self._known().values())
+        present = {name for server in self._servers for name in server.models}
+        is_alone = len(bases) == 1 and present >= self._former.keys()
+        return is_alone and unseen != set(ROLES) and not any(self._known().values())

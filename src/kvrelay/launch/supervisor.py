@@ -1,0 +1,116 @@
+"""Stands beside a vLLM server, and does for it what a built-in worker does for itself.
+
+It keeps the server in etcd, and drains it on SIGTERM, at which vLLM would abort its requests.
+"""
+
+import asyncio
+import contextlib
+import ctypes
+import logging
+import os
+import signal
+import sys
+from collections.abc import Awaitable
+from time import monotonic
+
+import aiohttp
+
+from kvrelay.api import address, authorization, configure_logging, stay_registered, stop_signal
+from kvrelay.api.sockets import advertised_host
+from kvrelay.core.config import ClusterConfig, Role
+from kvrelay.core.events import HEARTBEAT_SECONDS
+from kvrelay.launch.placement import reachable
+
+log = logging.getLogger(__name__)
+
+_FAILURES = aiohttp.ClientError, TimeoutError
+_POLL_SECONDS = 0.1
+# vLLM turns no request away while it drains, so every coordinator must have had time to notice.
+_QUIET_SECONDS = 4 * HEARTBEAT_SECONDS
+_PR_SET_PDEATHSIG = 1
+
+
+def fork_supervisor(config: ClusterConfig, role: Role, port: int, admin_port: int | None) -> None:
+    """Return in a child, which is to become the server. The parent exits when that does."""
+    if not (pid := os.fork()):
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        return
+    configure_logging(config.section(role), f"{role}:{port}")
+    sys.exit(asyncio.run(_Supervisor(config, role, port, admin_port).run(pid)))
+
+
+class _Supervisor:
+    def __init__(
+        self, config: ClusterConfig, role: Role, port: int, admin_port: int | None
+    ) -> None:
+        self._membership = config.disagg_cluster
+        self._section = config.section(role)
+        self._role: Role = role
+        self._port = port
+        self._admin_port = admin_port
+        self._host = reachable(self._section.hostname)
+
+    async def run(self, pid: int) -> int:
+        stop = stop_signal()
+        exited = asyncio.create_task(asyncio.to_thread(os.waitpid, pid, 0))
+        timeout = aiohttp.ClientTimeout(5)
+        async with aiohttp.ClientSession(headers=authorization(), timeout=timeout) as self._session:
+            registration = asyncio.create_task(self._register())
+            await _first_of(stop.wait(), asyncio.shield(exited))
+            was_stopped = stop.is_set()
+            stop.clear()  # a second signal cuts the drain short
+            if not exited.done():
+                await _first_of(self._drain(), stop.wait(), asyncio.shield(exited))
+            registration.cancel()
+            await asyncio.wait([registration])
+        if not exited.done():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGTERM)
+        code = os.waitstatus_to_exitcode((await exited)[1])
+        if was_stopped and code == -signal.SIGTERM:
+            return 0
+        return code if code >= 0 else 128 - code  # as a shell reports a signal
+
+    async def _register(self) -> None:
+        if not self._membership:
+            return
+        while not await self._is_healthy():
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+        host = advertised_host(self._section)
+        admin_url = address(host, self._admin_port) if self._admin_port else None
+        await stay_registered(self._membership, self._role, address(host, self._port), admin_url)
+
+    async def _is_healthy(self) -> bool:
+        with contextlib.suppress(*_FAILURES):
+            async with self._session.get(f"http://{self._host}:{self._port}/health") as response:
+                return response.ok
+        return False
+
+    async def _drain(self) -> None:
+        """A server with another connector has no side port, and so cannot be drained."""
+        if not self._admin_port:
+            return
+        log.info("draining")
+        url, busy_at = f"http://{self._host}:{self._admin_port}/drain", monotonic()
+        deadline = busy_at + self._section.drain_timeout_ms / 1000
+        while monotonic() < busy_at + _QUIET_SECONDS:
+            if monotonic() > deadline:
+                log.warning("drain_timeout_ms has passed: ending the requests that are left")
+                return
+            try:
+                async with self._session.post(url, raise_for_status=True) as response:
+                    left = await response.json()
+            except aiohttp.ClientConnectorError:  # it is still loading, and has served nothing
+                return
+            except _FAILURES:
+                left = None
+            if not left or left["requests"] or left["transfers"]:
+                busy_at = monotonic()
+            await asyncio.sleep(_POLL_SECONDS)
+
+
+async def _first_of(*awaitables: Awaitable[object]) -> None:
+    tasks = [asyncio.ensure_future(awaitable) for awaitable in awaitables]
+    _, pending = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    for task in pending:
+        task.cancel()
