@@ -10,6 +10,9 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 
+import torch
+
+from kvrelay.transfer.data.device import enter_device
 from kvrelay.transfer.data.lane import Lane
 
 PROGRESS_SECONDS = 0.05
@@ -39,19 +42,21 @@ class Work:
 
 
 class Lanes:
-    def __init__(self, open_lane: Callable[[threading.Event], Lane], most: int) -> None:
-        self._open_lane, self._most = open_lane, most
+    def __init__(
+        self, device: torch.device, open_lane: Callable[[threading.Event], Lane], most: int
+    ) -> None:
+        self._device, self._open_lane, self._most = device, open_lane, most
         self._changed = threading.Condition()
         self._queue: deque[Work] = deque()
         # Each lane goes by the event that stops it.
         self._threads: dict[threading.Event, threading.Thread] = {}
         self._running: dict[threading.Event, Work] = {}
 
-    def start(self, stop: threading.Event) -> None:
-        """Add a lane."""
+    def start(self, stop: threading.Event, lane: Lane | None = None) -> None:
+        """Add this lane, or else one that its thread opens."""
         with self._changed:
             thread = threading.Thread(
-                target=self._run, args=[stop], name="kvrelay-lane", daemon=True
+                target=self._run, args=[stop, lane], name="kvrelay-lane", daemon=True
             )
             self._threads[stop] = thread
             thread.start()
@@ -97,9 +102,10 @@ class Lanes:
         for _ in range(min(wanted, self._most) - len(self._threads)):
             self.start(threading.Event())
 
-    def _run(self, stop: threading.Event) -> None:
+    def _run(self, stop: threading.Event, lane: Lane | None) -> None:
         try:
-            lane = self._open_lane(stop)
+            enter_device(self._device)
+            lane = lane or self._open_lane(stop)
         except Exception as error:
             self._on_unopened(stop, str(error))
             return

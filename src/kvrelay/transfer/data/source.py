@@ -13,7 +13,6 @@ import numpy as np
 
 from kvrelay.core.errors import TransferError
 from kvrelay.transfer.data.choice import Method, methods
-from kvrelay.transfer.data.device import enter_device
 from kvrelay.transfer.data.lane import Lane
 from kvrelay.transfer.data.lanes import Lanes, Step, Work
 from kvrelay.transfer.data.mapped import MappedReader
@@ -69,13 +68,12 @@ class Source:
         self.transport = first.connection.name
         self.is_mapped = self.transport != "tcp" and not self._method.slot_bytes
         self.shares_memory = not self._method.transport.crosses_hosts
-        self._lanes = Lanes(self._open_lane, self._method.lanes)
+        self._lanes = Lanes(pool.device, partial(self._connect, self._method), self._method.lanes)
         self._gpu: MappedReader | None = None
         # A connection that never waits for its peer serves the event loop. Any other is a lane's.
         self._inline = first if self.shares_memory and self._method.direct else None
-        self._spare = {} if self._inline else {stop: first}
         if not self._inline:
-            self._lanes.start(stop)
+            self._lanes.start(stop, first)
         elif isinstance(first.connection, IpcConnection):
             with contextlib.ExitStack() as on_error:
                 on_error.callback(first.close)
@@ -147,10 +145,6 @@ class Source:
         barred = "UCX_TLS allows no other" if self._terms.allow_tcp else "allow_tcp is false"
         reasons = [*failures.values(), *([] if "tcp" in failures else [barred])]
         raise TransferError(f"no transport reaches the sender: {'; '.join(reasons)}")
-
-    def _open_lane(self, stop: threading.Event) -> Lane:
-        enter_device(self._pool.device)
-        return self._spare.pop(stop, None) or self._connect(self._method, stop)
 
     def _connect(self, method: Method, stop: threading.Event) -> Lane:
         return Lane(self._pool, method, next(self._endpoints), self._sender.port.token, stop)
