@@ -1,3 +1,6 @@
+import fcntl
+from pathlib import Path
+
 import pytest
 from servers import TIMEOUT, rotate, usage, vllm_cluster
 
@@ -32,3 +35,15 @@ def cluster(running):
     running.clear_faults()
     running.wait_clean()
     wait_until(lambda: not any(map(usage, running.workers)), "vLLM's cache usage to be 0")
+
+
+@pytest.fixture
+def card_lock():
+    """Tests share the GPU, but one that measures needs it to itself."""
+    with Path(__file__).open() as file:
+        yield lambda kind: fcntl.flock(file, kind)
+
+
+@pytest.fixture
+def shared_card(card_lock):
+    card_lock(fcntl.LOCK_SH)

@@ -1,22 +1,40 @@
-"""Clusters of real vLLM servers on the CPU, and what vLLM's own metrics say of them."""
+"""Clusters of real vLLM servers, and what vLLM's own metrics say of them."""
 
+import json
 import os
 import random
+import re
+import subprocess
+import sys
+from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from kvrelay.testing import Cluster, wait_until
+from kvrelay.integrations.vllm import launch
+from kvrelay.testing import Cluster, launcher, wait_until
 
+DEVICE = os.environ.get("KVRELAY_TEST_DEVICE", "cpu")  # scripts/test-vllm-gpu sets it
 BLOCK = 32
 TIMEOUT = 4  # kv_transfer_timeout_ms, in seconds
+FORKING = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
 ENVIRONMENT = {
     "VLLM_CPU_KVCACHE_SPACE": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",  # it would be compiled first
     "TORCH_COMPILE_DISABLE": "1",  # or the first request for logprobs waits a minute for g++
     "UCX_NET_DEVICES": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
     "KVRELAY_CLUSTER_SECRET": os.urandom(16).hex(),
 }
+
+
+class VllmCluster(Cluster):
+    def stop(self):
+        if (folder := os.environ.get("KVRELAY_TEST_LOGS")) and (logs := self.logs(100_000)):
+            test = re.sub(r"\W+", "-", os.environ["PYTEST_CURRENT_TEST"].split("::")[-1])
+            Path(folder, f"{test}{self.coordinator.port}.log").write_text(logs)
+        super().stop()
 
 
 def vllm_cluster(env=None, **settings):
@@ -25,7 +43,51 @@ def vllm_cluster(env=None, **settings):
         "enable_cuda_graphs": False,
         "worker_timeout_ms": 20_000,  # a starting server takes whole cores from the others
     }
-    return Cluster(engine="vllm", env=ENVIRONMENT | (env or {}), fork=False, **usual | settings)
+    return VllmCluster(engine="vllm", env=ENVIRONMENT | (env or {}), fork=False, **usual | settings)
+
+
+def on_a_shared_card(section, cache_bytes=64 << 20):
+    """The size of the cache is given, so that servers can start side by side."""
+    if DEVICE == "cpu":
+        return section
+    flags = [f"--kv-cache-memory-bytes={cache_bytes}", "--gpu-memory-utilization=0.02"]
+    return {**section, "engine_args": [*flags, *section.get("engine_args", ())]}
+
+
+def pair(ctx=None, gen=None, count=1, **settings):
+    """A ctx that prefills in several chunks, and a gen, each with its own settings."""
+    usual = {
+        "device": DEVICE,
+        "dtype": "float32" if DEVICE == "cpu" else "bfloat16",
+        "max_retries": 0,
+        "max_num_tokens": 128,
+        "max_batch_size": 16,
+        "cache_transceiver_config": {"kv_transfer_timeout_ms": 1000 * TIMEOUT},
+    }
+    # Either spares a server one import of vLLM, which is a good part of its time to start.
+    env = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"} if DEVICE == "cpu" else FORKING
+    ctx, gen = ([on_a_shared_card(own or {})] * count for own in (ctx, gen))
+    return vllm_cluster(env, ctx=ctx, gen=gen, **usual | settings)
+
+
+def serve_by_hand(server, *flags, **transfer):
+    """Run `vllm serve` itself, with more flags and with changes to its --kv-transfer-config."""
+    section, key = server.launch.config.section(server.role), "--kv-transfer-config="
+    arguments = [
+        key + json.dumps(json.loads(flag[len(key) :]) | transfer) if flag.startswith(key) else flag
+        for flag in launch.arguments(section, server.role, server.port)
+    ]
+    argv = [sys.executable, "-m", "vllm.entrypoints.cli.main", *arguments, *flags]
+    with server.launch.log_file.open("a") as log:
+        env = launch.environment(section) | server.launch.env
+        return launcher.execute(argv, env=env, output=log.fileno())
+
+
+def kvrelay(*arguments):
+    argv = [sys.executable, "-m", "kvrelay", *arguments]
+    done = subprocess.run(argv, env=os.environ | ENVIRONMENT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout.splitlines()
 
 
 def fresh_prompt(length):

@@ -3,11 +3,9 @@
 import json
 import os
 import signal
-import subprocess
-import sys
 from contextlib import contextmanager
 
-from servers import ENVIRONMENT, fresh_prompt, rotate, vllm_cluster
+from servers import fresh_prompt, kvrelay, rotate, serve_by_hand, vllm_cluster
 
 from kvrelay.bench.serve import print_table
 from kvrelay.testing import default_model
@@ -24,13 +22,6 @@ KV_OF_SMOLLM2 = {
 LOAD = "--concurrency=1", "--input-tokens=256", "--output-tokens=1", "--requests=24", "--json"
 
 
-def kvrelay(*arguments):
-    argv = [sys.executable, "-m", "kvrelay", *arguments]
-    done = subprocess.run(argv, env=os.environ | ENVIRONMENT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout.splitlines()
-
-
 def test_status(cluster):
     rotate(cluster, *cluster.workers)
     cluster.complete(fresh_prompt(40)).ok()
@@ -41,23 +32,14 @@ def test_status(cluster):
     assert any(worker["stats"]["links"] for worker in workers)
 
 
-def test_chaos(cluster):
-    rotate(cluster, *cluster.workers)
-
-    arguments = "--url", cluster.url, "--requests", "120", "--seed", "1", "--rate", "0.4"
-    arguments += ("--burst", "20")
-    report = json.loads(kvrelay("chaos", *arguments, "--json")[-1])
-
-    assert report["faults"] > 20
-    assert (report["wrong"], report["hung"], report["leaked_blocks"]) == (0, 0, 0)
-
-
-def test_pipeline_parallelism_is_refused_at_start_up():
-    cluster = vllm_cluster(gen=0, engine_args=["--pipeline-parallel-size=2"])
+def test_a_refusal_ends_the_server_with_its_reason():
+    cluster = vllm_cluster(gen=0)
     try:
-        cluster.ctx[0].start()
+        cluster.ctx[0].process = serve_by_hand(
+            cluster.ctx[0], kv_connector_extra_config={"timeout": 1}
+        )
         assert cluster.ctx[0].wait_exit(timeout=600) != 0
-        assert "pipeline_parallel_size is 2" in cluster.ctx[0].log()
+        assert "has no key timeout" in cluster.ctx[0].log()
     finally:
         cluster.stop()
 

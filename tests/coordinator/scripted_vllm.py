@@ -34,6 +34,7 @@ class ScriptedVllm:
         for name in adapters:
             self.load_adapter(name)
         self.answers, self.received, self.released = [], [], []
+        self.offers = True  # a prefill's ticket can be had before its end
         self.outcome = {"timings": {"transfer_ms": 2}}  # of every load
         self.tokens = {"/tokenize": [1, 2], "prefill": [1, 2]}
 
@@ -54,6 +55,7 @@ class ScriptedVllm:
         }.items():
             server.route(*path.split(), _as_json(handler), "open")
         server.route("POST", "/outcomes", self._outcomes, "open")
+        server.route("GET", "/tickets/{id}", self._ticket, "open")
         server.route("*", "/{other:.+}", self._serve, "open")
         await server.start(listener := listen(server.config, 0))
         self.url = f"127.0.0.1:{listener.getsockname()[1]}"
@@ -61,6 +63,11 @@ class ScriptedVllm:
     def _status(self, http):
         status = WorkerStatus(role=self.role, state=self.state, model=self.cards[0]["root"])
         return EngineStatus("epoch", status, None, shares_tickets=True)
+
+    async def _ticket(self, http):
+        while not (self.offers and self.legs):
+            await asyncio.sleep(0.001)
+        return json_response({"tickets": [http.match_info["id"]]})
 
     async def _outcomes(self, http):
         return json_response(dict.fromkeys(await http.json() if self.outcome else [], self.outcome))

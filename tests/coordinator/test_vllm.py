@@ -316,3 +316,36 @@ async def test_tokens_serve_routing_alone_and_are_checked(stage, renders, path, 
     assert b"token" not in stage.gen[0].legs[0].body
     info = await stage.get("/cluster_info?details=1")
     assert problem in str(info["warnings"]) if problem else "problem" not in info["routing"]["ctx"]
+
+
+async def test_each_data_parallel_rank_gets_requests_of_its_own(stage):
+    await stage.start_vllm(side_ports=False, generation_servers={"data_parallel_size": 2})
+    rank = "X-data-parallel-rank"
+
+    for _ in range(4):
+        await stage.complete(headers={rank: "7"})
+
+    assert sorted(leg.headers[rank] for leg in stage.gen[0].legs) == ["0", "0", "1", "1"]
+
+
+async def test_under_generation_first_the_decode_leg_begins_during_the_prefill(stage):
+    await stage.start_vllm(schedule_style="generation_first")
+    [ctx], [gen] = stage.ctx, stage.gen
+    ctx.answers = [hang]
+
+    answer = await stage.complete()
+
+    asked = ctx.legs[0]["kv_transfer_params"]
+    assert (answer.status, asked["schedule_style"]) == (200, "generation_first")
+    assert gen.legs[0]["kv_transfer_params"] == {"tickets": [asked["transfer_id"]], "shared": True}
+
+
+async def test_under_generation_first_a_prefill_that_never_begins_is_retried(stage):
+    await stage.start_vllm(ctx=TWO, schedule_style="generation_first")
+    for ctx in stage.ctx:
+        ctx.offers = False
+    stage.ctx[0].answers = [json_response(FAILURE, 500)]
+
+    answers = [await stage.complete(), await stage.complete()]
+
+    assert sorted((answer.status, answer.attempts) for answer in answers) == [(200, 1), (200, 2)]

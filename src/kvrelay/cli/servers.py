@@ -1,6 +1,7 @@
 """`kvrelay ctx`, `kvrelay gen` and `kvrelay coordinator`: one process each."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from importlib.util import find_spec
 from typing import Annotated
 
@@ -67,13 +68,14 @@ def _worker_command(role: Role, summary: str) -> Callable[..., None]:
 
 def _serve_vllm(settings: ClusterConfig, role: Role, port: int, admin_port: int | None) -> None:
     from kvrelay.integrations.vllm import launch
-    from kvrelay.launch.host import reserve_port
+    from kvrelay.launch.host import reserve_ports
     from kvrelay.launch.supervisor import fork_supervisor
 
     section = settings.section(role)
-    with reserve_port() as spare:  # the supervisor holds it for as long as it runs
+    ranks = section.data_parallel_size  # each has a side port
+    with ExitStack() as held:  # the supervisor holds its ports for as long as it runs
         if section.loads_connector:
-            any_port = spare.getsockname()[1] if settings.disagg_cluster else None
+            any_port = reserve_ports(ranks, held) if settings.disagg_cluster else None
             admin_port = admin_port or _listed_admin_port(section, port) or any_port
             if not admin_port:
                 raise ConfigError(

@@ -10,7 +10,7 @@ from kvrelay.coordinator.demand import Demand
 from kvrelay.coordinator.discovery import Discovery
 from kvrelay.coordinator.engines.interface import Engine
 from kvrelay.coordinator.index import Directory
-from kvrelay.coordinator.members import Member
+from kvrelay.coordinator.members import Member, workers_at
 from kvrelay.coordinator.pairing import Pairing
 from kvrelay.coordinator.queues import RequestQueue
 from kvrelay.core.config import ClusterConfig, Role
@@ -24,6 +24,7 @@ class Fleet:
         self.discovery = Discovery(config, self._list)
         self.demand = Demand(config)
         self._linger = config.worker_timeout_ms / 1000
+        self._config = config
         self._engine = engine
         self._directory = Directory()
         self._listed: Listing = {}
@@ -58,8 +59,8 @@ class Fleet:
                     member.abort("the coordinator is stopping")
 
     def _list(self, listed: Listing, dismissed: set[tuple[Role, str]]) -> None:
-        self._listed = listed
-        for key in dismissed & self.members.keys():
+        self._listed = listed = self._workers_of(listed)
+        for key in self._workers_of(dict.fromkeys(dismissed)).keys() & self.members.keys():
             self.members[key].dismiss()
         for (role, url), admin_url in listed.items():
             known = self.members.get((role, url))
@@ -71,6 +72,13 @@ class Fleet:
             member = self._engine.member(url, admin_url, role, self._directory, self._expire)
             self.members[role, url] = member
             self._following[member] = self._tasks.create_task(member.follow())
+
+    def _workers_of(self, servers: Listing) -> Listing:
+        workers: Listing = {}
+        for (role, url), admin_url in servers.items():
+            ranks = workers_at(url, admin_url, self._config.section(role).data_parallel_size)
+            workers |= {(role, name): side_port for name, side_port in ranks.items()}
+        return workers
 
     def _forget(self, member: Member) -> None:
         log.info("%s has left", member.client.name)

@@ -27,6 +27,14 @@ _RELEASE_RETRY_SECONDS = 0.05
 _ADMIN_IDLE_SECONDS = 3600  # so that a release finds a connection when none can be opened
 
 
+def workers_at(url: str, admin_url: str | None, ranks: int) -> dict[str, str | None]:
+    """Each data-parallel rank of a server is a worker, named `url#rank`, with its own side port."""
+    if ranks == 1:
+        return {url: admin_url}
+    host, _, port = (admin_url or "").rpartition(":")
+    return {f"{url}#{rank}": admin_url and f"{host}:{int(port) + rank}" for rank in range(ranks)}
+
+
 class Member(Candidate, ABC):
     def __init__(
         self,
@@ -42,11 +50,13 @@ class Member(Candidate, ABC):
         self.role: Role = role
         self.admin_url = admin_url
         name = f"{role} {url}"
-        self.client = Client(url, name, authorization(), timeout)
+        server, _, rank = url.partition("#")
+        headers = authorization() | ({"X-data-parallel-rank": rank} if rank else {})
+        self.client = Client(server, name, headers, timeout)
         if admin_url != url:
             name = f"the side port {admin_url} of {name}"
         # Connections of its own, which requests cannot use up.
-        self.admin = Client(admin_url or url, name, authorization(), timeout, _ADMIN_IDLE_SECONDS)
+        self.admin = Client(admin_url or server, name, headers, timeout, _ADMIN_IDLE_SECONDS)
         # The names that it answers to, its model's first. An adapter's has the adapter's path.
         self.models: dict[str, str | None] = {}
         self.state: State = "down"

@@ -116,7 +116,8 @@ class LocalCluster(Generic[S]):
                 members = self.members()
             except UNREACHABLE:  # it may be restarting too
                 return False
-            urls = {with_scheme(m["url"]) for m in members if m["state"] == "serving"}
+            urls = {with_scheme(m["url"]) for m in members}
+            urls -= {with_scheme(m["url"]) for m in members if m["state"] != "serving"}
             return all(worker.url in urls for worker in workers)
 
         names = ", ".join(worker.name for worker in workers)
@@ -137,7 +138,9 @@ class LocalCluster(Generic[S]):
 
 
 def with_scheme(address: str) -> str:
-    return address if "://" in address else f"http://{address}"
+    """A worker's server, which its data-parallel siblings share."""
+    server = address.partition("#")[0]
+    return server if "://" in server else f"http://{server}"
 
 
 def _start(servers: Sequence[ServerProcess]) -> None:
@@ -166,4 +169,5 @@ def _profiled_gpus(server: ServerProcess) -> set[int]:
     if server.launch is None or server.role == "coordinator":
         return set()
     section = server.launch.config.section("ctx" if server.role == "ctx" else "gen")
-    return set(gpus_of(section)) if section.engine == "vllm" else set()
+    is_sized = any(arg.startswith("--kv-cache-memory-bytes") for arg in section.engine_args)
+    return set(gpus_of(section)) if section.engine == "vllm" and not is_sized else set()

@@ -6,16 +6,29 @@ import os
 import socket
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 
 from kvrelay.core.config import WorkerConfig
 
 
-def reserve_port() -> socket.socket:
+def reserve_port(port: int = 0) -> socket.socket:
     """Hold a free port. A server may listen on it, but the kernel gives it to no one else."""
-    holder = socket.socket()
-    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    holder.bind(("127.0.0.1", 0))
+    with ExitStack() as on_error:
+        holder = on_error.enter_context(socket.socket())
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", port))
+        on_error.pop_all()
     return holder
+
+
+def reserve_ports(count: int, held: ExitStack) -> int:
+    """The first of that many free ports in a row, which are held until `held` is closed."""
+    while True:
+        first: int = held.enter_context(reserve_port()).getsockname()[1]
+        with suppress(OSError, OverflowError):
+            for port in range(first + 1, first + count):
+                held.enter_context(reserve_port(port))
+            return first
 
 
 def count_gpus() -> int:
@@ -33,7 +46,7 @@ def count_gpus() -> int:
 def share_host(workers: Sequence[WorkerConfig], cores: int | None = None) -> None:
     """Give each worker its device, its threads and its part of its GPU's memory, in place."""
     cores = cores or len(os.sched_getaffinity(0))
-    ranks = sum(worker.tensor_parallel_size for worker in workers)
+    ranks = sum(worker.num_ranks for worker in workers)
     for worker in workers:
         worker.num_threads = worker.num_threads or max(1, cores // ranks)
     _place([worker for worker in workers if worker.device in ("auto", "cuda")])
@@ -48,10 +61,10 @@ def _place(workers: Sequence[WorkerConfig]) -> None:
     first = 0
     for worker in workers:
         if gpus:
-            if first + worker.tensor_parallel_size > gpus:
+            if first + worker.num_ranks > gpus:
                 first = 0
             worker.device = f"cuda:{first}"
-            first += worker.tensor_parallel_size
+            first += worker.num_ranks
         elif worker.device == "auto":
             worker.device = "cpu"
 
@@ -59,4 +72,4 @@ def _place(workers: Sequence[WorkerConfig]) -> None:
 def gpus_of(worker: WorkerConfig) -> range:
     """The indices of the GPUs that its ranks use, once it has been given its device."""
     _, _, index = worker.device.partition(":")
-    return range(int(index), int(index) + worker.tensor_parallel_size) if index else range(0)
+    return range(int(index), int(index) + worker.num_ranks) if index else range(0)

@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 from kvrelay.core.config import ClusterConfig, Role, WorkerConfig
 from kvrelay.core.config.load import amend_config
 from kvrelay.core.config.schema import DNS
-from kvrelay.launch.host import reserve_port, share_host
+from kvrelay.launch.host import reserve_ports, share_host
 from kvrelay.launch.server import Launch, ServerProcess
 
 S = TypeVar("S", bound=ServerProcess)
@@ -72,13 +72,14 @@ class Placement(Generic[S]):
         def addresses(listed: list[str], count: int) -> list[str]:
             fixed = [url for url in listed if not url.startswith(DNS)]
             kept, host = fixed[:count] if self._keep_ports else [], reachable(section.hostname)
-            return kept + [f"{host}:{self._free_port()}" for _ in range(count - len(kept))]
+            ports = (self._free_port(section.data_parallel_size) for _ in range(count - len(kept)))
+            return kept + [f"{host}:{port}" for port in ports]
 
         section.urls = addresses(section.urls, count)
         section.admin_urls = addresses(section.admin_urls, count if section.loads_connector else 0)
 
-    def _free_port(self) -> int:
-        return int(self._resources.enter_context(reserve_port()).getsockname()[1])
+    def _free_port(self, in_a_row: int = 1) -> int:
+        return reserve_ports(in_a_row, self._resources)
 
     def _server(self, role: str, name: str, address: str, config: ClusterConfig, fork: bool) -> S:
         log_file = self._folder / f"{name}.log" if self._capture_logs else None

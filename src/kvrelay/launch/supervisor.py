@@ -91,7 +91,11 @@ class _Supervisor:
         if not self._admin_port:
             return
         log.info("draining")
-        url, busy_at = f"http://{self._host}:{self._admin_port}/drain", monotonic()
+        ports = range(self._admin_port, self._admin_port + self._section.data_parallel_size)
+        await asyncio.gather(*map(self._drain_rank, ports))
+
+    async def _drain_rank(self, admin_port: int) -> None:
+        url, busy_at = f"http://{self._host}:{admin_port}/drain", monotonic()
         deadline = busy_at + self._section.drain_timeout_ms / 1000
         while monotonic() < busy_at + _QUIET_SECONDS:
             if monotonic() > deadline:

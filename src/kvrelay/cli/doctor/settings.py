@@ -106,7 +106,7 @@ def _workers(config: ClusterConfig, role: Role) -> Iterator[Finding]:
     if section.model.startswith(("/", ".", "~")) and not Path(section.model).is_dir():
         yield _finding("problem", f"the model's folder {section.model} does not exist")
     if section.device.startswith("cuda"):
-        needed = int(section.device.partition(":")[2] or 0) + section.tensor_parallel_size
+        needed = int(section.device.partition(":")[2] or 0) + section.num_ranks
         if needed > (present := count_gpus()):
             text = f"{name} need cuda:{needed - 1}, and this host has {present} GPUs"
             yield _finding("problem", text, "change device or tensor_parallel_size")

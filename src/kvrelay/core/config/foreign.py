@@ -37,7 +37,7 @@ _WORKER = """
     moe_cluster_parallel_size moe_config moe_expert_parallel_size moe_tensor_parallel_size
     multimodal_config mx_config num_postprocess_workers num_serve_frontends nvfp4_gemm_config
     orchestrator_type otlp_traces_endpoint peft_cache_config perf_metrics_output_dir
-    pipeline_parallel_size post_processor_hook postprocess_tokenizer_dir pp_partition
+    post_processor_hook postprocess_tokenizer_dir pp_partition
     prefill_capture_num_tokens prefill_cuda_graph_backend print_iter_log prometheus_metrics_config
     ray_placement_config ray_worker_extension_cls ray_worker_nsight_options reasoning_parser
     reorder_policy_config request_stats_max_iterations return_perf_metrics revision

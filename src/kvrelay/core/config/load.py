@@ -29,7 +29,11 @@ def load_config(path: str | Path | None = None, overrides: Settings | None = Non
     one that is None there counts as a flag that was not given.
     """
     written = read_settings(Path(path)) if path else {}
-    return _build(written, overrides or {}, str(path or "configuration"))
+    config = _build(written, overrides or {}, str(path or "configuration"))
+    sections = config.context_servers, config.generation_servers
+    if any(each.pipeline_parallel_size > 1 and each.engine != "vllm" for each in sections):
+        log.warning("ignoring pipeline_parallel_size, which only `engine: vllm` has")
+    return config
 
 
 def amend_config(config: ClusterConfig, overrides: Settings) -> ClusterConfig:

@@ -146,6 +146,8 @@ class WorkerConfig(ProcessConfig, kw_only=True):
     max_batch_size: Positive = 64
     max_queue_size: Positive = 1024
     tensor_parallel_size: Positive = 1
+    pipeline_parallel_size: Positive = 1  # these two are vLLM's
+    data_parallel_size: Positive = 1
     num_threads: Positive | None = None
     enable_cuda_graphs: bool = True
     use_generation_config: bool = True
@@ -160,6 +162,8 @@ class WorkerConfig(ProcessConfig, kw_only=True):
         self.admin_urls = [_host_and_port(url) for url in self.admin_urls]
         if (self.admin_urls or self.engine_args) and self.engine != "vllm":
             raise ValueError("admin_urls and engine_args are for `engine: vllm`")
+        if self.data_parallel_size > 1 and self.engine != "vllm":
+            raise ValueError("data_parallel_size is for `engine: vllm`: list more urls instead")
         if self.admin_urls and len(self.admin_urls) != len(self.urls):
             raise ValueError("admin_urls needs one side port for each of urls")
         for url, admin_url in zip(self.urls, self.admin_urls, strict=False):
@@ -171,6 +175,12 @@ class WorkerConfig(ProcessConfig, kw_only=True):
     def num_to_start(self) -> int:
         """How many of these workers a cluster on one host has."""
         return sum(not url.startswith(DNS) for url in self.urls) or self.num_instances or 1
+
+    @property
+    def num_ranks(self) -> int:
+        """Those of one server, each of which takes a GPU."""
+        stages = self.pipeline_parallel_size if self.engine == "vllm" else 1
+        return self.tensor_parallel_size * stages * self.data_parallel_size
 
     @property
     def loads_connector(self) -> bool:

@@ -33,6 +33,8 @@ def arguments(config: WorkerConfig, role: Role, port: int) -> list[str]:
         "--max-num-batched-tokens": config.max_num_tokens,
         "--max-num-seqs": config.max_batch_size,
         "--tensor-parallel-size": config.tensor_parallel_size,
+        "--pipeline-parallel-size": config.pipeline_parallel_size,
+        "--data-parallel-size": config.data_parallel_size,
         "--block-size": (cache := config.kv_cache_config).tokens_per_block,
         "--disable-access-log-for-endpoints": "/health,/v1/models",
     }
@@ -71,7 +73,7 @@ def visible_gpus(config: WorkerConfig) -> dict[str, str]:
     """vLLM starts at its first GPU, so hide the others. `cuda:N` is the Nth that we can see."""
     if not (first := config.device.partition(":")[2]):
         return {}
-    end = int(first) + config.tensor_parallel_size
+    end = int(first) + config.num_ranks
     inherited = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(end))))
     gpus = inherited.replace(",", " ").split()
     if end > len(gpus):
