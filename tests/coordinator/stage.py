@@ -204,9 +204,8 @@ class Stage(AsyncExitStack):
             return await (response.text() if path == "/metrics" else response.json())
 
     async def member(self, worker):
-        return next(
-            w for w in (await self.get("/cluster_info"))["workers"] if w["url"] == worker.url
-        )
+        workers = (await self.get("/cluster_info"))["workers"]
+        return next(w for w in reversed(workers) if w["url"].partition("#")[0] == worker.url)
 
     async def sees(self, worker, state):
         async def agrees():

@@ -51,6 +51,8 @@ def keys(blocks, salt=None, tokens=TOKENS):
         ([stored(0, 3), removed(2, "CPU"), removed(7)], keys(3)),
         ([stored(0, 3), {"type": "AllBlocksCleared"}], set()),
         ([stored(1, 3)], set()),
+        ([stored(0, 3, group_idx=0), removed(0) | {"group_idx": 1}], keys(3)),  # out of a window
+        ([stored(0, 3, group_idx=1)], set()),
         (
             [stored(0, 2, lora_name="sql", extra_keys=[["sql", "salt"], ["sql"]])],
             keys(2, routing_salt("salt", "sql")),
