@@ -57,6 +57,7 @@ def test_processes_on_one_port_answer_as_one(start_another):
     served = sampled(r'requests_total{outcome="ok"\S*')
     assert (sum(served), sum(map(bool, served))) == (40, 3)
     assert len(many.get("/perf_metrics").body) == many.faults()[0]["fired"] == 40
+    assert many.get("/cluster_info?details=1").body["last_minute"]["ok"] == 40
     assert many.post("/faults", {"point": "nowhere", "action": "drop"}).status == 400
 
     children = psutil.Process(many.pid).children()

@@ -27,7 +27,7 @@ pytestmark = pytest.mark.kvrelay(
 
 PUBLIC = ["POST /v1/completions", "POST /v1/chat/completions", "GET /v1/models"]
 ADMIN = ["GET /faults", "POST /faults", "DELETE /faults"]
-OPERATOR = ["GET /cluster_info", "GET /perf_metrics", "GET /metrics"]
+OPERATOR = ["GET /cluster_info", "GET /perf_metrics", "GET /outcomes", "GET /metrics"]
 WORKER = [*PUBLIC, *ADMIN, "GET /metrics", "GET /stats", "GET /events", "GET /transfers"]
 WORKER += ["DELETE /transfers/x", "POST /drain", "DELETE /drain"]
 WORKER += ["POST /kv_cache_events", "POST /reset_prefix_cache"]

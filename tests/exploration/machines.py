@@ -17,7 +17,7 @@ import numpy as np
 QUESTIONS = {"withdraw", "take_grant", "holds"}
 # Attributes that are constant, or that decide nothing: clock readings, statistics and error texts.
 _IGNORED = {
-    *("emit", "clock", "_clock", "_config", "_hello", "_gate", "stats", "_taken"),
+    *("emit", "clock", "_clock", "_config", "_hello", "_gate", "stats", "_failures", "_taken"),
     *("_due", "born", "started", "seconds", "hidden_seconds", "delay", "callback"),
 }
 

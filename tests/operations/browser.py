@@ -107,6 +107,17 @@ class Page:
         self.each("#key", f"node.value = {json.dumps(key)}")
         self.each("#login button", "node.click()")
 
+    def type(self, selector, text):
+        self.each(selector, "node.select() || node.focus()")
+        self.call("Input.insertText", text=text)
+
+    def cut_off(self, selector):
+        """The text of each node that is partly outside the window, or overflows its own box."""
+        hidden = "node.getBoundingClientRect().right > innerWidth"
+        clipped = "node.scrollWidth > node.clientWidth + 1"
+        texts = self.each(selector, f"{hidden} || {clipped} ? node.textContent : null")
+        return [text for text in texts if text is not None]
+
     def prefer(self, scheme):
         features = [{"name": "prefers-color-scheme", "value": scheme}]
         self.call("Emulation.setEmulatedMedia", features=features)

@@ -2,6 +2,7 @@ import pytest
 
 from kvrelay.cli import main
 from kvrelay.testing import Cluster
+from tests.operations.browser import CHROMIUM, Browser
 
 KEY = "a key for operators"
 
@@ -26,6 +27,14 @@ def _shared():
 def cluster(_shared):
     yield _shared
     _shared.reset()
+
+
+@pytest.fixture(scope="package")
+def browser(tmp_path_factory):
+    if not CHROMIUM:
+        pytest.skip("needs chromium on PATH")
+    with Browser(tmp_path_factory.mktemp("chromium")) as browser:
+        yield browser
 
 
 @pytest.fixture

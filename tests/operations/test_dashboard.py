@@ -1,18 +1,11 @@
+import re
+
 import pytest
 
 from kvrelay.testing import wait_until
-from tests.operations.browser import CHROMIUM, Browser
 from tests.operations.conftest import KEY
 
 MARKUP = '<img src=x onerror="document.title=1"><b>&amp;'
-
-
-@pytest.fixture(scope="module")
-def browser(tmp_path_factory):
-    if not CHROMIUM:
-        pytest.skip("needs chromium on PATH")
-    with Browser(tmp_path_factory.mktemp("chromium")) as browser:
-        yield browser
 
 
 @pytest.fixture
@@ -62,10 +55,35 @@ def test_it_follows_the_cluster_live(page, cluster):
 
     assert page.each("main img") == []
     assert "injected fault at ctx.send" in page.each("#failures .cause")[0]
-    stages = page.each("#requests tbody tr:first-child .timeline i", "node.title.split(':')[0]")
-    assert stages[2:] == ["routing", "ctx queue", "prefill", "decode", "transfer", "gen queue"]
-    heights = page.each("#pools polygon.held", "node.getBBox().height")
-    assert heights[0] * cluster.ctx[0].stats()["blocks"]["total"] >= 2.99  # the lease's 3 blocks
+    times = page.each("#requests tbody tr:first-child .stages span")
+    stages = [re.fullmatch(r"(.+) [\d.]+ m?s", time)[1] for time in times]
+    assert stages[1:] == ["routing", "ctx queue", "prefill", "gen queue", "transfer", "decode"]
+
+
+def test_one_held_block_can_be_seen(page, cluster):
+    page.log_in(KEY)
+    ticket = cluster.context_only([7])
+    page.wait_for("#pools .figure b", "1 held")
+    pixels = page.each("#pools polygon.held", "node.getBoundingClientRect().height")
+    cluster.ctx[0].delete(f"/transfers/{ticket['transfer_id']}").ok()
+    assert pixels[0] >= 3
+    assert pixels[1:] == [0, 0]
+
+
+def test_an_older_request_is_found_by_its_id(page, cluster):
+    wanted = "order/" + "0123456789" * 20
+    for request_id in wanted, *"abcdefgh":
+        cluster.complete([1], max_tokens=1, request_id=request_id).ok()
+    page.log_in(KEY)
+    page.wait_for("#requests .id", "h")
+    assert page.each("#requests td.id") == list("hgfedcba")
+    page.type("#search", " order/0123 ")
+    assert page.each("#requests td.id") == [wanted]
+    assert page.cut_off("#requests td, #requests bdi") == []
+    page.type("#search", "nobody")
+    page.wait_for("#requests", "No id has this in it")
+    found = cluster.coordinator.get(f"/perf_metrics?request_id={wanted}").body
+    assert [timeline["request_id"] for timeline in found] == [wanted]
 
 
 def test_it_says_when_it_has_lost_the_coordinator_and_comes_back(page):
@@ -77,13 +95,17 @@ def test_it_says_when_it_has_lost_the_coordinator_and_comes_back(page):
     page.wait_for("#state", "serving")
 
 
-def test_it_fits_a_phone_and_follows_the_colour_scheme(page):
+def test_it_fits_a_phone_and_follows_the_colour_scheme(page, cluster):
     def background(scheme):
         page.prefer(scheme)
         return page.each("body", "getComputedStyle(node).backgroundColor")
 
+    cluster.inject("ctx.send", "error", request_id="x" * 256, count=1)
+    cluster.complete(range(1, 100), request_id="x" * 256).ok()
     page.resize(390, 800)
     page.log_in(KEY)
     wait_until(lambda: page.each(".timeline"))
     assert page.run("document.documentElement.scrollWidth") == 390
+    assert page.each("#failures .cause")
+    assert page.cut_off("header > *, li, dd, .node, .node > *, #pools > *, td, td .pill") == []
     assert background("light") != background("dark")

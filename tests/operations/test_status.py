@@ -12,6 +12,7 @@ from rich.console import Console
 
 from kvrelay.cli.status.view import bar, view
 from kvrelay.coordinator import overview
+from kvrelay.coordinator.outcomes import Outcomes
 from kvrelay.testing import wait_until
 from kvrelay.testing.host import reserve_port
 from tests.operations.conftest import KEY
@@ -101,7 +102,7 @@ def test_workers_that_tell_little_are_shown_all_the_same(cluster):
     silent.update(stats=None, transfers=None)
     terse.update(stats={"links": [{"peer": "127.0.0.1:9"}], "stuck_blocks": 2}, transfers=None)
     links = overview.links(info["workers"])
-    warnings = list(overview.warnings({**info, "links": links}))
+    warnings = list(overview.warnings({**info, "links": links, "last_minute": Outcomes()}))
     info.update(links=msgspec.to_builtins(links), warnings=warnings)
     console = Console(width=200, color_system=None)
     with console.capture() as capture:

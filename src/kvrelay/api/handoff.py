@@ -67,6 +67,7 @@ class Timings(Struct, omit_defaults=True):
     after_prefill_ms: float | None = None  # the part of the hand-off that prefill did not hide
     transfer_bytes: int | None = None
     transport: str | None = None
+    coordinator_queue_ms: float | None = None  # only if it had to wait for room on a gen
 
     def update(self, other: "Timings") -> None:
         for name in self.__struct_fields__:

@@ -42,6 +42,8 @@ class Server:
         self.faults = Faults.configured(config.enable_fault_injection)
         self.registry = CollectorRegistry()
         ProcessCollector(namespace="kvrelay", registry=self.registry)
+        # Told of each error that a handler of a /v1 route raises, and of each missing key there.
+        self.on_api_error: Callable[[KVRelayError], None] = lambda error: None
         self._app = web.Application()
         self._runner = web.AppRunner(
             self._app, access_log=None, handler_cancellation=True, shutdown_timeout=0.5
@@ -49,7 +51,7 @@ class Server:
         self.route("GET", "/live", _live, "open")
 
     def route(self, method: str, path: str, handler: Handler, access: Access = "cluster") -> None:
-        self._app.router.add_route(method, path, _guarded(handler, access))
+        self._app.router.add_route(method, path, _guarded(handler, access, self._answer_error))
         if (method, access) == ("GET", "open"):  # some load balancers probe with HEAD
             self.route("HEAD", path, handler, access)
 
@@ -62,6 +64,12 @@ class Server:
         self.route("GET", "/metrics", self.metrics)
         for method in "GET", "POST", "DELETE":
             self.route(method, "/faults", self.fault_rules)
+
+    def _answer_error(self, http: web.Request, error: Exception) -> web.Response:
+        failure = reportable(error)
+        if http.path.startswith("/v1/"):
+            self.on_api_error(failure)
+        return failure_response(failure)
 
     async def start(self, *listeners: socket.socket) -> None:
         known = {route.resource.canonical for route in self._app.router.routes() if route.resource}
@@ -175,7 +183,9 @@ async def _live(http: web.Request) -> web.Response:
     return json_response({"status": "live"})
 
 
-def _guarded(handler: Handler, access: Access) -> Handler:
+def _guarded(
+    handler: Handler, access: Access, answer_error: Callable[[web.Request, Exception], web.Response]
+) -> Handler:
     """A closure and not aiohttp's middleware, which costs several times as much."""
     key, secret = api_key(), cluster_secret()
     needed = {"open": None, "client": key, "cluster": secret}[access]
@@ -199,7 +209,7 @@ def _guarded(handler: Handler, access: Access) -> Handler:
         except Exception as error:
             if isinstance(error, ConnectionError) and client_has_left(http):
                 raise asyncio.CancelledError from None
-            response = failure_response(error)
+            response = answer_error(http, error)
         if not response.prepared:
             response.headers["X-Request-Id"] = request_id
         elif http.version < HttpVersion11:

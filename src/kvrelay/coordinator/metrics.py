@@ -29,7 +29,7 @@ class Metrics:
 
         self.retries = counter("retries", "Attempts that were followed by another", "cause")
         self._requests = counter(
-            "requests", "Choices by outcome: ok, cancelled or a code", "outcome"
+            "requests", "Choices by outcome: ok, cancelled or an error's code", "outcome"
         )
         self._succeeded = self._requests.labels("ok")
         self._local = counter("local_prefills", "Choices answered by gen alone")

@@ -1,12 +1,15 @@
 """What an operator should see first: who hands off to whom, and what is wrong.
 
-Both are drawn from the workers' own `/stats`, any part of which another engine may leave out.
+It is drawn from the last minute's outcomes, and from the workers' own `/stats`, any part of which
+another engine may leave out.
 """
 
 from collections.abc import Iterator
 from typing import Any
 
 from msgspec import Struct
+
+from kvrelay.coordinator.outcomes import WINDOW_SECONDS, Outcomes, kind_of
 
 Json = dict[str, Any]
 
@@ -38,8 +41,18 @@ def links(workers: list[Json]) -> list[Link]:
     ]
 
 
+def state(info: Json) -> str:
+    if info["problem"]:
+        return "not serving"
+    return "failing" if info["last_minute"] and info["last_minute"].are_failing else "serving"
+
+
 def warnings(info: Json) -> Iterator[str]:
     """`info` is the rest of the answer to `/cluster_info?details=1`."""
+    if info["last_minute"] is None:
+        yield "one of the coordinator's processes does not answer"
+    else:
+        yield from _about_requests(info["last_minute"])
     for problem in info["discovery_problems"]:
         yield f"{problem}. Known workers go on serving, and new ones are not seen"
     for problem in {routing.get("problem") for routing in info["routing"].values()} - {None}:
@@ -52,6 +65,23 @@ def warnings(info: Json) -> Iterator[str]:
             f"KV moves over TCP on the link from {slow[0].ctx} to {slow[0].gen}{others}, "
             "which is slow: run `kvrelay doctor` on their hosts"
         )
+
+
+def _about_requests(outcomes: Outcomes) -> Iterator[str]:
+    def sentence(count: int, what: str, kind: str = "") -> str:
+        codes = [f"{code}: {n:,}" for code, n in outcomes.errors.items() if kind_of(code) == kind]
+        causes = f" ({', '.join(codes)})" if codes else ""
+        return f"{count:,} of {outcomes.total:,} requests in the last minute {what}{causes}"
+
+    if outcomes.failed:
+        yield sentence(outcomes.failed, "failed", "failed")
+    if outcomes.refused:
+        yield sentence(outcomes.refused, "got 429, because a queue or the coordinator was full")
+    # A few of these are usual. When they are the rule, clients are not getting their answers.
+    if 2 * outcomes.invalid > outcomes.total:
+        yield sentence(outcomes.invalid, "could not be accepted as sent", "invalid")
+    if 2 * outcomes.cancelled > outcomes.total:
+        yield sentence(outcomes.cancelled, "ended because the client left")
 
 
 def _about_worker(worker: Json, routing_degraded: bool) -> Iterator[str]:
@@ -67,6 +97,10 @@ def _about_worker(worker: Json, routing_degraded: bool) -> Iterator[str]:
         yield f"{name} does not answer GET /stats"
     if stuck := _stats(worker).get("stuck_blocks"):
         yield f"{name} has {stuck} blocks stuck under transfers that will not end"
+    failures = _stats(worker).get("failed_transfers", ())
+    if recent := [failure for failure in failures if failure["age_ms"] < 1000 * WINDOW_SECONDS]:
+        what = "a transfer" if len(recent) == 1 else "several transfers"
+        yield f"{name} lost {what} in the last minute: {recent[-1]['message']}"
     if routing_degraded and worker["degraded"]:
         yield f"routing is degraded: {name} is picked by load, not by cache ({worker['degraded']})"
 

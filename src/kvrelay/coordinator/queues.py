@@ -2,8 +2,10 @@
 
 import asyncio
 from collections import OrderedDict
+from time import monotonic
 
 from kvrelay.coordinator.members import Member
+from kvrelay.coordinator.timelines import ms_since
 from kvrelay.core.errors import Overloaded
 
 _PREFILLS_PER_CTX = 2  # one that runs and one behind it, however small the gens' batches are
@@ -28,13 +30,13 @@ class RequestQueue:
         self._max_active = min(self._max_total, sum(gen.room for gen in gens) + prefills)
         self._advance()
 
-    async def enter(self, timeout: float) -> None:
-        """Unless it raises, call `leave` when the request is over."""
+    async def enter(self, timeout: float) -> float | None:
+        """The milliseconds waited, if any. Unless it raises, call `leave` at the request's end."""
         if not self._waiting and self._has_room:
             self.active += 1
-            return
+            return None
         self.refuse_if_full()
-        turn = asyncio.get_running_loop().create_future()
+        turn, since = asyncio.get_running_loop().create_future(), monotonic()
         self._waiting[turn] = None
         try:
             async with asyncio.timeout(timeout):
@@ -48,6 +50,7 @@ class RequestQueue:
                     f"no gen had room within {timeout:g} s (queue_timeout_ms)"
                 ) from None
             raise
+        return ms_since(since)
 
     def refuse_if_full(self) -> None:
         if 0 < self._max_total <= self.active + len(self._waiting):

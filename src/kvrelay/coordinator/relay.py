@@ -4,6 +4,7 @@ import asyncio
 import logging
 from time import monotonic
 
+from kvrelay.api.logs import current_request_id
 from kvrelay.coordinator.engines.interface import Legs
 from kvrelay.coordinator.fleet import Fleet
 from kvrelay.coordinator.leases import Leases
@@ -11,7 +12,7 @@ from kvrelay.coordinator.members import ROLES, Member
 from kvrelay.coordinator.metrics import Metrics
 from kvrelay.coordinator.retries import RetryPolicy
 from kvrelay.coordinator.routing import Prompt, Route, Router
-from kvrelay.coordinator.timelines import Timelines, to_microsecond
+from kvrelay.coordinator.timelines import Timeline, Timelines, to_microsecond
 from kvrelay.core.config import ClusterConfig, Role
 from kvrelay.core.errors import (
     BadRequest,
@@ -26,6 +27,7 @@ from kvrelay.core.faults import Faults
 log = logging.getLogger(__name__)
 
 _HASH_OFF_LOOP_TOKENS = 4096  # below this, hashing costs about as much as changing threads
+_STOPPING = "this coordinator is stopping"
 
 
 class Relay:
@@ -51,17 +53,30 @@ class Relay:
         # A leg's longest silence is over T, so that a worker's account of a timeout arrives first.
         self.patience = self.transfer_timeout + config.worker_timeout_ms / 1000
 
+    @property
+    def problem(self) -> str | None:
+        """Why no new request can be served."""
+        return _STOPPING if self.stopping else self.fleet.pairing().problem
+
     def refuse_if_stopping(self) -> None:
         if self.stopping:
-            raise Unavailable("this coordinator is stopping")
+            raise Unavailable(_STOPPING)
+
+    def note_turned_away(self, error: KVRelayError) -> None:
+        """Count the current request, which gets this error without having reached `run`."""
+        timeline = Timeline.begin(current_request_id.get(), 0, monotonic())
+        timeline.outcome = error.code
+        timeline.fail(error)
+        self.timelines.add(timeline, routed=False)
+        self.metrics.count(timeline)
 
     async def run(self, legs: Legs) -> None:
         """Return once a decode leg has succeeded, or raise the last attempt's error."""
-        self.refuse_if_stopping()
         timeline, queue = legs.timeline, self.fleet.queue_for(legs.model)
         timeline.timings.routing_ms = timeline.elapsed_ms()  # each later step adds to it
         try:
-            await queue.enter(self.queue_timeout)
+            self.refuse_if_stopping()
+            timeline.timings.coordinator_queue_ms = await queue.enter(self.queue_timeout)
             try:
                 await _Attempts(self, legs).run()
             finally:
@@ -75,6 +90,7 @@ class Relay:
         except Exception as error:
             if not isinstance(error, ConnectionError):  # which is the client leaving
                 timeline.outcome = KVRelayError.code
+                timeline.fail(KVRelayError(f"{type(error).__name__}: see the coordinator's log"))
             raise
         finally:
             self.timelines.add(timeline)

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -19,7 +21,9 @@ from kvrelay.coordinator import overview
 from kvrelay.coordinator.client import Client
 from kvrelay.coordinator.engines.interface import Engine
 from kvrelay.coordinator.members import ROLES, Member
+from kvrelay.coordinator.outcomes import Outcomes
 from kvrelay.coordinator.relay import Relay
+from kvrelay.coordinator.timelines import Timeline, newest, newest_of_each_cause
 from kvrelay.core.config import ClusterConfig, Role, cluster_secret
 from kvrelay.core.errors import KVRelayError
 
@@ -43,6 +47,7 @@ class Reports:
         self._processes = processes
         server.route("GET", "/cluster_info", self._cluster_info, "client")
         server.route("GET", "/perf_metrics", self._perf_metrics, "client")
+        server.route("GET", "/outcomes", self._get_outcomes, "client")
         server.route("GET", "/metrics", self._metrics, "client")
         for method in "GET", "POST", "DELETE":
             server.route(
@@ -53,14 +58,18 @@ class Reports:
         relay, config = self._relay, self._config
         members = list(relay.fleet.members.values())
         workers = [self._describe(member) for member in members]
+        outcomes: Outcomes | None = None
         if _flag(http, "details"):
-            await asyncio.gather(*map(_add_details, members, workers))
+            details = asyncio.gather(*map(_add_details, members, workers))
+            with contextlib.suppress(KVRelayError):  # one of the processes does not answer
+                outcomes = await self._outcomes(http)
+            await details
         routing = {role: self._describe_routing(role) for role in ROLES}
         info: dict[str, Any] = {
             "version": __version__,
             "model": config.served_model_name or config.model,
             "schedule_style": config.schedule_style,
-            "problem": relay.fleet.pairing().problem,
+            "problem": relay.problem,
             "etcd_reachable": relay.fleet.discovery.etcd_reachable,
             "discovery_problems": relay.fleet.discovery.problems,
             "wanted_workers": {role: relay.fleet.demand.wanted(role) for role in ROLES},
@@ -68,9 +77,20 @@ class Reports:
             "workers": workers,
         }
         if _flag(http, "details"):
+            info["time"] = time.time()
+            info["last_minute"] = outcomes
+            info["state"] = "stopping" if relay.stopping else overview.state(info)
             info["links"] = overview.links(workers)
             info["warnings"] = list(overview.warnings(info))
         return json_response(info)
+
+    async def _get_outcomes(self, http: web.Request) -> web.Response:
+        return json_response(await self._outcomes(http))
+
+    async def _outcomes(self, http: web.Request) -> Outcomes:
+        if replies := await self._ask_all(http, "/outcomes"):
+            return Outcomes.merged(msgspec.json.decode(reply, type=Outcomes) for reply in replies)
+        return self._relay.timelines.last_minute.read(time.time())
 
     def _describe_routing(self, role: Role) -> dict[str, Any]:
         relay, by_cache = self._relay, role in self._relay.cache_aware
@@ -101,12 +121,15 @@ class Reports:
         }
 
     async def _perf_metrics(self, http: web.Request) -> web.Response:
+        kept, failed = self._relay.timelines, _flag(http, "failed")
+        timelines = kept.failed if failed else kept.recent
         if replies := await self._ask_all(http):
-            merged = [timeline for reply in replies for timeline in msgspec.json.decode(reply)]
-            merged.sort(key=lambda timeline: timeline["started"] + timeline["total_ms"] / 1000)
-            return json_response(merged[-self._config.perf_metrics_max_requests :])
-        timelines = self._relay.timelines
-        return json_response(list(timelines.failed if _flag(http, "failed") else timelines.recent))
+            pages = (msgspec.json.decode(reply, type=list[Timeline]) for reply in replies)
+            timelines = chain.from_iterable(pages)
+        if (wanted := http.query.get("request_id")) is not None:
+            timelines = (timeline for timeline in timelines if timeline.request_id == wanted)
+        select = newest_of_each_cause if failed else newest
+        return json_response(select(timelines, self._config.perf_metrics_max_requests))
 
     async def _metrics(self, http: web.Request) -> web.Response:
         if replies := await self._ask_all(http):
@@ -122,11 +145,11 @@ class Reports:
             return json_response({"rules": first})
         return await self._server.fault_rules(http)
 
-    async def _ask_all(self, http: web.Request) -> list[bytes]:
+    async def _ask_all(self, http: web.Request, path: str = "") -> list[bytes]:
         """Each process's own answer; none if this one is alone, or is the one being asked."""
         if not self._processes or _flag(http, "own"):
             return []
-        path = str(http.rel_url.update_query(own=1))
+        path = f"{path}?own=1" if path else str(http.rel_url.update_query(own=1))
         body = await read_body(http, self._config.max_body_bytes)
         replies = await asyncio.gather(
             *(
@@ -161,12 +184,15 @@ class _Merged(Collector):
 
 async def _add_details(member: Member, description: dict[str, Any]) -> None:
     """The worker's own `/stats` and `/transfers`, for operators who do not hold its secret."""
+
+    async def add(name: str) -> None:
+        with contextlib.suppress(KVRelayError, msgspec.DecodeError):
+            status, body = await member.admin.fetch("GET", f"/{name}", _PATIENCE_SECONDS)
+            description[name] = msgspec.json.decode(body) if status == 200 else None
+
     description.update(stats=None, transfers=None)
     if member.state != "down" and member.admin_url:
-        with contextlib.suppress(KVRelayError, msgspec.DecodeError):
-            for name in "stats", "transfers":
-                status, body = await member.admin.fetch("GET", f"/{name}", _PATIENCE_SECONDS)
-                description[name] = msgspec.json.decode(body) if status == 200 else None
+        await asyncio.gather(add("stats"), add("transfers"))
 
 
 def _flag(http: web.Request, name: str) -> bool:

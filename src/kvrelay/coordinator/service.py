@@ -34,6 +34,7 @@ class Coordinator:
         engine = VllmEngine(config) if is_vllm else BuiltinEngine(config)
         self._fleet = Fleet(config, engine)
         self._relay = Relay(config, self._fleet, server.faults, Metrics(server.registry))
+        server.on_api_error = self._relay.note_turned_away
         self._requests = engine.add_routes(server, self._relay)
         server.registry.register(StateCollector(self._fleet, self._requests))
         server.route("GET", "/health", self._health, "open")
@@ -81,7 +82,6 @@ class Coordinator:
             await asyncio.sleep(_DRAIN_POLL_SECONDS)
 
     async def _health(self, http: web.Request) -> web.Response:
-        self._relay.refuse_if_stopping()
-        if problem := self._fleet.pairing().problem:
+        if problem := self._relay.problem:
             raise Unavailable(problem)
         return json_response({"status": "serving"})

@@ -1,13 +1,18 @@
 """What became of each recent request, for `/perf_metrics` and the log."""
 
 import time
-from collections import deque
+from collections import defaultdict, deque
+from collections.abc import Iterable
+from itertools import chain, islice, zip_longest
 from typing import TYPE_CHECKING
 
 from msgspec import Struct, field
 
 from kvrelay.api import Timings, Usage
+from kvrelay.coordinator.outcomes import LastMinute
 from kvrelay.core.errors import KVRelayError
+
+_MESSAGE_CHARACTERS = 1000
 
 
 class Failure(Struct):
@@ -44,12 +49,16 @@ class Timeline(Struct, dict=True):
         timeline.arrived = arrived
         return timeline
 
+    @property
+    def ended(self) -> float:
+        return self.started + self.total_ms / 1000
+
     def elapsed_ms(self) -> float:
         return ms_since(self.arrived)
 
     def fail(self, error: KVRelayError) -> None:
-        failure = Failure(self.elapsed_ms(), self.ctx, self.gen, error.code, str(error))
-        self.failures.append(failure)
+        message = str(error)[:_MESSAGE_CHARACTERS].encode(errors="backslashreplace").decode()
+        self.failures.append(Failure(self.elapsed_ms(), self.ctx, self.gen, error.code, message))
 
     def succeed(self) -> None:
         self.outcome, self.total_ms = "ok", self.elapsed_ms()
@@ -67,18 +76,41 @@ class Timeline(Struct, dict=True):
 
 
 class Timelines:
-    """Failures are kept apart too, where a flood of successes cannot push them out."""
+    """Failures are also kept by cause, where no flood of other outcomes can push them out."""
 
     def __init__(self, size: int) -> None:
         self.recent: deque[Timeline] = deque(maxlen=size)
-        self.failed: deque[Timeline] = deque(maxlen=size)
+        self.last_minute = LastMinute()
+        self._failed: defaultdict[str, deque[Timeline]] = defaultdict(lambda: deque(maxlen=size))
 
-    def add(self, timeline: Timeline) -> None:
+    @property
+    def failed(self) -> Iterable[Timeline]:
+        return chain.from_iterable(self._failed.values())
+
+    def add(self, timeline: Timeline, *, routed: bool = True) -> None:
+        """One that never reached routing has no stages to show, and is listed only as a failure."""
+        now = time.time()
         timeline.total_ms = timeline.total_ms or timeline.elapsed_ms()
-        timeline.started = time.time() - timeline.total_ms / 1000
-        self.recent.append(timeline)
+        timeline.started = now - timeline.total_ms / 1000
+        self.last_minute.count(timeline.outcome, timeline.attempts, now)
+        if routed:
+            self.recent.append(timeline)
         if timeline.failures:
-            self.failed.append(timeline)
+            self._failed[timeline.failures[0].code].append(timeline)
+
+
+def newest(timelines: Iterable[Timeline], most: int) -> list[Timeline]:
+    """In the order in which they ended."""
+    return sorted(timelines, key=lambda timeline: timeline.ended)[-most:] if most else []
+
+
+def newest_of_each_cause(failed: Iterable[Timeline], most: int) -> list[Timeline]:
+    """The causes take turns, so a rare one keeps its place beside a common one."""
+    by_cause = defaultdict(list)
+    for timeline in sorted(failed, key=lambda timeline: -timeline.ended):
+        by_cause[timeline.failures[0].code].append(timeline)
+    in_turns = filter(None, chain.from_iterable(zip_longest(*by_cause.values())))
+    return newest(islice(in_turns, most), most)
 
 
 def ms_since(start: float) -> float:

@@ -143,6 +143,10 @@ class _Transceiver(Generic[P]):
         protocol: BaseProtocol[Any, Any] = self._protocol
         return [protocol.describe(transfer) for transfer in protocol.transfers()]
 
+    def failures(self) -> list[dict[str, Any]]:
+        """The last few transfers that failed or timed out, oldest first."""
+        return self._protocol.failures()
+
     async def shutdown(self) -> None:
         """Fail what is in flight, hand its blocks back, and close all connections. Repeatable."""
         await asyncio.shield(self._parts.begin_shutdown())

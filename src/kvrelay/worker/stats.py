@@ -23,6 +23,7 @@ class Stats(Struct, frozen=True, kw_only=True):
     blocks: BlockCounts
     stuck_blocks: int  # of those that are held
     transfers: dict[str, int]
+    failed_transfers: list[dict[str, Any]]
     links: list[dict[str, Any]]
     tokens: TokenCounts
     sequences: SequenceCounts
@@ -38,6 +39,7 @@ def take_stats(role: Role, state: str, scheduler: Scheduler, side: Sender | Rece
         blocks=scheduler.blocks.counts(),
         stuck_blocks=stuck_blocks(side),
         transfers=to_builtins(side.stats),
+        failed_transfers=side.failures(),
         links=side.links(),
         tokens=scheduler.tokens,
         sequences=SequenceCounts(*map(len, queues)),

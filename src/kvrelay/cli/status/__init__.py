@@ -19,6 +19,7 @@ __all__ = ["status"]
 
 _REFRESH_SECONDS = 1
 _PATIENCE_SECONDS = 10  # the coordinator itself waits a few for a silent worker
+_WATCH_PATIENCE_SECONDS = 3  # for longer, an old reading would pass for the present one
 
 
 def status(
@@ -36,7 +37,8 @@ def status(
 ) -> None:
     """Show a running cluster's workers, pools, leases and links.
 
-    Sends KVRELAY_API_KEY, or else KVRELAY_CLUSTER_SECRET. Exits with 1 if the cluster cannot serve.
+    It sends KVRELAY_API_KEY as its key, or KVRELAY_CLUSTER_SECRET if that is not set. It exits with
+    1 if the cluster cannot serve, is stopping, or fails most of its requests.
     """
     from rich.console import Console
 
@@ -48,12 +50,12 @@ def status(
         with contextlib.suppress(KeyboardInterrupt):
             _watch(url, as_json)
         return
-    info = _read(url)
+    info = _read(url, _PATIENCE_SECONDS)
     if as_json:
         print(json.dumps(info))
     else:
         Console().print(view(url, info))
-    raise typer.Exit(1 if info["problem"] else 0)
+    raise typer.Exit(0 if info["state"] == "serving" else 1)
 
 
 def _coordinator(url: str | None, file: Path | None) -> str:
@@ -73,7 +75,7 @@ def _coordinator(url: str | None, file: Path | None) -> str:
     return url.removesuffix("/v1").removesuffix("/dashboard")
 
 
-def _read(url: str) -> dict[str, Any]:
+def _read(url: str, patience: float) -> dict[str, Any]:
     from kvrelay.launch.polling import UNREACHABLE, get
 
     key = api_key() or cluster_secret()
@@ -82,14 +84,14 @@ def _read(url: str) -> dict[str, Any]:
     ):  # or http.client's complaint would quote it
         raise ConfigError("the key has a character that cannot be sent in a header")
     try:
-        status, body = get(f"{url}/cluster_info?details=1", key, _PATIENCE_SECONDS)
+        status, body = get(f"{url}/cluster_info?details=1", key, patience)
     except (*UNREACHABLE, ValueError) as error:
         raise KVRelayError(f"cannot reach a coordinator at {url}: {error}") from None
     if status == 401:
         raise KVRelayError(f"{url} asks for a key: set KVRELAY_API_KEY to the coordinator's")
     if not isinstance(body, dict) or "warnings" not in body:
         raise KVRelayError(f"{url} is no kvrelay coordinator: /cluster_info gave {status}")
-    return body
+    return {"state": "not serving" if body["problem"] else "serving"} | body  # 0.1.0 gives none
 
 
 def _watch(url: str, as_json: bool) -> None:
@@ -114,7 +116,7 @@ def _readings(url: str) -> Iterator[dict[str, Any]]:
     """Without end. A coordinator that goes away is news to show, and may come back."""
     while True:
         try:
-            yield _read(url)
+            yield _read(url, _WATCH_PATIENCE_SECONDS)
         except KVRelayError as error:
-            yield {"problem": str(error)}
+            yield {"state": "no answer", "problem": str(error)}
         time.sleep(_REFRESH_SECONDS)

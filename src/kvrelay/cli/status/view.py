@@ -13,13 +13,14 @@ Json = dict[str, Any]
 
 _BAR_CELLS = 16
 _MOST_LEASES = 10
+_OUTCOMES = "ok", "failed", "refused", "invalid", "cancelled"
 _BLOCKS = {
     "held": ("█", "yellow"),
     "active": ("▓", "blue"),
     "cached": ("░", "cyan"),
     "free": ("·", "dim"),
 }
-_STATES = {"serving": "green", "draining": "yellow"}
+_STATES = {"serving": "green", "draining": "yellow", "unpaired": "yellow"}
 
 
 def view(url: str, info: Json) -> RenderableType:
@@ -31,23 +32,41 @@ def view(url: str, info: Json) -> RenderableType:
 
 
 def _summary(url: str, info: Json) -> Iterator[Text]:
-    problem = info["problem"]
-    state = _text(f"not serving: {problem}", "bold red") if problem else _text("serving", "green")
-    yield Text.assemble(_text(url, "bold"), "  ", state)
+    yield Text.assemble(_text(url, "bold"), "  ", _state(info))
     if "model" in info:
         routing = (f"{role} by {how['policy']}" for role, how in info["routing"].items())
         yield _text(", ".join([info["model"], info["schedule_style"], *routing]), "dim")
+        usable = sum(_worker_state(worker) == "serving" for worker in info["workers"])
+        figures = f"{usable} of {len(info['workers'])} workers serving"
+        if counts := info.get("last_minute"):
+            figures += "; last minute: " + ", ".join(f"{counts[k]:,} {k}" for k in _OUTCOMES)
+        yield _text(figures)
         for warning in info["warnings"]:
             yield _text(f"! {warning}", "yellow")
+
+
+def _state(info: Json) -> Text:
+    if info["state"] != "serving":
+        reason = info["problem"] if info["state"] != "stopping" else "new requests get 503"
+        return _text(": ".join(filter(None, [info["state"], reason])), "bold red")
+    return (
+        _text("serving, with warnings", "yellow") if info["warnings"] else _text("serving", "green")
+    )
+
+
+def _worker_state(worker: Json) -> str:
+    state: str = worker["state"]
+    return "unpaired" if state == "serving" and worker["problem"] else state
 
 
 def _pools(workers: list[Json]) -> Group:
     table = _table("worker", "state", "pool", numbers=tuple(_BLOCKS))
     for worker in workers:
         blocks = (worker["stats"] or {}).get("blocks") or {}
+        state = _worker_state(worker)
         table.add_row(
             _name(worker),
-            _text(worker["state"], _STATES.get(worker["state"], "bold red")),
+            _text(state, _STATES.get(state, "bold red")),
             bar(blocks),
             *(_number(blocks.get(state)) for state in _BLOCKS),
         )
@@ -100,7 +119,6 @@ def _leases(workers: list[Json]) -> RenderableType:
         return Text("no live leases", "dim")
     leases.sort(key=lambda pair: -pair[1]["age_ms"])
     table = _table("lease on", "request", "state", numbers=("blocks", "age"))
-    table.columns[1].max_width = 32
     for worker, lease in leases[:_MOST_LEASES]:
         table.add_row(
             _name(worker),

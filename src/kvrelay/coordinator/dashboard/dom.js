@@ -21,6 +21,8 @@ export function show(selector, ...children) {
   if (!next.isEqualNode(place)) place.replaceChildren(...next.childNodes);
 }
 
+export const pill = (kind, text) => html("span", { class: `pill ${kind}` }, text);
+
 /** `columns` maps each heading to the class of its cells. */
 export function table(columns, rows) {
   const classes = Object.values(columns);

@@ -12,5 +12,10 @@ export function duration(ms) {
   return ms < 1000 ? `${number(ms)} ms` : `${number(ms / 1000)} s`;
 }
 
+/** A worker that can pair with no other gets no requests, whatever it says of itself. */
+export const stateOf = ({ state, problem }) => (state === "serving" && problem ? "unpaired" : state);
+
+export const route = ({ ctx, gen }) => (ctx || gen ? `${address(ctx)} → ${address(gen)}` : NONE);
+
 /** On a cluster of one host, the port alone tells workers apart. */
 export const address = (url) => url?.replace(/^(127\.0\.0\.1|localhost):/, ":") ?? NONE;

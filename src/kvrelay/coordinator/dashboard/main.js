@@ -1,18 +1,23 @@
 // Asks the coordinator each second, with the viewer's key if it wants one.
 
 import { find, html, show } from "./dom.js";
+import { drawFailures } from "./failures.js";
+import { drawFigures } from "./figures.js";
 import { drawMap } from "./map.js";
 import { drawPools } from "./pools.js";
-import { drawFailures, drawFigures, drawRequests } from "./requests.js";
+import { drawRequests } from "./requests.js";
 
 const PATHS = ["cluster_info?details=1", "perf_metrics", "perf_metrics?failed=1"];
 const REFRESH_MS = 1000;
+const SILENCE_MS = 2500; // after this long without a reply, the page is no longer the present
 const PATIENCE_MS = 10_000;
 const KEY = "kvrelay-key"; // in the session's storage, so that it ends with the tab
 
 class Refused extends Error {}
 
 let paused = false;
+let heardAt = Date.now();
+let drawn = null; // the replies that are on the page, and when they came
 
 async function read(path) {
   const key = sessionStorage.getItem(KEY);
@@ -22,6 +27,7 @@ async function read(path) {
     cache: "no-store",
     signal: AbortSignal.timeout(PATIENCE_MS),
   });
+  heardAt = Date.now();
   if (reply.status === 401) throw new Refused();
   if (!reply.ok) throw new Error(`status ${reply.status}`);
   return reply.json();
@@ -33,25 +39,44 @@ async function follow() {
     replies = !paused && (await Promise.all(PATHS.map(read)));
   } catch (error) {
     if (error instanceof Refused) return askForKey();
-    announce("bad", "no answer", [`The coordinator does not answer (${error.message}).`]);
-    find("main").className = "stale";
+    if (!paused) lose();
   }
   setTimeout(follow, REFRESH_MS);
   if (replies && !paused) draw(...replies);
 }
 
 function draw(info, recent, failed) {
-  const { model, schedule_style, routing, version, problem, warnings } = info;
+  const { model, schedule_style, routing, version, state, problem, warnings } = info;
+  drawn = { info, recent, failed, at: Date.now() };
   const policies = Object.entries(routing).map(([role, { policy }]) => `${role} by ${policy}`);
   show("#about", [model, schedule_style, ...policies, version].join(" · "));
-  if (problem) announce("bad", "not serving", [...new Set([problem, ...warnings])]);
-  else announce(warnings.length ? "warn" : "good", "serving", warnings);
+  const kind = state !== "serving" ? "bad" : warnings.length ? "warn" : "good";
+  announce(kind, state, [...new Set([problem, ...warnings])].filter(Boolean));
   drawFigures(info, recent);
   drawMap(info);
   drawPools(info);
-  drawRequests(recent);
-  drawFailures(failed);
+  drawLists();
   Object.assign(find("main"), { hidden: false, className: "" });
+}
+
+function drawLists() {
+  const wanted = find("#search").value.trim();
+  drawRequests(drawn.recent, drawn.failed, wanted);
+  drawFailures(drawn.info, drawn.failed, wanted);
+}
+
+/** It has a timer of its own, because a frozen coordinator keeps `follow` waiting. */
+function watchTheClock() {
+  const locked = !find("#login").hidden;
+  const seconds = drawn && !locked ? Math.floor((Date.now() - drawn.at) / 1000) : 0;
+  show("#age", seconds > 1 ? `data from ${seconds} s ago` : "");
+  if (paused || locked) heardAt = Date.now();
+  if (Date.now() - heardAt > SILENCE_MS) lose();
+}
+
+function lose() {
+  announce("bad", "no answer", ["The coordinator does not answer. What is shown is out of date."]);
+  find("main").className = "stale";
 }
 
 function announce(kind, state, warnings = []) {
@@ -78,6 +103,8 @@ find("#login").addEventListener("submit", (event) => {
   follow();
 });
 
+find("#search").addEventListener("input", drawLists);
+
 find("#pause").addEventListener("click", () => {
   paused = !paused;
   show("#pause", paused ? "Resume" : "Pause");
@@ -85,4 +112,5 @@ find("#pause").addEventListener("click", () => {
   show("#state", paused ? "paused" : "connecting");
 });
 
+setInterval(watchTheClock, REFRESH_MS / 4);
 follow();

@@ -1,7 +1,7 @@
 // The workers in two columns, and a line for each link between them.
 
 import { empty, html, show, svg } from "./dom.js";
-import { count, duration, percent, rate } from "./format.js";
+import { count, duration, percent, rate, stateOf } from "./format.js";
 
 const ROW_PIXELS = 84;
 const MOST_LABELS = 6; // beyond this they would cover each other, and tooltips have to do
@@ -56,13 +56,13 @@ function label(link) {
 }
 
 function node(worker) {
-  const state = worker.state === "serving" && worker.problem ? "unpaired" : worker.state;
+  const state = stateOf(worker);
   return html(
     "div",
     { class: `node ${state}`, title: worker.problem ?? worker.url },
-    html("b", { class: "clip" }, worker.url),
-    html("span", { class: "muted clip" }, `${worker.role} · `, html("em", {}, state)),
-    html("span", { class: "muted clip" }, activity(worker)),
+    html("b", {}, worker.url),
+    html("span", { class: "muted" }, `${worker.role} · `, html("em", {}, state)),
+    html("span", { class: "muted" }, activity(worker)),
   );
 }
 

@@ -7,6 +7,7 @@ const STATES = ["held", "active", "cached"]; // from the bottom; the rest is fre
 const SHORTEST_SECONDS = 30;
 const LONGEST_SECONDS = 300;
 const GAP_SECONDS = 10; // without a reading for this long, nothing is drawn
+const THINNEST = 0.07; // of a chart's height, for a state with any block at all
 
 const readings = [];
 
@@ -22,16 +23,12 @@ export function drawPools({ workers }) {
 function row({ role, url, stats }, start, seconds) {
   const frame = { viewBox: `0 0 ${seconds} 1`, preserveAspectRatio: "none", role: "img" };
   const blocks = stats?.blocks;
-  const counts = [...STATES, "free"]
-    .map((state) => `${blocks?.[state] ?? NONE} ${state}`)
-    .join(", ");
-  const inUse = blocks?.total
-    ? `${Math.round((100 * (blocks.held + blocks.active)) / blocks.total)}%`
-    : NONE;
+  const tally = (state) => `${blocks?.[state]?.toLocaleString("en") ?? NONE} ${state}`;
+  const counts = [...STATES, "free"].map(tally).join(", ");
   return [
     html(
       "span",
-      { class: "clip", title: url },
+      { class: "name", title: url },
       html("span", { class: "muted" }, `${role} `),
       address(url),
     ),
@@ -39,8 +36,9 @@ function row({ role, url, stats }, start, seconds) {
     html(
       "span",
       { class: "figure", title: counts },
-      html("b", {}, inUse),
-      html("small", {}, "in use"),
+      html("b", { class: blocks?.held ? "warn" : "" }, tally("held")),
+      html("small", {}, tally("active")),
+      html("small", {}, `of ${blocks?.total?.toLocaleString("en") ?? NONE}`),
     ),
   ];
 }
@@ -64,7 +62,8 @@ function areas(run) {
     const edge = run.map(({ x, blocks }) => `${x},${1 - share(blocks)}`).join(" ");
     return svg("polygon", { class: state, points: `${run[0].x},1 ${edge} ${run.at(-1).x},1` });
   };
+  const band = (blocks, state) => blocks[state] && Math.max(THINNEST, blocks[state] / blocks.total);
   const upTo = (top) => (blocks) =>
-    STATES.slice(0, top + 1).reduce((sum, state) => sum + blocks[state], 0) / blocks.total;
+    STATES.slice(0, top + 1).reduce((sum, state) => Math.min(1, sum + band(blocks, state)), 0);
   return [area("free", () => 1), ...STATES.map((state, at) => area(state, upTo(at))).reverse()];
 }

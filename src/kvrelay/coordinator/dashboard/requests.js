@@ -1,42 +1,33 @@
-// What /perf_metrics tells: figures, timelines and failures.
+// The latest requests, or those that are searched for, each with its timeline.
 
-import { empty, html, show, table } from "./dom.js";
-import { NONE, address, clock, count, duration, percent } from "./format.js";
+import { empty, html, pill, show, table } from "./dom.js";
+import { NONE, count, duration, percent, route } from "./format.js";
 
 const MOST_REQUESTS = 8;
-const MOST_FAILURES = 50;
+const MOST_FOUND = 50;
+// Each stage's name in `timings`, and its colour.
+const CTX_STAGES = {
+  coordinator_queue: "queue",
+  routing: "routing",
+  ctx_queue: "queue",
+  prefill: "prefill",
+};
+const GEN_STAGES = { gen_queue: "queue", transfer: "transfer", decode: "decode" };
+const OUTCOMES = {
+  cancelled: ["", "cancelled"],
+  overloaded: ["warn", "refused"],
+  invalid_request: ["", "invalid"],
+  invalid_api_key: ["", "invalid"],
+  not_found: ["", "invalid"],
+  request_too_large: ["", "invalid"],
+};
 
-export function drawFigures({ workers }, recent) {
-  const serving = workers.filter((worker) => worker.state === "serving").length;
-  const failed = recent.filter(({ outcome }) => outcome !== "ok" && outcome !== "cancelled").length;
-  const retried = recent.filter(({ outcome, attempts }) => outcome === "ok" && attempts > 1).length;
-  const spread = (pick) => {
-    const values = recent
-      .map(pick)
-      .filter((ms) => ms != null)
-      .sort((a, b) => a - b);
-    const at = (share) => duration(values[Math.ceil(share * values.length) - 1]);
-    return [at(0.5), `median; p95 ${at(0.95)}`];
-  };
-  const figure = (name, value, note) =>
-    html(
-      "div",
-      {},
-      html("dt", {}, name),
-      html("dd", {}, html("b", {}, value), html("small", {}, note)),
-    );
-  show(
-    "#figures",
-    figure("Workers serving", serving, `of ${workers.length}`),
-    figure("Time to first token", ...spread((request) => request.ttft_ms)),
-    figure("KV transfer", ...spread((request) => request.timings.transfer_ms)),
-    figure("Failed", failed, `of the last ${recent.length}; ${retried} saved by a retry`),
-  );
-}
-
-export function drawRequests(recent) {
-  const shown = recent.slice(-MOST_REQUESTS).reverse();
-  if (!shown.length) return show("#requests", empty("No requests yet."));
+export function drawRequests(recent, failed, wanted) {
+  const shown = wanted ? search([...failed, ...recent], wanted) : recent.slice(-MOST_REQUESTS);
+  if (!shown.length) {
+    const absent = `No id has this in it, among the last ${recent.length} and the failures.`;
+    return show("#requests", empty(wanted ? absent : "No requests yet."));
+  }
   // One timeout would flatten all the others, so a longer row gets a scale of its own.
   const usual = Math.max(
     ...shown.map((request) => (request.failures.length ? 0 : request.total_ms)),
@@ -44,12 +35,12 @@ export function drawRequests(recent) {
   const columns = {
     request: "id",
     "ctx → gen": "muted",
-    tokens: "muted right",
+    tokens: "muted right tokens",
     timeline: "grow",
     total: "right",
     outcome: "",
   };
-  const rows = shown.map((request) => [
+  const rows = shown.reverse().map((request) => [
     id(request),
     route(request),
     request.usage ? `${request.usage.prompt_tokens} + ${request.usage.completion_tokens}` : NONE,
@@ -60,68 +51,38 @@ export function drawRequests(recent) {
   show("#requests", table(columns, rows));
 }
 
-export function drawFailures(failed) {
-  const all = failed.flatMap((request) =>
-    request.failures.map((failure) => ({
-      ...failure,
-      request,
-      at: request.started + failure.at_ms / 1000,
-    })),
-  );
-  const causes = Object.entries(Object.groupBy(all, (failure) => failure.code));
-  show(
-    "#causes",
-    ...causes.map(([code, { length }]) => html("span", { class: "pill" }, `${code} ${length}`)),
-  );
-  if (!all.length) return show("#failures", empty("None."));
-  const columns = {
-    time: "muted",
-    request: "id",
-    "ctx → gen": "muted",
-    cause: "grow",
-    outcome: "",
-  };
-  const rows = all
-    .sort((a, b) => b.at - a.at)
-    .slice(0, MOST_FAILURES)
-    .map((failure) => [
-      clock(failure.at),
-      id(failure.request),
-      route(failure),
-      html(
-        "span",
-        { class: "cause" },
-        html("code", { class: "bad" }, failure.code),
-        " ",
-        failure.message,
-      ),
-      outcome(failure.request),
-    ]);
-  show("#failures", table(columns, rows));
+/** Oldest first. A request that met a failure can be in both of the lists that were joined. */
+function search(requests, wanted) {
+  const found = requests.filter(({ request_id }) => request_id.includes(wanted));
+  const distinct = new Map(found.map((r) => [`${r.started} ${r.choice} ${r.request_id}`, r]));
+  return [...distinct.values()].sort((a, b) => a.started - b.started).slice(-MOST_FOUND);
 }
 
-const route = ({ ctx, gen }) => `${address(ctx)} → ${address(gen)}`;
-
-function id({ request_id, choice }) {
-  return html("bdi", { class: "clip", title: request_id }, request_id, choice ? ` #${choice}` : "");
+export function id({ request_id, choice }) {
+  return html("bdi", {}, request_id || NONE, choice ? ` #${choice}` : "");
 }
 
-function outcome({ outcome, attempts }) {
-  const pill = (kind, text) => html("span", { class: `pill ${kind}`, title: outcome }, text);
+export function outcome({ outcome, attempts }) {
   if (outcome === "ok")
     return attempts > 1 ? pill("warn", count(attempts, "attempt")) : pill("good", "ok");
-  return outcome === "cancelled" ? pill("", outcome) : pill("bad", "failed");
+  return pill(...(OUTCOMES[outcome] ?? ["bad", "failed"]));
 }
 
 function timeline(request, scale) {
-  const bars = stages(request).map(({ kind, lane, name, start, ms }) =>
+  const bar = ({ kind, lane, start, ms }) =>
     html("i", {
       class: `${kind} ${lane}`,
-      title: `${name}: ${duration(ms)}`,
       style: { left: percent(Math.max(0, start) / scale), width: percent(ms / scale) },
-    }),
+    });
+  const found = stages(request);
+  const whole = { kind: "whole", lane: "", start: 0, ms: request.total_ms };
+  const times = found.map(({ name, ms }) => html("span", {}, `${name} ${duration(ms)}`));
+  return html(
+    "div",
+    {},
+    html("div", { class: "timeline" }, ...[whole, ...found].map(bar)),
+    html("div", { class: "stages" }, ...times),
   );
-  return html("div", { class: "timeline" }, ...bars);
 }
 
 /**
@@ -130,31 +91,23 @@ function timeline(request, scale) {
  */
 function stages({ timings, failures, outcome, total_ms }) {
   const found = [];
-  const add = (kind, lane, name, start, ms) =>
-    ms != null && found.push({ kind, lane, name, start, ms });
-  add("whole", "", "total", 0, total_ms);
   let start = 0;
   for (const { code, at_ms } of failures) {
-    add("lost", "", code, start, at_ms - start);
+    found.push({ kind: "lost", lane: "", name: code, start, ms: at_ms - start });
     start = at_ms;
   }
   if (failures.length && outcome !== "ok") return found;
-  for (const [kind, name] of [
-    ["routing", "routing"],
-    ["queue", "ctx_queue"],
-    ["prefill", "prefill"],
-  ]) {
-    add(kind, "upper", name.replace("_", " "), start, timings[`${name}_ms`]);
-    start += timings[`${name}_ms`] ?? 0;
-  }
-  let end = total_ms;
-  for (const [kind, name] of [
-    ["decode", "decode"],
-    ["transfer", "transfer"],
-    ["queue", "gen_queue"],
-  ]) {
-    end -= timings[`${name}_ms`] ?? 0;
-    add(kind, "lower", name.replace("_", " "), end, timings[`${name}_ms`]);
-  }
+
+  const lay = (lane, kinds) => {
+    for (const [key, kind] of Object.entries(kinds)) {
+      const ms = timings[`${key}_ms`];
+      if (ms != null) found.push({ kind, lane, name: key.replace("_", " "), start, ms });
+      start += ms ?? 0;
+    }
+  };
+  lay("upper", CTX_STAGES);
+  const onGen = Object.keys(GEN_STAGES).reduce((sum, key) => sum + (timings[`${key}_ms`] ?? 0), 0);
+  start = total_ms - onGen;
+  lay("lower", GEN_STAGES);
   return found;
 }

@@ -101,6 +101,7 @@ class SidePort:
             "blocks": self.scheduler.blocks,
             "stuck_blocks": self._stuck,
             "transfers": self._transfer_stats(),
+            "failed_transfers": [one for each in self._transceivers for one in each.failures()],
             "links": [link for each in self._transceivers for link in each.links()],
             "tokens": self.scheduler.tokens,
         }

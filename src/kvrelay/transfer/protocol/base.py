@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import logging
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
 from typing import Any, ClassVar, Generic, TypeVar
@@ -23,6 +24,8 @@ from kvrelay.transfer.protocol.messages import Hello, Message, ProtocolError, Te
 from kvrelay.transfer.protocol.ports import Memory
 
 log = logging.getLogger(__name__)
+
+_FAILURES_KEPT = 16
 
 
 class Receipt(Struct, frozen=True):
@@ -84,6 +87,7 @@ class BaseProtocol(ABC, Generic[T, L]):
         self.epoch = new_id()
         self.links: list[L] = []
         self.stats = Stats()
+        self._failures: deque[tuple[float, dict[str, Any]]] = deque(maxlen=_FAILURES_KEPT)
         self.closed = False
         self._memory, self._ranks, self._clock = memory, ranks, clock
         self._config, self._secret = config, secret
@@ -135,6 +139,10 @@ class BaseProtocol(ABC, Generic[T, L]):
             self.fail(transfer, error)
         for link in list(self.links):
             self.drop(link, error)
+
+    def failures(self) -> list[dict[str, Any]]:
+        now = self._clock.time()
+        return [failure | {"age_ms": round(1000 * (now - at))} for at, failure in self._failures]
 
     @abstractmethod
     def transfers(self) -> list[T]:
@@ -213,10 +221,12 @@ class BaseProtocol(ABC, Generic[T, L]):
                 self.stats.bytes += outcome.nbytes
             case TransferTimeout():
                 self.stats.timed_out += 1
+                self._note_failure(transfer, outcome)
             case TransferCancelled():
                 self.stats.cancelled += 1
             case _:
                 self.stats.failed += 1
+                self._note_failure(transfer, outcome)
         if transfer.promise.cancelled() or self._clock.is_closed():
             return
         if isinstance(outcome, Receipt):
@@ -224,6 +234,10 @@ class BaseProtocol(ABC, Generic[T, L]):
         else:
             transfer.promise.set_exception(outcome)
             transfer.promise.exception()  # nobody has to await it
+
+    def _note_failure(self, transfer: Transfer, error: TransferError) -> None:
+        failure = {"request_id": transfer.request_id, "code": error.code, "message": str(error)}
+        self._failures.append((self._clock.time(), failure))
 
     def _hand_back(self, transfer: T) -> None:
         """`free` is the caller's code. If it raises, the link's other transfers must still end."""

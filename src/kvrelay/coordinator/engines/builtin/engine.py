@@ -52,10 +52,12 @@ class BuiltinEngine(Engine):
 
     async def _generate(self, job: Job, emit: Emit) -> None:
         if 0 < (longest := self._relay.fleet.pairing().max_seq_len) < len(job.tokens):
-            raise BadRequest(
+            too_long = BadRequest(
                 f"the prompt is too long: its {len(job.tokens)} tokens exceed "
                 f"the maximum context length of {longest} tokens"
             )
+            self._relay.note_turned_away(too_long)
+            raise too_long
         legs = BuiltinLegs(job, emit, self._config.schedule_style, self._relay.patience)
         await self._relay.run(legs)
         legs.last.timings = legs.timeline.timings

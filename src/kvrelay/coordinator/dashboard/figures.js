@@ -1,0 +1,38 @@
+// The row of figures at the top.
+
+import { html, show } from "./dom.js";
+import { NONE, duration, stateOf } from "./format.js";
+
+export function drawFigures({ workers, last_minute }, recent) {
+  const serving = workers.filter((worker) => stateOf(worker) === "serving").length;
+  const { ok, failed, refused, invalid, cancelled, retried } = last_minute ?? {};
+  const spread = (pick) => {
+    const values = recent
+      .map(pick)
+      .filter((ms) => ms != null)
+      .sort((a, b) => a - b);
+    const at = (share) => duration(values[Math.ceil(share * values.length) - 1]);
+    return [at(0.5), `median; p95 ${at(0.95)}`];
+  };
+  const missing = workers.length - serving;
+  show(
+    "#figures",
+    figure("Workers serving", `${serving} of ${workers.length}`, "", missing && "warn"),
+    figure("Answered", whole(ok), `last minute; ${whole(retried)} after a retry`),
+    figure("Failed", whole(failed), `last minute; ${whole(cancelled)} cancelled`, failed && "bad"),
+    figure("Refused", whole(refused), `last minute; ${whole(invalid)} invalid`, refused && "warn"),
+    figure("Time to first token", ...spread((request) => request.ttft_ms)),
+    figure("KV transfer", ...spread((request) => request.timings.transfer_ms)),
+  );
+}
+
+const whole = (value) => value?.toLocaleString("en") ?? NONE;
+
+function figure(name, value, note, tone) {
+  return html(
+    "div",
+    {},
+    html("dt", {}, name),
+    html("dd", {}, html("b", { class: tone || "" }, value), html("small", {}, note)),
+  );
+}

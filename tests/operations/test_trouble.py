@@ -1,0 +1,115 @@
+"""Neither the dashboard nor `kvrelay status` may look healthy while clients go unanswered."""
+
+import re
+import signal
+
+import pytest
+
+from kvrelay.cli.status import _readings
+from kvrelay.testing import Cluster, wait_until
+
+
+@pytest.fixture(scope="module")
+def _troubled():
+    settings = {
+        "max_concurrent_requests": 2,
+        "max_retries": 0,
+        "perf_metrics_max_requests": 20,
+        "cache_transceiver_config": {"kv_transfer_timeout_ms": 1500},
+    }
+    with Cluster(gen=[{}, {"dtype": "bfloat16"}], **settings) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(_troubled):
+    """Each test has a new coordinator, which remembers no request."""
+    yield _troubled
+    _troubled.coordinator.kill()
+    _troubled.reset()
+
+
+@pytest.fixture
+def page(browser, cluster):
+    with browser.open(f"{cluster.url}/dashboard") as page:
+        page.wait_for("#state", "serving")
+        yield page
+        assert page.events("Runtime.exceptionThrown") == []
+
+
+@pytest.fixture
+def status(kvrelay, cluster):
+    return lambda: kvrelay("status", "--url", cluster.url)
+
+
+def figure(page, name):
+    return dict(zip(page.each("#figures dt"), page.each("#figures b"), strict=True))[name]
+
+
+def tone(page):
+    return page.each("#state", "node.classList[1]")[0]
+
+
+def test_a_coordinator_that_drains_is_stopping(page, cluster, status):
+    cluster.inject("gen.decode", "drop")
+    call = cluster.coordinator.send("x", stream=True)
+    next(call.events())
+    cluster.coordinator.signal(signal.SIGTERM)
+    wait_until(lambda: cluster.coordinator.get("/health").status == 503)
+    assert cluster.complete("x").status == 503
+    code, output = status()
+    assert code == 1
+    assert "stopping: new requests get 503" in output
+    page.wait_for("#failures", "this coordinator is stopping")
+    assert (page.each("#state"), tone(page)) == (["stopping"], "bad")
+    call.close()
+
+
+def test_refusals_are_counted_and_warned_of(page, cluster, status):
+    cluster.ctx[0].freeze()  # so that the first two are still open when the others come
+    calls = [cluster.coordinator.send("x") for _ in range(12)]
+    wait_until(lambda: cluster.coordinator.get("/outcomes").body["refused"] == 10)
+    cluster.ctx[0].thaw()
+    assert sorted(call.reply().status for call in calls) == [200] * 2 + [429] * 10
+    warning = "10 of 12 requests in the last minute got 429"
+    page.wait_for("#warnings", warning)
+    assert (figure(page, "Refused"), figure(page, "Answered"), tone(page)) == ("10", "2", "warn")
+    assert "max_concurrent_requests" in page.each("#failures .cause")[0]
+    assert warning in status()[1]
+
+
+def test_a_timeout_that_only_the_worker_saw_is_listed(page, cluster, status):
+    cluster.inject("coordinator.handoff", "drop", count=1)
+    call = cluster.coordinator.send("x", request_id="impatient")
+    wait_until(lambda: cluster.fired("coordinator.handoff"))
+    call.close()
+    page.wait_for("#failures tr", "impatient")
+    [row] = [row for row in page.each("#failures tr") if "impatient" in row]
+    assert re.search("ctx :.*kv_transfer_timeout .*worker's report", row)
+    assert re.search(r"! ctx \S+ lost .* in the last minute: .*timeout", status()[1])
+
+
+def test_an_unpaired_worker_is_not_counted_and_old_data_shows_its_age(page, cluster, status):
+    assert figure(page, "Workers serving") == "2 of 3"
+    assert re.search(r"2 of 3 workers serving.*gen \S+ +unpaired", status()[1], re.S)
+    cluster.coordinator.freeze()
+    assert next(_readings(cluster.url))["state"] == "no answer"
+    page.wait_for("#state", "no answer")
+    # Less than the ten seconds that the page's own request waits.
+    assert re.fullmatch(r"data from [2-9] s ago", page.each("#age")[0])
+    cluster.coordinator.thaw()
+    page.wait_for("#state", "serving")
+
+
+def test_a_failure_outlasts_a_flood_of_bad_requests(page, cluster, status):
+    cluster.inject("ctx.send", "error", count=1)
+    assert cluster.complete("x", request_id="the real one").status == 502
+    page.wait_for("#state", "failing")
+    assert (tone(page), status()[0]) == ("bad", 1)
+
+    for fields in [{"max_tokens": 10**6}, {"temperature": -1}] * 30:  # by a worker, and before one
+        assert cluster.complete("x", **fields).status == 400
+    cluster.complete("x").ok()
+    page.wait_for("#warnings", "60 of 62 requests in the last minute could not be accepted")
+    assert "the real one" in page.each("#failures td.id")
+    assert (figure(page, "Failed"), tone(page), status()[0]) == ("1", "warn", 0)
