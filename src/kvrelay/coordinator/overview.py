@@ -53,6 +53,7 @@ def warnings(info: Json) -> Iterator[str]:
         yield "one of the coordinator's processes does not answer"
     else:
         yield from _about_requests(info["last_minute"])
+    yield from _about_lost_transfers(info["workers"])
     for problem in info["discovery_problems"]:
         yield f"{problem}. Known workers go on serving, and new ones are not seen"
     for problem in {routing.get("problem") for routing in info["routing"].values()} - {None}:
@@ -84,6 +85,21 @@ def _about_requests(outcomes: Outcomes) -> Iterator[str]:
         yield sentence(outcomes.cancelled, "ended because the client left")
 
 
+def _about_lost_transfers(workers: list[Json]) -> Iterator[str]:
+    """A retry can hide these from the client, and a client that leaves hides them from us."""
+    lost = [
+        (failure["age_ms"], f"{worker['role']} {worker['url']}", failure["message"])
+        for worker in workers
+        for failure in _stats(worker).get("failed_transfers", ())
+        if failure["age_ms"] < 1000 * WINDOW_SECONDS
+    ]
+    if lost:
+        _, name, message = min(lost)
+        others = len({name for _, name, _ in lost}) - 1
+        also = f" (other workers that lost one: {others})" if others else ""
+        yield f"{name} lost a transfer in the last minute: {message}{also}"
+
+
 def _about_worker(worker: Json, routing_degraded: bool) -> Iterator[str]:
     name = f"{worker['role']} {worker['url']}"
     if worker["state"] == "down":
@@ -97,10 +113,6 @@ def _about_worker(worker: Json, routing_degraded: bool) -> Iterator[str]:
         yield f"{name} does not answer GET /stats"
     if stuck := _stats(worker).get("stuck_blocks"):
         yield f"{name} has {stuck} blocks stuck under transfers that will not end"
-    failures = _stats(worker).get("failed_transfers", ())
-    if recent := [failure for failure in failures if failure["age_ms"] < 1000 * WINDOW_SECONDS]:
-        what = "a transfer" if len(recent) == 1 else "several transfers"
-        yield f"{name} lost {what} in the last minute: {recent[-1]['message']}"
     if routing_degraded and worker["degraded"]:
         yield f"routing is degraded: {name} is picked by load, not by cache ({worker['degraded']})"
 

@@ -29,9 +29,8 @@ export function drawRequests(recent, failed, wanted) {
     return show("#requests", empty(wanted ? absent : "No requests yet."));
   }
   // One timeout would flatten all the others, so a longer row gets a scale of its own.
-  const usual = Math.max(
-    ...shown.map((request) => (request.failures.length ? 0 : request.total_ms)),
-  );
+  const smooth = shown.filter(({ outcome, attempts }) => outcome === "ok" && attempts === 1);
+  const usual = Math.max(0, ...smooth.map((request) => request.total_ms));
   const columns = {
     request: "id",
     "ctx → gen": "muted",
