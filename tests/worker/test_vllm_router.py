@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from kvrelay.launch.polling import UNREACHABLE
 from kvrelay.testing import Cluster, Server, wait_until
-from kvrelay.testing.client import UNREACHABLE
 from kvrelay.testing.host import reserve_port
 from kvrelay.testing.models import tiny_model
 

@@ -9,16 +9,20 @@ import typer
 from kvrelay.cli.options import Device, Model, given
 from kvrelay.core.config import load_config
 from kvrelay.core.errors import KVRelayError
+from kvrelay.launch.client import Call, text_of
+from kvrelay.launch.cluster import LocalCluster
+from kvrelay.launch.polling import bearer, get, wait_until
+from kvrelay.launch.server import ServerProcess
 
 if TYPE_CHECKING:
     from rich.console import Console
 
-    from kvrelay.testing import Call, Cluster
-
-Ask = Callable[..., "Call"]
+Cluster = LocalCluster[ServerProcess]
+Ask = Callable[..., Call]
 
 _TIMEOUT_MS = 3000
 _MAX_TOKENS = 64
+_PATIENCE_SECONDS = 60
 _QUESTION = "What is the capital of France, and what is it known for? Be brief."
 
 
@@ -33,11 +37,14 @@ def demo(
     """Start a cluster, stream an answer, then lose a request and watch its blocks come back."""
     from rich.console import Console
 
-    from kvrelay.testing import Cluster, default_model
+    if tiny:
+        from kvrelay.testing.tiny import default_model
+
+        model = str(default_model())
 
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     settings = {
-        **given(model=str(default_model()) if tiny else model, device=device),
+        **given(model=model, device=device),
         "enable_fault_injection": True,
         "max_retries": 0,  # or the lost request would simply be retried
         "kv_cache_config": {"max_tokens": 4096},
@@ -46,7 +53,9 @@ def demo(
     config = load_config(None, settings)
     console.print(f"1. Start a coordinator and two workers with {config.model}", style="bold")
     console.print("   (the first run downloads the model)" if not tiny else "   (random weights)")
-    cluster = Cluster(config)
+    cluster = LocalCluster(
+        ServerProcess, config, ctx=1, gen=1, fork=True, keep_ports=False, capture_logs=True
+    )
     with console.status("loading"):
         cluster.start()
     with cluster:
@@ -56,31 +65,39 @@ def demo(
             ask = _asker(cluster, prompt)
             _answer(cluster, console, ask, prompt)
             _lose_one(cluster, console, ask)
-        except AssertionError as error:
+        except (AssertionError, TimeoutError) as error:
             raise KVRelayError(str(error)) from None
         console.print("\n4. Stop", style="bold")
         codes = {server.role: server.terminate() for server in cluster.servers}
         console.print("   " + ", ".join(f"{role} exited {code}" for role, code in codes.items()))
 
 
-def _asker(cluster: "Cluster", prompt: str) -> Ask:
+def _asker(cluster: Cluster, prompt: str) -> Ask:
     """Asks as a chat if the model has a template. Finding out also connects the two workers."""
     forms: dict[str, dict[str, Any]] = {
         "/v1/chat/completions": {"messages": [{"role": "user", "content": prompt}]},
         "/v1/completions": {"prompt": prompt},
     }
+    key = cluster.coordinator.api_key
     for path, body in forms.items():
-        reply = cluster.coordinator.post(path, {**body, "max_tokens": 1, "cache_salt": "warm-up"})
+        url, warm_up = cluster.url + path, {"max_tokens": 1, "cache_salt": "warm-up"}
+        reply = _post(url, body | warm_up, key).reply()
         if reply.status == 200:
             break
     reply.ok()
     body = {**body, "max_tokens": _MAX_TOKENS, "temperature": 0}
-    return lambda **fields: cluster.coordinator.call("POST", path, {**body, **fields})
+    return lambda **fields: _post(url, body | fields, key)
 
 
-def _answer(cluster: "Cluster", console: "Console", ask: Ask, prompt: str) -> None:
-    from kvrelay.testing.client import text_of
+def _post(url: str, body: dict[str, Any], key: str | None) -> Call:
+    return Call("POST", url, body, bearer(key), _PATIENCE_SECONDS)
 
+
+def _stats(worker: ServerProcess) -> Any:
+    return get(f"{worker.admin_url}/stats", worker.secret, _PATIENCE_SECONDS)[1]
+
+
+def _answer(cluster: Cluster, console: "Console", ask: Ask, prompt: str) -> None:
     console.print("\n2. Prefill on ctx, hand the KV cache over, decode on gen", style="bold")
     console.print(f"   > {prompt}\n   ", end="")
     call = ask(stream=True, return_timings=True)
@@ -95,23 +112,26 @@ def _answer(cluster: "Cluster", console: "Console", ask: Ask, prompt: str) -> No
         f"\n   hand-off: {timings['transfer_bytes']:,} bytes in {timings['transfer_ms']:.1f} ms "
         f"over {timings['transport']}, after {timings['prefill_ms']:.0f} ms of prefill"
     )
-    computed = cluster.gen[0].stats()["tokens"]["prefilled"]
+    computed = _stats(cluster.gen[0])["tokens"]["prefilled"]
     console.print(f"   prompt tokens that gen computed itself: {computed}")
 
 
-def _lose_one(cluster: "Cluster", console: "Console", ask: Ask) -> None:
-    from kvrelay.testing import wait_until
-
+def _lose_one(cluster: Cluster, console: "Console", ask: Ask) -> None:
     console.print("\n3. Drop a request between the two legs, and tell no one", style="bold")
     (ctx,) = cluster.ctx
-    cluster.wait_clean()
-    cluster.inject("coordinator.handoff", "drop", count=1)
+
+    def count_held() -> int:
+        return int(_stats(ctx)["blocks"]["held"])
+
+    wait_until(lambda: not count_held(), "the first lease to end")
+    fault = {"point": "coordinator.handoff", "action": "drop", "count": 1}
+    _post(f"{cluster.url}/faults", fault, cluster.coordinator.secret).reply().ok()
     call = ask()
-    held = wait_until(lambda: ctx.stats()["blocks"]["held"], "ctx to hold blocks")
+    held = wait_until(count_held, "ctx to hold blocks")
     start = time.monotonic()
     console.print(f"   0.00 s  blocks held on ctx: {held}; kv_transfer_timeout_ms: {_TIMEOUT_MS}")
-    cluster.wait_clean()
-    seconds, stats = time.monotonic() - start, ctx.stats()
+    wait_until(lambda: not count_held(), "the blocks to come back")
+    seconds, stats = time.monotonic() - start, _stats(ctx)
     console.print(
         f"   {seconds:.2f} s  blocks held on ctx: {stats['blocks']['held']}; "
         f"freed by leases that timed out: {stats['transfers']['timed_out']}"

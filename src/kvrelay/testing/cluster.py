@@ -10,10 +10,10 @@ from kvrelay.core.config.load import amend_config
 from kvrelay.core.errors import KVRelayError
 from kvrelay.core.faults import Action, Point
 from kvrelay.core.ticket import new_id
+from kvrelay.launch.client import Json, Reply
 from kvrelay.launch.cluster import LocalCluster, with_scheme
 from kvrelay.launch.placement import Workers
 from kvrelay.launch.polling import UNREACHABLE, wait_until
-from kvrelay.testing.client import Json, Reply
 from kvrelay.testing.server import Prompt, Server
 from kvrelay.testing.tiny import default_model
 

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kvrelay.core.faults import Action, Point
+from kvrelay.launch.client import Call, Json, Reply
 from kvrelay.launch.polling import bearer
 from kvrelay.launch.server import ServerProcess
-from kvrelay.testing.client import Call, Json, Reply
 
 Prompt = str | Sequence[int]
 

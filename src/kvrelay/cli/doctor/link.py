@@ -6,22 +6,20 @@ import signal
 import socket
 import statistics
 from collections.abc import Callable
+from typing import NamedTuple
 
 import msgspec
 import torch
 
-from kvrelay.bench.devices import require_device
-from kvrelay.bench.transfer.case import WARM_UPS, Case
-from kvrelay.bench.transfer.ours import transfers_of
-from kvrelay.bench.transfer.workload import Memory
 from kvrelay.cli.doctor.findings import Finding
+from kvrelay.cli.doctor.sample import Sample
 from kvrelay.core.config import TransceiverConfig, WorkerConfig, cluster_secret
 from kvrelay.core.errors import ConfigError, KVRelayError
-from kvrelay.transfer import Pool, Receiver, Sender, Ticket
+from kvrelay.transfer import Receiver, Sender, Ticket
 from kvrelay.transfer.transport.environment import rdma_adapters
 
-_CASE = Case(total_kib=256 * 1024, piece_kib=4096, placement="scattered", transfers=1)
-_RUNS = WARM_UPS + 5
+_WARM_UPS = 3
+_RUNS = _WARM_UPS + 5
 _PATIENCE_SECONDS = 60
 _PORTS = "let this host reach the peer's doctor, its control_port and its ucx_port_range"
 
@@ -31,10 +29,20 @@ class _Offer(msgspec.Struct):
     tickets: list[Ticket]
 
 
+class Speed(NamedTuple):
+    gigabytes_per_second: float
+    transport: str
+    source_device: str
+
+    def __str__(self) -> str:
+        return f"{self.gigabytes_per_second:.2f} GB/s over {self.transport}"
+
+
 def device_of(worker: WorkerConfig) -> str:
     if worker.device == "auto":
         return "cuda" if torch.cuda.is_available() else "cpu"
-    require_device(worker.device.partition(":")[0])
+    if worker.device != "cpu" and not torch.cuda.is_available():
+        raise ConfigError(f"the device is {worker.device}, but torch finds no CUDA device")
     return worker.device
 
 
@@ -42,12 +50,12 @@ async def listen(
     host: str, port: int, device: str, config: TransceiverConfig, say: Callable[[str], None]
 ) -> None:
     """Serve one peer at a time, until a signal. Only made-up KV can be read from here."""
-    memory, turn = Memory([_CASE], device, is_source=True), asyncio.Lock()
-    ((tables, tokens),) = transfers_of(memory, _CASE)
+    sample, turn = Sample(device, is_source=True), asyncio.Lock()
+    tables, tokens = sample.tables, sample.num_tokens
 
     async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         here, peer = writer.get_extra_info("sockname")[0], writer.get_extra_info("peername")[0]
-        pool, secret = Pool(memory.pool(_CASE)), cluster_secret()
+        pool, secret = sample.pool(), cluster_secret()
         try:
             async with (
                 turn,
@@ -80,31 +88,35 @@ async def listen(
     server.close()
 
 
+async def pull(host: str, port: int, device: str, config: TransceiverConfig) -> Speed:
+    """Collect a listener's hand-offs, and check every byte of each."""
+    sample, seconds = Sample(device, is_source=False), []
+    async with contextlib.AsyncExitStack() as held:
+        async with asyncio.timeout(_PATIENCE_SECONDS):
+            reader, writer = await asyncio.open_connection(host, port)
+            held.callback(writer.close)
+            offer = msgspec.json.decode(await reader.readline(), type=_Offer)
+        receiver = await Receiver.start(sample.pool(), config=config, secret=cluster_secret())
+        held.push_async_callback(receiver.shutdown)
+        for claim in list(map(receiver.claim, offer.tickets)):
+            sample.erase()
+            claim.pull(sample.tables, num_tokens=sample.num_tokens, digest=b"", free=lambda: None)
+            seconds.append((receipt := await claim.promise).seconds)
+            sample.check()
+    rate = sample.nbytes / statistics.median(seconds[_WARM_UPS:]) / 1e9
+    return Speed(rate, receipt.transport, offer.device)
+
+
 async def measure(host: str, port: int, device: str, config: TransceiverConfig) -> Finding:
-    memory, samples = Memory([_CASE], device, is_source=False), []
-    ((tables, tokens),) = transfers_of(memory, _CASE)
     try:
-        async with contextlib.AsyncExitStack() as held:
-            async with asyncio.timeout(_PATIENCE_SECONDS):
-                reader, writer = await asyncio.open_connection(host, port)
-                held.callback(writer.close)
-                offer = msgspec.json.decode(await reader.readline(), type=_Offer)
-            pool = Pool(memory.pool(_CASE))
-            receiver = await Receiver.start(pool, config=config, secret=cluster_secret())
-            held.push_async_callback(receiver.shutdown)
-            for claim in list(map(receiver.claim, offer.tickets)):
-                with memory.checked(_CASE, True):
-                    claim.pull(tables, num_tokens=tokens, digest=b"", free=lambda: None)
-                    samples.append((receipt := await claim.promise).seconds)
+        speed = await pull(host, port, device, config)
     except (msgspec.DecodeError, ValueError):
         return Finding("problem", "link", f"{host}:{port} is not a `kvrelay doctor --listen`")
     except (KVRelayError, OSError) as error:
         cause = f"{host}:{port}: {str(error) or 'no answer'}"
         return Finding("problem", "link", cause, (_PORTS, "give both the same cluster secret"))
-    rate = _CASE.nbytes / statistics.median(samples[WARM_UPS:]) / 1e9
-    route = f"from {offer.device:.10} on {host} to {device} here"
-    text = f"{rate:.2f} GB/s over {receipt.transport}, {route}, bytes checked"
-    if receipt.transport == "tcp" and (adapters := rdma_adapters()):
+    text = f"{speed}, from {speed.source_device:.10} on {host} to {device} here, bytes checked"
+    if speed.transport == "tcp" and (adapters := rdma_adapters()):
         mend = "run `kvrelay doctor` on both hosts, and see what it says of UCX"
         return Finding("warning", "link", f"{text}; {', '.join(adapters)} stayed idle", (mend,))
     return Finding("ok", "link", text)

@@ -1,15 +1,20 @@
 """Hands KV off between two processes, and explains a transport that is not the best."""
 
-from collections.abc import Mapping
+import asyncio
+import contextlib
+import os
+import signal
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from kvrelay.bench.transfer.case import Case
-from kvrelay.bench.transfer.processes import measure
+from kvrelay.cli.doctor import link
 from kvrelay.cli.doctor.findings import Finding, Level
+from kvrelay.core.config import TransceiverConfig
 from kvrelay.core.errors import KVRelayError
+from kvrelay.launch import launcher
 
-_CASE = Case(total_kib=64 * 1024, piece_kib=4096, placement="contiguous", transfers=1)
-_REPEATS = 5
 _BEST = {"cpu": "cma", "cuda": "cuda_ipc"}
 _PTRACE_SCOPE = Path("/proc/sys/kernel/yama/ptrace_scope")
 
@@ -17,18 +22,40 @@ _PTRACE_SCOPE = Path("/proc/sys/kernel/yama/ptrace_scope")
 def try_out(device: str, environment: Mapping[str, str]) -> Finding:
     subject, best = f"{device} hand-off", _BEST[device]
     try:
-        (timing,) = measure("ours", [_CASE], device, _REPEATS, {})
-    except KVRelayError as error:
+        with _listener(device) as port:
+            speed = asyncio.run(link.pull("127.0.0.1", port, device, TransceiverConfig()))
+    except (KVRelayError, OSError) as error:
         return Finding("problem", subject, f"failed: {error}", mends(device, environment))
-    rate = _CASE.nbytes / timing.seconds / 1e9
-    text = f"{rate:.2f} GB/s over {timing.how} between two processes, bytes checked"
-    if timing.how == best:
+    text = f"{speed} between two processes, bytes checked"
+    if speed.transport == best:
         return Finding("ok", subject, text)
     # Shared memory costs one more copy. TCP, or a GPU's detour through the host, costs far more.
-    level: Level = "problem" if timing.how == "tcp" or device == "cuda" else "warning"
+    level: Level = "problem" if speed.transport == "tcp" or device == "cuda" else "warning"
     return Finding(
         level, subject, f"{text}; one host should use {best}", mends(device, environment)
     )
+
+
+@contextlib.contextmanager
+def _listener(device: str) -> Iterator[int]:
+    """Run a second doctor with `--listen`, and give its port."""
+    reading, writing = os.pipe()
+    with os.fdopen(reading, errors="replace") as output, tempfile.NamedTemporaryFile("w") as config:
+        print(f"device: {device}", file=config, flush=True)
+        flags = "--listen", "--host=127.0.0.1", "--port=0", f"--config={config.name}"
+        command = sys.executable, "-m", "kvrelay", "doctor", *flags
+        process = launcher.execute(command, env=os.environ, output=writing)
+        os.close(writing)
+        try:
+            line = "it said nothing"
+            for line in output:
+                if line.startswith("Listening"):
+                    yield int(line.rpartition(":")[2])
+                    return
+            raise KVRelayError(f"the sending process ended: {line.strip()}")
+        finally:
+            process.signal(signal.SIGKILL)
+            process.wait()
 
 
 def mends(

@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from kvrelay.core.config import ScheduleStyle
 from kvrelay.core.errors import KVRelayError
 from kvrelay.core.ticket import new_id
+from kvrelay.launch.polling import UNREACHABLE
 from kvrelay.testing.chaos.answers import Case, Outcome, attempts_of, judge, make_cases
 from kvrelay.testing.chaos.audit import audit, check_injection
 from kvrelay.testing.chaos.outages import Outages
@@ -14,7 +15,6 @@ from kvrelay.testing.chaos.overload import Overload
 from kvrelay.testing.chaos.report import NO_FAULT, FailedRequest, Report
 from kvrelay.testing.chaos.schedule import Request, make_prompts, make_schedule, select_kinds
 from kvrelay.testing.chaos.strike import Strike
-from kvrelay.testing.client import UNREACHABLE
 from kvrelay.testing.cluster import Cluster
 
 # A restart wipes out the evidence of a leak, so the pools are audited all along.

@@ -10,7 +10,6 @@ from typing import Any
 
 import msgspec
 
-from kvrelay.launch.polling import UNREACHABLE as UNREACHABLE
 from kvrelay.launch.polling import connect, read_body
 
 Json = dict[str, Any]
