@@ -1,4 +1,6 @@
 # Prometheus alert rules. Each description says what to do. The thresholds are starting points.
+# The rules cover both engines, if Prometheus scrapes the coordinator's /scrape_targets in a job whose
+# name starts with kvrelay. docs/operations.md has that configuration.
 #   promtool check rules configs/alerts.yaml
 groups:
   - name: kvrelay-availability
@@ -16,7 +18,7 @@ groups:
 
       - alert: KvrelayRequestsFailing
         expr: |
-          sum by (instance) (rate(kvrelay_coordinator_requests_total{outcome!~"ok|cancelled|overloaded|invalid_request|request_too_large"}[5m]))
+          sum by (instance) (rate(kvrelay_coordinator_requests_total{outcome!~"ok|cancelled|overloaded|invalid_request|invalid_api_key|not_found|request_too_large"}[5m]))
             / sum by (instance) (rate(kvrelay_coordinator_requests_total[5m])) > 0.02
         for: 2m
         labels: {severity: critical}
@@ -116,6 +118,19 @@ groups:
             what remains without RDMA: set that up, or point UCX_NET_DEVICES at the fastest
             interface and drop this rule.
 
+      - alert: KvrelayVllmGenPrefills
+        expr: |
+          sum by (instance) (rate(vllm:prompt_tokens_by_source_total{job=~"kvrelay.*",role="gen",source="local_compute"}[5m]))
+            / sum by (instance) (rate(vllm:prompt_tokens_by_source_total[5m])) > 0.5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The gen at {{ $labels.instance }} computes {{ $value | humanizePercentage }} of its prompts itself"
+          description: >-
+            Answers are right, but its prefills slow its streams, and ctx's work is lost. Either its
+            loads fail under kv_load_failure_policy recompute, or its chat template differs from
+            ctx's, or most requests are of a kind that is not handed off (see docs/vllm.md).
+
   - name: kvrelay-capacity
     rules:
       - alert: KvrelayOverloaded
@@ -131,8 +146,10 @@ groups:
             coordinator's own: raise max_concurrent_requests or num_workers.
 
       - alert: KvrelayPoolFull
+        # The second line is for a vLLM server with another connector, which has no side port.
         expr: |
           sum by (instance) (kvrelay_blocks{state=~"active|held"}) / on (instance) kvrelay_pool_blocks > 0.95
+            or (vllm:kv_cache_usage_perc{job=~"kvrelay.*"} > 0.95 unless on (worker) kvrelay_pool_blocks)
         for: 10m
         labels: {severity: warning}
         annotations:
@@ -140,6 +157,32 @@ groups:
           description: >-
             Requests queue, and running ones are preempted. If the blocks are active, enlarge the
             pool or add workers of this role. If a ctx's are held, it is gen that cannot keep up.
+
+      - alert: KvrelayPreempting
+        expr: |
+          rate(kvrelay_preemptions_total[5m]) > 0
+            or rate(vllm:num_preemptions_total{job=~"kvrelay.*"}[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} takes blocks back from running requests"
+          description: >-
+            Its pool is too small for the requests that it runs at once, so some pause and are
+            computed again. Enlarge the pool, lower max_batch_size, or add workers of this role.
+
+      - alert: KvrelayLongQueue
+        expr: |
+          rate(kvrelay_queue_seconds_sum[5m]) / rate(kvrelay_queue_seconds_count[5m]) > 2
+            or rate(vllm:request_queue_time_seconds_sum{job=~"kvrelay.*"}[5m])
+              / rate(vllm:request_queue_time_seconds_count[5m]) > 2
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Requests wait {{ $value | humanizeDuration }} on average in the queue of {{ $labels.instance }}"
+          description: >-
+            If every worker of this role has a queue, add more of them: the coordinator's
+            wanted_workers metric says how many. If this one alone has, look for a slow GPU, or for
+            one long prefix that draws all requests to it.
 
       - alert: KvrelaySlowFirstToken
         expr: |

@@ -44,6 +44,8 @@ class Server:
         ProcessCollector(namespace="kvrelay", registry=self.registry)
         # Told of each error that a handler of a /v1 route raises, and of each missing key there.
         self.on_api_error: Callable[[KVRelayError], None] = lambda error: None
+        # Given the path and the handler of each POST route under /v1, as the route is added.
+        self.wrap_api: Callable[[str, Handler], Handler] = lambda path, handler: handler
         self._app = web.Application()
         self._runner = web.AppRunner(
             self._app, access_log=None, handler_cancellation=True, shutdown_timeout=0.5
@@ -51,6 +53,8 @@ class Server:
         self.route("GET", "/live", _live, "open")
 
     def route(self, method: str, path: str, handler: Handler, access: Access = "cluster") -> None:
+        if method == "POST" and path.startswith("/v1/"):
+            handler = self.wrap_api(path, handler)
         self._app.router.add_route(method, path, _guarded(handler, access, self._answer_error))
         if (method, access) == ("GET", "open"):  # some load balancers probe with HEAD
             self.route("HEAD", path, handler, access)

@@ -13,6 +13,7 @@ from kvrelay.coordinator.metrics import Metrics
 from kvrelay.coordinator.retries import RetryPolicy
 from kvrelay.coordinator.routing import Prompt, Route, Router
 from kvrelay.coordinator.timelines import Timeline, Timelines, to_microsecond
+from kvrelay.coordinator.tracing import ChoiceTrace, Tracer
 from kvrelay.core.config import ClusterConfig, Role
 from kvrelay.core.errors import (
     BadRequest,
@@ -32,11 +33,12 @@ _STOPPING = "this coordinator is stopping"
 
 class Relay:
     def __init__(
-        self, config: ClusterConfig, fleet: Fleet, faults: Faults, metrics: Metrics
+        self, config: ClusterConfig, fleet: Fleet, faults: Faults, metrics: Metrics, tracer: Tracer
     ) -> None:
         self.fleet = fleet
         self.faults = faults
         self.metrics = metrics
+        self._tracer = tracer
         self.timelines = Timelines(config.perf_metrics_max_requests)
         self.routers = {role: Router(config.section(role).router.type, role) for role in ROLES}
         self.max_retries = config.max_retries
@@ -74,11 +76,12 @@ class Relay:
         """Return once a decode leg has succeeded, or raise the last attempt's error."""
         timeline, queue = legs.timeline, self.fleet.queue_for(legs.model)
         timeline.timings.routing_ms = timeline.elapsed_ms()  # each later step adds to it
+        trace = self._tracer.begin(legs)
         try:
             self.refuse_if_stopping()
             timeline.timings.coordinator_queue_ms = await queue.enter(self.queue_timeout)
             try:
-                await _Attempts(self, legs).run()
+                await _Attempts(self, legs, trace).run()
             finally:
                 queue.leave()
             timeline.succeed()
@@ -95,15 +98,17 @@ class Relay:
         finally:
             self.timelines.add(timeline)
             self.metrics.count(timeline)
+            trace.end()
             log.info("%s", timeline)
 
 
 class _Attempts:
     """One request's attempts. Each picks its workers anew, and leaves nothing behind on them."""
 
-    def __init__(self, relay: Relay, legs: Legs) -> None:
+    def __init__(self, relay: Relay, legs: Legs, trace: ChoiceTrace) -> None:
         self._relay = relay
         self._legs = legs
+        self._trace = trace
         self._timeline = legs.timeline
         self._retries = RetryPolicy(relay.max_retries)
         # Of the current attempt:
@@ -153,15 +158,18 @@ class _Attempts:
         leases = await self._prefill(ctx) if ctx else None
         if ctx and "gen" not in self._routes:  # only now, when the loads are freshest
             self._pick("gen", self._relay.fleet.gens_for(ctx, self._legs.model))
-        self._reached = "gen"
-        await self._legs.decode(self._routes["gen"].candidate, leases, self._note_output)
+        self._reached, gen = "gen", self._routes["gen"].candidate
+        with self._trace.leg("gen", gen.url):
+            await self._legs.decode(gen, leases, self._note_output)
         for route in self._routes.values():
             route.finish(monotonic())
 
     async def _prefill(self, ctx: Member) -> Leases | None:
         relay, self._reached = self._relay, "ctx"
         leases = self._leases = Leases(ctx, self._timeline.request_id, relay.transfer_timeout)
-        if not await self._legs.prefill(ctx, leases):
+        with self._trace.leg("ctx", ctx.url):
+            prefilled = await self._legs.prefill(ctx, leases)
+        if not prefilled:
             leases.release()
             self._routes.pop("ctx").finish(monotonic(), ok=False)
             self._timeline.ctx = None

@@ -49,6 +49,7 @@ class Reports:
         server.route("GET", "/perf_metrics", self._perf_metrics, "client")
         server.route("GET", "/outcomes", self._get_outcomes, "client")
         server.route("GET", "/metrics", self._metrics, "client")
+        server.route("GET", "/scrape_targets", self._scrape_targets, "client")
         for method in "GET", "POST", "DELETE":
             server.route(
                 method, "/faults", self._faults, "cluster" if cluster_secret() else "client"
@@ -136,6 +137,17 @@ class Reports:
             body = generate_latest(_Merged(replies))
             return web.Response(body=body, headers={"Content-Type": METRICS_TYPE})
         return await self._server.metrics(http)
+
+    async def _scrape_targets(self, http: web.Request) -> web.Response:
+        """The workers' ports that serve `/metrics`, for Prometheus's HTTP service discovery."""
+        groups = [
+            {
+                "targets": sorted({member.url, member.admin_url or member.url}),
+                "labels": {"role": member.role, "worker": member.url},
+            }
+            for member in self._relay.fleet.members.values()
+        ]
+        return json_response(groups)
 
     async def _faults(self, http: web.Request) -> web.Response:
         if self._config.enable_fault_injection and (replies := await self._ask_all(http)):

@@ -16,6 +16,7 @@ from kvrelay.coordinator.fleet import Fleet
 from kvrelay.coordinator.metrics import Metrics, StateCollector
 from kvrelay.coordinator.relay import Relay
 from kvrelay.coordinator.reports import Reports
+from kvrelay.coordinator.tracing import make_tracer
 from kvrelay.core.config import ClusterConfig, api_key, cluster_secret
 from kvrelay.core.errors import Unavailable
 
@@ -33,7 +34,9 @@ class Coordinator:
         is_vllm = config.context_servers.engine == "vllm"
         engine = VllmEngine(config) if is_vllm else BuiltinEngine(config)
         self._fleet = Fleet(config, engine)
-        self._relay = Relay(config, self._fleet, server.faults, Metrics(server.registry))
+        self._tracer = tracer = make_tracer(config)
+        self._relay = Relay(config, self._fleet, server.faults, Metrics(server.registry), tracer)
+        server.wrap_api = tracer.wrap
         server.on_api_error = self._relay.note_turned_away
         self._requests = engine.add_routes(server, self._relay)
         server.registry.register(StateCollector(self._fleet, self._requests))
@@ -57,6 +60,7 @@ class Coordinator:
                     await asyncio.wait(releases, timeout=1)
                 for chore in chores:
                     chore.cancel()
+        await asyncio.to_thread(self._tracer.close)
 
     async def _sweep(self) -> None:
         tick = min(_SWEEP_SECONDS, self._config.worker_timeout_ms / 1000 / 8)

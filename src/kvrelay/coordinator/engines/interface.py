@@ -68,6 +68,10 @@ class Legs(ABC):
     async def find_tokens(self) -> None:  # noqa: B027
         """Fill in `tokens` and `salt`. It is called once, and only if a router goes by cache."""
 
+    def when_timed(self, callback: Callable[[], None]) -> None:
+        """After a success, call back once the timeline has all that the workers will report."""
+        callback()
+
     @abstractmethod
     async def prefill(self, ctx: Member, leases: Leases) -> bool:
         """Take each transfer id from `leases`. False if gen has to compute the prompt after all."""

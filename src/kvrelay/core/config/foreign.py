@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 _CLUSTER = """
     allow_request_chat_template bounded_replay_on_generation
     conversation_affinity_header_for_subagents disagg_coordinator_url gen_strip_message_history
-    gen_tokids_ctxbytes node_id otlp_config server_keep_alive_timeout subagent_affinity_scope
+    gen_tokids_ctxbytes node_id server_keep_alive_timeout subagent_affinity_scope
 """
 _WORKER = """
     allreduce_strategy attention_dp_config attn_backend backend batch_wait_max_tokens_ratio

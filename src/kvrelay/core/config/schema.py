@@ -111,6 +111,10 @@ class AutoscalingConfig(Struct, kw_only=True):
     window_ms: Positive = 30_000
 
 
+class OtlpConfig(Struct, kw_only=True):
+    otlp_traces_endpoint: str | None = None
+
+
 class ProcessConfig(Struct, kw_only=True):
     """What workers and coordinators both have."""
 
@@ -200,6 +204,7 @@ class ClusterConfig(ProcessConfig, kw_only=True):
     disagg_cluster: MembershipConfig | None = None
     dns_refresh_ms: Positive = 2000
     autoscaling: AutoscalingConfig = field(default_factory=AutoscalingConfig)
+    otlp_config: OtlpConfig = field(default_factory=OtlpConfig)
     context_servers: WorkerConfig = field(default_factory=WorkerConfig)
     generation_servers: WorkerConfig = field(default_factory=WorkerConfig)
 

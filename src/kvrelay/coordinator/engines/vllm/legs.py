@@ -59,6 +59,7 @@ _decode_summary = msgspec.json.Decoder(_Summary).decode
 class VllmLegs(Legs):
     _params: dict[str, Any]  # from ctx's connector to gen's, whichever connector that is
     _reply: Reply
+    _gen: VllmMember  # the one that answered
 
     def __init__(
         self,
@@ -128,6 +129,10 @@ class VllmLegs(Legs):
         self.timeline.timings.decode_ms = ms_since(started)
         if leases:
             gen.settle_later(leases, self.timeline.timings)
+        self._gen = gen
+
+    def when_timed(self, callback: Callable[[], None]) -> None:
+        self._gen.after_settling.append(callback)
 
     def close(self) -> None:
         """Hang up on a prefill that is still running, which makes vLLM abort it."""

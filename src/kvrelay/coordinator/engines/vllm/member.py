@@ -57,6 +57,7 @@ class VllmMember(Member):
         self.shares_tickets = False
         self.takes_adapters = True
         self.renders = True  # until it refuses to
+        self.after_settling: list[Callable[[], None]] = []  # each is called once
         self._max_queue_size = max_queue_size
         self._models_read_at = 0.0
         self._reading_models = asyncio.Lock()
@@ -75,10 +76,13 @@ class VllmMember(Member):
                 except KVRelayError as error:
                     self._unsubscribe("the worker is down")
                     self._lose(error)
+                due = len(self.after_settling)
                 await self._settle()
+                self._call_back(due)
                 await asyncio.sleep(HEARTBEAT_SECONDS)
         finally:
             self._unsubscribe("the worker has left")
+            self._call_back(len(self.after_settling))
 
     async def read_models(self, since: float) -> None:
         """Learn its models, unless they were asked for after `since`. Callers share a reading."""
@@ -135,6 +139,11 @@ class VllmMember(Member):
             leases.release(but=loaded)
             if leases.ids:
                 timings.update(loaded[leases.ids[0]])
+
+    def _call_back(self, count: int) -> None:
+        for callback in self.after_settling[:count]:
+            callback()
+        del self.after_settling[:count]
 
     async def _poll(self) -> None:
         await self._get(self.client, "/health")  # it is another process than the side port's

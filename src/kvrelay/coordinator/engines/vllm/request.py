@@ -14,6 +14,7 @@ from kvrelay.api import json_limits
 from kvrelay.api.logs import current_request_id
 from kvrelay.api.requests import MAX_CHOICES
 from kvrelay.coordinator.client import Client, Response
+from kvrelay.coordinator.tracing import current_traceparent
 from kvrelay.core.errors import BadRequest
 
 
@@ -54,6 +55,7 @@ _OUR_HEADERS = {
     *(b"authorization", b"proxy-authorization", b"x-api-key", b"cookie"),
     *(b"accept-encoding", b"x-request-id"),
 }
+_TRACEPARENT = re.compile(rb"^traceparent: .*\n", re.IGNORECASE | re.MULTILINE)
 _NULL, _TRUE = Raw(b"null"), Raw(b"true")
 _LIST_OF_PROMPTS = re.compile(rb'\[\s*["\[]')
 
@@ -108,7 +110,10 @@ class ClientRequest:
     def send(self, client: Client, body: bytes, patience: float) -> Awaitable[Response]:
         """To the route that the client asked for, with its query and its headers."""
         method, target = self.http.method, self.http.rel_url.raw_path_qs
-        return client.request(method, target, patience, body, self.id, self._headers)
+        headers = self._headers
+        if parent := current_traceparent.get():
+            headers = _TRACEPARENT.sub(b"", headers) + b"traceparent: %b\r\n" % parent.encode()
+        return client.request(method, target, patience, body, self.id, headers)
 
     def gains_from_prefill(self, endpoint: Endpoint) -> bool:
         """False where gen would compute the prompt anyway, or where ctx would see another."""
