@@ -70,7 +70,7 @@ def command(
         from kvrelay.bench.transfer.plot import draw
 
         draw(rows[:: len(conditions)], plot)
-    Console().print(table_of(rows, small))
+    Console(width=160).print(table_of(rows, small))  # a narrower one would cut figures short
     if as_json:
         print(json.dumps({"rows": rows, "small_block_ms": small[0]["kvrelay_ms"], "small": small}))
 
