@@ -4,7 +4,11 @@ import importlib
 
 import typer
 
-bench = typer.Typer(no_args_is_help=True, help="Measure a part of kvrelay beside its peers.")
+from kvrelay.cli.options import require_torch
+
+bench = typer.Typer(
+    no_args_is_help=True, help="Measure a part of kvrelay beside its peers.", callback=require_torch
+)
 
 
 def mount_benchmarks() -> None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kvrelay.cli.options import AsJson, ConfigFile, Device, Model, given
+from kvrelay.cli.options import AsJson, ConfigFile, Device, Model, given, require_torch
 from kvrelay.core.config import ScheduleStyle
 from kvrelay.core.errors import ConfigError
 
@@ -81,6 +81,8 @@ def chaos(
     if url and (clash := [*given(config=config, style=style), *own]):
         flag = "--" + clash[0].replace("_", "-")
         raise ConfigError(f"{flag} is for a cluster that chaos starts, so not with --url")
+    if not url:
+        require_torch()
     chosen = select_kinds(kinds.replace(",", " ").split(), outages=not url)
     replay = [*sys.argv[1:]]
     if seed is None:

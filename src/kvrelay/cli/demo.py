@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from kvrelay.cli.options import Device, Model, given
+from kvrelay.cli.options import Device, Model, given, require_torch
 from kvrelay.core.config import load_config
 from kvrelay.core.errors import KVRelayError
 from kvrelay.launch.client import Call, text_of
@@ -37,6 +37,7 @@ def demo(
     """Start a cluster, stream an answer, then lose a request and watch its blocks come back."""
     from rich.console import Console
 
+    require_torch()
     if tiny:
         from kvrelay.testing.tiny import default_model
 

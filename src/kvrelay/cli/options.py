@@ -1,9 +1,12 @@
 """Options that several commands share."""
 
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+
+from kvrelay.core.errors import ConfigError
 
 ConfigFile = Annotated[
     Path | None, typer.Option("--config", "-c", metavar="FILE", help="The cluster's YAML file.")
@@ -28,3 +31,9 @@ AsJson = Annotated[bool, typer.Option("--json", help="End the output with one li
 def given(**flags: Any) -> dict[str, Any]:
     """The flags that the user set, which override the file."""
     return {key: value for key, value in flags.items() if value is not None and value is not False}
+
+
+def require_torch() -> None:
+    """For the commands that an install of the coordinator alone cannot run."""
+    if not find_spec("torch"):
+        raise ConfigError("this command needs torch: install all of kvrelay, by `pip install .`")

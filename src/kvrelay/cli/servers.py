@@ -2,12 +2,20 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from importlib.util import find_spec
 from typing import Annotated
 
 import typer
 
-from kvrelay.cli.options import ConfigFile, Device, Host, InsecureBind, Model, Port, given
+from kvrelay.cli.options import (
+    ConfigFile,
+    Device,
+    Host,
+    InsecureBind,
+    Model,
+    Port,
+    given,
+    require_torch,
+)
 from kvrelay.core.config import ClusterConfig, Role, WorkerConfig, load_config
 from kvrelay.core.errors import ConfigError
 
@@ -52,8 +60,7 @@ def _worker_command(role: Role, summary: str) -> Callable[..., None]:
             check_credentials(settings.disagg_cluster)
         if admin_port and not settings.section(role).loads_connector:
             raise ConfigError("--admin-port is for `engine: vllm` with kvrelay's connector")
-        if not find_spec("torch"):
-            raise ConfigError("a worker needs torch: install all of kvrelay, by `pip install .`")
+        require_torch()
         if settings.section(role).engine == "vllm":
             _serve_vllm(settings, role, port, admin_port)
 

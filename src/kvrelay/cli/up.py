@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 import typer
 
-from kvrelay.cli.options import ConfigFile, Device, Host, Model, Port, given
+from kvrelay.cli.options import ConfigFile, Device, Host, Model, Port, given, require_torch
 from kvrelay.core.config import ProcessConfig, cluster_secret, load_config
 from kvrelay.launch.cluster import LocalCluster
 from kvrelay.launch.server import ServerProcess
@@ -31,6 +31,7 @@ def up(
     The workers share the host's cores and GPUs, and one that dies is replaced. They accept only
     KVRELAY_CLUSTER_SECRET, which is random unless you set it: do so to call them yourself.
     """
+    require_torch()
     settings = load_config(config, given(model=model, port=port, device=device))
     settings.hostname = host or settings.hostname  # the workers need not be exposed with it
     cluster = LocalCluster(

@@ -1,0 +1,7 @@
+apiVersion: v2
+name: kvrelay
+description: Disaggregated LLM serving, with prefill and decode workers behind one OpenAI endpoint
+type: application
+version: 0.1.0
+appVersion: 0.1.0
+kubeVersion: ">=1.25.0-0"
