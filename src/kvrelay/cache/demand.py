@@ -58,3 +58,11 @@ def to_receive(group: BlockGroup, digests: list[bytes], length: int, room: int) 
     reused = list(takewhile(group.__contains__, wanted))
     fresh = blocks_for(length + room, size) - start // size - len(reused)
     return Demand(start, reused, fresh, None if reused else head)
+
+
+def to_borrow(group: BlockGroup, digests: list[bytes], length: int) -> Demand:
+    """For a prefix that a transfer brings. A prefill can reuse only whole blocks of it."""
+    size = group.tokens_per_block
+    first = group.layout.first_needed(len(digests) * size) // size
+    reused = list(takewhile(group.__contains__, digests[first:]))
+    return Demand(first * size, reused, blocks_for(length, size) - first - len(reused))

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from kvrelay.cache.allocation import Allocation, Span
 from kvrelay.cache.allocator import runs
-from kvrelay.cache.demand import Demand, cached_prefix, to_compute, to_receive
+from kvrelay.cache.demand import Demand, cached_prefix, to_borrow, to_compute, to_receive
 from kvrelay.cache.group import BlockGroup
 from kvrelay.cache.log import BlocksStored, CacheCleared, EventLog, PartStored
 from kvrelay.cache.ops import Copy, PoolOp
@@ -106,20 +106,26 @@ class BlockManager:
         digests = self._digests(tokens, salt) if self.reuse else []
         reusable = digests[: (length - resample) // size]
         demands = [to_receive(group, reusable, length, room) for group in self._groups]
-        if (spans := self._acquire(demands)) is None:
+        return self._hold_for_transfer(demands, length, salt, digests)
+
+    def reserve_to_lend(self, tokens: Sequence[int], salt: str | None) -> Allocation | None:
+        """Held blocks with the longest cached prefix of a prompt, short of its last token.
+
+        None if there is no such prefix, or no room to bring it back from the host tier.
+        """
+        digests = self._digests(tokens, salt)[: (len(tokens) - 1) // self._block_size]
+        length = cached_prefix(self._groups, digests, len(tokens))
+        demands = [to_compute(group, digests, length, length) for group in self._groups]
+        if not length or (spans := self._acquire(demands)) is None:
             return None
-        missing = []
-        for demand, span in zip(demands, spans, strict=True):
-            start = max(demand.start, span.published * size)
-            lacking = span.blocks[len(demand.reused) : blocks_for(length, size) - span.first]
-            missing.append(BlockTable(lacking, start))
-            span.published = blocks_for(start, size)
-        widest = self.logged_group.index
-        cached = missing[widest].start if demands[widest].reused else 0
-        allocation = self._allocation(spans, cached, length, salt, digests if self.reuse else None)
-        allocation.missing = missing
-        self.hold(allocation)
+        self.hold(allocation := self._allocation(spans, length, length, salt, None))
         return allocation
+
+    def reserve_to_borrow(self, prefix: Sequence[int], salt: str | None) -> Allocation | None:
+        """Held blocks for a prefix that a transfer brings, from which a prefill can then go on."""
+        digests = self._digests(prefix, salt)
+        demands = [to_borrow(group, digests, len(prefix)) for group in self._groups]
+        return self._hold_for_transfer(demands, len(prefix), salt, digests)
 
     def grow(self, allocation: Allocation, num_tokens: int) -> bool:
         """Make room for the sequence to reach `num_tokens`. If False, nothing has changed."""
@@ -244,6 +250,24 @@ class BlockManager:
             first = start // self._block_size
             spans.append(Span(group.acquire(reused, fresh), first, first + len(reused), head))
         return spans
+
+    def _hold_for_transfer(
+        self, demands: list[Demand], length: int, salt: str | None, digests: list[bytes]
+    ) -> Allocation | None:
+        if (spans := self._acquire(demands)) is None:
+            return None
+        size, missing = self._block_size, []
+        for demand, span in zip(demands, spans, strict=True):
+            start = max(demand.start, span.published * size)
+            lacking = span.blocks[len(demand.reused) : blocks_for(length, size) - span.first]
+            missing.append(BlockTable(lacking, start))
+            span.published = blocks_for(start, size)
+        widest = self.logged_group.index
+        cached = missing[widest].start if demands[widest].reused else 0
+        allocation = self._allocation(spans, cached, length, salt, digests if self.reuse else None)
+        allocation.missing = missing
+        self.hold(allocation)
+        return allocation
 
     def _allocation(
         self,

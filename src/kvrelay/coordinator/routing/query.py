@@ -1,0 +1,95 @@
+"""One prompt against the workers as they are now: where each would get the prompt's KV from."""
+
+import heapq
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from kvrelay.coordinator.index import Lookup
+from kvrelay.coordinator.routing.candidate import Candidate
+from kvrelay.coordinator.routing.links import ASSUMED_PRICE
+from kvrelay.coordinator.routing.popularity import RecentPrompts
+from kvrelay.coordinator.routing.prompt import Prompt
+
+_LENDERS_COMPARED = 4  # those with the longest prefixes
+
+
+class Pull(NamedTuple):
+    """A worker's pull of the blocks that it lacks of a prefix, from a lender that has them."""
+
+    lender: Candidate
+    stop: int  # the prefix's length
+    tokens: int  # of those, the ones that would move
+    price: float  # of each, as a share of computing it
+
+
+class Sources(NamedTuple):
+    """A prompt's tokens on one worker. `cached`, `pulled` and `computed` add up to its length."""
+
+    cached: int
+    on_host: int  # of those that are cached
+    pulled: int
+    computed: int
+    pull: Pull | None
+
+
+class Query:
+    """What filters and scorers are asked about. It works each answer out once."""
+
+    def __init__(
+        self, prompt: Prompt, now: float, recent: RecentPrompts, lenders: Sequence[Candidate] = ()
+    ) -> None:
+        self.length, self.now = prompt.length, now
+        self.lookup = Lookup(prompt.keys)
+        self._recent, self._lenders = recent, lenders
+        self._hot: dict[int, int] = {}  # by block size
+        self._longest: list[tuple[int, Candidate]] = []
+        self._searched_from = prompt.length
+        self._sources: dict[Candidate, Sources] = {}
+
+    def sources(self, worker: Candidate) -> Sources:
+        if worker not in self._sources:
+            cached, on_host = worker.hit(self.lookup, self.now)
+            pull = self._best_pull(worker) if self._lenders else None
+            pulled = max(0, pull.stop - cached) if pull else 0
+            computed = self.length - cached - pulled
+            self._sources[worker] = Sources(cached, on_host, pulled, computed, pull)
+        return self._sources[worker]
+
+    def hot_tokens(self, worker: Candidate) -> int:
+        """The length of the prompt's hot prefix, in whole blocks of that worker."""
+        if (size := worker.index.tokens_per_block) not in self._hot:
+            self._hot[size] = size * self._recent.hot_blocks(self.lookup.keys_for(size))
+        return self._hot[size]
+
+    def _best_pull(self, borrower: Candidate) -> Pull | None:
+        """The one that saves the most time, if any does.
+
+        Blocks that the borrower only expects are pulled all the same: the request that is to
+        bring them may be waiting for its own pull, and this one would overtake it.
+        """
+        if not (size := borrower.index.tokens_per_block):
+            return None
+        held, best, most = self._held(borrower), None, 0.0
+        for length, lender in self._holders_beyond(held):
+            stop = min(length, self.length - 1) // size * size  # the last token is computed
+            link = borrower.links.get(lender)
+            price = link.price(self.now) if link else ASSUMED_PRICE
+            saved = max(0, stop - held) * (1 - price)
+            if saved > most and borrower.can_pull_from(lender):
+                best, most = Pull(lender, stop, stop - held, price), saved
+        return best
+
+    def _holders_beyond(self, tokens: int) -> list[tuple[int, Candidate]]:
+        """The lenders with the longest prefixes, and of equal ones the least busy first."""
+        if tokens < self._searched_from:
+            self._searched_from = tokens
+            found = [
+                (self._held(c), c) for c in self._lenders if c.may_have_more(self.lookup, tokens)
+            ]
+            self._longest = heapq.nsmallest(
+                _LENDERS_COMPARED, found, key=lambda each: (-each[0], each[1].requests)
+            )
+        return self._longest
+
+    def _held(self, worker: Candidate) -> int:
+        return worker.index.overlap(self.lookup)[0] * worker.index.tokens_per_block

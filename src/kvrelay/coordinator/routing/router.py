@@ -1,0 +1,77 @@
+"""Applies a policy, and keeps account of each leg that it has routed until the leg is over."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Generic
+
+from kvrelay.coordinator.routing.candidate import MEMORY, Candidate
+from kvrelay.coordinator.routing.filters import C
+from kvrelay.coordinator.routing.links import LinkCost
+from kvrelay.coordinator.routing.policies import POLICIES, Policy
+from kvrelay.coordinator.routing.popularity import RecentPrompts
+from kvrelay.coordinator.routing.prompt import Prompt
+from kvrelay.coordinator.routing.query import Pull, Query
+from kvrelay.core.config import Role
+
+_UTILISATION_SAMPLE = 16  # workers a request, in turn
+_FAILED_PULL_PRICE = 2  # its tokens were computed after all, and after a wait
+
+
+@dataclass(eq=False, slots=True)
+class Route(Generic[C]):
+    """One leg's weight on a worker, from when it is picked until it is finished."""
+
+    candidate: C
+    cached_tokens: int
+    keys: list[int] = field(repr=False)
+    pull: Pull | None = None  # what the worker should pull before it computes
+
+    def finish(self, now: float, ok: bool = True) -> None:
+        """Repeatable."""
+        self.candidate.end(self, self.keys, now, ok)
+
+    def note_pull(self, tokens: int, seconds: float, now: float) -> None:
+        """Learn the link's rate from what the pull moved, and how long that took."""
+        if pace := self.candidate.pace:
+            self._link().record(tokens, seconds * pace, now)
+
+    def note_failed_pull(self, now: float) -> None:
+        assert self.pull
+        self._link().record(self.pull.tokens, _FAILED_PULL_PRICE * self.pull.tokens, now)
+
+    def _link(self) -> LinkCost:
+        assert self.pull
+        return self.candidate.links.setdefault(self.pull.lender, LinkCost())
+
+
+class Router:
+    def __init__(self, policy: str | Policy, role: Role) -> None:
+        """`policy` is a `router.type`, or one of your own."""
+        self._policy = POLICIES[role][policy] if isinstance(policy, str) else policy
+        self.policy, self._prefills = self._policy.name, role == "ctx"
+        self._turn = -1
+        self._recent = RecentPrompts()
+
+    def pick(
+        self, candidates: Sequence[C], prompt: Prompt, now: float, lenders: Sequence[Candidate] = ()
+    ) -> Route[C]:
+        """`lenders` are the workers that the chosen one may pull a prefix from."""
+        self._turn += 1
+        first, query = self._turn % len(candidates), Query(prompt, now, self._recent, lenders)
+        in_turn = [*candidates[first:], *candidates[:first]]  # so that ties take turns
+        if self._prefills and prompt.length:
+            _sample_utilisation(in_turn[:_UTILISATION_SAMPLE])
+        best = self._policy.choose(in_turn, query)
+        sources, keys = query.sources(best), prompt.keys(best.index.tokens_per_block)
+        route = Route(best, sources.cached, keys, sources.pull)
+        best.begin(route, sources.computed if self._prefills else prompt.length, keys, now)
+        self._recent.add(keys)
+        return route
+
+
+def _sample_utilisation(candidates: Sequence[Candidate]) -> None:
+    """Count how often arrivals find each worker busy, which needs no clock and no rate."""
+    step = 1 / (MEMORY * len(candidates))
+    for candidate in candidates:
+        busy = candidate.requests + candidate.foreign.requests > 0
+        candidate.utilisation += step * (busy - candidate.utilisation)
