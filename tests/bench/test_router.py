@@ -28,6 +28,13 @@ def test_a_replay_matches_a_worked_example():
     assert outcome[:2] == pytest.approx((1 / 3, (1 + 1.5) / 2))
 
 
+def test_a_pull_takes_its_time_and_saves_the_prefill():
+    trace = [Request(0, 1024, [1, 2]), Request(2000, 2048, [1, 2, 3, 4])]
+    outcome = replay(trace, routers(32)["round_robin"], 2, 4096, rate=1024, pull_rate=4096)
+    assert (outcome.hit_rate, outcome.pulled) == (1 / 3, 1 / 3)
+    assert outcome.ttft_mean_s == pytest.approx((1 + 0.25 + 1) / 2)
+
+
 def test_a_hot_prefix_is_spread_and_a_cold_one_is_not():
     for workload, least_hits in ("hot", 0.99), ("documents", 1.02):
         trace = load_trace(workload)[:500]
@@ -46,7 +53,8 @@ def test_reports_and_plots_a_trace_as_people_save_it(tmp_path, capsys):
     router.command(str(tmp_path / "t.jsonl.xz"), 3, plot=tmp_path / "plot.png", as_json=True)
     hit_rates = {row["policy"]: row["hit_rate"] for row in last_json(capsys)["rows"]}
     assert (hit_rates["round_robin"], hit_rates["kv_cache_aware"]) == (0, 1 / 3)
-    assert {"trtllm", "dynamo"} < hit_rates.keys()
+    assert hit_rates["round_robin + pulls"] == 1 / 3
+    assert {"trtllm", "dynamo", "dynamo + pulls"} < hit_rates.keys()
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -156,3 +156,13 @@ def test_a_sequence_collected_on_another_thread_returns_its_blocks(caplog):
     gc.enable()
     assert manager.counts() == BlockCounts(total=16, free=16, cached=0, active=0, held=0)
     assert "BlockManager.free()" in caplog.text
+
+
+def test_a_prefix_that_moved_away_is_evicted_first_but_not_the_part_that_others_share():
+    manager, system = manager_of(blocks=8), prompt(0, 8)
+    older, moved = system + prompt(100, 8), system + prompt(200, 8)
+    serve(manager, older), serve(manager, moved)
+    manager.demote(moved, None)
+    serve(manager, prompt(300, 16))
+    lent = [manager.reserve_to_lend([*tokens, 0], None).num_cached for tokens in (older, moved)]
+    assert lent == [16, 8]

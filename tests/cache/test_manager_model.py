@@ -99,6 +99,27 @@ class Machine(RuleBasedStateMachine):
             self.run(running, 2)
             self.free(running)
 
+    @rule(tokens=prompts, salt=salts)
+    def lend(self, tokens, salt):
+        if not (loan := self.manager.reserve_to_lend(tokens, salt)):
+            return
+        self.apply_ops()
+        lent = Sequence(loan, tokens[: loan.num_cached], salt, loan.num_cached)
+        for group, table in enumerate(loan.tables):
+            for position in range(self.groups[group].first_needed(lent.computed), lent.computed):
+                block = table.blocks[position // BLOCK - table.start // BLOCK]
+                assert self.device[group, block][position % BLOCK] == lent.kv(position)
+        self.manager.free(loan)
+        self.manager.demote(lent.tokens, salt)
+
+    @rule(tokens=prompts, salt=salts)
+    def borrow(self, tokens, salt):
+        prefix = tokens[: len(tokens) // BLOCK * BLOCK]
+        if prefix and (room := self.manager.reserve_to_borrow(prefix, salt)):
+            self.apply_ops()
+            self.receive(Sequence(room, prefix, salt, 0, incoming=True))
+            self.manager.free(room)
+
     @precondition(lambda self: self.manager.log.next_id % 7 == 6)
     @rule()
     def reset(self):

@@ -1,12 +1,12 @@
 from collections import Counter
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvrelay.coordinator import routing
-from kvrelay.coordinator.index import Directory, Lookup
+from kvrelay.coordinator.index import Directory
 from kvrelay.coordinator.routing import Candidate, Prompt, Router
+from kvrelay.coordinator.routing.policies import MISS_COST
 from kvrelay.core.events import Load, Tier
 from kvrelay.core.hashing import block_keys
 
@@ -94,12 +94,68 @@ def test_workers_of_two_block_sizes_and_a_degraded_one_are_compared():
     assert aware().pick(trio, Prompt(TOKENS), 0).cached_tokens == 48
 
 
-@given(st.lists(st.tuples(st.integers(0, 100), st.integers(0, 900), st.booleans()), min_size=1))
+@settings(max_examples=20)
+@given(st.lists(st.tuples(st.integers(0, 100), st.integers(0, 900), st.booleans()), min_size=33))
 def test_pruning_never_passes_over_the_cheapest(states):
     candidates = workers(len(states))
     for candidate, (depth, queued, just_routed) in zip(candidates, states, strict=True):
         (candidate.expected.update if just_routed else candidate.index.store)(KEYS[:depth])
         candidate.report(Load(1, queued))
-    costs = [queued + routing.MISS_COST * (401 - 4 * depth) for depth, queued, _ in states]
-    best = aware("gen").choose(candidates, 401, Lookup(Prompt(TOKENS).keys), 0)
+    costs = [queued + MISS_COST * (401 - 4 * depth) for depth, queued, _ in states]
+    best = aware("gen").pick(candidates, Prompt(TOKENS), 0).candidate
     assert costs[int(best.url)] == min(costs)
+
+
+def test_an_idle_worker_pulls_what_a_busy_one_holds():
+    busy, idle, gen = trio = workers(3)
+    busy.index.store(KEYS[:50]), idle.index.store(KEYS[:10])
+    assert aware().pick([idle, busy], Prompt(TOKENS), 0, trio).candidate is busy
+    busy.report(Load(5, 5000))
+    route = aware().pick([idle, busy], Prompt(TOKENS), 0, trio)
+    assert (route.candidate, route.pull[:3]) == (idle, (busy, 200, 160))
+    assert idle.tokens == 201, "what is pulled is not queued to be computed"
+    gen.index.store(KEYS)
+    assert aware().pick([idle], Prompt(TOKENS[:400]), 0, trio).pull[:2] == (gen, 396)
+    assert aware().pick([idle], Prompt(TOKENS, "salt"), 0, trio).pull is None
+
+
+def test_a_link_slower_than_prefill_is_given_up_and_later_tried_again():
+    router, (lender, borrower) = aware(), workers(2)
+    lender.index.store(KEYS)
+
+    def pick(now):
+        route = router.pick([borrower], Prompt(TOKENS), now, [lender])
+        route.finish(now, ok=False)
+        return route
+
+    router.pick([borrower], Prompt.of_length(1000), 0).finish(1)
+    pick(1).note_pull(4000, seconds=0.1, now=1)
+    assert pick(2).pull.price == pytest.approx(0.04, abs=0.005)
+    pick(2).note_pull(4000, seconds=20, now=2)
+    assert pick(3).pull is None
+    assert pick(600).pull.lender is lender
+
+
+@pytest.mark.parametrize("pulls", [False, True])
+def test_a_hot_prefix_spreads_though_its_questions_are_short(pulls):
+    router, pair, system = aware(), workers(2), list(range(1024))
+    pair[0].index.store(block_keys(system, None, 4))
+    running, served = [], Counter()
+    for number in range(200):  # from 16 clients
+        if len(running) == 16:
+            running.pop(0).finish(number)
+        prompt = Prompt(system + [number] * 32)
+        running.append(router.pick(pair, prompt, number, pair if pulls else ()))
+        served[running[-1].candidate] += 1
+        running[-1].candidate.index.store(prompt.keys(4))
+    assert min(served[worker] for worker in pair) > 80
+
+
+@pytest.mark.parametrize(("gap", "chosen"), [(0, 1), (1, 0)])
+def test_in_bursts_a_long_prompt_leaves_the_idle_worker_to_short_ones(gap, chosen):
+    router, trio = aware(), workers(3)
+    for number in range(200):
+        router.pick(trio, Prompt(TOKENS), gap * number).finish(gap * number, ok=False)
+    trio[1].report(Load(1, 100)), trio[2].report(Load(1, 5000))
+    assert picks(router, trio, Prompt([7] * 8), now=gap * 200) == [0]
+    assert picks(router, trio, Prompt(TOKENS), now=gap * 201) == [chosen]

@@ -91,6 +91,12 @@ class BlockGroup:
             freed.append(block)
         self._recycle(freed)
 
+    def evict_first(self, chain: Sequence[bytes]) -> None:
+        """Put a chain's cached blocks at the head of the eviction order, its tail foremost."""
+        for digest in chain:
+            if digest in self.on_device and (block := self.on_device[digest][0]) in self.cached:
+                self.cached.move_to_end(block, last=False)
+
     def publish(self, block: int, digest: bytes) -> bool:
         """Offer a computed block for reuse. True if no tier held its contents before."""
         is_new = digest not in self

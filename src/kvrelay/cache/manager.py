@@ -9,6 +9,7 @@ from msgspec import Struct
 from kvrelay.cache.allocation import Allocation, Span
 from kvrelay.cache.allocator import runs
 from kvrelay.cache.demand import Demand, cached_prefix, to_borrow, to_compute, to_receive
+from kvrelay.cache.forks import Forks
 from kvrelay.cache.group import BlockGroup
 from kvrelay.cache.log import BlocksStored, CacheCleared, EventLog, PartStored
 from kvrelay.cache.ops import Copy, PoolOp
@@ -58,6 +59,8 @@ class BlockManager:
             for index in range(len(layout.groups))
         ]
         self.logged_group = self._groups[widest]  # the others hold parts of the same prefixes
+        self._forks = Forks()
+        self.log.listeners.append(self._forks.follow)
         self.partial: PartialIndex | None = None
         if config.enable_partial_reuse and self.reuse:
             self.partial = PartialIndex(self._block_size)
@@ -120,6 +123,15 @@ class BlockManager:
             return None
         self.hold(allocation := self._allocation(spans, length, length, salt, None))
         return allocation
+
+    def demote(self, prefix: Sequence[int], salt: str | None) -> None:
+        """Another worker has taken this prefix over, so evict the copy here before all else.
+
+        The part that other cached prompts share keeps its place.
+        """
+        unshared = self._forks.unshared_tail(self._digests(prefix, salt))
+        for group in self._groups:
+            group.evict_first(unshared)
 
     def reserve_to_borrow(self, prefix: Sequence[int], salt: str | None) -> Allocation | None:
         """Held blocks for a prefix that a transfer brings, from which a prefill can then go on."""

@@ -121,6 +121,8 @@ class Worker(Candidate):
             self._blocks.free(room)
             job.route.note_pull(job.pulled, job.pulled / self._pull_rate, self._clock.now)
         lender._blocks.free(loan)
+        if room:
+            lender._blocks.demote(job.tokens[: loan.num_cached], None)
         insort(self._queue, job, lo=self._busy_until is not None, key=lambda job: job.number)
         for worker in self, lender:  # which may have been waiting for the lent blocks
             worker._start_prefill()

@@ -13,7 +13,13 @@ _TRACE_HELP = (
     "A trace in Mooncake's or Qwen-Bailian's JSON lines, or in Azure's or BurstGPT's CSV, which "
     "may end in .xz or .gz. Or a synthetic one: agents, documents, hot or unique."
 )
-_COLUMNS = {"hit_rate": "hit rate", "ttft_mean_s": "mean TTFT, s", "ttft_p99_s": "p99 TTFT, s"}
+_COLUMNS = {
+    "hit_rate": "hit rate",
+    "pulled": "pulled",
+    "ttft_mean_s": "mean TTFT, s",
+    "ttft_p99_s": "p99 TTFT, s",
+}
+_WITH_PULLS = " + pulls"
 
 
 def command(
@@ -35,10 +41,16 @@ def command(
     max_requests: Annotated[
         int | None, typer.Option(min=2, help="Replay only the trace's first so many.")
     ] = None,
+    pull_speed: Annotated[
+        float, typer.Option(min=0, help="A pull's rate, in multiples of prefill's. 0: no pulls.")
+    ] = 10,
+    policy: Annotated[
+        list[str] | None, typer.Option(help="Replay only this policy. Repeatable.")
+    ] = None,
 ) -> None:
     """Replay a trace through the real index, allocator and policy, and through other policies."""
     from kvrelay.bench.router.peers import routers
-    from kvrelay.bench.router.replay import rate_for_load, replay
+    from kvrelay.bench.router.replay import rate_for_load, replay, round_robin_hit_rate
     from kvrelay.bench.router.traces import load_trace
     from kvrelay.testing.progress import progress
 
@@ -54,17 +66,26 @@ def command(
     if longest > capacity_tokens - capacity_tokens % block_tokens:
         raise ConfigError(f"a prompt of {longest:,} tokens does not fit in --capacity-tokens")
 
-    policies, rows = routers(trtllm_block_tokens), []
-    with progress("finding the rate", len(policies)) as advance:
+    known = routers(trtllm_block_tokens)
+    if unknown := set(policy or ()) - known.keys():
+        raise ConfigError(f"there is no policy {min(unknown)!r}: choose from {', '.join(known)}")
+    runs = [(name, speed) for speed in sorted({0, pull_speed}) for name in policy or known]
+    rows = []
+    with progress("finding the rate", len(runs)) as advance:
         rate = rate_for_load(requests, workers, capacity_tokens, load)
-        for name, router in policies.items():
-            outcome = replay(requests, router, workers, capacity_tokens, rate)
-            rows.append({"policy": name, **outcome._asdict()})
+        pooled = round_robin_hit_rate(requests, 1, workers * capacity_tokens)
+        for name, speed in runs:
+            router = routers(trtllm_block_tokens)[name]
+            outcome = replay(requests, router, workers, capacity_tokens, rate, speed * rate)
+            rows.append({"policy": name + _WITH_PULLS if speed else name, **outcome._asdict()})
             advance(name)
     title = f"{len(requests):,} requests, {workers} workers at {rate:,.0f} tokens/s"
+    if pull_speed:
+        title += f", pulls at {pull_speed * rate:,.0f}"
     _print_table(rows, title)
+    print(f"one pooled cache of the same size would hit {pooled:.3f}")
     if as_json:
-        print(json.dumps({"rows": rows, "tokens_per_second": rate}))
+        print(json.dumps({"rows": rows, "tokens_per_second": rate, "pooled_hit_rate": pooled}))
     if plot:
         _draw(rows, title, plot)
 
@@ -73,7 +94,8 @@ def _print_table(rows: list[dict[str, Any]], title: str) -> None:
     import rich
     from rich.table import Column, Table
 
-    table = Table("policy", *(Column(c, justify="right") for c in _COLUMNS.values()), title=title)
+    columns = (Column(label, justify="right") for label in _COLUMNS.values())
+    table = Table(Column("policy", no_wrap=True), *columns, title=title)
     for row in rows:
         table.add_row(row["policy"], *(f"{row[key]:.3f}" for key in _COLUMNS))
     rich.print(table)
@@ -82,10 +104,10 @@ def _print_table(rows: list[dict[str, Any]], title: str) -> None:
 def _draw(rows: list[dict[str, Any]], title: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(10, 2.8), layout="constrained")
+    figure = Figure(figsize=(12, 1.2 + 0.32 * len(rows)), layout="constrained")
     figure.suptitle(title)
     names = [row["policy"] for row in rows]
-    colours = ["tab:blue" if name == "kv_cache_aware" else "darkgray" for name in names]
+    colours = ["tab:blue" if name.startswith("kv_cache_aware") else "darkgray" for name in names]
     panels = figure.subplots(1, len(_COLUMNS), sharey=True)
     for axes, (key, label) in zip(panels, _COLUMNS.items(), strict=True):
         bars = axes.barh(names, [row[key] for row in rows], color=colours)

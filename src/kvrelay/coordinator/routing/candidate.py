@@ -21,7 +21,6 @@ class Candidate:
         self.index = BlockIndex(directory or Directory())
         self.requests = self.tokens = 0  # of this router's legs that are under way
         self.foreign = Load()  # of other routers' legs
-        self.utilisation = 0.0
         self._work: dict[object, int] = {}  # by leg, oldest first
         self._oldest_since = 0.0
         self._recent_tokens = self._recent_seconds = 0.0
@@ -70,6 +69,10 @@ class Candidate:
             return 0
         done = (now - self._oldest_since) * self.pace
         return self.tokens - min(done, next(iter(self._work.values())))
+
+    def queue(self, now: float) -> float:
+        """The tokens that a new prompt would wait for, other routers' included."""
+        return self.prefill_left(now) + self.foreign.tokens
 
     def begin(self, leg: object, work: int, keys: list[int], now: float) -> None:
         if not self._work:

@@ -11,7 +11,6 @@ from kvrelay.core.config import Role
 
 # A token that misses costs more than its own time, since its second copy evicts something else.
 MISS_COST = 1.5
-COPY_COST = 0.5  # the same for a token that is pulled
 
 
 @dataclass(frozen=True)
@@ -43,9 +42,9 @@ _CTX_BY_CACHE = Policy(
     [filters.contenders],
     {
         scorers.prefill_queue: 1,
+        scorers.crowding: 1,
         scorers.computing: MISS_COST,
         scorers.pulling: 1,
-        scorers.copying: COPY_COST,
     },
 )
 # On gen a miss is only copied, which holds up nobody.

@@ -2,13 +2,14 @@
 
 import heapq
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 from kvrelay.coordinator.index import Lookup
 from kvrelay.coordinator.routing.candidate import Candidate
 from kvrelay.coordinator.routing.links import ASSUMED_PRICE
-from kvrelay.coordinator.routing.popularity import RecentPrompts
 from kvrelay.coordinator.routing.prompt import Prompt
+from kvrelay.coordinator.routing.traffic import Traffic
 
 _LENDERS_COMPARED = 4  # those with the longest prefixes
 
@@ -36,11 +37,16 @@ class Query:
     """What filters and scorers are asked about. It works each answer out once."""
 
     def __init__(
-        self, prompt: Prompt, now: float, recent: RecentPrompts, lenders: Sequence[Candidate] = ()
+        self,
+        prompt: Prompt,
+        now: float,
+        traffic: Traffic,
+        workers: Sequence[Candidate],
+        lenders: Sequence[Candidate] = (),
     ) -> None:
         self.length, self.now = prompt.length, now
         self.lookup = Lookup(prompt.keys)
-        self._recent, self._lenders = recent, lenders
+        self.traffic, self._workers, self._lenders = traffic, workers, lenders
         self._hot: dict[int, int] = {}  # by block size
         self._longest: list[tuple[int, Candidate]] = []
         self._searched_from = prompt.length
@@ -55,10 +61,15 @@ class Query:
             self._sources[worker] = Sources(cached, on_host, pulled, computed, pull)
         return self._sources[worker]
 
+    @cached_property
+    def shortest_queues(self) -> list[float]:
+        """The three shortest, in order."""
+        return heapq.nsmallest(3, (worker.queue(self.now) for worker in self._workers))
+
     def hot_tokens(self, worker: Candidate) -> int:
         """The length of the prompt's hot prefix, in whole blocks of that worker."""
         if (size := worker.index.tokens_per_block) not in self._hot:
-            self._hot[size] = size * self._recent.hot_blocks(self.lookup.keys_for(size))
+            self._hot[size] = size * self.traffic.hot_blocks(self.lookup.keys_for(size))
         return self._hot[size]
 
     def _best_pull(self, borrower: Candidate) -> Pull | None:

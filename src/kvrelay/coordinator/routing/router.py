@@ -4,16 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Generic
 
-from kvrelay.coordinator.routing.candidate import MEMORY, Candidate
+from kvrelay.coordinator.routing.candidate import Candidate
 from kvrelay.coordinator.routing.filters import C
 from kvrelay.coordinator.routing.links import LinkCost
 from kvrelay.coordinator.routing.policies import POLICIES, Policy
-from kvrelay.coordinator.routing.popularity import RecentPrompts
 from kvrelay.coordinator.routing.prompt import Prompt
 from kvrelay.coordinator.routing.query import Pull, Query
+from kvrelay.coordinator.routing.traffic import Traffic
 from kvrelay.core.config import Role
 
-_UTILISATION_SAMPLE = 16  # workers a request, in turn
 _FAILED_PULL_PRICE = 2  # its tokens were computed after all, and after a wait
 
 
@@ -50,28 +49,20 @@ class Router:
         self._policy = POLICIES[role][policy] if isinstance(policy, str) else policy
         self.policy, self._prefills = self._policy.name, role == "ctx"
         self._turn = -1
-        self._recent = RecentPrompts()
+        self._traffic = Traffic()
 
     def pick(
         self, candidates: Sequence[C], prompt: Prompt, now: float, lenders: Sequence[Candidate] = ()
     ) -> Route[C]:
         """`lenders` are the workers that the chosen one may pull a prefix from."""
         self._turn += 1
-        first, query = self._turn % len(candidates), Query(prompt, now, self._recent, lenders)
+        first = self._turn % len(candidates)
         in_turn = [*candidates[first:], *candidates[:first]]  # so that ties take turns
-        if self._prefills and prompt.length:
-            _sample_utilisation(in_turn[:_UTILISATION_SAMPLE])
+        query = Query(prompt, now, self._traffic, candidates, lenders)
         best = self._policy.choose(in_turn, query)
         sources, keys = query.sources(best), prompt.keys(best.index.tokens_per_block)
         route = Route(best, sources.cached, keys, sources.pull)
+        if self._prefills and keys:
+            self._traffic.add(keys, in_turn, now)
         best.begin(route, sources.computed if self._prefills else prompt.length, keys, now)
-        self._recent.add(keys)
         return route
-
-
-def _sample_utilisation(candidates: Sequence[Candidate]) -> None:
-    """Count how often arrivals find each worker busy, which needs no clock and no rate."""
-    step = 1 / (MEMORY * len(candidates))
-    for candidate in candidates:
-        busy = candidate.requests + candidate.foreign.requests > 0
-        candidate.utilisation += step * (busy - candidate.utilisation)

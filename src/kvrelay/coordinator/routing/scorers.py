@@ -13,6 +13,8 @@ HOST_HIT_COST = 0.25  # of a miss
 MAX_UTILISATION = 0.8
 # A copy of a hot prefix serves many more requests, so the one that makes it bears only a share.
 HOT_SHARE = 1 / 16
+# In a burst, so many prompts are taken to follow into the shortest queue, and into the second.
+FOLLOWERS = 1.5, 0.3
 
 
 def open_requests(worker: Candidate, query: Query) -> float:
@@ -26,7 +28,22 @@ def open_tokens(worker: Candidate, query: Query) -> float:
 
 def prefill_queue(worker: Candidate, query: Query) -> float:
     """What the worker has yet to compute before the prompt's turn."""
-    return worker.prefill_left(query.now) + worker.foreign.tokens
+    return worker.queue(query.now)
+
+
+def crowding(worker: Candidate, query: Query) -> float:
+    """How much longer the rest of a burst would wait, since it will join the shortest queues.
+
+    So a long prompt leaves the last free worker to short ones, if another is nearly free.
+    """
+    before, own = query.shortest_queues, worker.queue(query.now)
+    if own not in before:
+        return 0
+    after = before.copy()
+    after[after.index(own)] += query.sources(worker).computed
+    after.sort()
+    delay = sum(n * (new - old) for n, new, old in zip(FOLLOWERS, after, before, strict=False))
+    return query.traffic.burstiness * delay
 
 
 def missing_tokens(worker: Candidate, query: Query) -> float:
@@ -40,17 +57,13 @@ def computing(worker: Candidate, query: Query) -> float:
     sources = query.sources(worker)
     hot = max(0, query.hot_tokens(worker) - sources.cached - sources.pulled)
     tokens = sources.computed - (1 - HOT_SHARE) * hot + HOST_HIT_COST * sources.on_host
-    return tokens / (1 - MAX_UTILISATION * worker.utilisation)
+    return tokens / (1 - MAX_UTILISATION * query.traffic.utilisation)
 
 
 def pulling(worker: Candidate, query: Query) -> float:
     """The time of the pull, at its link's measured rate."""
-    pull = query.sources(worker).pull
-    return pull.price * copying(worker, query) if pull else 0
-
-
-def copying(worker: Candidate, query: Query) -> float:
-    """A pull makes a second copy of its blocks, which evicts others."""
     sources = query.sources(worker)
+    if not sources.pull:
+        return 0
     hot = min(sources.pulled, max(0, query.hot_tokens(worker) - sources.cached))
-    return sources.pulled - (1 - HOT_SHARE) * hot
+    return sources.pull.price * (sources.pulled - (1 - HOT_SHARE) * hot)
