@@ -25,13 +25,17 @@ Probe = tuple[Keys, int, int]
 
 
 def command(
-    workers: Annotated[int, typer.Option(min=1)] = 8,
-    blocks: Annotated[int, typer.Option(min=1, help="Indexed, over all workers.")] = 256_000,
-    prompt_blocks: Annotated[int, typer.Option(min=2, help="In each prompt.")] = 430,
+    workers: Annotated[int, typer.Option(min=1, help="How many workers the index covers.")] = 8,
+    blocks: Annotated[
+        int, typer.Option(min=1, help="How many blocks the workers hold in all.")
+    ] = 256_000,
+    prompt_blocks: Annotated[
+        int, typer.Option(min=2, help="How many blocks each prompt has.")
+    ] = 430,
     peer: Annotated[bool, typer.Option(help="Run Dynamo too, if it is installed.")] = True,
     as_json: Annotated[bool, typer.Option("--json", help="End with one line of JSON.")] = False,
 ) -> None:
-    """Time to find every worker's overlap with a hashed prompt, and the index's memory.
+    """Time finding how much of a prompt each worker has cached, and measure the index's memory.
 
     Every worker has the start of every prompt, so none is ruled out early. The peer is
     dynamo.llm.RadixTree, from the package ai-dynamo-runtime.

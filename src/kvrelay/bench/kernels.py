@@ -36,8 +36,8 @@ SHAPES = [
 
 def command(
     device: Annotated[str, typer.Option(help="cpu or cuda.")] = "cpu",
-    total_mib: Annotated[int, typer.Option(min=16, help="Bytes copied in a run.")] = 512,
-    repeats: Annotated[int, typer.Option(min=1, help="Timed runs of each row.")] = 15,
+    total_mib: Annotated[int, typer.Option(min=16, help="How many MiB each run copies.")] = 512,
+    repeats: Annotated[int, typer.Option(min=1, help="How often to time each row.")] = 15,
     as_json: Annotated[bool, typer.Option("--json", help="End with one JSON object.")] = False,
 ) -> None:
     """Time gather and scatter on scattered blocks, with and without a change of layout."""

@@ -43,7 +43,10 @@ def _options(
 ) -> None:
     """Serve a language model with prefill and decode on different workers.
 
-    Start with `kvrelay demo`, or with `kvrelay up` for an OpenAI endpoint on port 8000.
+    A ctx worker prefills each prompt, a gen worker decodes the answer, and a coordinator pairs
+    them behind an OpenAI endpoint.
+
+    Start with `kvrelay demo`, or with `kvrelay up` to serve on port 8000.
     """
 
 

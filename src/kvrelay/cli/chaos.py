@@ -19,13 +19,19 @@ if TYPE_CHECKING:
 
     from kvrelay.testing.chaos import Report
 
-_KINDS_HELP = """Comma-separated kinds of fault; default: all. A kind is POINT:drop, POINT:delay,
-POINT:error, client:disconnect, ctx: or gen: with kill, freeze or restart, coordinator:kill,
-coordinator:freeze, load:burst, load:heavy or load:starve. Either half, or a wildcard, names
-several. Points: coordinator.handoff, ctx.prefill, ctx.send, ctx.chunk, ctx.commit,
-gen.pull, gen.decode, events.publish.""".replace("\n", " ")
-_SUCCESS_HELP = "The share that must succeed. Default: 0.99 with spares and retries, or 1 - rate."
-_PATIENCE_HELP = "Seconds until a silent request has hung. Default: 60, or 600 with a file or URL."
+_KINDS_HELP = """The kinds of fault to inject, separated by commas. Default: all. A kind is
+PLACE:ACTION. The actions drop, delay and error go with the places coordinator.handoff, ctx.prefill,
+ctx.send, ctx.chunk, ctx.commit, gen.pull, gen.decode and events.publish. The actions kill, freeze
+and restart go with ctx and gen. The other kinds are coordinator:kill, coordinator:freeze,
+client:disconnect, load:burst, load:heavy and load:starve. A place alone, an action alone or a
+wildcard selects every kind that it matches.""".replace("\n", " ")
+_SUCCESS_HELP = """The fraction of requests that must succeed. Default: 0.99 if each role has a
+spare worker and there are two or more retries, and otherwise 1 minus --rate.""".replace("\n", " ")
+_PATIENCE_HELP = """A request that is silent for this many seconds counts as hung. Default: 60, or
+600 with --config or --url.""".replace("\n", " ")
+_STYLE_HELP = "context_first, generation_first or both. Default: the file's style, or both."
+_MARGIN_HELP = """Compare an answer only up to the first token whose logit leads the next best by
+less than this, since rounding may decide that token.""".replace("\n", " ")
 
 
 class Style(StrEnum):
@@ -39,25 +45,36 @@ def chaos(
     url: Annotated[
         str | None, typer.Option(help="Use the running cluster behind this coordinator.")
     ] = None,
-    requests: Annotated[int, typer.Option(min=1, help="How many to send.")] = 300,
-    seed: Annotated[int | None, typer.Option(help="Replay a schedule. Default: random.")] = None,
-    rate: Annotated[float, typer.Option(min=0, max=1, help="The share that meet a fault.")] = 0.2,
-    kinds: Annotated[str, typer.Option(help=_KINDS_HELP, show_default=False)] = "",
-    concurrency: Annotated[int, typer.Option(min=1, help="Clients at once.")] = 16,
-    burst: Annotated[int, typer.Option(min=1, help="Requests in each load:burst.")] = 200,
-    style: Annotated[
-        Style | None, typer.Option(help="The schedule_style. Default: both, or the file's.")
+    requests: Annotated[int, typer.Option(min=1, help="How many requests to send.")] = 300,
+    seed: Annotated[
+        int | None,
+        typer.Option(help="Repeat the requests and faults of an earlier run. Default: random."),
     ] = None,
-    ctx: Annotated[int | None, typer.Option(min=1, help="Prefill workers. Default: 2.")] = None,
-    gen: Annotated[int | None, typer.Option(min=1, help="Decode workers. Default: 2.")] = None,
+    rate: Annotated[
+        float, typer.Option(min=0, max=1, help="The fraction of requests that meet a fault.")
+    ] = 0.2,
+    kinds: Annotated[str, typer.Option(help=_KINDS_HELP, show_default=False)] = "",
+    concurrency: Annotated[int, typer.Option(min=1, help="How many clients send at once.")] = 16,
+    burst: Annotated[
+        int, typer.Option(min=1, help="How many requests each load:burst sends.")
+    ] = 200,
+    style: Annotated[
+        Style | None,
+        typer.Option(metavar="NAME", help=_STYLE_HELP),
+    ] = None,
+    ctx: Annotated[
+        int | None, typer.Option(min=1, help="How many prefill workers to start. Default: 2.")
+    ] = None,
+    gen: Annotated[
+        int | None, typer.Option(min=1, help="How many decode workers to start. Default: 2.")
+    ] = None,
     max_retries: Annotated[
-        int | None, typer.Option(min=0, help="The coordinator's. Default: 4, or the file's.")
+        int | None,
+        typer.Option(min=0, help="The coordinator's max_retries. Default: the file's, or 4."),
     ] = None,
     model: Model = None,
     device: Device = None,
-    margin: Annotated[
-        float, typer.Option(min=0, help="Compare tokens whose logit leads the next by this much.")
-    ] = 0.02,
+    margin: Annotated[float, typer.Option(min=0, help=_MARGIN_HELP)] = 0.02,
     min_success: Annotated[float | None, typer.Option(min=0, max=1, help=_SUCCESS_HELP)] = None,
     patience: Annotated[float | None, typer.Option(min=1, help=_PATIENCE_HELP)] = None,
     as_json: AsJson = False,

@@ -29,7 +29,8 @@ def up(
     """Run a coordinator and its workers on this host. Ctrl-C ends them all.
 
     The workers share the host's cores and GPUs, and one that dies is replaced. They accept only
-    KVRELAY_CLUSTER_SECRET, which is random unless you set it: do so to call them yourself.
+    KVRELAY_CLUSTER_SECRET, which is random unless you set it. Set it if you want to call the
+    workers yourself.
     """
     require_torch()
     settings = load_config(config, given(model=model, port=port, device=device))

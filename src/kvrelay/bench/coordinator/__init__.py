@@ -14,14 +14,23 @@ __all__ = ["command"]
 def command(
     vllm_router: Annotated[
         str | None,
-        typer.Option(metavar="PROGRAM", help="The peer. By default, vllm-router if on the PATH."),
+        typer.Option(metavar="PROGRAM", help="The router to compare with. Default: vllm-router."),
     ] = None,
-    seconds: Annotated[float, typer.Option(min=0.01, help="Of load in each round.")] = 2.0,
-    streams: Annotated[int, typer.Option(min=1, help="To hold open at once.")] = 5000,
-    workers: Annotated[int, typer.Option(min=2, help="To route over, half of each role.")] = 256,
+    seconds: Annotated[
+        float, typer.Option(min=0.01, help="How long each round of load lasts.")
+    ] = 2.0,
+    streams: Annotated[
+        int, typer.Option(min=1, help="How many streams to hold open at once.")
+    ] = 5000,
+    workers: Annotated[
+        int,
+        typer.Option(
+            min=2, help="How many mock workers to route over. Half are ctx, and half gen."
+        ),
+    ] = 256,
     as_json: Annotated[bool, typer.Option("--json", help="End with one line of JSON.")] = False,
 ) -> None:
-    """Request rate, added latency, open streams and routing time, against mock workers."""
+    """Measure the request rate, added latency, open streams and routing time, with mock workers."""
     import uvloop
 
     from kvrelay.bench.coordinator.measure import ROUNDS, measure

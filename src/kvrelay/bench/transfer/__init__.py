@@ -27,21 +27,34 @@ def _many(help_text: str, default: str) -> Any:
 
 def command(
     device: Annotated[str, typer.Option(help="cpu or cuda.")] = "cpu",
-    total_mib: Annotated[list[int] | None, _many("Bytes moved in all.", "256")] = None,
-    piece_kib: Annotated[list[int] | None, _many("A block's size.", "32, 256, 4096")] = None,
-    transfers: Annotated[list[int] | None, _many("Transfers at once.", "1")] = None,
-    sweep: Annotated[bool, typer.Option(help="1 MiB to 4 GiB, with 1 and 16 at once.")] = False,
-    mapped: Annotated[bool, typer.Option(help="Read the pool itself, or packed copies.")] = True,
-    contiguous: Annotated[bool, typer.Option(help="Time runs of blocks too.")] = True,
+    total_mib: Annotated[list[int] | None, _many("How many MiB to move in all.", "256")] = None,
+    piece_kib: Annotated[
+        list[int] | None, _many("The size of a block in KiB.", "32, 256, 4096")
+    ] = None,
+    transfers: Annotated[list[int] | None, _many("How many transfers run at once.", "1")] = None,
+    sweep: Annotated[
+        bool, typer.Option(help="Time sizes from 1 MiB to 4 GiB, as 1 transfer and as 16 at once.")
+    ] = False,
+    mapped: Annotated[
+        bool, typer.Option(help="Read the sender's pool directly, and not copies that it packs.")
+    ] = True,
+    contiguous: Annotated[
+        bool, typer.Option(help="Time neighbouring blocks as well as scattered ones.")
+    ] = True,
     tcp: Annotated[bool, typer.Option(help="Use TCP, and time bare sockets too.")] = False,
     backend: Annotated[str, typer.Option(help="kvrelay's back end: UCX or NIXL.")] = "UCX",
     verify: Annotated[bool, typer.Option(help="Turn verify_transfers on.")] = False,
-    from_claim: Annotated[bool, typer.Option(help="Add rows whose clock starts at claim.")] = False,
-    busy_sender: Annotated[bool, typer.Option(help="Add rows with a busy interpreter.")] = False,
+    from_claim: Annotated[
+        bool, typer.Option(help="Add rows that are timed from the claim, and not from the pull.")
+    ] = False,
+    busy_sender: Annotated[
+        bool, typer.Option(help="Add rows in which another thread keeps the sender's Python busy.")
+    ] = False,
     nixl_threads: Annotated[
-        int | None, typer.Option(min=1, help="In NIXL's pool. Default: the cores, up to 8.")
+        int | None,
+        typer.Option(min=1, help="Threads for NIXL. Default: one for each core, up to 8."),
     ] = None,
-    repeats: Annotated[int, typer.Option(min=1, help="Timed runs of each row.")] = 15,
+    repeats: Annotated[int, typer.Option(min=1, help="How often to time each row.")] = 15,
     plot: Annotated[Path | None, typer.Option(help="Draw the rates into this image.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="End with one JSON object.")] = False,
 ) -> None:

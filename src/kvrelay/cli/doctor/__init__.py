@@ -27,18 +27,18 @@ def doctor(
     config: ConfigFile = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one line of JSON.")] = False,
     listen: Annotated[
-        bool, typer.Option("--listen", help="Wait for another host's --peer.")
+        bool, typer.Option("--listen", help="Wait for another host to run this with --peer.")
     ] = False,
-    host: Annotated[str, typer.Option(help="The address for --listen.")] = "0.0.0.0",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="The port for --listen.")] = 8190,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "0.0.0.0",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The port to listen on.")] = 8190,
     peer: Annotated[
         str | None,
-        typer.Option(metavar="HOST:PORT", help="Measure the link from a host that listens."),
+        typer.Option(metavar="HOST:PORT", help="Measure the link from a host that runs --listen."),
     ] = None,
 ) -> None:
     """Check this host, and a configuration file, and say how to mend what is wrong.
 
-    Moves KV between two processes, so run it where the workers run, with their environment.
+    It moves KV between two processes, so run it where the workers run, with their environment.
     To measure the link between two hosts, give one `--listen` and the other `--peer`.
     Exits with 1 if it finds a problem.
     """
