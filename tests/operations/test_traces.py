@@ -7,7 +7,8 @@ import sys
 import pytest
 
 from kvrelay.api import json_response
-from kvrelay.core.errors import BadRequest, TransferError
+from kvrelay.core.config import load_config
+from kvrelay.core.errors import BadRequest, ConfigError, TransferError
 from kvrelay.testing.host import reserve_port
 from tests.coordinator.stage import Stage, hang, until
 from tests.operations.receiver import Receiver
@@ -150,6 +151,12 @@ async def test_the_clients_sampling_is_kept_and_a_broken_header_starts_a_trace(s
     [request] = await traces(stage, receiver)
     assert (request.parent, request.trace != TRACE) == ("", True)
     assert stage.gen[0].legs[0].headers["traceparent"].endswith("-00")
+
+
+@pytest.mark.parametrize("endpoint", ["http://[::1", "http://127.0.0.1:port"])
+def test_a_broken_address_is_refused_by_name(endpoint):
+    with pytest.raises(ConfigError, match="otlp_traces_endpoint is not an address"):
+        load_config(None, sending_to(endpoint))
 
 
 async def test_requests_are_served_without_a_receiver(stage, monkeypatch):

@@ -182,7 +182,8 @@ def _note_outcome(span: Span, outcome: str) -> None:
 
 def _exporter(endpoint: str) -> SpanExporter:
     """OTLP over HTTP posts to a path, and a gRPC address has none."""
-    if "://" in endpoint and urlsplit(endpoint).path.strip("/"):
+    parts = urlsplit(endpoint)
+    if parts.scheme in ("http", "https") and parts.path.strip("/"):
         from opentelemetry.exporter.otlp.proto.http import trace_exporter as over_http
 
         return over_http.OTLPSpanExporter(endpoint)

@@ -114,6 +114,13 @@ class AutoscalingConfig(Struct, kw_only=True):
 class OtlpConfig(Struct, kw_only=True):
     otlp_traces_endpoint: str | None = None
 
+    def __post_init__(self) -> None:
+        self.otlp_traces_endpoint = (self.otlp_traces_endpoint or "").strip() or None
+        try:
+            _ = urlsplit(self.otlp_traces_endpoint or "").port
+        except ValueError as error:
+            raise ValueError(f"otlp_traces_endpoint is not an address: {error}") from None
+
 
 class ProcessConfig(Struct, kw_only=True):
     """What workers and coordinators both have."""
