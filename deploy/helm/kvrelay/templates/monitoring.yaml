@@ -13,5 +13,13 @@ spec:
         credentials: {name: {{ include "kvrelay.secret" $ | quote }}, key: KVRELAY_CLUSTER_SECRET}
       relabelings:
         - {targetLabel: release, replacement: {{ $.Release.Name | quote }}}
+        # The labels by which configs/alerts.yaml knows a worker's series.
+        - {targetLabel: job, replacement: kvrelay}
+        - targetLabel: role
+          sourceLabels: [__meta_kubernetes_pod_label_app_kubernetes_io_component]
+          regex: (ctx|gen)
+        - targetLabel: worker
+          sourceLabels: [role, __meta_kubernetes_pod_name]
+          regex: .+;(.+)
     {{- end }}
 {{- end }}
