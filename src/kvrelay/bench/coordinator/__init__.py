@@ -60,7 +60,7 @@ def _show(result: dict[str, Any]) -> None:
         passing = result["pass_through_ratio"]
         print(f"rate: {ratio:.2f} x vllm-router, and {passing:.2f} x in front of vLLM")
     else:
-        print("vllm-router is not installed")
+        print("vllm-router is not on the PATH; --vllm-router can name it")
     print("streams: {held:,} held of {opened:,}, at {kib_each:.0f} KiB each".format(**streams))
     print(
         "routing {prompt_tokens:,} tokens by cache over {workers} workers: {routing_ms:.2f} ms, "
