@@ -24,3 +24,14 @@ def wait_for_true_index(cluster):
 
     cluster.wait_clean()
     wait_until(is_true, "the index to match the workers")
+
+
+def loan_from(worker, prompt, salt=None):
+    return worker.post("/loans", {"tokens": prompt, "cache_salt": salt}).ok().body["loan"]
+
+
+def prefill_with(ctx, prompt, loan, **fields):
+    leg = {"request_type": "context_only", "loan": loan}
+    reply = ctx.complete(prompt, disaggregated_params=leg, return_timings=True, **fields).ok()
+    ctx.delete(f"/transfers/{reply.ticket['transfer_id']}")
+    return reply.tokens, reply.body["choices"][0]["timings"]

@@ -5,6 +5,7 @@ import pytest
 
 from kvrelay.testing import Cluster, wait_until
 from kvrelay.testing.models import reference_tokens, tiny_model
+from tests.caching.observe import loan_from, prefill_with
 from tests.engine.driver import random_prompts
 
 CTX_RANKS, GEN_RANKS = [1, 2], [1, 2, 4]
@@ -15,7 +16,8 @@ def cluster(tmp_path_factory):
     # Two KV heads, so four ranks hold each one twice; and two windows, so two pool groups.
     model = tiny_model(tmp_path_factory.mktemp("gemma"), "gemma")
     ctx, gen = ([{"tensor_parallel_size": n} for n in ranks] for ranks in (CTX_RANKS, GEN_RANKS))
-    with Cluster(model=model, ctx=ctx, gen=gen, max_num_tokens=48) as started:
+    pulls = {"context_servers": {"router": {"type": "kv_cache_aware"}}}
+    with Cluster(model=model, ctx=ctx, gen=gen, max_num_tokens=48, **pulls) as started:
         yield started
 
 
@@ -28,6 +30,17 @@ def test_output_equals_generate(cluster, ctx_ranks, gen_ranks):
         ticket = cluster.context_only(prompt, on=ctx)
         assert cluster.generation_only(prompt, ticket, on=gen).ok().tokens == tokens
     assert gen.stats()["tokens"]["prefilled"] == 0
+    cluster.wait_clean()
+
+
+@pytest.mark.parametrize(("ctx_ranks", "gen_ranks"), [(2, 1), (1, 2), (2, 4)])
+def test_a_second_turn_pulls_its_windows_from_gen(cluster, ctx_ranks, gen_ranks):
+    ctx, gen = cluster.ctx[CTX_RANKS.index(ctx_ranks)], cluster.gen[GEN_RANKS.index(gen_ranks)]
+    first, question = random_prompts(90 + gen_ranks, 20)
+    prompt = first + gen.complete(first, max_tokens=10, cache_salt="turns").tokens + question
+    token, timings = prefill_with(ctx, prompt, loan_from(gen, prompt, "turns"), cache_salt="turns")
+    assert timings["pulled_tokens"] == 96
+    assert [token] == reference_tokens(cluster.config.model, [prompt], 1)
     cluster.wait_clean()
 
 

@@ -3,6 +3,7 @@ import re
 import pytest
 
 from kvrelay.testing import wait_until
+from tests.caching.observe import wait_for_true_index
 from tests.operations.conftest import KEY
 
 MARKUP = '<img src=x onerror="document.title=1"><b>&amp;'
@@ -109,3 +110,13 @@ def test_it_fits_a_phone_and_follows_the_colour_scheme(page, cluster):
     assert page.each("#failures .cause")
     assert page.cut_off("header > *, li, dd, .node, .node > *, #pools > *, td, td .pill") == []
     assert background("light") != background("dark")
+
+
+def test_it_shows_the_tokens_that_were_reused_pulled_and_computed(page, cluster):
+    prompt = list(range(200, 100, -1))
+    cluster.gen[0].complete(prompt, max_tokens=1).ok()
+    wait_for_true_index(cluster)
+    cluster.complete(prompt).ok()
+    page.log_in(KEY)
+    page.wait_for("#requests .sources", "0 tokens reused, 96 pulled from :")
+    page.wait_for("#figures", "96 pulled")

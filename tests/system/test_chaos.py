@@ -22,13 +22,14 @@ def chaos(capsys, *arguments):
 
 def test_a_short_run_of_every_kind_in_both_styles(capsys):
     # How many succeed depends on the machine's load, so it is the soak run that demands 99.9%.
-    options = "--requests=108", "--rate=0.33", "--burst=40", "--seed=1", "--min-success=0.8"
+    options = "--requests=108", "--rate=0.38", "--burst=40", "--seed=1", "--min-success=0.8"
     code, report = chaos(capsys, *options)
     assert (code, report["problems"]) == (0, [])
     assert [report[key] for key in ("requests", "wrong", "hung", "leaked_blocks")] == [108, 0, 0, 0]
     assert report["faults"] > 0.8 * len(KINDS)
     for kind in "ctx:kill", "gen:freeze", "coordinator:kill", "coordinator:freeze", "load:starve":
         assert report["kinds"][kind]["requests"] >= 1
+    assert sum(kind.startswith("lender:") for kind in report["kinds"]) >= 2
     assert report["extra"]["requests"] >= 40
     assert report["resent"] > 0
     assert report["mid_transfer"] > 9

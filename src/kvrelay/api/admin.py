@@ -1,12 +1,16 @@
 """The operator's routes, which a built-in worker and a vLLM server's side port both have."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
+import msgspec
 from aiohttp import web
 
-from kvrelay.api.server import Server, json_response
+from kvrelay.api.handoff import Loan, LoanReply, LoanRequest
+from kvrelay.api.logs import current_request_id
+from kvrelay.api.server import Server, json_response, read_body
 from kvrelay.api.stats_metrics import StatsCollector
+from kvrelay.core.errors import BadRequest
 
 
 def route_worker_admin(
@@ -39,3 +43,17 @@ def route_worker_admin(
     server.route("DELETE", "/transfers/{id}", delete_transfer)
     server.route("POST", "/drain", set_draining)
     server.route("DELETE", "/drain", set_draining)
+
+
+def route_loans(server: Server, lend: Callable[[LoanRequest, str], Awaitable[Loan | None]]) -> None:
+    """`lend` is also given the request's id."""
+
+    async def post_loan(http: web.Request) -> web.Response:
+        body = await read_body(http, server.config.max_body_bytes)
+        try:
+            request = msgspec.json.decode(body, type=LoanRequest)
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise BadRequest(f"invalid request for a loan: {error}") from None
+        return json_response(LoanReply(await lend(request, current_request_id.get())))
+
+    server.route("POST", "/loans", post_loan)

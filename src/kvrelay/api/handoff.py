@@ -1,13 +1,34 @@
 """What coordinators and workers tell each other, beyond OpenAI's fields."""
 
-from typing import Literal
+from typing import Annotated, ClassVar, Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from kvrelay.core.config import ScheduleStyle
 from kvrelay.core.errors import BadRequest
+from kvrelay.core.layout import Positive
 from kvrelay.core.ticket import Id, Ticket
+
+
+class LoanRequest(Struct):
+    """The body of `POST /loans`, which asks a worker to lend what it has cached of a prompt."""
+
+    tokens: Annotated[list[Annotated[int, Meta(ge=0, lt=2**32)]], Meta(min_length=1)]
+    cache_salt: str | None = None
+    transfer_id: Id | None = None
+
+
+class Loan(Struct, frozen=True, omit_defaults=True):
+    """A lease on a prompt's first `num_tokens`, which a ctx can pull instead of computing them."""
+
+    ticket: Ticket
+    num_tokens: Positive
+    patience_ms: Annotated[int, Meta(gt=0, lt=2**31)] | None = None  # then the ctx computes them
+
+
+class LoanReply(Struct):
+    loan: Loan | None  # None if nothing of the prompt is cached
 
 
 class DisaggregatedParams(Struct, omit_defaults=True):
@@ -21,6 +42,7 @@ class DisaggregatedParams(Struct, omit_defaults=True):
     port: int | None = None
     timeout_ms: int | None = None
     signature: str = ""
+    loan: Loan | None = None  # for a context leg
 
     @classmethod
     def carrying(cls, ticket: Ticket, style: ScheduleStyle) -> "DisaggregatedParams":
@@ -46,6 +68,7 @@ class ContextLeg(Struct, frozen=True):
 
     transfer_id: str | None = None  # None leaves it to ctx
     style: ScheduleStyle = "context_first"
+    loan: Loan | None = None
 
 
 class GenerationLeg(Struct, frozen=True):
@@ -68,6 +91,14 @@ class Timings(Struct, omit_defaults=True):
     transfer_bytes: int | None = None
     transport: str | None = None
     coordinator_queue_ms: float | None = None  # only if it had to wait for room on a gen
+    # Of the pull of a cached prefix, which comes before ctx's queue.
+    pull_ms: float | None = None
+    pull_copy_ms: float | None = None  # the part of that in which bytes moved
+    pulled_tokens: int | None = None
+    pull_transport: str | None = None
+    pull_error: str | None = None
+
+    OF_PULL: ClassVar = "pull_ms", "pull_copy_ms", "pulled_tokens", "pull_transport", "pull_error"
 
     def update(self, other: "Timings") -> None:
         for name in self.__struct_fields__:

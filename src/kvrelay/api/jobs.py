@@ -135,7 +135,7 @@ def _leg(request: Request, index: int, choices: int) -> ContextLeg | GenerationL
         if params.transfer_id and choices > 1:
             raise BadRequest("a transfer is for one choice: send one prompt, with n=1")
         if params.request_type == "context_only":
-            return ContextLeg(params.transfer_id, params.schedule_style)
+            return ContextLeg(params.transfer_id, params.schedule_style, params.loan)
         if params.request_type == "generation_only":
             return GenerationLeg(params.ticket())
     elif vllm := request.kv_transfer_params:

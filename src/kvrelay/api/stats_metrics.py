@@ -29,6 +29,9 @@ class StatsCollector(Collector):
         yield _gauge("stuck_blocks", "Held blocks that may still be written", stats["stuck_blocks"])
         computed = {kind: tokens[kind] for kind in ("prefilled", "generated")}
         yield _counter("tokens", "Tokens computed here", computed, "kind")
+        yield _counter(
+            "pulled_tokens", "Pulled from other workers' caches", tokens.get("pulled", 0)
+        )
         if "sequences" in stats:  # vLLM has metrics of its own for these
             yield _gauge("sequences", "Sequences by state", stats["sequences"], "state")
             yield _counter("preemptions", "Sequences that lost their blocks", stats["preemptions"])

@@ -7,7 +7,10 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Literal
 
+import msgspec
+
 from kvrelay.api import authorization
+from kvrelay.api.handoff import Loan, LoanReply, LoanRequest
 from kvrelay.coordinator.client import Client, Disconnected, OutOfSockets, Silent, Unreachable
 from kvrelay.coordinator.index import Directory
 from kvrelay.coordinator.routing import Candidate
@@ -110,6 +113,19 @@ class Member(Candidate, ABC):
         self.dismissed_at = monotonic()
         if self.state == "serving":
             self._become("draining", self.epoch)
+
+    def can_pull_from(self, lender: Candidate) -> bool:
+        return (
+            self.status.shares_prefixes and isinstance(lender, Member) and not self.mismatch(lender)
+        )
+
+    async def lend(self, request: LoanRequest, request_id: str, patience: float) -> Loan | None:
+        body = msgspec.json.encode(request)
+        status, reply = await self.admin.fetch("POST", "/loans", patience, body, request_id)
+        try:
+            return msgspec.json.decode(reply, type=LoanReply).loan
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            raise KVRelayError(f"{self.admin.name} answered POST /loans with {status}") from None
 
     def sweep(self, elapsed: float) -> None:
         self.client.sweep(elapsed)

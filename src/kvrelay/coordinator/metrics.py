@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import get_args
 
+from msgspec.structs import astuple
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
@@ -10,7 +11,7 @@ from prometheus_client.registry import Collector
 from kvrelay.coordinator.engines.interface import RequestCounts
 from kvrelay.coordinator.fleet import Fleet
 from kvrelay.coordinator.members import ROLES, State
-from kvrelay.coordinator.timelines import Timeline
+from kvrelay.coordinator.timelines import PromptTokens, Timeline
 from kvrelay.core.config import Role
 
 PREFIX = "kvrelay_coordinator"
@@ -35,6 +36,11 @@ class Metrics:
         self._local = counter("local_prefills", "Choices answered by gen alone")
         self._routed = counter("routed_tokens", "Prompt tokens routed by cache", "role")
         self._hit = counter("hit_tokens", "Those of them expected in the cache", "role")
+        self.pulls = counter(
+            "pulls", "Pulls of cached prefixes: pulled, skipped, failed", "outcome"
+        )
+        prompt_tokens = counter("prompt_tokens", "By where their KV came from", "source")
+        self._prompt_tokens = [prompt_tokens.labels(s) for s in PromptTokens.__struct_fields__]
         self._ttft = histogram("time_to_first_token_seconds", "From arrival to the first token")
         self._duration = histogram("request_seconds", "From arrival to the last token")
 
@@ -46,6 +52,12 @@ class Metrics:
             return
         self._succeeded.inc()
         self._duration.observe(timeline.total_ms / 1000)
+        if timeline.prompt_tokens:
+            for source, count in zip(
+                self._prompt_tokens, astuple(timeline.prompt_tokens), strict=True
+            ):
+                if count:
+                    source.inc(count)
         if not timeline.ctx:
             self._local.inc()
 

@@ -12,6 +12,7 @@ class Pairing:
 
     paired: dict[Role, list[Member]] = field(default_factory=lambda: {"ctx": [], "gen": []})
     gens: list[Member] = field(default_factory=list)  # all that serve, paired or not
+    lenders: list[Member] = field(default_factory=list)  # of cached prefixes, draining or not
     partners: dict[Member, list[Member]] = field(default_factory=dict)
     unpaired: dict[Member, str] = field(default_factory=dict)  # and the field that differs
     problem: str | None = None  # why nothing can be served
@@ -29,6 +30,9 @@ class Pairing:
 
         pairing = cls(max_seq_len=max((m.status.max_seq_len for m in serving), default=0))
         pairing.gens = [member for member in serving if member.role == "gen"]
+        pairing.lenders = [
+            m for m in members if m.status.shares_prefixes and m.state in ("serving", "draining")
+        ]
         for kind in kinds.values():
             for member in kind["ctx"] + kind["gen"]:
                 if partners := kind["gen" if member.role == "ctx" else "ctx"]:

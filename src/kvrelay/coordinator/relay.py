@@ -10,6 +10,7 @@ from kvrelay.coordinator.fleet import Fleet
 from kvrelay.coordinator.leases import Leases
 from kvrelay.coordinator.members import ROLES, Member
 from kvrelay.coordinator.metrics import Metrics
+from kvrelay.coordinator.pulls import PrefixPull, forget_pull
 from kvrelay.coordinator.retries import RetryPolicy
 from kvrelay.coordinator.routing import Prompt, Route, Router
 from kvrelay.coordinator.timelines import Timeline, Timelines, to_microsecond
@@ -48,6 +49,7 @@ class Relay:
         self.cache_aware = {role for role in ROLES if self.routers[role].policy == "kv_cache_aware"}
         if conditional:
             self.cache_aware.add("gen")
+        self.pulls_prefixes = config.pulls_prefixes
         self.stopping = False
         sections = [config.section(role).cache_transceiver_config for role in ROLES]
         self.transfer_timeout = max(section.timeout for section in sections)
@@ -155,6 +157,8 @@ class _Attempts:
     async def _attempt(self) -> None:
         ctx = self._pick_ctx()
         self._timeline.attempts += 1
+        if self._timeline.lender:
+            forget_pull(self._legs)
         leases = await self._prefill(ctx) if ctx else None
         if ctx and "gen" not in self._routes:  # only now, when the loads are freshest
             self._pick("gen", self._relay.fleet.gens_for(ctx, self._legs.model))
@@ -168,7 +172,7 @@ class _Attempts:
         relay, self._reached = self._relay, "ctx"
         leases = self._leases = Leases(ctx, self._timeline.request_id, relay.transfer_timeout)
         with self._trace.leg("ctx", ctx.url):
-            prefilled = await self._legs.prefill(ctx, leases)
+            prefilled = await self._pull_and_prefill(ctx, leases)
         if not prefilled:
             leases.release()
             self._routes.pop("ctx").finish(monotonic(), ok=False)
@@ -179,6 +183,17 @@ class _Attempts:
         if relay.faults.rules:
             await self._fire_handoff_fault(leases)
         return leases
+
+    async def _pull_and_prefill(self, ctx: Member, leases: Leases) -> bool:
+        route, legs = self._routes["ctx"], self._legs
+        if not route.pull:
+            return await legs.prefill(ctx, leases)
+        pull = PrefixPull(route, legs, self._relay.transfer_timeout)
+        try:
+            await pull.ask_for_loan()
+            return await legs.prefill(ctx, leases)
+        finally:
+            self._relay.metrics.pulls.labels(pull.end()).inc()
 
     async def _fire_handoff_fault(self, leases: Leases) -> None:
         rule = self._relay.faults.fire("coordinator.handoff", self._timeline.request_id)
@@ -220,13 +235,17 @@ class _Attempts:
         return self._pick("ctx", pairing.partners[gen])
 
     def _pick(self, role: Role, candidates: list[Member]) -> Member:
-        candidates = self._retries.narrow(candidates, self._relay.fleet.pairing(self._legs.model))
+        pairing = self._relay.fleet.pairing(self._legs.model)
+        candidates = self._retries.narrow(candidates, pairing)
         if not candidates:
             raise _NoWorker(f"no live {role} worker can take the request")
         if not (candidates := _with_room(candidates)):
             raise _AllFull(f"every {role} has all that it takes (max_batch_size + max_queue_size)")
         prompt, started = self._prompts[role], monotonic()
-        route = self._routes[role] = self._relay.routers[role].pick(candidates, prompt, started)
+        pulls = role == "ctx" and self._relay.pulls_prefixes and self._legs.can_borrow
+        lenders = pairing.lenders if pulls else ()
+        route = self._relay.routers[role].pick(candidates, prompt, started, lenders)
+        self._routes[role] = route
         if role in self._relay.cache_aware:
             self._relay.metrics.count_hit(role, route.cached_tokens, prompt.length)
         setattr(self._timeline, role, route.candidate.url)

@@ -97,10 +97,14 @@ class Reports:
         relay, by_cache = self._relay, role in self._relay.cache_aware
         live = (m for m in relay.fleet.members.values() if m.role == role and m.state != "down")
         problem = self._engine.routing_problem() if by_cache else None
-        return {
-            "policy": relay.routers[role].policy,
-            "degraded": by_cache and bool(problem or any(m.index.degraded for m in live)),
-        } | ({"problem": problem} if problem else {})
+        return (
+            {
+                "policy": relay.routers[role].policy,
+                "degraded": by_cache and bool(problem or any(m.index.degraded for m in live)),
+            }
+            | ({"problem": problem} if problem else {})
+            | ({"pulls": True} if role == "ctx" and relay.pulls_prefixes else {})
+        )
 
     def _describe(self, member: Member) -> dict[str, Any]:
         return {

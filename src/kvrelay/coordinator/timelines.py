@@ -23,6 +23,14 @@ class Failure(Struct):
     message: str
 
 
+class PromptTokens(Struct):
+    """Where a prompt's KV came from, on the worker that prefilled it."""
+
+    reused: int  # from its own cache
+    pulled: int  # from another worker's
+    computed: int
+
+
 class Timeline(Struct, dict=True):
     """One choice, from its request's arrival. The workers and stages are its last attempt's."""
 
@@ -38,6 +46,8 @@ class Timeline(Struct, dict=True):
     usage: Usage | None = None
     timings: Timings = field(default_factory=Timings)
     failures: list[Failure] = []
+    lender: str | None = None  # the worker that was asked for a cached prefix
+    prompt_tokens: PromptTokens | None = None
 
     if TYPE_CHECKING:  # not a field, since it means nothing to another process
         arrived: float = 0.0
@@ -62,6 +72,10 @@ class Timeline(Struct, dict=True):
 
     def succeed(self) -> None:
         self.outcome, self.total_ms = "ok", self.elapsed_ms()
+        if usage := self.usage:
+            cached = usage.cached_tokens
+            pulled = min(cached, self.timings.pulled_tokens or 0)
+            self.prompt_tokens = PromptTokens(cached - pulled, pulled, usage.prompt_tokens - cached)
         if self.ttft_ms is None:  # not streamed: only gen saw the first token
             self.ttft_ms = max(0.0, to_microsecond(self.total_ms - (self.timings.decode_ms or 0.0)))
 

@@ -7,6 +7,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterable
 from contextvars import Context
 
+from kvrelay.cache import Allocation
 from kvrelay.core.errors import KVRelayError
 from kvrelay.core.sampling import SampledToken
 from kvrelay.engine.batch import Batch
@@ -45,6 +46,7 @@ class Engine:
         self._loop = asyncio.get_running_loop()
         self._step: asyncio.Task[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
+        self._stepped = asyncio.Event()
         self._woken = False
         self._failed_steps = 0
         self._stopped: KVRelayError | None = None
@@ -70,6 +72,20 @@ class Engine:
         self.scheduler.commit(sequence, first, self._now())
         self.wake()
 
+    async def prepare(self, blocks: Allocation) -> None:
+        """Wait for the pool ops that must run before a transfer may touch these blocks."""
+        while not self.scheduler.blocks.is_ready(blocks):
+            if self._stopped:
+                raise self._stopped
+            self._stepped.clear()
+            self.wake()
+            await self._stepped.wait()
+
+    def free(self, blocks: Allocation) -> None:
+        """Give up blocks that belong to no sequence."""
+        self.scheduler.free(blocks)
+        self.wake()
+
     def wake(self) -> None:
         """Look for work once the current callbacks are done, so that a burst makes one batch."""
         if not self._woken:
@@ -83,6 +99,7 @@ class Engine:
     def stop(self, error: KVRelayError) -> None:
         """End every sequence with `error`, and begin no more steps. Repeatable."""
         self._stopped = self._stopped or error
+        self._stepped.set()
         if self._timer:
             self._timer.cancel()
         for sequence in self.scheduler.sequences:
@@ -130,6 +147,7 @@ class Engine:
             advanced = self.scheduler.finish(sampled, self._now())
         finally:
             self._step = None
+            self._stepped.set()
         self._look_for_work()
         streaming = [s for s in advanced if s.state is State.RUNNING and len(s.output) > 1]
         _tell(s for s in advanced if s.state is not State.RUNNING or len(s.output) <= 1)

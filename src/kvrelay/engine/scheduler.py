@@ -9,7 +9,7 @@ from collections import deque
 from dataclasses import dataclass
 from itertools import islice
 
-from kvrelay.cache import BlockManager
+from kvrelay.cache import Allocation, BlockManager
 from kvrelay.core.config import WorkerConfig
 from kvrelay.core.errors import BadRequest, InjectedFault, KVRelayError, Overloaded
 from kvrelay.core.faults import Faults
@@ -30,6 +30,7 @@ class TokenCounts:
     generated: int = 0
     looked_up: int = 0  # prompt tokens that the prefix cache was asked for
     reused: int = 0
+    pulled: int = 0  # into the prefix cache, from other workers
 
 
 class Scheduler:
@@ -95,6 +96,11 @@ class Scheduler:
             sequence.lent = False
             self.blocks.unhold(sequence.blocks)
             self._collect(sequence)
+
+    def free(self, blocks: Allocation) -> None:
+        """Return blocks to the pool, for which the queue may be waiting. Repeatable."""
+        self.blocks.free(blocks)
+        self._unfit = None
 
     def commit(self, sequence: Sequence, first: SampledToken, now: float) -> None:
         """Start decoding a sequence whose transfer has been committed."""
@@ -291,8 +297,8 @@ class Scheduler:
             self._free(sequence)
 
     def _free(self, sequence: Sequence) -> None:
-        self.blocks.free(sequence.blocks)
-        sequence.allocation = self._unfit = None
+        self.free(sequence.blocks)
+        sequence.allocation = None
 
     def _short_of_blocks(self) -> list[Sequence]:
         return [*self.waiting, *(s for s in self.running if s.starved)]

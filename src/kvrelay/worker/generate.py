@@ -18,6 +18,7 @@ from kvrelay.engine.engine import Engine
 from kvrelay.engine.sequence import Kind, Sequence
 from kvrelay.worker.echo import prompt_deltas
 from kvrelay.worker.handoff import Inbound, Outbound, scores_fit
+from kvrelay.worker.loans import Borrower
 from kvrelay.worker.metrics import RequestMetrics
 from kvrelay.worker.outputs import Output, Outputs
 from kvrelay.worker.transcript import Transcript
@@ -57,6 +58,7 @@ class Generator:
     handoff: Outbound | Inbound
     metrics: RequestMetrics
     defaults: SamplingDefaults = field(default_factory=SamplingDefaults)
+    borrower: Borrower | None = None
 
     def __post_init__(self) -> None:
         self.outputs = Outputs(self.tokenizer, self.limits.vocab_size, self.limits.eos_token_ids)
@@ -92,6 +94,9 @@ class Generator:
 
     async def _prefill(self, choice: _Choice, leg: ContextLeg, outbound: Outbound) -> Delta:
         sequence = self._sequence(choice, Kind.CONTEXT)
+        if leg.loan and self.borrower and not sequence.needs_scores:
+            self.engine.scheduler.check(sequence)
+            choice.timings = await self.borrower.borrow(sequence, leg.loan)
         lease = await outbound.lease(sequence, leg)
         choice.job.on_abandon = lease.release
         choice.num_cached = sequence.num_cached

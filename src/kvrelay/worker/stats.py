@@ -7,7 +7,7 @@ from msgspec import Struct, to_builtins
 from kvrelay.cache import BlockCounts
 from kvrelay.core.config import Role
 from kvrelay.engine.scheduler import Scheduler, TokenCounts
-from kvrelay.transfer import Receiver, Sender
+from kvrelay.worker.transceivers import Transceivers
 
 
 class SequenceCounts(Struct, frozen=True):
@@ -25,28 +25,25 @@ class Stats(Struct, frozen=True, kw_only=True):
     transfers: dict[str, int]
     failed_transfers: list[dict[str, Any]]
     links: list[dict[str, Any]]
+    loan_links: list[dict[str, Any]]  # a ctx's to its lenders, and a gen's to its borrowers
     tokens: TokenCounts
     sequences: SequenceCounts
     preemptions: int
 
 
-def take_stats(role: Role, state: str, scheduler: Scheduler, side: Sender | Receiver) -> Stats:
+def take_stats(role: Role, state: str, scheduler: Scheduler, sides: Transceivers) -> Stats:
     queues = scheduler.waiting, scheduler.receiving, scheduler.running
     return Stats(
         role=role,
-        epoch=side.epoch,
+        epoch=sides.for_handoffs.epoch,
         state=state,
         blocks=scheduler.blocks.counts(),
-        stuck_blocks=stuck_blocks(side),
-        transfers=to_builtins(side.stats),
-        failed_transfers=side.failures(),
-        links=side.links(),
+        stuck_blocks=sides.stuck,
+        transfers=to_builtins(sides.stats),
+        failed_transfers=sides.failures(),
+        links=sides.for_handoffs.links(),
+        loan_links=sides.for_loans.links() if sides.for_loans else [],
         tokens=scheduler.tokens,
         sequences=SequenceCounts(*map(len, queues)),
         preemptions=scheduler.preemptions,
     )
-
-
-def stuck_blocks(side: Sender | Receiver) -> int:
-    """Only a receiver's blocks can be written from outside."""
-    return side.stuck if isinstance(side, Receiver) else 0

@@ -21,10 +21,10 @@ from kvrelay.api import (
     json_response,
     stay_registered,
 )
-from kvrelay.api.admin import route_worker_admin
+from kvrelay.api.admin import route_loans, route_worker_admin
 from kvrelay.api.sockets import advertised_host
 from kvrelay.cache import BlockManager
-from kvrelay.core.config import ClusterConfig, Role, cluster_secret
+from kvrelay.core.config import ClusterConfig, Role
 from kvrelay.core.errors import KVRelayError, Unavailable
 from kvrelay.core.events import Load, WorkerStatus
 from kvrelay.core.ticket import PROTOCOL_VERSION
@@ -35,9 +35,10 @@ from kvrelay.transfer import Receiver, Sender
 from kvrelay.worker.events import EventService, publisher_offset
 from kvrelay.worker.generate import Generator, ModelLimits
 from kvrelay.worker.handoff import Inbound, Outbound
+from kvrelay.worker.loans import Borrower, Lender
 from kvrelay.worker.metrics import RequestMetrics
-from kvrelay.worker.ranks import transfer_pool
-from kvrelay.worker.stats import Stats, stuck_blocks, take_stats
+from kvrelay.worker.stats import Stats, take_stats
+from kvrelay.worker.transceivers import Transceivers
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +49,6 @@ _LAST_STEP_SECONDS = 5
 
 
 class Worker:
-    _transceiver: Sender | Receiver
     _handoff: Outbound | Inbound
 
     def __init__(
@@ -82,14 +82,20 @@ class Worker:
         """Each part is stopped by `shutdown` before those that it stands on."""
         config, runner, port = self._config, self._runner, listener.getsockname()[1]
         host = advertised_host(config)
-        self._transceiver, self._handoff = await self._start_transfer(host)
-        self._started.push_async_callback(self._transceiver.shutdown)
+        self._transceivers = await Transceivers.start(
+            self._role, config, runner, self._server.faults, host, self._cluster.pulls_prefixes
+        )
+        self._started.push_async_callback(self._transceivers.shutdown)
+        side, engine = self._transceivers.for_handoffs, self._engine
+        self._handoff = (
+            Outbound(engine, side) if isinstance(side, Sender) else Inbound(engine, side)
+        )
 
         self._generator = self._make_generator()
         self._events = EventService(
             self._scheduler.blocks,
             config.kv_cache_config,
-            epoch=self._transceiver.epoch,
+            epoch=side.epoch,
             status=self._status,
             faults=self._server.faults,
             max_seq_len=runner.max_seq_len,
@@ -102,7 +108,7 @@ class Worker:
         self._started.push_async_callback(self._server.stop)
         self._started.push_async_callback(self._events.shutdown)
         # Also before the server, so that a request which waits on a peer still gets its error.
-        self._started.push_async_callback(self._transceiver.shutdown)
+        self._started.push_async_callback(self._transceivers.shutdown)
 
         if membership := self._cluster.disagg_cluster:
             task = asyncio.create_task(stay_registered(membership, self._role, address(host, port)))
@@ -120,7 +126,7 @@ class Worker:
         self._set_draining(True)
         try:
             async with asyncio.timeout(self._config.drain_timeout_ms / 1000):
-                while self._completions.open or self._transceiver.stats.in_flight:
+                while self._completions.open or self._transceivers.stats.in_flight:
                     await asyncio.sleep(_DRAIN_POLL_SECONDS)
         except TimeoutError:
             log.warning("drain_timeout_ms has passed: ending %d requests", self._completions.open)
@@ -145,6 +151,7 @@ class Worker:
                 "(use_generation_config: false turns that off)",
                 ", ".join(f"{name}={value}" for name, value in changed.items()),
             )
+        receiver = self._transceivers.for_loans
         return Generator(
             self._config,
             ModelLimits(runner.max_seq_len, runner.vocab_size, eos),
@@ -153,25 +160,8 @@ class Worker:
             self._handoff,
             self._metrics,
             runner.sampling_defaults,
+            Borrower(self._engine, receiver) if isinstance(receiver, Receiver) else None,
         )
-
-    async def _start_transfer(
-        self, host: str
-    ) -> tuple[Sender, Outbound] | tuple[Receiver, Inbound]:
-        config, pool = self._config.cache_transceiver_config, transfer_pool(self._runner.pool)
-        shared: dict[str, Any] = {
-            "model": self._runner.fingerprint,
-            "config": config,
-            "host": self._config.hostname,
-            "secret": cluster_secret(),
-            "faults": self._server.faults,
-            "ranks": self._runner.rank_sockets,
-        }
-        if self._role == "ctx":
-            sender = await Sender.start(pool, advertise=host, **shared)
-            return sender, Outbound(self._engine, sender)
-        receiver = await Receiver.start(pool, **shared)
-        return receiver, Inbound(self._engine, receiver)
 
     def _add_routes(self) -> None:
         server, config = self._server, self._config
@@ -188,10 +178,14 @@ class Worker:
         route_worker_admin(
             server,
             stats=self._stats,
-            transfers=self._transceiver.transfers,
-            release=self._handoff.release,
+            transfers=self._transceivers.transfers,
+            release=self._release,
             drain=self._drain,
         )
+        if self._cluster.pulls_prefixes and (sender := self._transceivers.sender):
+            route_loans(
+                server, Lender(self._engine, sender, self._role).lend
+            )  # also while it drains
         server.add_routes(self._events.routes())
         server.route("GET", "/health", self._get_health, "open")
 
@@ -200,6 +194,11 @@ class Worker:
             if self._draining:
                 raise Unavailable("the worker is draining")
             await self._generator.generate(job, emit)
+
+    def _release(self, transfer_id: str) -> None:
+        self._handoff.release(transfer_id)
+        if side := self._transceivers.for_loans:
+            side.release(transfer_id)
 
     def _set_draining(self, draining: bool) -> None:
         if draining != self._draining:
@@ -210,7 +209,7 @@ class Worker:
     def _ailment(self) -> str | None:
         if self._generator.is_stalled:
             return f"the engine has made no progress for {self._engine.stalled_for:.1f} s"
-        if stuck := stuck_blocks(self._transceiver):
+        if stuck := self._transceivers.stuck:
             total = sum(self._runner.pool.size.blocks)
             if 2 * stuck >= total or self._scheduler.is_blocked:
                 return f"{stuck} of {total} blocks are stuck under transfers that will not end"
@@ -233,10 +232,11 @@ class Worker:
             max_batch_size=self._config.max_batch_size,
             max_queue_size=self._config.max_queue_size,
             waiting=len(self._scheduler.waiting),
+            shares_prefixes=self._cluster.pulls_prefixes,
         )
 
     def _stats(self) -> Stats:
-        return take_stats(self._role, self._state(), self._scheduler, self._transceiver)
+        return take_stats(self._role, self._state(), self._scheduler, self._transceivers)
 
     async def _get_health(self, http: web.Request) -> web.Response:
         if reason := self._ailment() or (self._draining and "the worker is draining"):
@@ -247,7 +247,7 @@ class Worker:
         if self._retiring and not draining:
             raise Unavailable("the worker is shutting down")
         self._set_draining(draining)
-        requests, transfers = self._completions.open, self._transceiver.stats.in_flight
+        requests, transfers = self._completions.open, self._transceivers.stats.in_flight
         return {"state": self._state(), "requests": requests, "transfers": transfers}
 
 

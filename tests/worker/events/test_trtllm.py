@@ -48,6 +48,7 @@ async def test_events_have_tensorrt_llms_shape_and_are_given_once(serve_events):
     ]
     assert await poll(client) == [
         {"event_id": n, "data": data, "window_size": 4096, "hash_algo": "v1_block_key"}
+        | {"attention_dp_rank": 0}
         for n, data in enumerate(expected)
     ]
     assert await poll(client) == []

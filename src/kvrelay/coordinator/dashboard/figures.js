@@ -23,7 +23,14 @@ export function drawFigures({ workers, last_minute }, recent) {
     figure("Refused", whole(refused), `last minute; ${whole(invalid)} invalid`, refused && "warn"),
     figure("Time to first token", ...spread((request) => request.ttft_ms)),
     figure("KV transfer", ...spread((request) => request.timings.transfer_ms)),
+    figure("Prompt tokens computed", ...promptTokens(recent)),
   );
+}
+
+function promptTokens(recent) {
+  const sum = (source) =>
+    recent.reduce((total, { prompt_tokens }) => total + (prompt_tokens?.[source] ?? 0), 0);
+  return [whole(sum("computed")), `${whole(sum("reused"))} reused, ${whole(sum("pulled"))} pulled`];
 }
 
 const whole = (value) => value?.toLocaleString("en") ?? NONE;

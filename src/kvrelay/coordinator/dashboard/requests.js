@@ -1,7 +1,7 @@
 // The latest requests, or those that are searched for, each with its timeline.
 
 import { empty, html, pill, show, table } from "./dom.js";
-import { NONE, count, duration, percent, route } from "./format.js";
+import { NONE, address, count, duration, percent, route } from "./format.js";
 
 const MOST_REQUESTS = 8;
 const MOST_FOUND = 50;
@@ -9,6 +9,7 @@ const MOST_FOUND = 50;
 const CTX_STAGES = {
   coordinator_queue: "queue",
   routing: "routing",
+  pull: "transfer",
   ctx_queue: "queue",
   prefill: "prefill",
 };
@@ -81,7 +82,17 @@ function timeline(request, scale) {
     {},
     html("div", { class: "timeline" }, ...[whole, ...found].map(bar)),
     html("div", { class: "stages" }, ...times),
+    html("div", { class: "sources" }, sources(request)),
   );
+}
+
+/** Where the prompt's KV came from, unless all of it was computed. */
+function sources({ prompt_tokens, lender, timings }) {
+  if (timings.pull_error) return `the pull from ${address(lender)} failed: ${timings.pull_error}`;
+  const { reused, pulled, computed } = prompt_tokens ?? {};
+  if (!reused && !pulled) return "";
+  const from = pulled ? ` from ${address(lender)}` : "";
+  return `${reused} tokens reused, ${pulled} pulled${from}, ${computed} computed`;
 }
 
 /**

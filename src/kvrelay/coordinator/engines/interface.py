@@ -1,10 +1,14 @@
 """What an engine provides: the clients' routes, a `Member` for each worker, and `Legs`."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Protocol
 
+from msgspec.structs import replace
+
 from kvrelay.api import Server
+from kvrelay.api.handoff import Loan, LoanRequest
 from kvrelay.coordinator.index import Directory
 from kvrelay.coordinator.leases import Leases
 from kvrelay.coordinator.members import Member
@@ -64,6 +68,8 @@ class Legs(ABC):
     hands_off = True  # if not, one gen serves the whole request
     overlapped = False  # ctx answers before it has prefilled
     can_retry = True
+    can_borrow = True  # whether a cached prefix would be of use to it
+    loan: Loan | None = None  # for the next `prefill` to carry
 
     async def find_tokens(self) -> None:  # noqa: B027
         """Fill in `tokens` and `salt`. It is called once, and only if a router goes by cache."""
@@ -71,6 +77,12 @@ class Legs(ABC):
     def when_timed(self, callback: Callable[[], None]) -> None:
         """After a success, call back once the timeline has all that the workers will report."""
         callback()
+
+    async def borrow(self, lender: Member, leases: Leases, patience: float) -> None:
+        """Set `loan` to what `lender` has cached of the prompt. Ctx may pull for `patience` s."""
+        request = LoanRequest(list(self.tokens), self.salt, leases.new())
+        if loan := await lender.lend(request, self.timeline.request_id, patience):
+            self.loan = replace(loan, patience_ms=math.ceil(1000 * patience))
 
     @abstractmethod
     async def prefill(self, ctx: Member, leases: Leases) -> bool:

@@ -130,7 +130,12 @@ class _Spans(ChoiceTrace):
         prefilled = 0
         if self._timeline.ctx:
             ctx = self._latest["ctx"]
-            start = self._stage(ctx.span, "ctx queue", ctx.start, timings.ctx_queue_ms)
+            pull = {
+                "kvrelay.lender": self._timeline.lender,
+                "kvrelay.tokens": timings.pulled_tokens,
+            }
+            start = self._stage(ctx.span, "pull", ctx.start, timings.pull_ms, pull)
+            start = self._stage(ctx.span, "ctx queue", start, timings.ctx_queue_ms)
             prefilled = self._stage(ctx.span, "prefill", start, timings.prefill_ms)
         start = self._stage(gen.span, "gen queue", gen.start, timings.gen_queue_ms)
         # Under generation_first the transfer runs beside the prefill, and cannot end before it.

@@ -78,6 +78,7 @@ class KVCacheConfig(Struct, kw_only=True):
 
 class RouterConfig(Struct, kw_only=True):
     type: Literal["round_robin", "load_balancing", "kv_cache_aware"] = "round_robin"
+    enable_prefix_pulls: bool = True  # of ctx's router, if it is kv_cache_aware
 
 
 class ConditionalConfig(Struct, kw_only=True):
@@ -226,6 +227,12 @@ class ClusterConfig(ProcessConfig, kw_only=True):
         ctx, gen = (self.section(role).cache_transceiver_config for role in ("ctx", "gen"))
         if not ctx.max_lease_ms and ctx.max_lease < gen.longest_wait:  # the queue is gen's
             ctx.max_lease_ms = round(1000 * gen.longest_wait)
+
+    @property
+    def pulls_prefixes(self) -> bool:
+        """Whether a ctx pulls the prefixes that other workers have cached."""
+        router = self.context_servers.router
+        return router.type == "kv_cache_aware" and router.enable_prefix_pulls
 
     def section(self, role: Role) -> WorkerConfig:
         return self.context_servers if role == "ctx" else self.generation_servers

@@ -11,8 +11,12 @@ from kvrelay.testing.cluster import Cluster
 
 def check_injection(cluster: Cluster, faults: Iterable[Fault]) -> None:
     """Only the servers that will get a rule need to have fault injection on."""
-    points = {fault.point for fault in faults if fault.point}
-    needed = {server for point in points for server in cluster.servers_at(point)}
+    needed = {
+        server
+        for fault in faults
+        if fault.point
+        for server in (cluster.gen if fault.place == "lender" else cluster.servers_at(fault.point))
+    }
     for server in filter(needed.__contains__, cluster.servers):
         try:
             server.faults()

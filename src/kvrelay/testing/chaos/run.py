@@ -47,7 +47,8 @@ def run_chaos(
     if not (cluster.ctx and cluster.gen):
         raise KVRelayError(f"{cluster.url} needs a ctx and a gen worker")
     owned = cluster.coordinator.launch is not None
-    schedule = make_schedule(seed, requests, rate, select_kinds(kinds, outages=owned))
+    pulls = cluster.coordinator.get("/cluster_info").ok().body["routing"]["ctx"].get("pulls", False)
+    schedule = make_schedule(seed, requests, rate, select_kinds(kinds, outages=owned, pulls=pulls))
     if min_success is None:
         spares = min(len(cluster.ctx), len(cluster.gen)) > 1
         min_success = 0.99 if owned and spares and cluster.config.max_retries > 1 else 1 - rate
@@ -146,7 +147,7 @@ class _Run:
         salt = f"{self._id}-{request.salt}"
         if strike:
             self._outages.wait_for_coordinator()
-            strike.arm()
+            strike.arm(lambda worker: case.send(worker, f"{request_id}-0", self._patience, salt))
         while True:
             sent_at = self._outages.wait_for_coordinator()
             try:

@@ -14,8 +14,11 @@ OUTAGES = [f"{role}:{what}" for role in ("ctx", "gen") for what in ("kill", "fre
 OUTAGES += ["coordinator:kill", "coordinator:freeze"]
 DISCONNECT = "client:disconnect"
 BURST, HEAVY, STARVE = LOADS = "load:burst", "load:heavy", "load:starve"
-KINDS = [*INJECTED, DISCONNECT, *OUTAGES, *LOADS]
-_SIGNALLED = [*OUTAGES, STARVE]
+# A gen is given the prompt beforehand, and is struck while a ctx pulls the prefix from it.
+LENDER_FAULTS = [f"lender:{action}" for action in ("drop", "delay", "error")]
+LENDER_OUTAGES = ["lender:kill", "lender:freeze"]
+KINDS = [*INJECTED, DISCONNECT, *OUTAGES, *LOADS, *LENDER_FAULTS, *LENDER_OUTAGES]
+_SIGNALLED = [*OUTAGES, STARVE, *LENDER_OUTAGES]
 
 
 @dataclass(frozen=True)
@@ -34,17 +37,26 @@ class Fault:
         return self.kind.partition(":")[2]
 
     @property
+    def is_injected(self) -> bool:
+        """Whether a fault rule is all of it."""
+        return self.kind in INJECTED or self.kind in LENDER_FAULTS
+
+    @property
     def point(self) -> Point | None:
         """Where it needs a fault rule: its own, or one that pauses the transfer to be struck."""
         if self.kind in INJECTED:
             return cast(Point, self.place)
+        if self.place == "lender":
+            return "ctx.chunk"  # a sender's points are the same for a loan
         return "ctx.chunk" if self.mid_transfer and self.kind not in LOADS else None
 
     @property
     def target(self) -> str:
         """What it takes from other requests too: "ctx", "gen", "cluster", or "" for nothing."""
-        if self.kind in INJECTED or self.kind == DISCONNECT:
+        if self.is_injected or self.kind == DISCONNECT:
             return ""
+        if self.place == "lender":
+            return "gen"
         return self.place if self.place in ("ctx", "gen") else "cluster"
 
 
@@ -57,7 +69,7 @@ class Request:
     fault: Fault | None
 
 
-def select_kinds(patterns: Sequence[str], *, outages: bool) -> list[str]:
+def select_kinds(patterns: Sequence[str], *, outages: bool, pulls: bool = True) -> list[str]:
     """The kinds that `patterns` name: in full, by either half, or with wildcards."""
     possible = [kind for kind in KINDS if outages or kind not in _SIGNALLED]
     chosen: set[str] = set() if patterns else set(possible)
@@ -68,7 +80,10 @@ def select_kinds(patterns: Sequence[str], *, outages: bool) -> list[str]:
         if not set(named) & set(possible):
             raise ConfigError(f"{pattern!r} signals processes, so chaos must start the cluster")
         chosen.update(named)
-    return [kind for kind in possible if kind in chosen]
+    kinds = [k for k in possible if k in chosen and (pulls or not k.startswith("lender:"))]
+    if not kinds:
+        raise ConfigError("a lender's faults need pulls: route ctx by kv_cache_aware")
+    return kinds
 
 
 def make_prompts(seed: int, count: int = 32, longest: int = 320) -> list[list[int]]:

@@ -25,7 +25,8 @@ def chaos_cluster(
         model = settings.pop("model", None) or default_model(num_key_value_heads=4, head_dim=64)
         cache = {"max_tokens": 4096, "tokens_per_block": 16}
         small = {"device": "cpu", "num_threads": 1, "max_num_tokens": 128, "kv_cache_config": cache}
-        settings = {**small, **settings, "model": str(model)}
+        routing = {"context_servers": {"router": {"type": "kv_cache_aware"}}}  # so that ctx pulls
+        settings = {**small, **routing, **settings, "model": str(model)}
     loaded = load_config(config, settings)
     _suit_to_chaos(loaded)
     loaded.max_retries = settings.get("max_retries", loaded.max_retries)  # even if the default

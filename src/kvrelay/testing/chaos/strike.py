@@ -11,7 +11,7 @@ from kvrelay.launch.client import Call
 from kvrelay.launch.polling import UNREACHABLE
 from kvrelay.testing.chaos.outages import Outages
 from kvrelay.testing.chaos.overload import Overload
-from kvrelay.testing.chaos.schedule import BURST, DISCONNECT, HEAVY, INJECTED, STARVE, Fault
+from kvrelay.testing.chaos.schedule import BURST, DISCONNECT, HEAVY, STARVE, Fault
 from kvrelay.testing.cluster import Cluster
 from kvrelay.testing.server import Server
 
@@ -20,7 +20,7 @@ T = TypeVar("T")
 _PAUSE_MS = 400  # of a transfer, part-way through, so that a strike can land in it
 _POLL = 0.02
 _ADMIN_TIMEOUT = 2.0
-_IN_TRANSFER = ("ctx.send", "ctx.chunk", "ctx.commit")
+_IN_TRANSFER = ("ctx.send", "ctx.chunk", "ctx.commit", "lender")
 
 
 class Strike:
@@ -48,10 +48,13 @@ class Strike:
         self.fired = False
         self.mid_transfer = False
 
-    def arm(self) -> None:
+    def arm(self, send_to: Callable[[Server], Call]) -> None:
+        """`send_to` sends the request's prompt straight to a worker."""
+        if self.fault.place == "lender":
+            self._ask(self._lender, lambda lender: send_to(lender).reply())
         if not (point := self.fault.point):
             return
-        if self.fault.kind in INJECTED:
+        if self.fault.is_injected:
             self._add_rule(point, cast(Action, self.fault.action), self._seconds * 1000)
         else:
             self._add_rule(point, "delay", _PAUSE_MS)
@@ -68,9 +71,13 @@ class Strike:
         self._disarm()
         return None
 
+    @property
+    def _lender(self) -> Server:
+        return self._cluster.gen[self.fault.victim % len(self._cluster.gen)]
+
     def _land(self, call: Call) -> None:
         sprung = self._wait_for_rule() if self._armed else None
-        if self.fault.kind in INJECTED:
+        if self.fault.is_injected:
             self.fired = self._disarm() or sprung is not None
             self.mid_transfer = self.fired and self.fault.place in _IN_TRANSFER
             return
@@ -79,6 +86,10 @@ class Strike:
             self.mid_transfer = receiver is not None
             if self.fault.kind == DISCONNECT:
                 self._disconnect(call)
+            elif self.fault.place == "lender":
+                self.fired = self.mid_transfer = sprung is not None
+                if sprung:
+                    self._outages.strike(sprung, self.fault.action, self._seconds)
             else:
                 self.fired = True
                 self._disturb(sprung if self.fault.place == "ctx" else receiver)
@@ -88,7 +99,8 @@ class Strike:
     def _add_rule(self, point: Point, action: Action, ms: float) -> None:
         # On every server that the request might reach. The first to fire disarms the others.
         rule = {"point": point, "action": action, "request_id": self._rule_id, "ms": ms, "count": 1}
-        for server in self._cluster.servers_at(point):
+        lends = self.fault.place == "lender"
+        for server in [self._lender] if lends else self._cluster.servers_at(point):
             if self._ask(server, lambda s: s.post("/faults", rule, timeout=_ADMIN_TIMEOUT).ok()):
                 self._armed.append(server)
 

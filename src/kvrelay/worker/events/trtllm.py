@@ -94,6 +94,7 @@ class TrtllmEvents:
                 "data": {"type": kind, **fields},
                 "window_size": self._window,
                 "hash_algo": self._algorithm,
+                "attention_dp_rank": 0,  # tensor-parallel ranks share one cache, which rank 0 keeps
             }
         )
 

@@ -45,6 +45,7 @@ class BuiltinLegs(Legs):
         self.timeline = Timeline.begin(job.request_id, job.index, job.arrived)
         self.tokens, self.salt = job.tokens, job.request.cache_salt
         self.overlapped = style == "generation_first"
+        self.can_borrow = job.request.prompt_alternatives is None  # a cached block has no logits
         self._job = job
         self._emit = emit
         self._style: ScheduleStyle = style
@@ -54,6 +55,7 @@ class BuiltinLegs(Legs):
     async def prefill(self, ctx: Member, leases: Leases) -> bool:
         """It also tokenizes the job, if nobody has yet."""
         job, params = self._job, DisaggregatedParams("context_only", self._style, leases.new())
+        params.loan = self.loan
         try:
             with await self._send(ctx, params, False, not job.tokens) as response:
                 choice, _ = await _read_whole(ctx, response)

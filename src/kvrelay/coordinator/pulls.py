@@ -1,0 +1,70 @@
+"""One attempt's pull of a cached prefix: the loan that it asks for, and what it learns from it."""
+
+import asyncio
+import logging
+from time import monotonic
+
+from msgspec.structs import replace
+
+from kvrelay.coordinator.engines.interface import Legs
+from kvrelay.coordinator.leases import Leases
+from kvrelay.coordinator.members import Member
+from kvrelay.coordinator.routing import Route
+from kvrelay.coordinator.timelines import ms_since, to_microsecond
+from kvrelay.core.errors import KVRelayError
+
+log = logging.getLogger(__name__)
+
+# A pull may take as long as computing its tokens would, and this much more to set its link up.
+_SETUP_SECONDS = 1.0
+_UNMEASURED_PACE = 5000  # tokens a second, for a ctx that has yet to finish a prefill
+
+
+class PrefixPull:
+    """Whatever goes wrong here costs the request a recompute, and nothing else."""
+
+    def __init__(self, route: Route[Member], legs: Legs, transfer_timeout: float) -> None:
+        assert route.pull
+        assert isinstance(route.pull.lender, Member)
+        self._route, self._legs, self._lender = route, legs, route.pull.lender
+        self._timeline = legs.timeline
+        self._leases = Leases(self._lender, self._timeline.request_id, transfer_timeout)
+        computing = route.pull.tokens / (route.candidate.pace or _UNMEASURED_PACE)
+        self._patience = min(_SETUP_SECONDS + computing, transfer_timeout)
+        self._asking_ms = 0.0
+
+    async def ask_for_loan(self) -> None:
+        """Before the context leg, which carries the loan."""
+        started, timings = monotonic(), self._timeline.timings
+        self._timeline.lender = self._lender.url
+        try:
+            async with asyncio.timeout(self._patience):
+                await self._legs.borrow(self._lender, self._leases, self._patience)
+        except TimeoutError:
+            timings.pull_error = f"{self._lender.client.name} was too slow to lend"
+        except KVRelayError as error:
+            timings.pull_error = str(error)
+        if timings.pull_error:
+            log.warning("ctx will compute a prefix that was not lent: %s", timings.pull_error)
+        self._asking_ms = ms_since(started)
+
+    def end(self) -> str:
+        """Once the context leg has ended, in whatever way. Returns the outcome."""
+        timings = self._timeline.timings
+        timings.pull_ms = to_microsecond((timings.pull_ms or 0) + self._asking_ms)
+        if timings.pulled_tokens:
+            self._leases.forget()
+            seconds = (timings.pull_copy_ms or 0) / 1000
+            self._route.note_pull(timings.pulled_tokens, seconds, monotonic())
+            return "pulled"
+        self._leases.release()
+        if timings.pull_error:
+            self._route.note_failed_pull(monotonic())
+            return "failed"
+        return "skipped"
+
+
+def forget_pull(legs: Legs) -> None:
+    """An earlier attempt's loan and figures say nothing of the next one."""
+    timeline, unset = legs.timeline, dict.fromkeys(legs.timeline.timings.OF_PULL)
+    legs.loan, timeline.lender, timeline.timings = None, None, replace(timeline.timings, **unset)
