@@ -96,6 +96,7 @@ def test_azures_and_burstgpts_files_load_and_share_nothing(tmp_path, text):
     first, second = trace = load_trace(str(tmp_path / "t.csv.gz"))
     assert second.timestamp - first.timestamp == pytest.approx(2500)
     assert [len(request.tokens()) for request in trace] == [1500, 2000]
+    assert bool(first.output_length) == ("My trace" not in text)
     assert replay(trace, routers(32)["kv_cache_aware"], 1, 4096, rate=1000).hit_rate == 0
 
 

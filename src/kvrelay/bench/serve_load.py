@@ -11,9 +11,12 @@ from typing import Any
 import aiohttp
 import msgspec
 
+from kvrelay.bench.router.request import Request
 from kvrelay.core.errors import KVRelayError
+from kvrelay.launch.polling import bearer
 
 _SILENCE_SECONDS = 600
+_TOKENS = range(32, 256)  # any vocabulary has these
 
 
 @dataclass(frozen=True)
@@ -46,12 +49,7 @@ async def measure(
     on_warm: Callable[[], None] = lambda: None,
 ) -> tuple[list[Sample], float]:
     """Spread `load` evenly over `urls`, after a warm-up. Returns the samples and the seconds."""
-    async with aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0),
-        headers={"Content-Type": "application/json"}
-        | ({"Authorization": f"Bearer {key}"} if key else {}),
-        timeout=aiohttp.ClientTimeout(sock_read=_SILENCE_SECONDS, sock_connect=10),
-    ) as session:
+    async with _session(key) as session:
         model = load.model or await _served_model(session, urls[0])
         for url in [*urls, *urls]:
             if error := (await _stream(session, url, _body(model, load))).error:
@@ -76,6 +74,37 @@ async def measure(
         return await asyncio.gather(*tasks), time.perf_counter() - start
 
 
+async def replay(
+    urls: Sequence[str], key: str | None, trace: Sequence[Request], speed: float = 1
+) -> list[Sample]:
+    """Send each request at its time, to `urls` in turn. Its prompt shares what the trace says."""
+    run = random.randbytes(8)  # or a second replay would find its prompts cached
+
+    def prompt(request: Request) -> list[int]:
+        blocks = (random.Random(run + b"%d" % id) for id in request.hash_ids)
+        named = [t for block in blocks for t in block.choices(_TOKENS, k=request.block_tokens)]
+        rest = random.choices(_TOKENS, k=max(0, request.input_length - len(named)))
+        return named[: request.input_length] + rest
+
+    async with _session(key) as session:
+        model, tasks = await _served_model(session, urls[0]), []
+        start = time.perf_counter()
+        for url, request in zip(itertools.cycle(urls), trace):
+            body = _body(model, Load(1, 1, 0, request.output_length or 1), prompt(request))
+            due = (request.timestamp - trace[0].timestamp) / 1000 / speed
+            await asyncio.sleep(start + due - time.perf_counter())
+            tasks.append(asyncio.create_task(_stream(session, url, body)))
+        return await asyncio.gather(*tasks)
+
+
+def _session(key: str | None) -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0),
+        headers={"Content-Type": "application/json"} | bearer(key),
+        timeout=aiohttp.ClientTimeout(sock_read=_SILENCE_SECONDS, sock_connect=10),
+    )
+
+
 async def _served_model(session: aiohttp.ClientSession, url: str) -> str:
     try:
         async with session.get(f"{url}/v1/models", raise_for_status=True) as response:
@@ -84,11 +113,11 @@ async def _served_model(session: aiohttp.ClientSession, url: str) -> str:
         raise KVRelayError(f"cannot read {url}/v1/models (--model skips that): {error}") from None
 
 
-def _body(model: str, load: Load) -> bytes:
+def _body(model: str, load: Load, prompt: list[int] | None = None) -> bytes:
     body = {
         "model": model,
-        # Unseeded, or a second run would find its prompts cached. Any vocabulary has these ids.
-        "prompt": random.choices(range(32, 256), k=load.input_tokens),
+        # Unseeded, or a second run would find its prompts cached.
+        "prompt": prompt or random.choices(_TOKENS, k=load.input_tokens),
         "max_tokens": load.output_tokens,
         "temperature": 0,
         "stream": True,

@@ -163,7 +163,13 @@ def simulate(
     directory, clock = Directory(), Clock()
     jobs: list[Job] = []
     cluster = [
-        Worker(directory, clock, _pool(capacity_tokens, trace[0].block_tokens), rate, pull_rate)
+        Worker(
+            directory,
+            clock,
+            simulated_pool(capacity_tokens, trace[0].block_tokens),
+            rate,
+            pull_rate,
+        )
         for _ in range(workers)
     ]
     for request in trace:
@@ -214,7 +220,7 @@ def rate_for_load(trace: list[Request], workers: int, capacity_tokens: int, load
     return computed / (workers * seconds * load)
 
 
-def _pool(capacity_tokens: int, block_tokens: int) -> BlockManager:
+def simulated_pool(capacity_tokens: int, block_tokens: int) -> BlockManager:
     layout = KVLayout("float32", block_tokens, _GROUPS)
     size = PoolSize((capacity_tokens // block_tokens,), (0,))
     return BlockManager(layout, size, KVCacheConfig(), max_chunk=capacity_tokens)

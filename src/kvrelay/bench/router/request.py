@@ -11,6 +11,7 @@ class Request(NamedTuple):
     input_length: int
     hash_ids: list[int]  # one for each block: equal ids mean equal tokens
     block_tokens: int = BLOCK_TOKENS
+    output_length: int = 0  # 0 if the trace does not say
 
     def tokens(self) -> "array[int]":
         """A prompt of the right length, which shares what the ids say that it shares."""

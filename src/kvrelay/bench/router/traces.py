@@ -17,6 +17,7 @@ import msgspec
 from kvrelay.bench.router.request import BLOCK_TOKENS
 from kvrelay.bench.router.request import Request as Request
 from kvrelay.bench.router.workloads import WORKLOADS, draw
+from kvrelay.core.config.schema import Count
 from kvrelay.core.errors import ConfigError
 from kvrelay.core.layout import Positive, blocks_for
 
@@ -27,6 +28,7 @@ _MILLISECONDS = {"ms": 1, "s": 1000}
 _BAILIAN_BLOCK_TOKENS = 16
 _BLOCK_SIZES = [2**power for power in range(13)]
 _LENGTH_COLUMNS = ("contexttokens", "request tokens")  # Azure's and BurstGPT's
+_OUTPUT_COLUMNS = ("generatedtokens", "response tokens")
 _NUMBER = re.compile(r"\d{1,20}(\.\d*)?([eE][-+]?\d\d?)?")
 _OPENERS: dict[str, Any] = {".xz": lzma.open, ".gz": gzip.open}
 
@@ -37,6 +39,7 @@ class _Row(msgspec.Struct):
     timestamp: float
     input_length: Positive
     hash_ids: list[int | str]
+    output_length: Count = 0
     chat_id: Any = None
     parent_chat_id: Any = None
 
@@ -102,7 +105,9 @@ def _from_json(lines: Lines, block_tokens: int | None, unit: TimeUnit | None) ->
         if len(row.hash_ids) < row.input_length // size:
             raise _BadLine(number, f"hash_ids must have an id for each {size} tokens")
         ids = [renumbered.setdefault(given, len(renumbered)) for given in row.hash_ids]
-        requests.append(Request(scale * row.timestamp, row.input_length, ids, size))
+        requests.append(
+            Request(scale * row.timestamp, row.input_length, ids, size, row.output_length)
+        )
     return requests
 
 
@@ -139,7 +144,9 @@ def _from_csv(lines: Iterator[tuple[int, str]], unit: TimeUnit) -> Iterator[Requ
             raise _BadLine(number, f"it has {len(cells)} values for {len(header)} columns")
         row = dict(zip(header, cells, strict=False))
         if length := _length(number, row[length_column]):  # some of BurstGPT's failures have none
-            yield Request(_milliseconds(number, row["timestamp"], unit), length, [number])
+            time = _milliseconds(number, row["timestamp"], unit)
+            output = next((_length(number, row[c]) for c in _OUTPUT_COLUMNS if row.get(c)), 0)
+            yield Request(time, length, [number], output_length=output)
 
 
 def _find_header(lines: Lines) -> tuple[str, list[str]]:
