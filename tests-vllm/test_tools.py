@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from servers import fresh_prompt, kvrelay, rotate, serve_by_hand, vllm_cluster
 
-from kvrelay.bench.serve import print_table
+from kvrelay.bench.serve_report import print_table
 from kvrelay.testing import default_model
 from kvrelay.testing.host import reserve_port
 from kvrelay.transfer.transport.environment import UCX_DEFAULTS

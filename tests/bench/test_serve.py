@@ -2,25 +2,63 @@ import asyncio
 import json
 
 import pytest
+import typer
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from kvrelay.bench.serve import summarize
+from kvrelay.bench import serve
 from kvrelay.bench.serve_load import Load, Sample, measure
+from kvrelay.bench.serve_report import Targets, summarize
 from kvrelay.cli import main
 from kvrelay.testing import default_model
 
 
-def test_the_same_workers_plainly_and_in_both_styles(capsys):
-    sizes = ["--requests=3", "--input-tokens=64", "--output-tokens=4"]
+def test_the_same_workers_plainly_and_in_both_styles_and_without_pulls(capsys, tmp_path):
+    (tmp_path / "c.yaml").write_text("context_servers: {router: {type: kv_cache_aware}}")
+    sizes = ["--requests=2", "--turns=2", "--input-tokens=64", "--output-tokens=40"]
+    sizes += [f"--config={tmp_path / 'c.yaml'}"]
     with pytest.raises(SystemExit) as exit:
         main(["bench", "serve", f"--model={default_model()}", "--device=cpu", "--json", *sizes])
     rows = json.loads(capsys.readouterr().out.splitlines()[-1])["rows"]
     assert exit.value.code == 0
-    assert [row["mode"] for row in rows] == ["plain", "context_first", "generation_first"]
-    assert [row["handoff_ms"] is None for row in rows] == [True, False, False]
+    assert [row["mode"] for row in rows] == ["plain", "context_first", "generation_first", "no_pulls"]
+    assert [row["handoff_ms"] is None for row in rows] == [True, False, False, False]
+    assert [row["prompt_tokens"]["pulled"] for row in rows] == [0, 64, 64, 0]
+    assert [row["prompt_tokens"]["computed"] for row in rows] == [272, 272, 272, 336]
     assert all(0 < row["ttft_ms"]["p50"] <= row["ttft_ms"]["p99"] for row in rows)
     assert 0 < rows[2]["after_prefill_percent"]["p50"] < 100
+
+
+async def test_a_trace_is_replayed_at_its_times_with_its_lengths_and_prefixes(tmp_path, capsys):
+    seen = []
+
+    async def completions(request):
+        seen.append(body := await request.json())
+        if len(body["prompt"]) == 20:
+            return web.Response(status=429)
+        return web.Response(text='data: {"choices": [{"text": "a"}]}\n\n')
+
+    rows = [(0, 32, 5, [1, 2]), (2000, 48, 7, [1, 2, 3]), (2000, 20, 1, [4, 5])]
+    keys = "timestamp", "input_length", "output_length", "hash_ids"
+    (tmp_path / "t").write_text("\n".join(json.dumps(dict(zip(keys, r, strict=True))) for r in rows))
+    app = web.Application()
+    app.add_routes([web.post("/v1/completions", completions)])
+    async with TestServer(app) as server:
+        options = {"trace": str(tmp_path / "t"), "speed": 10, "ttft_ms": 60_000, "as_json": True}
+        with pytest.raises(typer.Exit):
+            url = [f"127.0.0.1:{server.port}"]
+            await asyncio.to_thread(serve.command, url=url, model="m", **options)
+    first, second = (next(b for b in seen if b["max_tokens"] == n)["prompt"] for n in (5, 7))
+    assert (len(second), second[:32]) == (48, first)
+    (row,) = json.loads(capsys.readouterr().out.splitlines()[-1])["rows"]
+    assert (row["failed"], row["within_targets"]) == (1, 2 / 3)
+    assert 0 < row["goodput"] <= 2 / 0.19
+
+
+def test_goodput_counts_the_requests_that_meet_both_targets():
+    samples = [Sample(90, [10, 30], 3), Sample(110, [1], 2), Sample(90, [21], 2), Sample(error="x")]
+    row = summarize(samples, seconds=2, targets=Targets(ttft_ms=100, tpot_ms=20))
+    assert (row["within_targets"], row["goodput"]) == (0.25, 0.5)
 
 
 async def test_a_server_that_has_only_openais_api():

@@ -5,7 +5,7 @@ import itertools
 import random
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import aiohttp
@@ -28,6 +28,10 @@ class Load:
     rate: float | None = None  # Poisson arrivals a second, which wait for no client to be free
     model: str | None = None  # None asks the server
     extensions: bool = True  # ignore_eos and the like, which OpenAI's API lacks
+    turns: int = 1  # of each request. A later turn has the talk so far, and `input_tokens` more
+
+
+_SMALL = Load(requests=1, concurrency=1, input_tokens=16, output_tokens=1)
 
 
 @dataclass
@@ -39,6 +43,15 @@ class Sample:
     tokens: int = 0
     timings: dict[str, Any] = field(default_factory=dict)
     error: str | None = None
+    turn: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    token_ids: list[int] = field(default_factory=list)  # if they were asked for
+
+    @property
+    def tpot(self) -> float:
+        """The time per output token, which is right even if several came in one event."""
+        return sum(self.gaps) / max(1, self.tokens - 1)
 
 
 async def measure(
@@ -51,33 +64,40 @@ async def measure(
     """Spread `load` evenly over `urls`, after a warm-up. Returns the samples and the seconds."""
     async with _session(key) as session:
         model = load.model or await _served_model(session, urls[0])
-        for url in [*urls, *urls]:
-            if error := (await _stream(session, url, _body(model, load))).error:
-                raise KVRelayError(f"{url} failed the first request: {error}")
-
+        await _warm_up(session, urls, model, load)
         on_warm()
         clients = asyncio.Semaphore(load.requests if load.rate else load.concurrency)
-        bodies = [_body(model, load) for _ in range(load.requests)]
+        prompts = [_random_prompt(load) for _ in range(load.requests)]
         arrivals = random.Random(0)
 
-        async def send(url: str, body: bytes) -> Sample:
+        async def send(url: str, prompt: list[int]) -> list[Sample]:
             async with clients:
-                sample = await _stream(session, url, body)
+                samples = await _converse(session, url, model, load, prompt)
             on_sample()
-            return sample
+            return samples
 
         start, tasks = time.perf_counter(), []
-        for url, body in zip(itertools.cycle(urls), bodies):
-            tasks.append(asyncio.create_task(send(url, body)))
+        for url, prompt in zip(itertools.cycle(urls), prompts):
+            tasks.append(asyncio.create_task(send(url, prompt)))
             if load.rate:
                 await asyncio.sleep(arrivals.expovariate(load.rate))
-        return await asyncio.gather(*tasks), time.perf_counter() - start
+        samples = [sample for turns in await asyncio.gather(*tasks) for sample in turns]
+        return samples, time.perf_counter() - start
 
 
 async def replay(
-    urls: Sequence[str], key: str | None, trace: Sequence[Request], speed: float = 1
-) -> list[Sample]:
-    """Send each request at its time, to `urls` in turn. Its prompt shares what the trace says."""
+    urls: Sequence[str],
+    key: str | None,
+    trace: Sequence[Request],
+    speed: float = 1,
+    load: Load = _SMALL,
+    on_sample: Callable[[], None] = lambda: None,
+    on_warm: Callable[[], None] = lambda: None,
+) -> tuple[list[Sample], float]:
+    """Send each request at its time, to `urls` in turn. Its prompt shares what the trace says.
+
+    `load` gives the warm-up, the model, and the length of the replies that the trace leaves out.
+    """
     run = random.randbytes(8)  # or a second replay would find its prompts cached
 
     def prompt(request: Request) -> list[int]:
@@ -87,14 +107,50 @@ async def replay(
         return named[: request.input_length] + rest
 
     async with _session(key) as session:
-        model, tasks = await _served_model(session, urls[0]), []
+        model, tasks = load.model or await _served_model(session, urls[0]), []
+        await _warm_up(session, urls, model, load)
+        on_warm()
         start = time.perf_counter()
         for url, request in zip(itertools.cycle(urls), trace):
-            body = _body(model, Load(1, 1, 0, request.output_length or 1), prompt(request))
+            own = replace(load, output_tokens=request.output_length or load.output_tokens)
+            body = _body(model, own, prompt(request))
             due = (request.timestamp - trace[0].timestamp) / 1000 / speed
             await asyncio.sleep(start + due - time.perf_counter())
             tasks.append(asyncio.create_task(_stream(session, url, body)))
-        return await asyncio.gather(*tasks)
+            tasks[-1].add_done_callback(lambda _: on_sample())
+        return await asyncio.gather(*tasks), time.perf_counter() - start
+
+
+async def _warm_up(
+    session: aiohttp.ClientSession, urls: Sequence[str], model: str, load: Load
+) -> None:
+    """Each server gets a second turn too, if the load has one, since that sets up other links."""
+    brief = replace(load, output_tokens=min(load.output_tokens, 128), turns=min(load.turns, 2))
+    for url in [*urls, *urls]:
+        for sample in await _converse(session, url, model, brief, _random_prompt(load)):
+            if sample.error:
+                raise KVRelayError(f"{url} failed the first request: {sample.error}")
+
+
+async def _converse(
+    session: aiohttp.ClientSession, url: str, model: str, load: Load, prompt: list[int]
+) -> list[Sample]:
+    """A conversation stays with one server, and ends at its first failure."""
+    samples = []
+    for turn in range(load.turns):
+        samples.append(sample := await _stream(session, url, _body(model, load, prompt)))
+        sample.turn = turn
+        if load.turns > 1 and not (sample.error or sample.token_ids):
+            sample.error = "a conversation needs the reply's tokens, but return_token_ids gave none"
+        if sample.error:
+            break
+        prompt = prompt + sample.token_ids + _random_prompt(load)
+    return samples
+
+
+def _random_prompt(load: Load) -> list[int]:
+    """Unseeded, or a second run would find its prompts cached."""
+    return random.choices(_TOKENS, k=load.input_tokens)
 
 
 def _session(key: str | None) -> aiohttp.ClientSession:
@@ -113,11 +169,10 @@ async def _served_model(session: aiohttp.ClientSession, url: str) -> str:
         raise KVRelayError(f"cannot read {url}/v1/models (--model skips that): {error}") from None
 
 
-def _body(model: str, load: Load, prompt: list[int] | None = None) -> bytes:
+def _body(model: str, load: Load, prompt: list[int]) -> bytes:
     body = {
         "model": model,
-        # Unseeded, or a second run would find its prompts cached.
-        "prompt": prompt or random.choices(_TOKENS, k=load.input_tokens),
+        "prompt": prompt,
         "max_tokens": load.output_tokens,
         "temperature": 0,
         "stream": True,
@@ -125,6 +180,8 @@ def _body(model: str, load: Load, prompt: list[int] | None = None) -> bytes:
     }
     if load.extensions:
         body |= {"ignore_eos": True, "return_timings": True}
+    if load.turns > 1:
+        body["return_token_ids"] = True
     return msgspec.json.encode(body)
 
 
@@ -151,8 +208,11 @@ def _note(sample: Sample, times: list[float], event: dict[str, Any]) -> None:
         sample.error = str(event["error"])
     if usage := event.get("usage"):
         sample.tokens = usage["completion_tokens"]
+        sample.prompt_tokens = usage.get("prompt_tokens", 0)
+        sample.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
     for choice in event.get("choices") or ():
         sample.timings = choice.get("timings") or sample.timings
+        sample.token_ids += choice.get("token_ids") or ()
         only_finishes = choice.get("finish_reason") and len(times) > 1
         if choice.get("text") or choice.get("token_ids") or not only_finishes:
             times.append(time.perf_counter())
