@@ -21,7 +21,12 @@ def test_the_same_workers_plainly_and_in_both_styles_and_without_pulls(capsys, t
         main(["bench", "serve", f"--model={default_model()}", "--device=cpu", "--json", *sizes])
     rows = json.loads(capsys.readouterr().out.splitlines()[-1])["rows"]
     assert exit.value.code == 0
-    assert [row["mode"] for row in rows] == ["plain", "context_first", "generation_first", "no_pulls"]
+    assert [row["mode"] for row in rows] == [
+        "plain",
+        "context_first",
+        "generation_first",
+        "no_pulls",
+    ]
     assert [row["handoff_ms"] is None for row in rows] == [True, False, False, False]
     assert [row["prompt_tokens"]["pulled"] for row in rows] == [0, 64, 64, 0]
     assert [row["prompt_tokens"]["computed"] for row in rows] == [272, 272, 272, 336]
@@ -40,13 +45,15 @@ async def test_a_trace_is_replayed_at_its_times_with_its_lengths_and_prefixes(tm
 
     rows = [(0, 32, 5, [1, 2]), (2000, 48, 7, [1, 2, 3]), (2000, 20, 1, [4, 5])]
     keys = "timestamp", "input_length", "output_length", "hash_ids"
-    (tmp_path / "t").write_text("\n".join(json.dumps(dict(zip(keys, r, strict=True))) for r in rows))
+    (tmp_path / "t").write_text(
+        "\n".join(json.dumps(dict(zip(keys, r, strict=True))) for r in rows)
+    )
     app = web.Application()
     app.add_routes([web.post("/v1/completions", completions)])
     async with TestServer(app) as server:
         options = {"trace": str(tmp_path / "t"), "speed": 10, "ttft_ms": 60_000, "as_json": True}
+        url = [f"127.0.0.1:{server.port}"]
         with pytest.raises(typer.Exit):
-            url = [f"127.0.0.1:{server.port}"]
             await asyncio.to_thread(serve.command, url=url, model="m", **options)
     first, second = (next(b for b in seen if b["max_tokens"] == n)["prompt"] for n in (5, 7))
     assert (len(second), second[:32]) == (48, first)

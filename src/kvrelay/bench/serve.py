@@ -25,7 +25,9 @@ _MODE_HELP = (
     f"Measure only this column of the cluster that is started: {', '.join(MODES)}. Repeatable. "
     "no_pulls is context_first with enable_prefix_pulls off."
 )
-_TRACE_HELP = "Replay this trace, in any form that `bench router` reads, at the times that it gives."
+_TRACE_HELP = (
+    "Replay this trace, in any form that `bench router` reads, at the times that it gives."
+)
 _REQUESTS_HELP = "Requests or conversations for each column. Default: 16, or the whole trace."
 _TURNS_HELP = "Turns a conversation. Each has the talk so far, and --input-tokens more."
 

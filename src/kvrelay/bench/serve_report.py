@@ -27,7 +27,9 @@ class Targets(NamedTuple):
         return not sample.error and sample.ttft <= self.ttft_ms and sample.tpot <= self.tpot_ms
 
 
-def summarize(samples: Sequence[Sample], seconds: float, targets: Targets | None = None) -> dict[str, Any]:
+def summarize(
+    samples: Sequence[Sample], seconds: float, targets: Targets | None = None
+) -> dict[str, Any]:
     """Each measure's median and 99th percentile, or None where the server does not report it."""
     good = [sample for sample in samples if not sample.error]
 

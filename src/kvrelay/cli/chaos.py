@@ -23,7 +23,8 @@ _KINDS_HELP = """The kinds of fault to inject, separated by commas. Default: all
 PLACE:ACTION. The actions drop, delay and error go with the places coordinator.handoff, ctx.prefill,
 ctx.send, ctx.chunk, ctx.commit, gen.pull, gen.decode and events.publish. The actions kill, freeze
 and restart go with ctx and gen. The other kinds are coordinator:kill, coordinator:freeze,
-client:disconnect, load:burst, load:heavy and load:starve. A place alone, an action alone or a
+client:disconnect, load:burst, load:heavy and load:starve. The place lender, a gen from which a ctx
+is pulling a prefix, takes drop, delay, error, kill and freeze. A place alone, an action alone or a
 wildcard selects every kind that it matches.""".replace("\n", " ")
 _SUCCESS_HELP = """The fraction of requests that must succeed. Default: 0.99 if each role has a
 spare worker and there are two or more retries, and otherwise 1 minus --rate.""".replace("\n", " ")
