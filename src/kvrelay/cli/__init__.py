@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from kvrelay import __version__
-from kvrelay.cli import chaos, demo, doctor, servers, status, up
+from kvrelay.cli import chaos, demo, doctor, plan, servers, status, up
 from kvrelay.cli.bench import bench, mount_benchmarks
 from kvrelay.core.errors import KVRelayError
 
@@ -23,7 +23,7 @@ app = typer.Typer(
 )
 for command in (up.up, servers.ctx, servers.gen, servers.coordinator):
     app.command(rich_help_panel="Serve")(command)
-for check in (status.status, doctor.doctor, demo.demo, chaos.chaos):
+for check in (plan.plan, status.status, doctor.doctor, demo.demo, chaos.chaos):
     app.command(rich_help_panel="Check")(check)
 app.add_typer(bench, name="bench", rich_help_panel="Check")
 

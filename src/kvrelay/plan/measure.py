@@ -1,0 +1,119 @@
+"""Times a real ctx and a real gen worker, on prompts like the traffic's."""
+
+import statistics
+from collections.abc import Callable, Iterator
+
+import uvloop
+
+from kvrelay.bench.serve_load import Load, Sample, measure, replay
+from kvrelay.core.config import ClusterConfig
+from kvrelay.core.errors import KVRelayError
+from kvrelay.core.layout import blocks_for
+from kvrelay.plan.profile import Limits, Profile, PromptTime, StepTime, fit
+from kvrelay.plan.search import Comparison, Outcome, Search
+from kvrelay.plan.simulation import Latency, Layout, Policies
+from kvrelay.plan.traffic import Traffic
+from kvrelay.testing import Cluster, Server
+
+_SHORT = 16  # tokens
+_REPEATS = 4
+_TIMED_STEPS = 16
+
+
+def reach(url: str | None, config: ClusterConfig, *, whole: bool) -> Cluster:
+    """The cluster at `url`, or one to start: all of the file's workers, or one of each role."""
+    if url:
+        cluster = Cluster.attach(url)
+        if not (cluster.ctx and cluster.gen):
+            raise KVRelayError(f"{url} needs a ctx and a gen worker that are serving")
+        return cluster
+    ctx, gen = config.context_servers, config.generation_servers
+    ctx.enable_cuda_graphs = gen.enable_cuda_graphs  # a ctx decodes too, when it serves plainly
+    config.disagg_cluster = None  # or these workers would join the real cluster
+    return Cluster(
+        config, ctx=ctx.num_to_start if whole else 1, gen=gen.num_to_start if whole else 1
+    )
+
+
+def measure_profile(
+    cluster: Cluster, config: ClusterConfig, traffic: Traffic, say: Callable[[str], None]
+) -> Profile:
+    """The cluster must be idle."""
+    gen = config.generation_servers
+    limits = Limits(_pool_tokens(cluster), gen.max_batch_size, gen.max_num_tokens)
+    usual = traffic.input_quantile(0.5)
+    prefills, hand_offs, steps = [], [], []
+    for tokens in sorted({_SHORT, usual // 2 + 1, usual, traffic.input_quantile(0.95)}):
+        say(f"measuring prompts of {tokens:,} tokens")
+        load = Load(_REPEATS, 1, tokens, 1)
+        alone = _run(cluster.ctx[0], load)
+        prefills.append(PromptTime(tokens, statistics.fmean(s.ttft for s in alone) / 1000))
+        handed_off = _run(cluster.coordinator, load)
+        hand_offs.append(PromptTime(tokens, statistics.fmean(map(_outside_prefill, handed_off))))
+    for tokens in sorted({_SHORT, usual}):
+        largest = _largest_batch(limits, tokens)
+        for batch in sorted({1, max(1, largest // 4), largest}):
+            say(f"measuring batches of {batch} after {tokens:,} tokens")
+            steps.append(_time_steps(cluster.gen[0], limits, batch, tokens))
+    return fit(limits, steps, prefills, hand_offs)
+
+
+def compare(cluster: Cluster, search: Search, say: Callable[[str], None]) -> Iterator[Comparison]:
+    """Serve the traffic for real and in simulation: with the hand-off, and then plainly."""
+    routing = cluster.coordinator.get("/cluster_info").ok().body["routing"]
+    policies = Policies(routing["ctx"]["policy"], routing["gen"]["policy"], "round_robin")
+    traffic, layout = search.traffic, Layout(len(cluster.ctx), len(cluster.gen))
+    for each, servers in (
+        (layout, [cluster.coordinator]),
+        (Layout(0, layout.workers), cluster.workers),
+    ):
+        say(f"serving the traffic on {each} for {len(traffic.requests) / search.rate:,.0f} s")
+        urls, key = [server.url for server in servers], servers[0].secret or servers[0].api_key
+        samples, _ = uvloop.run(replay(urls, key, traffic.requests, search.rate / traffic.rate))
+        if error := next((sample.error for sample in samples if sample.error), None):
+            raise KVRelayError(f"a request failed on {each}, so the check is void: {error}")
+        served = (Latency(s.ttft / 1000, s.tpot / 1000) for s in samples)
+        real = Outcome.of(served, search.rate, search.targets)
+        yield Comparison(each, search.outcome(each, policies), real)
+
+
+def _pool_tokens(cluster: Cluster) -> int:
+    gen = next(w for w in cluster.members() if (w["role"], w["state"]) == ("gen", "serving"))
+    if not (layout := gen["layout"]):
+        raise KVRelayError("the workers must be kvrelay's, or vLLM servers with its connector")
+    blocks = cluster.gen[0].stats()["blocks"]["total"] // len(layout["groups"])
+    return int(blocks * layout["tokens_per_block"])
+
+
+def _outside_prefill(sample: Sample) -> float:
+    inside: float = sample.timings["prefill_ms"] + sample.timings.get("ctx_queue_ms", 0)
+    return max(sample.ttft - inside, 0.001) / 1000
+
+
+def _largest_batch(limits: Limits, tokens: int) -> int:
+    """That surely fits in the pool, and whose prompts take only a few dozen steps."""
+    room = min(limits.pool_tokens * 3 // 4, 32 * limits.max_num_tokens)
+    return max(1, min(limits.max_batch_size, room // (tokens + 4 * _TIMED_STEPS)))
+
+
+def _time_steps(gen: Server, limits: Limits, batch: int, tokens: int) -> StepTime:
+    """Times the middle of each reply, when all the prompts are in and no reply has ended."""
+    margin = blocks_for(batch * tokens, limits.max_num_tokens) + 4
+    samples = _run(gen, Load(batch, batch, tokens, _TIMED_STEPS + 2 * margin))
+    gaps = [
+        statistics.fmean(s.gaps[margin:-margin]) if len(s.gaps) == s.tokens - 1 else s.tpot
+        for s in samples
+    ]
+    context = tokens + margin + _TIMED_STEPS // 2
+    return StepTime(batch, batch * context, max(statistics.fmean(gaps), 0.001) / 1000)
+
+
+def _run(server: Server, load: Load) -> list[Sample]:
+    samples, _ = uvloop.run(
+        measure([server.url], server.secret or server.api_key, load, lambda: None)
+    )
+    if error := next((sample.error for sample in samples if sample.error), None):
+        raise KVRelayError(
+            f"{server.name} failed a prompt of {load.input_tokens:,} tokens: {error}"
+        )
+    return samples

@@ -1,0 +1,143 @@
+"""The plan, as a table, a verdict and a plot."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rich import box
+from rich.table import Column, Table
+
+from kvrelay.core.errors import ConfigError
+from kvrelay.plan.profile import Profile
+from kvrelay.plan.search import MAX_WORKERS, Comparison, Outcome, Search, Targets, ratios
+from kvrelay.plan.simulation import Layout
+from kvrelay.plan.traffic import Traffic
+
+
+class Row(NamedTuple):
+    layout: Layout
+    outcome: Outcome  # at the traffic's rate
+    peak_rate: float
+
+
+class Plan(NamedTuple):
+    disaggregated: Layout | None  # the fewest workers that meet the targets, at their best ratio
+    plain: Layout | None
+    rows: list[Row]
+
+    @classmethod
+    def find(cls, search: Search) -> "Plan":
+        disaggregated, plain = search.fewest_disaggregated(), search.fewest_plain()
+        layouts = (
+            [*ratios(disaggregated), Layout(0, disaggregated.workers)] if disaggregated else []
+        )
+        layouts += [plain] if plain and plain not in layouts else []
+        rows = [Row(each, search.outcome(each), search.peak_rate(each)) for each in layouts]
+        splits = [row for row in rows if row.layout.ctx and search.meets(row.layout)]
+        best = max(splits, key=lambda row: row.peak_rate).layout if splits else None
+        return cls(best, plain, rows)
+
+    def verdict(self) -> str:
+        ours, plain = self.disaggregated, self.plain
+        if not ours and not plain:
+            return f"Not even {MAX_WORKERS} workers of each role meet these targets."
+        if not plain:
+            return f"Disaggregate: {ours} meet the targets, and not even {MAX_WORKERS} plain do."
+        if not ours:
+            return f"Serve plainly: {plain} can meet the targets, and no split can."
+        if plain.workers < ours.workers:
+            return f"Serve plainly: {plain} can meet the targets, where a split takes {ours}."
+        if ours.workers < plain.workers:
+            return f"Disaggregate: {ours} meet the targets, which take {plain} workers."
+        peaks = {row.layout: row.peak_rate for row in self.rows}
+        choice = "Disaggregate" if peaks[ours] > peaks[plain] else "Serve plainly"
+        return (
+            f"{choice}: {ours} meet the targets up to {peaks[ours]:.3g} requests/s, "
+            f"and {plain} up to {peaks[plain]:.3g}."
+        )
+
+
+def describe_inputs(traffic: Traffic, rate: float, profile: Profile, share: float) -> str:
+    long, usual = traffic.input_quantile(share), round(traffic.mean_input)
+    hand_off = profile.hand_off + long * profile.per_moved_token
+    lines = [
+        f"Traffic: {len(traffic.arrivals):,} requests at {rate:.3g} a second, with a mean of "
+        f"{usual:,} tokens in and {traffic.mean_output:,.0f} out.",
+        f"An idle worker prefills {long:,} tokens in {1000 * profile.lone_prefill(long):,.1f} ms, "
+        f"hands them off in {1000 * hand_off:,.1f} ms, and decodes a token in "
+        f"{1000 * (profile.step + profile.decode(1, usual)):,.1f} ms.",
+    ]
+    if long > 2 * profile.longest_prompt:
+        lines.append(
+            f"Warning: the profile was measured only up to {profile.longest_prompt:,} tokens, "
+            "so these times are a guess. Measure again with this traffic."
+        )
+    return "\n".join(lines)
+
+
+def table(rows: list[Row], targets: Targets) -> Table:
+    result = _table("workers", *_headings(targets), "peak rate")
+    for layout, outcome, peak_rate in rows:
+        result.add_row(str(layout), *_cells(outcome), f"{peak_rate:.3g}/s")
+    return result
+
+
+def comparison(checks: list[Comparison], targets: Targets) -> Table:
+    result = _table("workers", "", *_headings(targets))
+    for layout, predicted, real in checks:
+        errors = (f"{p / r - 1:+.0%}" if r else "-" for p, r in zip(predicted, real, strict=True))
+        result.add_row(str(layout), "predicted", *_cells(predicted))
+        result.add_row("", "real", *_cells(real))
+        result.add_row("", "error", *errors)
+    return result
+
+
+def as_json(plan: Plan, checks: list[Comparison]) -> dict[str, Any]:
+    return {
+        "disaggregated": plan.disaggregated and plan.disaggregated._asdict(),
+        "plain": plan.plain and plan.plain.workers,
+        "verdict": plan.verdict(),
+        "rows": [
+            layout._asdict() | outcome._asdict() | {"peak_rate": peak_rate}
+            for layout, outcome, peak_rate in plan.rows
+        ],
+        "checks": [
+            layout._asdict() | {"predicted": predicted._asdict(), "real": real._asdict()}
+            for layout, predicted, real in checks
+        ],
+    }
+
+
+def _table(*headings: str) -> Table:
+    columns = (Column(heading, justify="right", overflow="fold") for heading in headings[1:])
+    return Table(headings[0], *columns, box=box.SIMPLE_HEAD, pad_edge=False)
+
+
+def _headings(targets: Targets) -> list[str]:
+    percentile = f"p{100 * targets.share:g}"
+    return [f"TTFT {percentile}", f"TPOT {percentile}", "in targets", "goodput"]
+
+
+def _cells(outcome: Outcome) -> list[str]:
+    ttft, tpot, within, goodput = outcome
+    return [f"{ttft:,.0f} ms", f"{tpot:,.1f} ms", f"{within:.1%}", f"{goodput:.3g}/s"]
+
+
+def draw(rows: list[Row], rate: float, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 3.6), layout="constrained")
+    names = [f"{ctx}:{gen}" if ctx else f"{gen}\nplain" for (ctx, gen), _, _ in rows]
+    colours = ["tab:blue" if row.layout.ctx else "darkgray" for row in rows]
+    panels = {
+        f"Goodput at {rate:.3g} requests a second": [row.outcome.goodput for row in rows],
+        "Peak rate that meets the targets": [row.peak_rate for row in rows],
+    }
+    for axes, (title, values) in zip(figure.subplots(1, 2), panels.items(), strict=True):
+        axes.bar_label(axes.bar(names, values, color=colours), fmt="%.3g", padding=2)
+        axes.set(title=title, xlabel="ctx:gen workers", ylabel="requests a second")
+        axes.margins(y=0.12)
+        axes.spines[["top", "right"]].set_visible(False)
+    try:
+        figure.savefig(path, dpi=120)
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"cannot write {path}: {error}") from None
