@@ -12,7 +12,7 @@ from rich.console import Console
 
 from kvrelay.cli.status.view import bar, view
 from kvrelay.coordinator import overview
-from kvrelay.coordinator.outcomes import Outcomes
+from kvrelay.coordinator.cluster_info import ClusterDetails
 from kvrelay.testing import wait_until
 from kvrelay.testing.host import reserve_port
 from tests.operations.conftest import KEY
@@ -96,14 +96,16 @@ def test_a_mistake_gets_its_cause(kvrelay, cluster, monkeypatch, url, key, cause
 
 
 def test_workers_that_tell_little_are_shown_all_the_same(cluster):
-    info = cluster.coordinator.get("/cluster_info?details=1").body
-    down, silent, terse = info["workers"]
+    body = cluster.coordinator.get("/cluster_info?details=1").body
+    down, silent, old = body["workers"]
     down.update(state="down", problem="gone\x1b[2J", stats=None, transfers=None)
     silent.update(stats=None, transfers=None)
-    terse.update(stats={"links": [{"peer": "127.0.0.1:9"}], "stuck_blocks": 2}, transfers=None)
-    links = overview.links(info["workers"])
-    warnings = list(overview.warnings({**info, "links": links, "last_minute": Outcomes()}))
-    info.update(links=msgspec.to_builtins(links), warnings=warnings)
+    unused = {"epoch": "gone", "transport": None, "mapped": False, "bytes": 0, "gbps": None}
+    old["stats"].update(links=[{"peer": "127.0.0.1:9", **unused}], stuck_blocks=2)
+    del old["stats"]["failed_transfers"], old["stats"]["loan_links"]  # as in 0.1.0
+    info = msgspec.convert(body, ClusterDetails)
+    info.links = overview.links(info.workers)
+    info.warnings = list(overview.warnings(info))
     console = Console(width=200, color_system=None)
     with console.capture() as capture:
         console.print(view(cluster.url, info))

@@ -1,7 +1,6 @@
 """The operator's routes, which a built-in worker and a vLLM server's side port both have."""
 
 from collections.abc import Awaitable, Callable
-from typing import Any
 
 import msgspec
 from aiohttp import web
@@ -11,13 +10,14 @@ from kvrelay.api.logs import current_request_id
 from kvrelay.api.server import Server, json_response, read_body
 from kvrelay.api.stats_metrics import StatsCollector
 from kvrelay.core.errors import BadRequest
+from kvrelay.core.stats import LiveTransfer, LiveTransfers, WorkerStats
 
 
 def route_worker_admin(
     server: Server,
     *,
-    stats: Callable[[], object],
-    transfers: Callable[[], list[Any]],
+    stats: Callable[[], WorkerStats],
+    transfers: Callable[[], list[LiveTransfer]],
     release: Callable[[str], object],
     drain: Callable[[bool], object],
 ) -> None:
@@ -27,7 +27,7 @@ def route_worker_admin(
         return json_response(stats())
 
     async def get_transfers(http: web.Request) -> web.Response:
-        return json_response({"transfers": transfers()})
+        return json_response(LiveTransfers(transfers()))
 
     async def delete_transfer(http: web.Request) -> web.Response:
         release(transfer_id := http.match_info["id"])

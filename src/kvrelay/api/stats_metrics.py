@@ -2,46 +2,49 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
 
-from msgspec import to_builtins
+from msgspec import UNSET
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
+
+from kvrelay.core.stats import LiveTransfer, WorkerStats
 
 _STATES = "serving", "draining", "unhealthy"
 _OUTCOMES = "completed", "timed_out", "cancelled", "failed"
 
 
 class StatsCollector(Collector):
-    def __init__(self, stats: Callable[[], object], transfers: Callable[[], list[Any]]) -> None:
+    def __init__(
+        self, stats: Callable[[], WorkerStats], transfers: Callable[[], list[LiveTransfer]]
+    ) -> None:
         self._stats = stats
         self._transfers = transfers
 
     def collect(self) -> Iterator[Metric]:
-        stats = to_builtins(self._stats())
-        blocks, tokens, transfers = stats["blocks"], stats["tokens"], stats["transfers"]
+        stats = self._stats()
+        blocks, tokens, transfers = dict(stats.blocks), stats.tokens, stats.transfers
         total = blocks.pop("total")
-        states = {state: stats["state"] == state for state in _STATES}
+        states = {state: stats.state == state for state in _STATES}
 
         yield _gauge("worker_state", "1 for the state that it is in", states, "state")
         yield _gauge("blocks", "KV blocks by state", blocks, "state")
         yield _gauge("pool_blocks", "The pool's size", total)
-        yield _gauge("stuck_blocks", "Held blocks that may still be written", stats["stuck_blocks"])
+        yield _gauge("stuck_blocks", "Held blocks that may still be written", stats.stuck_blocks)
         computed = {kind: tokens[kind] for kind in ("prefilled", "generated")}
         yield _counter("tokens", "Tokens computed here", computed, "kind")
         yield _counter(
             "pulled_tokens", "Pulled from other workers' caches", tokens.get("pulled", 0)
         )
-        if "sequences" in stats:  # vLLM has metrics of its own for these
-            yield _gauge("sequences", "Sequences by state", stats["sequences"], "state")
-            yield _counter("preemptions", "Sequences that lost their blocks", stats["preemptions"])
+        if stats.sequences is not UNSET and stats.preemptions is not UNSET:
+            yield _gauge("sequences", "Sequences by state", stats.sequences, "state")
+            yield _counter("preemptions", "Sequences that lost their blocks", stats.preemptions)
             queried = tokens["looked_up"]
             yield _counter("prefix_cache_queried_tokens", "Prompt tokens looked up", queried)
             yield _counter("prefix_cache_hit_tokens", "Prompt tokens found", tokens["reused"])
 
         ended = {outcome: transfers[outcome] for outcome in _OUTCOMES}
         oldest_ms = max((transfer["age_ms"] for transfer in self._transfers()), default=0)
-        transports = Counter(link["transport"] or "unknown" for link in stats["links"])
+        transports = Counter(link["transport"] or "unknown" for link in stats.links)
         yield _counter("transfers", "Transfers by outcome", ended, "outcome")
         yield _counter("transfer_bytes", "KV bytes committed", transfers["bytes"])
         yield _gauge("transfers_in_flight", "Live leases or claims", transfers["in_flight"])

@@ -1,66 +1,51 @@
 """What an operator should see first: who hands off to whom, and what is wrong.
 
-It is drawn from the last minute's outcomes, and from the workers' own `/stats`, any part of which
-another engine may leave out.
+It is drawn from the last minute's outcomes, and from the workers' own `/stats`.
 """
 
 from collections.abc import Iterator
-from typing import Any
 
-from msgspec import Struct
-
+from kvrelay.coordinator.cluster_info import ClusterDetails, ClusterState, Link, WorkerDetails
 from kvrelay.coordinator.outcomes import WINDOW_SECONDS, Outcomes, kind_of
 
-Json = dict[str, Any]
 
-
-class Link(Struct):
-    ctx: str
-    gen: str
-    transport: str | None  # known after the first transfer
-    bytes: int
-    gbps: float | None
-    slow: bool
-
-
-def links(workers: list[Json]) -> list[Link]:
+def links(workers: list[WorkerDetails]) -> list[Link]:
     """As each gen sees them. It knows its ctx by epoch, as the control port is not the HTTP one."""
-    urls = {_stats(w).get("epoch") or w["epoch"]: w["url"] for w in workers if w["epoch"]}
+    urls = {w.stats.epoch if w.stats else w.epoch: w.url for w in workers if w.epoch}
     return [
         Link(
-            ctx=urls.get(link.get("epoch"), link["peer"]),
-            gen=worker["url"],
-            transport=link.get("transport"),
-            bytes=link.get("bytes", 0),
-            gbps=link.get("gbps"),
-            slow="tcp" in (link.get("transport") or ""),
+            ctx=urls.get(link["epoch"] or "", link["peer"]),
+            gen=worker.url,
+            transport=link["transport"],
+            bytes=link["bytes"],
+            gbps=link["gbps"],
+            slow="tcp" in (link["transport"] or ""),
         )
         for worker in workers
-        if worker["role"] == "gen"
-        for link in _stats(worker).get("links", ())
+        if worker.role == "gen" and worker.stats
+        for link in worker.stats.links
     ]
 
 
-def state(info: Json) -> str:
-    if info["problem"]:
+def state(info: ClusterDetails) -> ClusterState:
+    if info.problem:
         return "not serving"
-    return "failing" if info["last_minute"] and info["last_minute"].are_failing else "serving"
+    return "failing" if info.last_minute and info.last_minute.are_failing else "serving"
 
 
-def warnings(info: Json) -> Iterator[str]:
-    """`info` is the rest of the answer to `/cluster_info?details=1`."""
-    if info["last_minute"] is None:
+def warnings(info: ClusterDetails) -> Iterator[str]:
+    if info.last_minute is None:
         yield "one of the coordinator's processes does not answer"
     else:
-        yield from _about_requests(info["last_minute"])
-    yield from _about_lost_transfers(info["workers"])
-    for problem in info["discovery_problems"]:
+        yield from _about_requests(info.last_minute)
+    yield from _about_lost_transfers(info.workers)
+    for problem in info.discovery_problems:
         yield f"{problem}. Known workers go on serving, and new ones are not seen"
-    for problem in {routing.get("problem") for routing in info["routing"].values()} - {None}:
+    for problem in {routing.problem for routing in info.routing.values() if routing.problem}:
         yield f"routing is degraded: {problem}"
-    for worker in info["workers"]:
-        yield from _about_worker(worker, info["routing"][worker["role"]]["degraded"])
-    if slow := [link for link in info["links"] if link.slow]:
+    for worker in info.workers:
+        yield from _about_worker(worker, info.routing[worker.role].degraded)
+    if slow := [link for link in info.links if link.slow]:
         others = f" (and on {len(slow) - 1} more)" if slow[1:] else ""
         yield (
             f"KV moves over TCP on the link from {slow[0].ctx} to {slow[0].gen}{others}, "
@@ -85,12 +70,13 @@ def _about_requests(outcomes: Outcomes) -> Iterator[str]:
         yield sentence(outcomes.cancelled, "ended because the client left")
 
 
-def _about_lost_transfers(workers: list[Json]) -> Iterator[str]:
+def _about_lost_transfers(workers: list[WorkerDetails]) -> Iterator[str]:
     """A retry can hide these from the client, and a client that leaves hides them from us."""
     lost = [
-        (failure["age_ms"], f"{worker['role']} {worker['url']}", failure["message"])
+        (failure["age_ms"], worker.name, failure["message"])
         for worker in workers
-        for failure in _stats(worker).get("failed_transfers", ())
+        if worker.stats
+        for failure in worker.stats.failed_transfers
         if failure["age_ms"] < 1000 * WINDOW_SECONDS
     ]
     if lost:
@@ -100,22 +86,18 @@ def _about_lost_transfers(workers: list[Json]) -> Iterator[str]:
         yield f"{name} lost a transfer in the last minute: {message}{also}"
 
 
-def _about_worker(worker: Json, routing_degraded: bool) -> Iterator[str]:
-    name = f"{worker['role']} {worker['url']}"
-    if worker["state"] == "down":
-        yield f"{name} is down: {worker['problem']}"
+def _about_worker(worker: WorkerDetails, routing_degraded: bool) -> Iterator[str]:
+    name = worker.name
+    if worker.state == "down":
+        yield f"{name} is down: {worker.problem}"
         return
-    if worker["problem"]:
-        yield worker["problem"]
-    if worker["state"] == "unhealthy":
+    if worker.problem:
+        yield worker.problem
+    if worker.state == "unhealthy":
         yield f"{name} is unhealthy: its /health says why"
-    if worker["stats"] is None and worker["admin_url"]:
+    if worker.stats is None and worker.admin_url:
         yield f"{name} does not answer GET /stats"
-    if stuck := _stats(worker).get("stuck_blocks"):
+    if stuck := worker.stats and worker.stats.stuck_blocks:
         yield f"{name} has {stuck} blocks stuck under transfers that will not end"
-    if routing_degraded and worker["degraded"]:
-        yield f"routing is degraded: {name} is picked by load, not by cache ({worker['degraded']})"
-
-
-def _stats(worker: Json) -> Json:
-    return worker["stats"] or {}
+    if routing_degraded and worker.degraded:
+        yield f"routing is degraded: {name} is picked by load, not by cache ({worker.degraded})"

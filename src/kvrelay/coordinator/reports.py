@@ -5,10 +5,11 @@ import contextlib
 import time
 from collections.abc import Iterable
 from itertools import chain
-from typing import Any
+from typing import TypeVar
 
 import msgspec
 from aiohttp import web
+from msgspec.structs import asdict
 from prometheus_client import Metric, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
@@ -19,6 +20,13 @@ from kvrelay.api.errors import ErrorDetail
 from kvrelay.api.server import METRICS_TYPE, read_body
 from kvrelay.coordinator import overview
 from kvrelay.coordinator.client import Client
+from kvrelay.coordinator.cluster_info import (
+    ClusterDetails,
+    ClusterInfo,
+    Routing,
+    WorkerDetails,
+    WorkerInfo,
+)
 from kvrelay.coordinator.engines.interface import Engine
 from kvrelay.coordinator.members import ROLES, Member
 from kvrelay.coordinator.outcomes import Outcomes
@@ -26,6 +34,9 @@ from kvrelay.coordinator.relay import Relay
 from kvrelay.coordinator.timelines import Timeline, newest, newest_of_each_cause
 from kvrelay.core.config import ClusterConfig, Role, cluster_secret
 from kvrelay.core.errors import KVRelayError
+from kvrelay.core.stats import LiveTransfers, WorkerStats
+
+T = TypeVar("T")
 
 _PATIENCE_SECONDS = 2
 
@@ -58,32 +69,33 @@ class Reports:
     async def _cluster_info(self, http: web.Request) -> web.Response:
         relay, config = self._relay, self._config
         members = list(relay.fleet.members.values())
-        workers = [self._describe(member) for member in members]
-        outcomes: Outcomes | None = None
-        if _flag(http, "details"):
-            details = asyncio.gather(*map(_add_details, members, workers))
-            with contextlib.suppress(KVRelayError):  # one of the processes does not answer
-                outcomes = await self._outcomes(http)
-            await details
-        routing = {role: self._describe_routing(role) for role in ROLES}
-        info: dict[str, Any] = {
-            "version": __version__,
-            "model": config.served_model_name or config.model,
-            "schedule_style": config.schedule_style,
-            "problem": relay.problem,
-            "etcd_reachable": relay.fleet.discovery.etcd_reachable,
-            "discovery_problems": relay.fleet.discovery.problems,
-            "wanted_workers": {role: relay.fleet.demand.wanted(role) for role in ROLES},
-            "routing": routing,
-            "workers": workers,
-        }
-        if _flag(http, "details"):
-            info["time"] = time.time()
-            info["last_minute"] = outcomes
-            info["state"] = "stopping" if relay.stopping else overview.state(info)
-            info["links"] = overview.links(workers)
-            info["warnings"] = list(overview.warnings(info))
-        return json_response(info)
+        info = ClusterInfo(
+            version=__version__,
+            model=config.served_model_name or config.model,
+            schedule_style=config.schedule_style,
+            problem=relay.problem,
+            etcd_reachable=relay.fleet.discovery.etcd_reachable,
+            discovery_problems=relay.fleet.discovery.problems,
+            wanted_workers={role: relay.fleet.demand.wanted(role) for role in ROLES},
+            routing={role: self._describe_routing(role) for role in ROLES},
+            workers=[self._describe(member) for member in members],
+        )
+        if not _flag(http, "details"):
+            return json_response(info)
+        asking, outcomes = asyncio.gather(*map(_with_details, members, info.workers)), None
+        with contextlib.suppress(KVRelayError):  # one of the processes does not answer
+            outcomes = await self._outcomes(http)
+        workers = await asking
+        details = ClusterDetails(
+            **dict(asdict(info), workers=workers),
+            time=time.time(),
+            last_minute=outcomes,
+            links=overview.links(workers),
+            warnings=[],
+        )
+        details.state = "stopping" if relay.stopping else overview.state(details)
+        details.warnings += overview.warnings(details)
+        return json_response(details)
 
     async def _get_outcomes(self, http: web.Request) -> web.Response:
         return json_response(await self._outcomes(http))
@@ -93,37 +105,35 @@ class Reports:
             return Outcomes.merged(msgspec.json.decode(reply, type=Outcomes) for reply in replies)
         return self._relay.timelines.last_minute.read(time.time())
 
-    def _describe_routing(self, role: Role) -> dict[str, Any]:
+    def _describe_routing(self, role: Role) -> Routing:
         relay, by_cache = self._relay, role in self._relay.cache_aware
         live = (m for m in relay.fleet.members.values() if m.role == role and m.state != "down")
         problem = self._engine.routing_problem() if by_cache else None
-        return (
-            {
-                "policy": relay.routers[role].policy,
-                "degraded": by_cache and bool(problem or any(m.index.degraded for m in live)),
-            }
-            | ({"problem": problem} if problem else {})
-            | ({"pulls": True} if role == "ctx" and relay.pulls_prefixes else {})
+        return Routing(
+            policy=relay.routers[role].policy,
+            degraded=by_cache and bool(problem or any(m.index.degraded for m in live)),
+            problem=problem,
+            pulls=role == "ctx" and relay.pulls_prefixes,
         )
 
-    def _describe(self, member: Member) -> dict[str, Any]:
-        return {
-            "url": member.url,
-            "admin_url": member.admin_url,
-            "engine": self._config.section(member.role).engine,
-            "role": member.role,
-            "state": member.state,
-            "problem": member.why_down or self._relay.fleet.pairing().unpaired.get(member),
-            "epoch": member.epoch,
-            "indexed_blocks": len(member.index),
-            "index_lag": member.index.lag,
-            "degraded": member.index.degraded,
-            "load": member.status.load,
-            "protocol": member.status.protocol,
-            "model": member.status.model,
-            "models": list(member.models),
-            "layout": member.status.layout,
-        }
+    def _describe(self, member: Member) -> WorkerInfo:
+        return WorkerInfo(
+            url=member.url,
+            admin_url=member.admin_url,
+            engine=self._config.section(member.role).engine,
+            role=member.role,
+            state=member.state,
+            problem=member.why_down or self._relay.fleet.pairing().unpaired.get(member),
+            epoch=member.epoch,
+            indexed_blocks=len(member.index),
+            index_lag=member.index.lag,
+            degraded=member.index.degraded,
+            load=member.status.load,
+            protocol=member.status.protocol,
+            model=member.status.model,
+            models=list(member.models),
+            layout=member.status.layout,
+        )
 
     async def _perf_metrics(self, http: web.Request) -> web.Response:
         kept, failed = self._relay.timelines, _flag(http, "failed")
@@ -198,17 +208,18 @@ class _Merged(Collector):
         return merged.values()
 
 
-async def _add_details(member: Member, description: dict[str, Any]) -> None:
-    """The worker's own `/stats` and `/transfers`, for operators who do not hold its secret."""
+async def _with_details(member: Member, info: WorkerInfo) -> WorkerDetails:
+    async def fetch(path: str, kind: type[T]) -> T | None:
+        if member.state != "down" and member.admin_url:
+            with contextlib.suppress(KVRelayError, msgspec.DecodeError):
+                status, body = await member.admin.fetch("GET", path, _PATIENCE_SECONDS)
+                return msgspec.json.decode(body, type=kind) if status == 200 else None
+        return None
 
-    async def add(name: str) -> None:
-        with contextlib.suppress(KVRelayError, msgspec.DecodeError):
-            status, body = await member.admin.fetch("GET", f"/{name}", _PATIENCE_SECONDS)
-            description[name] = msgspec.json.decode(body) if status == 200 else None
-
-    description.update(stats=None, transfers=None)
-    if member.state != "down" and member.admin_url:
-        await asyncio.gather(add("stats"), add("transfers"))
+    stats, transfers = await asyncio.gather(
+        fetch("/stats", WorkerStats), fetch("/transfers", LiveTransfers)
+    )
+    return WorkerDetails(**asdict(info), stats=stats, transfers=transfers)
 
 
 def _flag(http: web.Request, name: str) -> bool:

@@ -15,6 +15,7 @@ import uvloop
 
 from kvrelay.core.errors import TransferError
 from kvrelay.core.layout import BlockTable
+from kvrelay.core.stats import LinkStats, LiveTransfer
 from kvrelay.core.ticket import Ticket
 from kvrelay.transfer.data.device import event_for
 from kvrelay.transfer.pool import Pool
@@ -153,10 +154,10 @@ class _Blocking(Generic[T]):
     def stats(self) -> Stats:
         return msgspec.structs.replace(self._transceiver.stats)
 
-    def links(self) -> list[dict[str, Any]]:
+    def links(self) -> list[LinkStats]:
         return self._thread.call(self._transceiver.links)
 
-    def transfers(self) -> list[dict[str, Any]]:
+    def transfers(self) -> list[LiveTransfer]:
         return self._thread.call(self._transceiver.transfers)
 
     def release(self, transfer_id: str) -> None:

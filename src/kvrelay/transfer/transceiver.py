@@ -13,6 +13,7 @@ from kvrelay.core.config import TransceiverConfig
 from kvrelay.core.errors import ConfigError
 from kvrelay.core.faults import Faults
 from kvrelay.core.layout import BlockTable
+from kvrelay.core.stats import FailedTransfer, LinkStats, LiveTransfer
 from kvrelay.core.ticket import Ticket
 from kvrelay.kernels.cuda import keeping_context
 from kvrelay.transfer.control.connection import MAX_INBOUND_FRAME_BYTES, Connection
@@ -134,16 +135,16 @@ class _Transceiver(Generic[P]):
     def stats(self) -> Stats:
         return self._protocol.stats
 
-    def links(self) -> list[dict[str, Any]]:
+    def links(self) -> list[LinkStats]:
         """Each peer, with its transport and the rate of its transfers so far."""
         return [link.describe() for link in self._protocol.links if link.peer]
 
-    def transfers(self) -> list[dict[str, Any]]:
+    def transfers(self) -> list[LiveTransfer]:
         """Those in flight."""
         protocol: BaseProtocol[Any, Any] = self._protocol
         return [protocol.describe(transfer) for transfer in protocol.transfers()]
 
-    def failures(self) -> list[dict[str, Any]]:
+    def failures(self) -> list[FailedTransfer]:
         """The last few transfers that failed or timed out, oldest first."""
         return self._protocol.failures()
 

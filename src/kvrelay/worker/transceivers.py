@@ -11,6 +11,7 @@ from msgspec.structs import astuple
 
 from kvrelay.core.config import Role, WorkerConfig, cluster_secret
 from kvrelay.core.faults import Faults
+from kvrelay.core.stats import FailedTransfer, LiveTransfer
 from kvrelay.engine.runner import Runner
 from kvrelay.transfer import Receiver, Sender
 from kvrelay.transfer.lending import start_lending_sender
@@ -79,10 +80,10 @@ class Transceivers:
         """Only a receiver's blocks can be written from outside."""
         return self.receiver.stuck if self.receiver else 0
 
-    def transfers(self) -> list[dict[str, Any]]:
+    def transfers(self) -> list[LiveTransfer]:
         return [transfer for side in self._sides for transfer in side.transfers()]
 
-    def failures(self) -> list[dict[str, Any]]:
+    def failures(self) -> list[FailedTransfer]:
         return [failure for side in self._sides for failure in side.failures()]
 
     async def shutdown(self) -> None:

@@ -27,6 +27,7 @@ from kvrelay.cache import BlockManager
 from kvrelay.core.config import ClusterConfig, Role
 from kvrelay.core.errors import KVRelayError, Unavailable
 from kvrelay.core.events import Load, WorkerStatus
+from kvrelay.core.stats import WorkerStats
 from kvrelay.core.ticket import PROTOCOL_VERSION
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.runner import Runner
@@ -37,7 +38,7 @@ from kvrelay.worker.generate import Generator, ModelLimits
 from kvrelay.worker.handoff import Inbound, Outbound
 from kvrelay.worker.loans import Borrower, Lender
 from kvrelay.worker.metrics import RequestMetrics
-from kvrelay.worker.stats import Stats, take_stats
+from kvrelay.worker.stats import take_stats
 from kvrelay.worker.transceivers import Transceivers
 
 log = logging.getLogger(__name__)
@@ -235,7 +236,7 @@ class Worker:
             shares_prefixes=self._cluster.pulls_prefixes,
         )
 
-    def _stats(self) -> Stats:
+    def _stats(self) -> WorkerStats:
         return take_stats(self._role, self._state(), self._scheduler, self._transceivers)
 
     async def _get_health(self, http: web.Request) -> web.Response:

@@ -6,16 +6,22 @@ import signal
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 from urllib.parse import urlsplit
 
+import msgspec
 import typer
 
 from kvrelay.cli.options import ConfigFile
 from kvrelay.core.config import api_key, cluster_secret, load_config
 from kvrelay.core.errors import ConfigError, KVRelayError
 
+if TYPE_CHECKING:
+    from kvrelay.coordinator.cluster_info import ClusterDetails
+
 __all__ = ["status"]
+
+Json = dict[str, Any]
 
 _REFRESH_SECONDS = 1
 _PATIENCE_SECONDS = 10  # the coordinator itself waits a few for a silent worker
@@ -54,7 +60,7 @@ def status(
     if as_json:
         print(json.dumps(info))
     else:
-        Console().print(view(url, info))
+        Console().print(view(url, _typed(info)))
     raise typer.Exit(0 if info["state"] == "serving" else 1)
 
 
@@ -75,7 +81,7 @@ def _coordinator(url: str | None, file: Path | None) -> str:
     return url.removesuffix("/v1").removesuffix("/dashboard")
 
 
-def _read(url: str, patience: float) -> dict[str, Any]:
+def _read(url: str, patience: float) -> Json:
     from kvrelay.launch.polling import UNREACHABLE, get
 
     key = api_key() or cluster_secret()
@@ -94,29 +100,43 @@ def _read(url: str, patience: float) -> dict[str, Any]:
     return {"state": "not serving" if body["problem"] else "serving"} | body  # 0.1.0 gives none
 
 
+def _typed(info: Json) -> "ClusterDetails":
+    from kvrelay.coordinator.cluster_info import ClusterDetails
+
+    try:
+        return msgspec.convert(info, ClusterDetails)
+    except msgspec.ValidationError as error:
+        raise KVRelayError(f"cannot draw this answer, so use --json: {error}") from None
+
+
 def _watch(url: str, as_json: bool) -> None:
-    from rich.console import Console
+    from rich.console import Console, RenderableType
     from rich.live import Live
 
     from kvrelay.cli.status.view import view
 
+    def draw(reading: Json | KVRelayError) -> RenderableType:
+        return view(url, reading if isinstance(reading, KVRelayError) else _typed(reading))
+
     console = Console()
     if console.is_terminal and not as_json:
         with Live(console=console, screen=True, auto_refresh=False) as live:
-            for info in _readings(url):
-                live.update(view(url, info), refresh=True)
-    for info in _readings(url):
-        if as_json:
-            print(json.dumps(info), flush=True)
+            for reading in _readings(url):
+                live.update(draw(reading), refresh=True)
+    for reading in _readings(url):
+        if not as_json:
+            console.print(draw(reading), "")
+        elif isinstance(reading, KVRelayError):
+            print(json.dumps({"state": "no answer", "problem": str(reading)}), flush=True)
         else:
-            console.print(view(url, info), "")
+            print(json.dumps(reading), flush=True)
 
 
-def _readings(url: str) -> Iterator[dict[str, Any]]:
+def _readings(url: str) -> Iterator[Json | KVRelayError]:
     """Without end. A coordinator that goes away is news to show, and may come back."""
     while True:
         try:
             yield _read(url, _WATCH_PATIENCE_SECONDS)
         except KVRelayError as error:
-            yield {"state": "no answer", "problem": str(error)}
+            yield error
         time.sleep(_REFRESH_SECONDS)

@@ -2,14 +2,14 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import Any
 
 from rich.console import Group, RenderableType
 from rich.filesize import decimal
 from rich.table import Column, Table
 from rich.text import Text
 
-Json = dict[str, Any]
+from kvrelay.coordinator.cluster_info import ClusterDetails, Link, WorkerDetails
+from kvrelay.core.errors import KVRelayError
 
 _BAR_CELLS = 16
 _MOST_LEASES = 10
@@ -23,49 +23,47 @@ _BLOCKS = {
 _STATES = {"serving": "green", "draining": "yellow", "unpaired": "yellow"}
 
 
-def view(url: str, info: Json) -> RenderableType:
+def view(url: str, info: ClusterDetails | KVRelayError) -> RenderableType:
+    if isinstance(info, KVRelayError):
+        return Text.assemble(_text(url, "bold"), "  ", _text(f"no answer: {info}", "bold red"))
     parts: list[RenderableType] = [*_summary(url, info)]
-    if workers := info.get("workers"):
-        for part in _pools(workers), _transfers(workers), _links(info["links"]), _leases(workers):
+    if workers := info.workers:
+        for part in _pools(workers), _transfers(workers), _links(info.links), _leases(workers):
             parts += "", part
     return Group(*parts)
 
 
-def _summary(url: str, info: Json) -> Iterator[Text]:
+def _summary(url: str, info: ClusterDetails) -> Iterator[Text]:
     yield Text.assemble(_text(url, "bold"), "  ", _state(info))
-    if "model" in info:
-        routing = (f"{role} by {how['policy']}" for role, how in info["routing"].items())
-        yield _text(", ".join([info["model"], info["schedule_style"], *routing]), "dim")
-        usable = sum(_worker_state(worker) == "serving" for worker in info["workers"])
-        figures = f"{usable} of {len(info['workers'])} workers serving"
-        if counts := info.get("last_minute"):
-            figures += "; last minute: " + ", ".join(f"{counts[k]:,} {k}" for k in _OUTCOMES)
-        yield _text(figures)
-        for warning in info["warnings"]:
-            yield _text(f"! {warning}", "yellow")
+    routing = (f"{role} by {how.policy}" for role, how in info.routing.items())
+    yield _text(", ".join([info.model, info.schedule_style, *routing]), "dim")
+    usable = sum(_worker_state(worker) == "serving" for worker in info.workers)
+    figures = f"{usable} of {len(info.workers)} workers serving"
+    if counts := info.last_minute:
+        figures += "; last minute: " + ", ".join(f"{getattr(counts, k):,} {k}" for k in _OUTCOMES)
+    yield _text(figures)
+    for warning in info.warnings:
+        yield _text(f"! {warning}", "yellow")
 
 
-def _state(info: Json) -> Text:
-    if info["state"] != "serving":
-        reason = info["problem"] if info["state"] != "stopping" else "new requests get 503"
-        return _text(": ".join(filter(None, [info["state"], reason])), "bold red")
-    return (
-        _text("serving, with warnings", "yellow") if info["warnings"] else _text("serving", "green")
-    )
+def _state(info: ClusterDetails) -> Text:
+    if info.state != "serving":
+        reason = info.problem if info.state != "stopping" else "new requests get 503"
+        return _text(": ".join(filter(None, [info.state, reason])), "bold red")
+    return _text("serving, with warnings", "yellow") if info.warnings else _text("serving", "green")
 
 
-def _worker_state(worker: Json) -> str:
-    state: str = worker["state"]
-    return "unpaired" if state == "serving" and worker["problem"] else state
+def _worker_state(worker: WorkerDetails) -> str:
+    return "unpaired" if worker.state == "serving" and worker.problem else worker.state
 
 
-def _pools(workers: list[Json]) -> Group:
+def _pools(workers: list[WorkerDetails]) -> Group:
     table = _table("worker", "state", "pool", numbers=tuple(_BLOCKS))
     for worker in workers:
-        blocks = (worker["stats"] or {}).get("blocks") or {}
+        blocks = worker.stats.blocks if worker.stats else {}
         state = _worker_state(worker)
         table.add_row(
-            _name(worker),
+            _text(worker.name),
             _text(state, _STATES.get(state, "bold red")),
             bar(blocks),
             *(_number(blocks.get(state)) for state in _BLOCKS),
@@ -86,34 +84,35 @@ def bar(blocks: dict[str, int]) -> Text:
     return text
 
 
-def _transfers(workers: list[Json]) -> Table:
+def _transfers(workers: list[WorkerDetails]) -> Table:
     outcomes = "in_flight", "completed", "timed_out", "cancelled", "failed"
     table = _table("transfers", numbers=tuple(name.replace("_", " ") for name in outcomes))
     for worker in workers:
-        if counts := (worker["stats"] or {}).get("transfers"):
-            table.add_row(_name(worker), *(_number(counts.get(name)) for name in outcomes))
+        if worker.stats:
+            counts = worker.stats.transfers
+            table.add_row(_text(worker.name), *(_number(counts.get(name)) for name in outcomes))
     return table
 
 
-def _links(links: list[Json]) -> RenderableType:
+def _links(links: list[Link]) -> RenderableType:
     table = _table("link (ctx → gen)", "transport", numbers=("GB/s", "moved"))
     for link in links:
         table.add_row(
-            _text(f"{link['ctx']} → {link['gen']}"),
-            _text(f"{link['transport'] or '-'}{' (slow)' * link['slow']}"),
-            f"{link['gbps']:.3g}" if link["gbps"] else "-",
-            decimal(link["bytes"]),
-            style="yellow" if link["slow"] else None,
+            _text(f"{link.ctx} → {link.gen}"),
+            _text(f"{link.transport or '-'}{' (slow)' * link.slow}"),
+            f"{link.gbps:.3g}" if link.gbps else "-",
+            decimal(link.bytes),
+            style="yellow" if link.slow else None,
         )
     return table if links else Text("no links yet: the first hand-off makes one", "dim")
 
 
-def _leases(workers: list[Json]) -> RenderableType:
+def _leases(workers: list[WorkerDetails]) -> RenderableType:
     leases = [
         (worker, lease)
         for worker in workers
-        if worker["role"] == "ctx"
-        for lease in (worker["transfers"] or {}).get("transfers", ())
+        if worker.role == "ctx" and worker.transfers
+        for lease in worker.transfers.transfers
     ]
     if not leases:
         return Text("no live leases", "dim")
@@ -121,7 +120,7 @@ def _leases(workers: list[Json]) -> RenderableType:
     table = _table("lease on", "request", "state", numbers=("blocks", "age"))
     for worker, lease in leases[:_MOST_LEASES]:
         table.add_row(
-            _name(worker),
+            _text(worker.name),
             _text(lease["request_id"] or "-"),
             _text(lease["state"] if lease["peer"] else "unclaimed"),
             _number(lease["blocks"]),
@@ -138,10 +137,6 @@ def _table(*words: str, numbers: tuple[str, ...]) -> Table:
         box=None,
         pad_edge=False,
     )
-
-
-def _name(worker: Json) -> Text:
-    return _text(f"{worker['role']} {worker['url']}")
 
 
 def _number(value: int | None) -> str:

@@ -15,6 +15,7 @@ from kvrelay.api.vllm import EngineStatus
 from kvrelay.core.errors import BadRequest, NotFound
 from kvrelay.core.events import WorkerStatus
 from kvrelay.core.layout import KVLayout
+from kvrelay.core.stats import WorkerStats
 from kvrelay.core.ticket import PROTOCOL_VERSION
 from kvrelay.integrations.vllm.handoff import Inbound, Outbound
 from kvrelay.integrations.vllm.orders import SchedulerStats
@@ -93,18 +94,18 @@ class SidePort:
             )
         )
 
-    def _stats(self) -> dict[str, object]:
-        return {
-            "role": "+".join(self._settings.roles),
-            "epoch": self._epoch,
-            "state": self._state(),
-            "blocks": self.scheduler.blocks,
-            "stuck_blocks": self._stuck,
-            "transfers": self._transfer_stats(),
-            "failed_transfers": [one for each in self._transceivers for one in each.failures()],
-            "links": [link for each in self._transceivers for link in each.links()],
-            "tokens": self.scheduler.tokens,
-        }
+    def _stats(self) -> WorkerStats:
+        return WorkerStats(
+            role="+".join(self._settings.roles),
+            epoch=self._epoch,
+            state=self._state(),
+            blocks=self.scheduler.blocks,
+            stuck_blocks=self._stuck,
+            transfers=msgspec.structs.asdict(self._transfer_stats()),
+            failed_transfers=[one for each in self._transceivers for one in each.failures()],
+            links=[link for each in self._transceivers for link in each.links()],
+            tokens=self.scheduler.tokens,
+        )
 
     async def _get_ticket(self, http: web.Request) -> web.Response:
         """It waits for the prefill to begin, for as long as a request may queue."""

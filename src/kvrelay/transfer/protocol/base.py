@@ -14,6 +14,7 @@ from msgspec import Struct
 
 from kvrelay.core.config import TransceiverConfig
 from kvrelay.core.errors import TransferCancelled, TransferError, TransferTimeout
+from kvrelay.core.stats import FailedTransfer, LiveTransfer
 from kvrelay.core.ticket import PROTOCOL_VERSION, new_id, sign, signatures_match
 from kvrelay.transfer.plan.chunks import Table
 from kvrelay.transfer.protocol import messages
@@ -87,7 +88,7 @@ class BaseProtocol(ABC, Generic[T, L]):
         self.epoch = new_id()
         self.links: list[L] = []
         self.stats = Stats()
-        self._failures: deque[tuple[float, dict[str, Any]]] = deque(maxlen=_FAILURES_KEPT)
+        self._failures: deque[tuple[float, str, str, str]] = deque(maxlen=_FAILURES_KEPT)
         self.closed = False
         self._memory, self._ranks, self._clock = memory, ranks, clock
         self._config, self._secret = config, secret
@@ -140,16 +141,19 @@ class BaseProtocol(ABC, Generic[T, L]):
         for link in list(self.links):
             self.drop(link, error)
 
-    def failures(self) -> list[dict[str, Any]]:
+    def failures(self) -> list[FailedTransfer]:
         now = self._clock.time()
-        return [failure | {"age_ms": round(1000 * (now - at))} for at, failure in self._failures]
+        return [
+            {"request_id": id, "code": code, "message": message, "age_ms": round(1000 * (now - at))}
+            for at, id, code, message in self._failures
+        ]
 
     @abstractmethod
     def transfers(self) -> list[T]:
         """All that have not ended."""
 
     @abstractmethod
-    def describe(self, transfer: T) -> dict[str, Any]: ...
+    def describe(self, transfer: T) -> LiveTransfer: ...
 
     @abstractmethod
     def fail(self, transfer: T, error: TransferError) -> None:
@@ -236,8 +240,7 @@ class BaseProtocol(ABC, Generic[T, L]):
             transfer.promise.exception()  # nobody has to await it
 
     def _note_failure(self, transfer: Transfer, error: TransferError) -> None:
-        failure = {"request_id": transfer.request_id, "code": error.code, "message": str(error)}
-        self._failures.append((self._clock.time(), failure))
+        self._failures.append((self._clock.time(), transfer.request_id, error.code, str(error)))
 
     def _hand_back(self, transfer: T) -> None:
         """`free` is the caller's code. If it raises, the link's other transfers must still end."""
@@ -248,11 +251,11 @@ class BaseProtocol(ABC, Generic[T, L]):
         except Exception:
             log.exception("`free` raised for transfer %s", transfer.transfer_id)
 
-    def _describe(self, transfer: T, link: Link | None, moving: bool) -> dict[str, Any]:
+    def _describe(self, transfer: T, link: Link | None, moving: bool) -> LiveTransfer:
         return {
             "transfer_id": transfer.transfer_id,
             "request_id": transfer.request_id,
-            "peer": link and link.name,
+            "peer": link.name if link else None,
             "state": "moving" if moving else "waiting",
             "blocks": sum(len(table.blocks) for table in transfer.tables),
             "age_ms": round(1000 * (self._clock.time() - transfer.born)),

@@ -1,9 +1,9 @@
 """One sender-receiver pair, and whether two peers may form one."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from kvrelay.core.layout import KVLayout, describe_mismatch
+from kvrelay.core.stats import LinkStats
 from kvrelay.transfer.plan.routes import Route, routes
 from kvrelay.transfer.protocol.clock import Deadline
 from kvrelay.transfer.protocol.messages import Hello, ProtocolError, Terms
@@ -25,10 +25,10 @@ class Link:
         self.nbytes = 0
         self.seconds = 0.0
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> LinkStats:
         return {
             "peer": self.name,
-            "epoch": self.peer and self.peer.epoch,
+            "epoch": self.peer.epoch if self.peer else None,
             "backend": self.terms.backend,
             "transport": self.transport,
             "mapped": self.mapped,

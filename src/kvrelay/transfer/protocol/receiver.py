@@ -18,6 +18,7 @@ import numpy as np
 from kvrelay.core.errors import TransferError, TransferTimeout
 from kvrelay.core.faults import Faults
 from kvrelay.core.layout import BlockTable, blocks_for
+from kvrelay.core.stats import LiveTransfer
 from kvrelay.core.ticket import Ticket
 from kvrelay.transfer.plan.chunks import Table, chunk_of
 from kvrelay.transfer.plan.routes import Route
@@ -194,7 +195,7 @@ class ReceiverProtocol(BaseProtocol[Claim, ReceiverLink]):
     def transfers(self) -> list[Claim]:
         return list(self.claims.values())
 
-    def describe(self, transfer: Claim) -> dict[str, Any]:
+    def describe(self, transfer: Claim) -> LiveTransfer:
         return self._describe(
             transfer, transfer.link, transfer.state not in (CLAIMED, FENCED, READY)
         )

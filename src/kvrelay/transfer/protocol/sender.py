@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from kvrelay.core.errors import TransferCancelled, TransferError, TransferTimeout
 from kvrelay.core.faults import Faults
 from kvrelay.core.layout import BlockTable
+from kvrelay.core.stats import LiveTransfer
 from kvrelay.core.ticket import Ticket, new_id
 from kvrelay.transfer.protocol import arguments, commands, messages
 from kvrelay.transfer.protocol.base import BaseProtocol, Receipt, Transfer, released
@@ -176,7 +177,7 @@ class SenderProtocol(BaseProtocol[Lease, Link]):
     def transfers(self) -> list[Lease]:
         return list(self.leases.values())
 
-    def describe(self, transfer: Lease) -> dict[str, Any]:
+    def describe(self, transfer: Lease) -> LiveTransfer:
         claimant = transfer.holder or next(iter(transfer.claimants), None)
         return self._describe(
             transfer, claimant.link if claimant else None, transfer.state is PULLED
