@@ -85,9 +85,10 @@ class Reports:
         asking, outcomes = asyncio.gather(*map(_with_details, members, info.workers)), None
         with contextlib.suppress(KVRelayError):  # one of the processes does not answer
             outcomes = await self._outcomes(http)
-        workers = await asking
+        workers, fields = await asking, asdict(info)
+        fields["workers"] = workers
         details = ClusterDetails(
-            **dict(asdict(info), workers=workers),
+            **fields,
             time=time.time(),
             last_minute=outcomes,
             links=overview.links(workers),
