@@ -62,6 +62,16 @@ def test_token_ids_have_a_limit_of_their_own():
         parse(prompt(MAX_TOKEN_IDS + MAX_VALUES))
 
 
+@pytest.mark.parametrize("spacing", [None, 1])
+def test_a_prompt_that_is_decoded_in_slices_is_the_same(spacing):
+    ids = [number * 7919 % 200_003 for number in range(MAX_VALUES + 1)]
+    for prompt in ids, [ids, [5]]:
+        request = parse(json.dumps({"prompt": prompt, "seed": 3}, indent=spacing).encode())
+        assert (request.prompt, request.seed) == (prompt, 3)
+    with pytest.raises(BadRequest, match=rf"prompt\[{len(ids)}\]"):
+        parse(json.dumps({"prompt": [*ids, -1]}, indent=spacing).encode())
+
+
 def test_depth_is_limited_and_brackets_in_text_are_not():
     def nested(depth):
         return CHAT % b'"x": %b' % (b"[" * (depth - 1) + b"]" * (depth - 1))

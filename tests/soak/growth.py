@@ -4,7 +4,7 @@ import http.client
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -121,26 +121,19 @@ def growth_of_text():
 
 
 def growth_in_a_cluster():
-    # With a sliding window the model's own work is linear, so any faster growth is ours.
-    model = default_model(family="mistral", max_position_embeddings=1 << 17)
-    cache = {"max_tokens": 1 << 18, "poison_freed_blocks": False}
-    settings = {"kv_cache_config": cache, "max_num_tokens": 512}
-    with Cluster(model=model, secure=False, log_level="warning", **settings) as cluster:
-        for usual, request in JOBS.values():
-            cost_of(cluster, request(usual // 10))
-        for process in processes_of(cluster):
-            process.rlimit(psutil.RLIMIT_DATA, (process.memory_info().data + MEMORY_CAP,) * 2)
-        for name, (usual, request) in JOBS.items():
+    for name, (usual, request) in JOBS.items():
+        with capped_cluster(request(usual // 10)) as cluster:
             small, large = (cost_of(cluster, request(size)) for size in (usual, 10 * usual))
-            yield (
-                small.status == large.status == 200
-                and large.seconds <= 10 * NOISE * small.seconds
-                and large.mib <= 10 * (small.mib + SLACK_MIB)
-                and large.hold_ms <= LONGEST_HOLD_MS,
-                f"{usual} and {10 * usual} {name}: status {small.status} and {large.status}, "
-                f"{small.seconds:.2f} and {large.seconds:.2f} s, {small.mib:.0f} and "
-                f"{large.mib:.0f} MiB; a loop was held for {large.hold_ms:.0f} ms",
-            )
+        yield (
+            small.status == large.status == 200
+            and large.seconds <= 10 * NOISE * small.seconds
+            and large.mib <= 10 * (small.mib + SLACK_MIB)
+            and large.hold_ms <= LONGEST_HOLD_MS,
+            f"{usual} and {10 * usual} {name}: status {small.status} and {large.status}, "
+            f"{small.seconds:.2f} and {large.seconds:.2f} s, {small.mib:.0f} and "
+            f"{large.mib:.0f} MiB; a loop was held for {large.hold_ms:.0f} ms",
+        )
+    with capped_cluster(chat()) as cluster:
         for name, request in REFUSED.items():
             cost = cost_of(cluster, request())
             yield (
@@ -148,6 +141,20 @@ def growth_in_a_cluster():
                 f"{name}: status {cost.status} for {cost.seconds:.2f} s and {cost.mib:.0f} MiB; "
                 f"a loop was held for {cost.hold_ms:.0f} ms",
             )
+
+
+@contextmanager
+def capped_cluster(warm_up):
+    """Each job has its own, or it would fit in memory that an earlier one had freed."""
+    # With a sliding window the model's own work is linear, so any faster growth is ours.
+    model = default_model(family="mistral", max_position_embeddings=1 << 17)
+    cache = {"max_tokens": 1 << 18, "poison_freed_blocks": False}
+    settings = {"kv_cache_config": cache, "max_num_tokens": 512}
+    with Cluster(model=model, secure=False, log_level="warning", **settings) as cluster:
+        cost_of(cluster, warm_up)
+        for process in processes_of(cluster):
+            process.rlimit(psutil.RLIMIT_DATA, (process.memory_info().data + MEMORY_CAP,) * 2)
+        yield cluster
         cluster.wait_clean()
 
 

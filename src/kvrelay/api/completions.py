@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from aiohttp import web
@@ -49,7 +48,7 @@ class Completions:
         self._accept_legs = accept_legs
         self._admission = Admission(max_open, limit_name, server.config.max_body_bytes)
         self._on_skipped = on_skipped
-        self._parser = ThreadPoolExecutor(1, "parser")  # more would only keep the GIL from the loop
+        self._parsing = asyncio.Lock()
         self._card = {
             "id": self._model,
             "object": "model",
@@ -95,7 +94,9 @@ class Completions:
         parse = partial(parse_request, body, shape, accept_legs=self._accept_legs)
         if len(body) < _PARSE_ON_THREAD_BYTES:
             return parse()
-        return await asyncio.get_running_loop().run_in_executor(self._parser, parse)
+        # A thread with a queue of bodies would take the GIL at each of the loop's system calls.
+        async with self._parsing:
+            return await asyncio.to_thread(parse)
 
     async def _answer(
         self, http: web.Request, request: Request, jobs: list[Job]

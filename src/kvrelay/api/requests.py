@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from kvrelay.api import json_limits
 from kvrelay.api.chat import Function, Json, Message, NamedToolChoice, Tool
 from kvrelay.api.handoff import DisaggregatedParams, KVTransferParams
+from kvrelay.api.token_ids import TokenId, decode_ids, decode_prompts
 from kvrelay.core.errors import BadRequest
 from kvrelay.core.sampling import MinP, RepetitionPenalty, Temperature, TopK, TopP
 
@@ -17,7 +18,6 @@ MAX_SALT_BYTES = 1024
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 512
 
-TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
 TokenCount = Annotated[int, Meta(ge=0, lt=2**31)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
@@ -205,6 +205,8 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 }
 
 _REFUSED = {shape: _UNSUPPORTED.keys() - shape.__struct_fields__ for shape in PATHS}
+_ID_FIELDS = {"prompt": decode_prompts, "prompt_token_ids": decode_ids, "resume": decode_ids}
+_NULL = Raw(b"null")
 _FIELDS = msgspec.json.Decoder(dict[str, Raw])
 _DECODERS = {shape: msgspec.json.Decoder(shape) for shape in PATHS}
 
@@ -222,12 +224,12 @@ def parse_request(body: bytes, shape: type[Request], *, accept_legs: bool) -> Re
     values = 0 if json_limits.is_surely_small(body) else json_limits.count_values(body, most)
     try:
         fields = _FIELDS.decode(body)
-        if values > json_limits.MAX_VALUES:
-            for name in fields.keys() & {"prompt", "prompt_token_ids", "resume"}:
+        if is_long := values > json_limits.MAX_VALUES:
+            for name in fields.keys() & _ID_FIELDS:
                 values -= json_limits.count_values(bytes(fields[name]), most)
             json_limits.check_values(values)
         _refuse_fields(fields, shape, accept_legs)
-        request: Request = _DECODERS[shape].decode(body)
+        request: Request = _decode_long(fields, shape) if is_long else _DECODERS[shape].decode(body)
         if isinstance(request, ChatRequest):
             tools = msgspec.json.decode(body, type=_Chat).tools or []
             _check_chat(request)
@@ -245,10 +247,18 @@ def parse_request(body: bytes, shape: type[Request], *, accept_legs: bool) -> Re
     return request
 
 
+def _decode_long(fields: dict[str, Raw], shape: type[Request]) -> Request:
+    """Decoding a million token ids in one call would hold the GIL for a tenth of a second."""
+    named = fields.keys() & _ID_FIELDS & set(shape.__struct_fields__)
+    lists = {name: ids for name in named if (ids := _ID_FIELDS[name](fields[name]))}
+    rest: Request = _DECODERS[shape].decode(msgspec.json.encode(fields | dict.fromkeys(lists)))
+    return replace(rest, **lists)
+
+
 def _refuse_fields(fields: dict[str, Raw], shape: type[Request], accept_legs: bool) -> None:
     if not accept_legs:
         for name in fields.keys() & _LEG_FIELDS:
-            if msgspec.json.decode(fields[name]) is not None:
+            if fields[name] != _NULL:
                 raise BadRequest(f"{name} is for the coordinator to set, not for clients")
     for name in fields.keys() & _REFUSED[shape]:
         value = msgspec.json.decode(fields[name])

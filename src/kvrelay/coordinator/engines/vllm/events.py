@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Raw, Struct
 
-from kvrelay.api.requests import TokenId
+from kvrelay.api.token_ids import TokenId
 from kvrelay.coordinator.engines.vllm.identity import media_token, routing_salt
 from kvrelay.coordinator.index import BlockIndex
 from kvrelay.core.hashing import block_digests, key_of, root_digest

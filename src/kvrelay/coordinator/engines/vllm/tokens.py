@@ -8,7 +8,7 @@ from typing import NamedTuple, cast
 import msgspec
 from msgspec import Struct
 
-from kvrelay.api.requests import TokenId
+from kvrelay.api.token_ids import TokenId, decode_ids
 from kvrelay.coordinator.engines.vllm.identity import media_token, routing_salt
 from kvrelay.coordinator.engines.vllm.member import VllmMember
 from kvrelay.coordinator.engines.vllm.request import CHAT, COMPLETIONS, ClientRequest, Endpoint
@@ -83,8 +83,9 @@ class RoutingTokens:
         self, server: VllmMember, endpoint: Endpoint, request: ClientRequest
     ) -> tuple[list[int], bool]:
         first = {"prompt": batch[0]} if (batch := request.batch) else {}
+        prompt = (request.fields | first).get("prompt") if endpoint is COMPLETIONS else None
         try:
-            if endpoint is COMPLETIONS and (tokens := _given(request.fields | first)):
+            if prompt and (tokens := decode_ids(prompt)):
                 return tokens, False
             if server.renders:
                 body = request.body(mm_payload="none", **first)
@@ -127,13 +128,6 @@ class RoutingTokens:
 
     def _report(self, problem: str) -> None:
         self._problem, self._problem_until = problem, monotonic() + _PROBLEM_SECONDS
-
-
-def _given(fields: dict[str, msgspec.Raw]) -> list[int] | None:
-    try:
-        return msgspec.json.decode(fields.get("prompt", b"[]"), type=list[TokenId])
-    except msgspec.ValidationError:
-        return None
 
 
 def _with_media(reply: bytes) -> list[int]:
