@@ -29,7 +29,7 @@ _TRACE_HELP = (
     "Replay this trace, in any form that `bench router` reads, at the times that it gives."
 )
 _REQUESTS_HELP = "Requests or conversations for each column. Default: 16, or the whole trace."
-_TURNS_HELP = "Turns a conversation. Each has the talk so far, and --input-tokens more."
+_TURNS_HELP = "How many turns a conversation has. Each adds --input-tokens to the talk so far."
 
 
 def command(
@@ -40,12 +40,20 @@ def command(
     model: Annotated[str | None, typer.Option(help="The model to start, or to ask for.")] = None,
     device: Annotated[str | None, typer.Option(help="auto, cpu, cuda or cuda:N.")] = None,
     requests: Annotated[int | None, typer.Option(min=1, help=_REQUESTS_HELP)] = None,
-    concurrency: Annotated[int, typer.Option(min=1, help="Clients at once.")] = 4,
+    concurrency: Annotated[int, typer.Option(min=1, help="How many clients send at once.")] = 4,
     rate: Annotated[
-        float | None, typer.Option(min=0.001, help="Poisson arrivals a second, instead of clients.")
+        float | None,
+        typer.Option(
+            min=0.001,
+            help="Send this many requests a second at random times, and ignore --concurrency.",
+        ),
     ] = None,
-    input_tokens: Annotated[int, typer.Option(min=1, help="Random tokens a prompt.")] = 256,
-    output_tokens: Annotated[int, typer.Option(min=1, help="Tokens an answer.")] = 32,
+    input_tokens: Annotated[
+        int, typer.Option(min=1, help="How many random tokens each prompt has.")
+    ] = 256,
+    output_tokens: Annotated[
+        int, typer.Option(min=1, help="How many tokens each answer has.")
+    ] = 32,
     extensions: Annotated[
         bool, typer.Option(help="Send ignore_eos and return_timings, which OpenAI's API lacks.")
     ] = True,
@@ -53,12 +61,16 @@ def command(
     mode: Annotated[list[str] | None, typer.Option(help=_MODE_HELP)] = None,
     turns: Annotated[int, typer.Option(min=1, help=_TURNS_HELP)] = 1,
     trace: Annotated[str | None, typer.Option(help=_TRACE_HELP)] = None,
-    speed: Annotated[float, typer.Option(min=0.001, help="Replay so many times as fast.")] = 1,
+    speed: Annotated[
+        float, typer.Option(min=0.001, help="Replay the trace this many times as fast.")
+    ] = 1,
     block_tokens: Annotated[
-        int | None, typer.Option(min=1, help="Tokens for each id, if the trace does not show it.")
+        int | None,
+        typer.Option(min=1, help="Tokens for each hash id. Default: what the trace shows."),
     ] = None,
     time_unit: Annotated[
-        Literal["ms", "s"] | None, typer.Option(help="Of the trace. Default: its format's.")
+        Literal["ms", "s"] | None,
+        typer.Option(help="The unit of the trace's times. Default: its format's."),
     ] = None,
     ttft_ms: Annotated[
         float | None, typer.Option(min=0.001, help="The target for the time to first token.")
@@ -67,12 +79,12 @@ def command(
         float | None, typer.Option(min=0.001, help="The target for a reply's mean time per token.")
     ] = None,
 ) -> None:
-    """Time to first token, gaps between tokens and hand-off time, disaggregated and plain.
+    """Measure the time to the first token, the gaps between tokens, and the hand-off's time.
 
-    "Plain" spreads whole requests over the same workers. The hand-off left after prefill is the
-    part of the copy that prefill did not hide. The row below it also counts all HTTP hops, and the
-    wait in gen's queue. With a target it also reports goodput, which is the requests a second that
-    meet every target.
+    The column "plain" is for the same workers, each serving whole requests. One row gives the part
+    of the hand-off that ran after prefill had ended. The row below it adds the HTTP calls and the
+    wait in gen's queue. Given a target, it also reports goodput, which is the requests a second
+    that meet every target.
     """
     import uvloop
 

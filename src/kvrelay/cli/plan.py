@@ -24,15 +24,19 @@ def _tokens(about: str, least: int = 1) -> Any:
 
 
 def plan(
-    ttft_ms: Annotated[float, _option("Targets", "The time to the first token.", min=0.001)],
+    ttft_ms: Annotated[
+        float, _option("Targets", "The target for the time to the first token.", min=0.001)
+    ],
     tpot_ms: Annotated[
-        float, _option("Targets", "The mean time between the tokens of a reply.", min=0.001)
+        float,
+        _option("Targets", "The target for the mean time between a reply's tokens.", min=0.001),
     ],
     trace: Annotated[
         str | None, typer.Argument(help="A trace, in any form that `bench router` reads.")
     ] = None,
     share: Annotated[
-        float, _option("Targets", "The share of requests that must meet both.", min=0.01, max=1)
+        float,
+        _option("Targets", "The share of requests that must meet both targets.", min=0.01, max=1),
     ] = 0.9,
     rate: Annotated[
         float | None,
@@ -40,16 +44,27 @@ def plan(
             "Traffic", "Requests a second. A trace is sped up or slowed to it.", min=1e-6, max=1e6
         ),
     ] = None,
-    input_tokens: Annotated[int | None, _tokens("Without a trace: a prompt's mean.")] = None,
-    output_tokens: Annotated[int | None, _tokens("Without a trace: a reply's mean.")] = None,
-    prefix_tokens: Annotated[int, _tokens("Without a trace: how many all prompts share.", 0)] = 0,
+    input_tokens: Annotated[
+        int | None, _tokens("Without a trace: the mean length of a prompt.")
+    ] = None,
+    output_tokens: Annotated[
+        int | None, _tokens("Without a trace: the mean length of a reply.")
+    ] = None,
+    prefix_tokens: Annotated[
+        int, _tokens("Without a trace: the length of the start that all prompts share.", 0)
+    ] = 0,
     max_requests: Annotated[
         int | None,
-        _option("Traffic", "How many to simulate. Default: 1000 or more.", min=2, max=10**6),
+        _option(
+            "Traffic", "How many requests to simulate. Default: 1000 or more.", min=2, max=10**6
+        ),
     ] = None,
-    block_tokens: Annotated[int | None, _tokens("For each id, if the trace does not show.")] = None,
+    block_tokens: Annotated[
+        int | None, _tokens("Tokens for each hash id. Default: what the trace shows.")
+    ] = None,
     time_unit: Annotated[
-        Literal["ms", "s"] | None, _option("Traffic", "Of the trace. Default: its format's.")
+        Literal["ms", "s"] | None,
+        _option("Traffic", "The unit of the trace's times. Default: its format's."),
     ] = None,
     config: ConfigFile = None,
     model: Model = None,
@@ -59,17 +74,22 @@ def plan(
         typer.Option("--url", metavar="URL", help="Measure this idle cluster, and start none."),
     ] = None,
     save_profile: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Keep the measurement.")
+        Path | None, typer.Option(metavar="FILE", help="Save the measurement in this file.")
     ] = None,
     profile: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Use a measurement that was kept.")
+        Path | None, typer.Option(metavar="FILE", help="Use this saved measurement, and take none.")
     ] = None,
     check: Annotated[
         bool,
-        typer.Option("--check", help="Also send the traffic to the cluster, and show the error."),
+        typer.Option(
+            "--check", help="Also run the traffic for real, and compare it with the plan."
+        ),
     ] = False,
     plot: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Draw goodput against the ratio.")
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Draw goodput for each split of ctx and gen in this image."
+        ),
     ] = None,
     as_json: AsJson = False,
 ) -> None:

@@ -24,25 +24,35 @@ _WITH_PULLS = " + pulls"
 
 def command(
     trace: Annotated[str, typer.Argument(help=_TRACE_HELP)],
-    workers: Annotated[int, typer.Option(min=1, help="Simulated ctx workers.")] = 8,
-    capacity_tokens: Annotated[int, typer.Option(min=1, help="Each one's pool.")] = 1_024_000,
-    load: Annotated[float, typer.Option(min=0.01, help="Round robin's; it sets the rate.")] = 0.8,
+    workers: Annotated[int, typer.Option(min=1, help="How many ctx workers to simulate.")] = 8,
+    capacity_tokens: Annotated[
+        int, typer.Option(min=1, help="How many tokens each worker's pool holds.")
+    ] = 1_024_000,
+    load: Annotated[
+        float,
+        typer.Option(
+            min=0.01, help="Set the workers' speed so that round robin would keep them this busy."
+        ),
+    ] = 0.8,
     trtllm_block_tokens: Annotated[
-        int, typer.Option(min=1, help="The block that TensorRT-LLM's score counts in.")
+        int, typer.Option(min=1, help="The block size that TensorRT-LLM's formula assumes.")
     ] = 32,
     plot: Annotated[Path | None, typer.Option(help="Draw the result in this image file.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="End with one line of JSON.")] = False,
     block_tokens: Annotated[
-        int | None, typer.Option(min=1, help="Tokens for each id. Default: what the rows show.")
+        int | None,
+        typer.Option(min=1, help="Tokens for each hash id. Default: what the trace shows."),
     ] = None,
     time_unit: Annotated[
-        Literal["ms", "s"] | None, typer.Option(help="Of the timestamps. Default: the format's.")
+        Literal["ms", "s"] | None,
+        typer.Option(help="The unit of the trace's times. Default: its format's."),
     ] = None,
     max_requests: Annotated[
-        int | None, typer.Option(min=2, help="Replay only the trace's first so many.")
+        int | None, typer.Option(min=2, help="Replay only this many requests, from the start.")
     ] = None,
     pull_speed: Annotated[
-        float, typer.Option(min=0, help="A pull's rate, in multiples of prefill's. 0: no pulls.")
+        float,
+        typer.Option(min=0, help="How many times as fast as prefill a pull is. 0 turns pulls off."),
     ] = 10,
     policy: Annotated[
         list[str] | None, typer.Option(help="Replay only this policy. Repeatable.")
