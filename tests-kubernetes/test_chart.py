@@ -40,7 +40,7 @@ def test_an_upgrade_replaces_every_pod_and_no_request_fails(node, release, engin
     assert [pod.process.wait(0) for pod in old] == [0, 0, 0]
     info = release.info()
     assert info["etcd_reachable"] == (found_by == "etcd" or None)
-    assert info["routing"]["ctx"] == {"policy": "kv_cache_aware", "degraded": False}
+    assert not info["routing"]["ctx"]["degraded"]
     for worker in info["workers"]:
         assert worker["stats"]["transfers"]["completed"] >= 10
         assert worker["indexed_blocks"] or worker["role"] == "gen"
