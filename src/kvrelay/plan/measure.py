@@ -55,7 +55,8 @@ def measure_profile(
         for batch in sorted({1, max(1, largest // 4), largest}):
             say(f"measuring batches of {batch} after {tokens:,} tokens")
             steps.append(_time_steps(cluster.gen[0], limits, batch, tokens))
-    return fit(limits, steps, prefills, hand_offs)
+    chunk = config.context_servers.max_num_tokens
+    return fit(limits._replace(max_num_tokens=chunk), steps, prefills, hand_offs)
 
 
 def compare(cluster: Cluster, search: Search, say: Callable[[str], None]) -> Iterator[Comparison]:
