@@ -126,10 +126,11 @@ class VllmMember(Member):
 
     async def _settle(self) -> None:
         unsettled, self._unsettled = self._unsettled, []
+        can_tell = self.admin_url and self.state != "down"
         outcomes = await self.outcomes([id for leases, _ in unsettled for id in leases.ids])
         loaded = {id: outcome.timings for id, outcome in outcomes.items() if outcome.timings}
         for leases, timings in unsettled:
-            if self.admin_url and not self._has_warned and outcomes.keys().isdisjoint(leases.ids):
+            if can_tell and not self._has_warned and outcomes.keys().isdisjoint(leases.ids):
                 self._has_warned = True
                 log.warning(
                     "%s reports no load for a request that it answered: if it computed the prompt, "
