@@ -104,7 +104,8 @@ def _events_config(config: WorkerConfig, port: int) -> dict[str, object]:
     events = config.kv_cache_config.kv_events_config
     if events.enable_kv_cache_events:
         return {name: getattr(events, name) for name in events.__struct_fields__}
-    path = f"ipc://{tempfile.mkdtemp(prefix=f'kvrelay-vllm-{port}-')}"
+    # vLLM gives each data-parallel rank a socket of its own only if the name has "inproc" in it.
+    path = f"ipc://{tempfile.mkdtemp(prefix=f'kvrelay-vllm-{port}-inproc-')}"
     return {
         "enable_kv_cache_events": True,
         "endpoint": f"{path}/events",
