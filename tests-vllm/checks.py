@@ -3,7 +3,7 @@
 import random
 import time
 
-from servers import BLOCK, TIMEOUT, computed_tokens, loaded_tokens, usage
+from servers import BLOCK, DEVICE, TIMEOUT, computed_tokens, loaded_tokens, usage
 
 from kvrelay.testing import Cluster, wait_until
 
@@ -56,16 +56,25 @@ def check_dropped_hand_off(cluster):
     sent = time.monotonic()
     call = cluster.coordinator.send(random.choices(range(32, 127), k=200))
     wait_until(lambda: all(map(usage, cluster.workers)), "both sides to hold blocks")
+    prefilled = time.monotonic()
 
     assert call.reply().code == "kv_transfer_timeout"
 
     wait_until(lambda: not any(map(usage, cluster.workers)), "vLLM to free the blocks")
-    assert TIMEOUT <= time.monotonic() - sent < 2 * TIMEOUT
+    assert sent + TIMEOUT <= time.monotonic() < prefilled + 2 * TIMEOUT
     workers.clear_faults()
     workers.wait_clean()
 
 
+def warm_up(gen):
+    """A step that compiles kernels can outlast the leases of the requests that arrive during it."""
+    for call in [gen.send(prompt, timeout=600) for prompt in prompts_with_one_ending("warm")]:
+        call.reply().ok()
+
+
 def check_pair(cluster):
+    if DEVICE != "cpu":
+        warm_up(cluster.gen[0])
     exact = check_answers(cluster)
     check_dropped_hand_off(cluster)
     cluster.use_style("generation_first")

@@ -27,6 +27,10 @@ def speculating(**config):
 
 CPU, GPU, ANY = ("cpu",), ("cuda",), ("cpu", "cuda")
 
+NO_PREFIX_CACHE = {"kv_cache_config": {"enable_block_reuse": False}}
+N_GRAMS = speculating(method="ngram", prompt_lookup_max=2)
+EAGLE = speculating(method="eagle", model="{model}", draft_load_config={"load_format": "dummy"})
+
 FIVE_WINDOWS_TO_ONE = {
     "family": "gemma",
     "num_hidden_layers": 6,
@@ -44,9 +48,12 @@ GPT_OSS = {
     "initializer_range": 0.08,
 }
 MAMBA_HYBRID = {
-    "family": "bamba",
+    "family": "granitemoehybrid",
     "num_hidden_layers": 3,
-    "attn_layer_indices": [1],
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "num_local_experts": 0,
+    "shared_intermediate_size": 128,
+    "attention_multiplier": 0.125,
     "hidden_size": 256,
     "mamba_n_heads": 8,
     "mamba_d_head": 64,
@@ -57,6 +64,8 @@ MAMBA_HYBRID = {
 QWEN3_NEXT = {
     "family": "qwen3_next",
     "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 128,  # vLLM lengthens blocks until one can hold a state
+    "num_key_value_heads": 4,
     "linear_num_key_heads": 1,
     "linear_num_value_heads": 2,
     "linear_key_head_dim": 128,
@@ -69,6 +78,7 @@ QWEN3_NEXT = {
 LATENT = {
     "family": "deepseek_v2",
     "first_k_dense_replace": 2,
+    "hidden_size": 256,
     "num_key_value_heads": 4,
     "kv_lora_rank": 512,
     "q_lora_rank": None,
@@ -80,7 +90,7 @@ LATENT = {
 }
 
 LAYOUTS = {
-    "plain": Layout(GPU),
+    "compiled": Layout(GPU, both={"enable_cuda_graphs": True}),  # as vLLM runs by default
     "blocks and back ends differ": Layout(
         GPU,
         ctx={"kv_cache_config": {"tokens_per_block": 16}},
@@ -89,10 +99,13 @@ LAYOUTS = {
     "mixed windows": Layout(ANY, FIVE_WINDOWS_TO_ONE),
     "gpt-oss": Layout(GPU, GPT_OSS),
     "all windows": Layout(ANY, {"family": "mistral", "sliding_window": WINDOW}),
-    "mamba": Layout(ANY, MAMBA_HYBRID),
+    "mamba": Layout(GPU, MAMBA_HYBRID),  # on a CPU, vLLM fails on a prompt of several chunks
+    "mamba without a prefix cache": Layout(CPU, MAMBA_HYBRID, NO_PREFIX_CACHE),
+    "mamba with speculation": Layout(CPU, MAMBA_HYBRID, NO_PREFIX_CACHE | N_GRAMS),
     "qwen3-next": Layout(GPU, QWEN3_NEXT, flags("--gdn-prefill-backend=triton")),
-    "mla": Layout(ANY, LATENT),
+    "mla": Layout(GPU, LATENT),  # on a CPU, one server's answer depends on the rest of its batch
     "fp8": Layout(GPU, both=flags("--kv-cache-dtype=fp8", "--attention-backend=TRITON_ATTN")),
-    "n-gram speculation": Layout(ANY, gen=speculating(method="ngram", prompt_lookup_max=2)),
+    "n-gram speculation": Layout(ANY, gen=N_GRAMS),
     "draft model": Layout(GPU, gen=speculating(method="draft_model", model="{model}")),
+    "eagle": Layout(GPU, both=EAGLE),
 }

@@ -15,7 +15,7 @@ from kvrelay.testing import Cluster, launcher, wait_until
 
 DEVICE = os.environ.get("KVRELAY_TEST_DEVICE", "cpu")  # scripts/test-vllm-gpu sets it
 BLOCK = 32
-TIMEOUT = 4  # kv_transfer_timeout_ms, in seconds
+TIMEOUT = 4 if DEVICE == "cpu" else 6  # kv_transfer_timeout_ms, in seconds
 FORKING = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
 ENVIRONMENT = {
     "VLLM_CPU_KVCACHE_SPACE": "1",
@@ -66,6 +66,8 @@ def pair(ctx=None, gen=None, count=1, **settings):
     }
     # Either spares a server one import of vLLM, which is a good part of its time to start.
     env = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"} if DEVICE == "cpu" else FORKING
+    if gen and gen.get("enable_cuda_graphs"):
+        env = env | {"TORCH_COMPILE_DISABLE": "0"}
     ctx, gen = ([on_a_shared_card(own or {})] * count for own in (ctx, gen))
     return vllm_cluster(env, ctx=ctx, gen=gen, **usual | settings)
 

@@ -15,7 +15,8 @@ def test_layout(name):
     layout = LAYOUTS[name]
     model = str(default_model(**{"head_dim": 64} | layout.model))
     ctx, gen = ({**layout.both, **own} for own in (layout.ctx, layout.gen))
-    gen["engine_args"] = [flag.replace("{model}", model) for flag in gen.get("engine_args", ())]
+    for own in ctx, gen:
+        own["engine_args"] = [flag.replace("{model}", model) for flag in own.get("engine_args", ())]
 
     with pair(ctx, gen, model=model) as cluster:
         check_pair(cluster)

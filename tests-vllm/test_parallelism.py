@@ -2,6 +2,7 @@
 
 import pytest
 from checks import check_pair
+from layouts import flags
 from servers import BLOCK, DEVICE, fresh_prompt, pair, serve_by_hand
 
 from kvrelay.testing import Cluster, default_model, wait_until
@@ -14,9 +15,11 @@ on_the_cpu = pytest.mark.skipif(DEVICE != "cpu", reason="NCCL takes a GPU for ea
 @on_the_cpu
 def test_pipelines_with_different_splits():
     model = str(default_model(head_dim=64, num_hidden_layers=4))
-    cluster = pair(model=model, pipeline_parallel_size=2)
+    # On a CPU, vLLM sets a pipeline's buffers up only if it believes that it is compiling.
+    stages = {"pipeline_parallel_size": 2, "enable_cuda_graphs": True, **flags("-cc.mode=1")}
+    cluster = pair(stages, stages, model=model)
     for server, split in zip(cluster.workers, ["1,3", "3,1"], strict=True):
-        server.start(env={"VLLM_PP_LAYER_PARTITION": split})
+        server.start(env={"VLLM_PP_LAYER_PARTITION": split, "TORCHDYNAMO_DISABLE": "1"})
 
     with cluster:
         check_pair(cluster)
@@ -57,6 +60,7 @@ def test_a_server_of_two_nodes():
     cluster = pair(ctx={"tensor_parallel_size": 2})
     with reserve_port() as meeting:
         nodes = "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={meeting.getsockname()[1]}"
+        nodes += ("--distributed-executor-backend=mp",)
         (ctx,) = cluster.ctx
         ctx.process = serve_by_hand(ctx, *nodes, "--node-rank=0")
         second = serve_by_hand(ctx, *nodes, "--node-rank=1", "--headless")
