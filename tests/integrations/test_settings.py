@@ -17,6 +17,7 @@ CONTEXT_PARALLELISM = ["decode_context_parallel_size", "prefill_context_parallel
 
 def read(transfer=(), parallel=(), sleep=False, events=None, specs=None):
     usual = {"kv_role": "kv_consumer", "kv_port": 1, "kv_connector_extra_config": {}}
+    usual["kv_load_failure_policy"] = "fail"
     ranks = dict.fromkeys([*CONTEXT_PARALLELISM, "data_parallel_size"], 1)
     vllm_config = SimpleNamespace(
         kv_transfer_config=SimpleNamespace(**usual | dict(transfer)),
@@ -25,6 +26,7 @@ def read(transfer=(), parallel=(), sleep=False, events=None, specs=None):
         scheduler_config=SimpleNamespace(max_num_seqs=8),
         kv_events_config=events,
         lora_config=None,
+        max_concurrent_batches=1,
     )
     return read_settings(vllm_config, cache_groups(*specs or [spec()], names=[0, 1]))
 

@@ -91,7 +91,7 @@ def _serve_vllm(settings: ClusterConfig, role: Role, port: int, admin_port: int 
             section.urls = [f"{section.hostname}:{port}"]
             section.admin_urls = [f"{section.hostname}:{admin_port}"]
         fork_supervisor(settings, role, port, admin_port)
-    launch.serve(section, role, port)
+    launch.serve(section, role, port, settings.pulls_prefixes)
 
 
 def _listed_admin_port(section: WorkerConfig, port: int) -> int | None:

@@ -116,16 +116,16 @@ class Member(Candidate, ABC):
 
     def can_pull_from(self, lender: Candidate) -> bool:
         return (
-            self.status.shares_prefixes and isinstance(lender, Member) and not self.mismatch(lender)
+            self.status.borrows_prefixes
+            and isinstance(lender, Member)
+            and not self.mismatch(lender)
         )
 
     async def lend(self, request: LoanRequest, request_id: str, patience: float) -> Loan | None:
         body = msgspec.json.encode(request)
-        status, reply = await self.admin.fetch("POST", "/loans", patience, body, request_id)
-        try:
-            return msgspec.json.decode(reply, type=LoanReply).loan
-        except (msgspec.DecodeError, UnicodeDecodeError):
-            raise KVRelayError(f"{self.admin.name} answered POST /loans with {status}") from None
+        return read_loan(
+            self, *await self.admin.fetch("POST", "/loans", patience, body, request_id)
+        )
 
     def sweep(self, elapsed: float) -> None:
         self.client.sweep(elapsed)
@@ -186,3 +186,10 @@ class Member(Candidate, ABC):
         if self.state != "down":
             self.state = "down"
             self._changed()
+
+
+def read_loan(lender: Member, status: int, reply: bytes) -> Loan | None:
+    try:
+        return msgspec.json.decode(reply, type=LoanReply).loan
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        raise KVRelayError(f"{lender.admin.name} answered {status} when asked to lend") from None

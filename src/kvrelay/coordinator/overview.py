@@ -24,6 +24,7 @@ def links(workers: list[WorkerDetails]) -> list[Link]:
         for worker in workers
         if worker.role == "gen" and worker.stats
         for link in worker.stats.links
+        if not link.get("sends")  # to a ctx that pulls prefixes from it
     ]
 
 

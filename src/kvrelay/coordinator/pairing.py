@@ -31,7 +31,7 @@ class Pairing:
         pairing = cls(max_seq_len=max((m.status.max_seq_len for m in serving), default=0))
         pairing.gens = [member for member in serving if member.role == "gen"]
         pairing.lenders = [
-            m for m in members if m.status.shares_prefixes and m.state in ("serving", "draining")
+            m for m in members if m.status.lends_prefixes and m.state in ("serving", "draining")
         ]
         for kind in kinds.values():
             for member in kind["ctx"] + kind["gen"]:

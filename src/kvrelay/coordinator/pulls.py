@@ -2,10 +2,12 @@
 
 import asyncio
 import logging
+import math
 from time import monotonic
 
 from msgspec.structs import replace
 
+from kvrelay.api.handoff import LoanRequest
 from kvrelay.coordinator.engines.interface import Legs
 from kvrelay.coordinator.leases import Leases
 from kvrelay.coordinator.members import Member
@@ -35,11 +37,13 @@ class PrefixPull:
 
     async def ask_for_loan(self) -> None:
         """Before the context leg, which carries the loan."""
-        started, timings = monotonic(), self._timeline.timings
+        started, legs, timings = monotonic(), self._legs, self._timeline.timings
+        asked = LoanRequest(list(legs.tokens), legs.salt, self._leases.new())
         self._timeline.lender = self._lender.url
         try:
             async with asyncio.timeout(self._patience):
-                await self._legs.borrow(self._lender, self._leases, self._patience)
+                loan = await legs.ask_for_loan(self._lender, asked, self._patience)
+            legs.loan = loan and replace(loan, patience_ms=math.ceil(1000 * self._patience))
         except TimeoutError:
             timings.pull_error = f"{self._lender.client.name} was too slow to lend"
         except KVRelayError as error:
@@ -54,8 +58,9 @@ class PrefixPull:
         timings.pull_ms = to_microsecond((timings.pull_ms or 0) + self._asking_ms)
         if timings.pulled_tokens:
             self._leases.forget()
-            seconds = (timings.pull_copy_ms or 0) / 1000
-            self._route.note_pull(timings.pulled_tokens, seconds, monotonic())
+            if timings.pull_copy_ms is not None:
+                seconds = timings.pull_copy_ms / 1000
+                self._route.note_pull(timings.pulled_tokens, seconds, monotonic())
             return "pulled"
         self._leases.release()
         if timings.pull_error:

@@ -62,7 +62,8 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     max_batch_size: int = 1024
     max_queue_size: int = 1024
     waiting: int = 0  # of the load's requests, those that have no blocks yet
-    shares_prefixes: bool = False  # it lends those that it has cached, and a ctx also borrows
+    lends_prefixes: bool = False
+    borrows_prefixes: bool = False
     # A ctx and a gen can be paired only if these agree.
     protocol: int = 0
     model: str = ""

@@ -17,6 +17,7 @@ class LinkStats(TypedDict):
     mapped: bool
     bytes: int
     gbps: float | None
+    sends: NotRequired[bool]  # on a vLLM server, which may have links in both directions
 
 
 class LiveTransfer(TypedDict):

@@ -233,7 +233,8 @@ class Worker:
             max_batch_size=self._config.max_batch_size,
             max_queue_size=self._config.max_queue_size,
             waiting=len(self._scheduler.waiting),
-            shares_prefixes=self._cluster.pulls_prefixes,
+            lends_prefixes=self._cluster.pulls_prefixes,
+            borrows_prefixes=self._cluster.pulls_prefixes and self._role == "ctx",
         )
 
     def _stats(self) -> WorkerStats:

@@ -1,11 +1,8 @@
 """What an engine provides: the clients' routes, a `Member` for each worker, and `Legs`."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Protocol
-
-from msgspec.structs import replace
 
 from kvrelay.api import Server
 from kvrelay.api.handoff import Loan, LoanRequest
@@ -78,11 +75,10 @@ class Legs(ABC):
         """After a success, call back once the timeline has all that the workers will report."""
         callback()
 
-    async def borrow(self, lender: Member, leases: Leases, patience: float) -> None:
-        """Set `loan` to what `lender` has cached of the prompt. Ctx may pull for `patience` s."""
-        request = LoanRequest(list(self.tokens), self.salt, leases.new())
-        if loan := await lender.lend(request, self.timeline.request_id, patience):
-            self.loan = replace(loan, patience_ms=math.ceil(1000 * patience))
+    async def ask_for_loan(
+        self, lender: Member, asked: LoanRequest, patience: float
+    ) -> Loan | None:
+        return await lender.lend(asked, self.timeline.request_id, patience)
 
     @abstractmethod
     async def prefill(self, ctx: Member, leases: Leases) -> bool:

@@ -156,6 +156,9 @@ class Inbound:
             log.exception("vLLM's blocks for transfer %s cannot be filled", claim.transfer_id)
             claim.release()
             failed()
+        if order.patience_ms:
+            timer = asyncio.get_running_loop().call_later(order.patience_ms / 1000, claim.release)
+            claim.promise.add_done_callback(lambda _: timer.cancel())
 
     def _concluded(self, key: str, claim: Claim, promise: asyncio.Future[Receipt]) -> None:
         self._claims.pop(key, None)

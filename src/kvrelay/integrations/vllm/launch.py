@@ -12,16 +12,16 @@ from kvrelay.core.errors import ConfigError
 from kvrelay.integrations.vllm.settings import PROCESS_KEYS, ROLES, TRANSCEIVER_KEYS
 
 
-def serve(config: WorkerConfig, role: Role, port: int) -> NoReturn:
+def serve(config: WorkerConfig, role: Role, port: int, pulls: bool = False) -> NoReturn:
     """Become the vLLM server."""
     if importlib.util.find_spec("vllm") is None:
         raise ConfigError(f"`engine: vllm` needs vLLM installed for {sys.executable}")
     python = [sys.executable, "-m", "vllm.entrypoints.cli.main"]
-    argv = [*python, *arguments(config, role, port)]
+    argv = [*python, *arguments(config, role, port, pulls)]
     os.execve(sys.executable, argv, environment(config) | dict(os.environ) | visible_gpus(config))
 
 
-def arguments(config: WorkerConfig, role: Role, port: int) -> list[str]:
+def arguments(config: WorkerConfig, role: Role, port: int, pulls: bool = False) -> list[str]:
     """`engine_args` come last, and so have the last word."""
     flags = {
         "--host": config.hostname,
@@ -43,7 +43,7 @@ def arguments(config: WorkerConfig, role: Role, port: int) -> list[str]:
     if config.device != "cpu":
         flags["--gpu-memory-utilization"] = cache.free_gpu_memory_fraction
     if config.loads_connector:
-        flags["--kv-transfer-config"] = json.dumps(_transfer_config(config, role, port))
+        flags["--kv-transfer-config"] = json.dumps(_transfer_config(config, role, port, pulls))
         flags["--kv-events-config"] = json.dumps(_events_config(config, port))
     switches = {
         "--enable-prompt-tokens-details": True,
@@ -81,7 +81,7 @@ def visible_gpus(config: WorkerConfig) -> dict[str, str]:
     return {"CUDA_VISIBLE_DEVICES": ",".join(gpus[int(first) : end])}
 
 
-def _transfer_config(config: WorkerConfig, role: Role, port: int) -> dict[str, object]:
+def _transfer_config(config: WorkerConfig, role: Role, port: int, pulls: bool) -> dict[str, object]:
     pairs = zip(config.urls, config.admin_urls, strict=False)
     side_ports = {admin.rpartition(":")[2] for url, admin in pairs if url.endswith(f":{port}")}
     if len(side_ports) != 1:
@@ -89,12 +89,18 @@ def _transfer_config(config: WorkerConfig, role: Role, port: int) -> dict[str, o
     transceiver = config.cache_transceiver_config
     extra = {key: getattr(config, key) for key in PROCESS_KEYS}
     extra |= {key: getattr(transceiver, key) for key in TRANSCEIVER_KEYS}
+    kv_role = next(name for name, ours in ROLES.items() if ours == (role,))
+    policy = transceiver.kv_load_failure_policy
+    if pulls and role == "ctx":  # it also receives prefixes, and must outlast a failed pull
+        kv_role, policy = "kv_both", "recompute"
+    elif pulls:  # it also sends them, and leaves the control port to a ctx on its host
+        kv_role, extra["control_port"] = "kv_both", 0
     return {
         "kv_connector": "KVRelayConnector",
         "kv_connector_module_path": __package__,
-        "kv_role": next(name for name, ours in ROLES.items() if ours == (role,)),
+        "kv_role": kv_role,
         "kv_port": int(side_ports.pop()),
-        "kv_load_failure_policy": transceiver.kv_load_failure_policy,
+        "kv_load_failure_policy": policy,
         "kv_connector_extra_config": extra,
     }
 

@@ -23,6 +23,15 @@ class Offer(Order):
     num_tokens: int
     digest: bytes
     cached_tokens: int
+    pulled_tokens: int | None = None  # of those. 0 if a pull has failed, and None if none was tried
+
+
+@dataclass
+class Quote(Order):
+    """The answer to a request for a loan. Unless nothing is cached, its `Offer` came before."""
+
+    transfer_id: str
+    num_tokens: int
 
 
 @dataclass
@@ -64,6 +73,7 @@ class Fetch(Order):
     start: int
     num_tokens: int
     digest: bytes
+    patience_ms: int | None = None  # after which the load is given up
 
 
 @dataclass

@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from kvrelay.api.handoff import Loan
 from kvrelay.core.config import cluster_secret
 from kvrelay.core.ticket import Id, Ticket, new_id
 from kvrelay.integrations.vllm.orders import Offer
@@ -16,6 +17,7 @@ class Params:
         self._fields: Mapping[str, Any] = given if isinstance(given, dict) else {}
         self.wants_lease = self._is("do_remote_decode") and request.prompt_embeds is None
         self.wants_load = self._is("do_remote_prefill")
+        self.asks_for_loan = self._is("lend_prefix")
         self.is_shared = self._is("shared")
         self.is_overlapped = self._fields.get("schedule_style") == "generation_first"
         # The client's, for logs and fault rules. vLLM's own has a prefix and a random end.
@@ -26,6 +28,10 @@ class Params:
 
     def tickets(self) -> list[Ticket]:
         return self._read("tickets", list[Ticket]) or []
+
+    def loan(self) -> Loan | None:
+        loan: Loan | None = self._read("loan", Loan)
+        return loan
 
     def digests(self) -> list[str]:
         """For each ticket, that of its prompt."""
@@ -51,4 +57,4 @@ def decode_params(offer: Offer, blank_ticket: Ticket) -> dict[str, Any]:
         "digests": [offer.digest.hex()],
         "request_id": offer.request_id,
         "remote_prefill_cached_tokens": offer.cached_tokens,
-    }
+    } | ({} if offer.pulled_tokens is None else {"pulled_tokens": offer.pulled_tokens})

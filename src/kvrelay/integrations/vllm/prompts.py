@@ -7,7 +7,7 @@ from kvrelay.core.hashing import prompt_digest
 Request = Any  # vLLM's
 
 
-def digest_of(request: Request) -> bytes:
+def digest_of(request: Request, num_tokens: int | None = None) -> bytes:
     """Equal tokens have other KV under another adapter, or where they stand for other media."""
     adapter = request.lora_request
     context = (
@@ -16,7 +16,7 @@ def digest_of(request: Request) -> bytes:
         [feature.identifier for feature in request.mm_features or ()],
         request.prompt_embeds is None,
     )
-    return prompt_digest(request.prompt_token_ids or (), ascii(context))
+    return prompt_digest((request.prompt_token_ids or ())[:num_tokens], ascii(context))
 
 
 def prompt_left(request: Request) -> int:

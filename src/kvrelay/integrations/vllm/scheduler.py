@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from kvrelay.api.handoff import Loan
 from kvrelay.core.events import Load
 from kvrelay.core.ticket import Ticket
+from kvrelay.integrations.vllm.lender import Lender
 from kvrelay.integrations.vllm.orders import (
     NULL_BLOCK,
     Abandon,
@@ -45,10 +47,16 @@ class _Tracked:
     cached_tokens: int = 0
     offer: Offer | None = None
     waits_for: str | None = None  # the sibling that is loading the same prompt
+    loan: Loan | None = None  # of a prefix, to pull before the prefill
+    pulling: int | None = None  # the tokens of it that were to be loaded
 
     @cached_property
     def digest(self) -> bytes:
         return digest_of(self.request)
+
+    @cached_property
+    def load_digest(self) -> bytes:
+        return digest_of(self.request, self.loan.num_tokens) if self.loan else self.digest
 
 
 class SchedulerSide:
@@ -58,54 +66,76 @@ class SchedulerSide:
     blank_ticket: Ticket  # the sender's, but for a transfer id
 
     def __init__(self, settings: Settings) -> None:
+        self._settings = settings
         self._roles, self._stops_short = settings.roles, settings.stops_short
         self._orders: list[Order] = []
         self._requests: dict[str, _Tracked] = {}
         self._overlapped: dict[str, int] = {}  # prefills that a decoder follows, and how far
         self._expected: set[str] = set()  # until they are given blocks
         self._collectors: dict[str, str] = {}  # the request that took each shared ticket
+        self._pulls: dict[str, bytes] = {}  # the prefixes that are being loaded
         self._held: dict[str, Blocks] = {}
         self._holders: Counter[int] = Counter()  # by block, since prompts share them
-        self._tokens = {"prefilled": 0, "generated": 0}
+        self._tokens = {"prefilled": 0, "generated": 0, "pulled": 0}
         self._reported: SchedulerStats | None = None
 
+    @cached_property
+    def _lender(self) -> Lender:
+        return Lender(self._settings, self.kv_cache_manager)
+
     def arrive(self, request: Request) -> None:
-        tracked = self._requests[request.request_id] = _Tracked(request, Params(request))
+        if (params := Params(request)).asks_for_loan and self._settings.lends:
+            self._orders += self._lender.arrive(request, params)
+            return
+        tracked = self._requests[request.request_id] = _Tracked(request, params)
         if tracked.params.wants_load and "gen" in self._roles:
             self._arrive_to_load(tracked)
         elif tracked.params.wants_lease and "ctx" in self._roles:
             tracked.to_lend = tracked.digest
             if self._stops_short:
                 stop_before_last_token(request)
+            loan = params.loan()
+            if loan and self._settings.borrows and loan.num_tokens < request.num_prompt_tokens:
+                tracked.loan = loan
+                self._expect(tracked, loan.ticket)
 
     def tokens_to_load(self, request: Request, cached: int) -> int | None:
         """None if vLLM is to ask again later."""
-        tracked = self._requests[key := request.request_id]
+        if (key := request.request_id) in self._lender:
+            return None if self._lender.holds_back(key) else 0
+        tracked = self._requests[key]
         tracked.cached_tokens = cached
         if key in self._expected:
-            return max(0, self._tokens_handed_off(request) - cached)
+            if tracked.loan and tracked.load_digest in self._pulls.values():
+                return None  # that pull will leave the prefix in the cache
+            return max(0, self._end_of_load(tracked) - cached)
         sibling = tracked.waits_for
         return None if sibling in self._expected or sibling in self._held else 0
 
     def allocated(self, request: Request, blocks: Any, to_load: int) -> None:
         """vLLM calls it again after a load and after a preemption."""
-        tracked = self._requests[key := request.request_id]
+        if (key := request.request_id) in self._lender:
+            return
+        tracked = self._requests[key]
         if key in self._expected:
             self._expected.remove(key)
             if to_load:
-                held = self._hold(key, blocks.get_block_ids())
-                end = self._tokens_handed_off(request)
-                self._orders.append(Fetch(key, held, end - to_load, end, tracked.digest))
-            else:  # it has the tokens, or its reasons to compute them, such as prompt_logprobs
-                self._orders.append(Abandon(key))
-        elif tracked.to_lend and not tracked.offer:
+                self._fetch(tracked, self._hold(key, blocks.get_block_ids()), to_load)
+                return
+            # It has the tokens, or its reasons to compute them, such as prompt_logprobs.
+            self._orders.append(Abandon(key))
+        if tracked.to_lend and not tracked.offer:
+            # After a load that has failed, vLLM starts again from no computed token.
+            pulled = tracked.pulling and (tracked.pulling if request.num_computed_tokens else 0)
+            self._tokens["pulled"] += pulled or 0
             tracked.offer = Offer(
                 key,
                 request_id=tracked.params.request_id,
                 transfer_id=tracked.params.transfer_id(),
                 num_tokens=request.num_prompt_tokens,
                 digest=tracked.to_lend,
-                cached_tokens=tracked.cached_tokens,
+                cached_tokens=tracked.cached_tokens + (pulled or 0),
+                pulled_tokens=pulled,
             )
             self._orders.append(tracked.offer)
             if tracked.params.is_overlapped:
@@ -113,6 +143,8 @@ class SchedulerSide:
 
     def finished(self, request: Request, blocks: Blocks) -> dict[str, Any] | None:
         """The reply's `kv_transfer_params`, if the blocks are now leased."""
+        if request.request_id in self._lender:
+            return self._lend_prefix(request)
         tracked = self._requests.pop(key := request.request_id, None)
         self._overlapped.pop(key, None)
         self._tokens["generated"] += request.num_output_tokens
@@ -127,6 +159,8 @@ class SchedulerSide:
 
     def settled(self, keys: Iterable[str]) -> None:
         for key in keys:
+            self._lender.settled(key)
+            self._pulls.pop(key, None)
             for group in self._held.pop(key, ()):
                 for block in group:
                     if holders := self._holders.pop(block) - 1:
@@ -146,6 +180,9 @@ class SchedulerSide:
             del self._overlapped[key]
             self._orders.append(Abandon(key))
         self._orders += map(self._advance, self._overlapped)
+        self._orders += self._lender.step()
+        if not scheduled and not self._pulls:
+            self._give_up_loans()
         orders, self._orders, self._reported = self._orders, [], self._stats()
         return Step(orders, self._reported, not scheduled)
 
@@ -181,8 +218,33 @@ class SchedulerSide:
         if len(tickets) == 1 and tickets[0].transfer_id not in self._collectors:
             self._orders.append(Decline(key, params.request_id, tickets[0]))  # another prompt's
 
-    def _tokens_handed_off(self, request: Request) -> int:
-        return int(request.num_prompt_tokens - self._stops_short)
+    def _end_of_load(self, tracked: _Tracked) -> int:
+        if tracked.loan:
+            return tracked.loan.num_tokens
+        return int(tracked.request.num_prompt_tokens - self._stops_short)
+
+    def _fetch(self, tracked: _Tracked, blocks: Blocks, to_load: int) -> None:
+        key, end = tracked.request.request_id, self._end_of_load(tracked)
+        self._orders.append(fetch := Fetch(key, blocks, end - to_load, end, tracked.load_digest))
+        if tracked.loan:
+            fetch.patience_ms, tracked.pulling = tracked.loan.patience_ms, to_load
+            self._pulls[key] = tracked.load_digest
+
+    def _lend_prefix(self, request: Request) -> dict[str, Any] | None:
+        if isinstance(lent := self._lender.finished(request), Abandon):
+            self._orders.append(lent)
+            return None
+        self._hold(request.request_id, lent)
+        return {}
+
+    def _give_up_loans(self) -> None:
+        """An idle engine that has not begun a pull lacks the room for it.
+
+        Its blocks may be lent to the very server whose blocks this loan is holding.
+        """
+        for key in [key for key in self._expected if self._requests[key].loan]:
+            self._expected.remove(key)
+            self._orders.append(Abandon(key))
 
     def _advance(self, key: str) -> Advance:
         """Only tokens whose step has returned are written on every rank and every stage."""

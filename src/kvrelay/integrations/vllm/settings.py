@@ -47,6 +47,9 @@ class Settings:
     takes_adapters: bool = False
     stops_short: bool = False  # the prompt's last token is not handed off
     steps_with_others: bool = False  # data-parallel ranks that share experts wait for each other
+    steps_in_flight: int = 1  # the most that vLLM has scheduled and not yet seen return
+    lends: bool = False  # cached prefixes
+    borrows: bool = False
 
 
 def read_settings(vllm_config: Any, groups: Sequence[CacheGroup]) -> Settings:
@@ -61,6 +64,7 @@ def read_settings(vllm_config: Any, groups: Sequence[CacheGroup]) -> Settings:
     config = _worker_config(transfer.kv_connector_extra_config, roles[0])
     if config.cache_transceiver_config.control_port:
         config.cache_transceiver_config.control_port += rank
+    lends = "ctx" in roles and all(group.kind is not Kind.STATE for group in groups)
     return Settings(
         roles,
         config,
@@ -71,6 +75,10 @@ def read_settings(vllm_config: Any, groups: Sequence[CacheGroup]) -> Settings:
         takes_adapters=vllm_config.lora_config is not None,
         stops_short=any(group.kind is not Kind.FULL for group in groups),
         steps_with_others=parallel.data_parallel_size > 1,
+        steps_in_flight=vllm_config.max_concurrent_batches,
+        lends=lends,
+        # Under the other policy, a pull that fails would fail its request.
+        borrows=lends and "gen" in roles and transfer.kv_load_failure_policy == "recompute",
     )
 
 

@@ -20,6 +20,7 @@ from kvrelay.core.ticket import PROTOCOL_VERSION
 from kvrelay.integrations.vllm.handoff import Inbound, Outbound
 from kvrelay.integrations.vllm.orders import SchedulerStats
 from kvrelay.integrations.vllm.settings import Settings
+from kvrelay.transfer import Sender
 from kvrelay.transfer.protocol.base import Stats
 
 
@@ -79,6 +80,8 @@ class SidePort:
             max_seq_len=self._settings.max_seq_len,
             max_batch_size=self._settings.max_batch_size,
             waiting=self.scheduler.waiting,
+            lends_prefixes=self._settings.lends,
+            borrows_prefixes=self._settings.borrows,
             protocol=PROTOCOL_VERSION,
             model=self._model,
             layout=self._layout,
@@ -103,7 +106,11 @@ class SidePort:
             stuck_blocks=self._stuck,
             transfers=msgspec.structs.asdict(self._transfer_stats()),
             failed_transfers=[one for each in self._transceivers for one in each.failures()],
-            links=[link for each in self._transceivers for link in each.links()],
+            links=[
+                {**link, "sends": isinstance(each, Sender)}
+                for each in self._transceivers
+                for link in each.links()
+            ],
             tokens=self.scheduler.tokens,
         )
 

@@ -15,12 +15,14 @@ from kvrelay.core.errors import TransferError
 from kvrelay.core.ticket import Ticket
 from kvrelay.integrations.vllm.handoff import Inbound, Outbound
 from kvrelay.integrations.vllm.layout import Cache
+from kvrelay.integrations.vllm.loan_desk import LoanDesk
 from kvrelay.integrations.vllm.orders import Fetch, Order, Results, SchedulerStats, Step
 from kvrelay.integrations.vllm.ranks import own_host
 from kvrelay.integrations.vllm.settings import Settings
 from kvrelay.integrations.vllm.side_port import SidePort
 from kvrelay.transfer import Receiver, Sender, serve_rank
 from kvrelay.transfer.blocking import LoopThread
+from kvrelay.transfer.lending import start_lending_sender
 
 # vLLM polls for a load with empty steps, and sleeps after each, so it would notice the end late.
 # So an empty step waits for it, but no longer than a new request can afford to wait.
@@ -65,6 +67,7 @@ class Leader:
     """
 
     blank_ticket: Ticket | None = None
+    _loan_desk: LoanDesk | None = None
 
     def __init__(
         self, settings: Settings, cache: Cache, model: str, total_blocks: int, sockets: Sockets
@@ -125,10 +128,13 @@ class Leader:
         }
         if "ctx" in settings.roles:
             name = advertised_host(config)
-            sender = await Sender.start(cache.pool, advertise=name, ranks=sockets["ctx"], **shared)
+            may_be_gen = "gen" in settings.roles and not shared["config"].control_port
+            start = start_lending_sender if may_be_gen else Sender.start
+            sender = await start(cache.pool, advertise=name, ranks=sockets["ctx"], **shared)
             started.push_async_callback(sender.shutdown)
             self._sides.append(outbound := Outbound(sender, cache, self._sent.put))
             self.blank_ticket = outbound.blank_ticket
+            self._loan_desk = LoanDesk(server, sender, shared["config"].timeout)
         if "gen" in settings.roles:
             receiver = await Receiver.start(cache.pool, ranks=sockets["gen"], **shared)
             started.push_async_callback(receiver.shutdown)
@@ -141,6 +147,8 @@ class Leader:
         for order in orders:
             for side in self._sides:
                 side.obey(order)
+            if self._loan_desk:
+                self._loan_desk.obey(order)
 
     def _hand_back(self, key: str, ok: bool) -> None:
         self._loaded.put((key, ok))

@@ -12,9 +12,11 @@ from aiohttp import web
 from msgspec import Raw, Struct
 
 from kvrelay.api import Timings
+from kvrelay.api.handoff import Loan, LoanRequest
 from kvrelay.api.server import failure_response
 from kvrelay.coordinator.client import Disconnected, Response
 from kvrelay.coordinator.engines.interface import Legs
+from kvrelay.coordinator.engines.vllm.loans import ask_for_loan, pull_timings
 from kvrelay.coordinator.engines.vllm.member import VllmMember
 from kvrelay.coordinator.engines.vllm.reply import (
     Counts,
@@ -25,7 +27,7 @@ from kvrelay.coordinator.engines.vllm.reply import (
 )
 from kvrelay.coordinator.engines.vllm.request import COMPLETIONS, ClientRequest, Endpoint
 from kvrelay.coordinator.engines.vllm.stream import StreamRelay
-from kvrelay.coordinator.engines.vllm.tokens import RoutingTokens
+from kvrelay.coordinator.engines.vllm.tokens import MEDIA, RoutingTokens
 from kvrelay.coordinator.leases import Leases
 from kvrelay.coordinator.members import Member
 from kvrelay.coordinator.timelines import Timeline, ms_since
@@ -82,6 +84,14 @@ class VllmLegs(Legs):
     async def find_tokens(self) -> None:
         found = await self._routing.find(self.model, self._endpoint, self._request)
         self.tokens, self.salt, self._tokens_in_doubt = found
+        # A loan is for one prompt, and a lender could not find an image's blocks by their tokens.
+        texts = (self._request.fields.get(name, b"") for name in ("messages", "input"))
+        self.can_borrow = not (self._request.batch or any(map(MEDIA.search, texts)))
+
+    async def ask_for_loan(
+        self, lender: Member, asked: LoanRequest, patience: float
+    ) -> Loan | None:
+        return await ask_for_loan(cast(VllmMember, lender), asked, self._request, patience)
 
     async def prefill(self, ctx: Member, leases: Leases) -> bool:
         shares = cast(VllmMember, ctx).shares_tickets
@@ -103,6 +113,10 @@ class VllmLegs(Legs):
         if shares:
             self._params["shared"] = True
         self.timeline.timings.prefill_ms = ms_since(started)
+        if self.loan and (pulled := self._params.pop("pulled_tokens", None)) is not None:
+            self.timeline.timings.update(
+                await pull_timings(cast(VllmMember, ctx), self.loan, pulled)
+            )
         return True
 
     async def decode(
@@ -174,11 +188,13 @@ class VllmLegs(Legs):
     async def _prefill_one(
         self, ctx: Member, transfer_id: str, prompt: Raw | None = None
     ) -> dict[str, Any]:
-        asked = {
+        asked: dict[str, object] = {
             "do_remote_decode": True,
             "transfer_id": transfer_id,
             "request_id": self._request.id,
         }
+        if self.loan:
+            asked["loan"] = self.loan
         if self.overlapped:
             asked["schedule_style"] = self._style
         changes: dict[str, object] = {

@@ -17,7 +17,7 @@ from kvrelay.core.errors import KVRelayError
 
 _PROBLEM_SECONDS = 60  # for which one request's trouble shows in /cluster_info
 _REMEDY = "start vLLM with --enable-scale-out"
-_MEDIA = re.compile(rb'"(image|audio|video)_(url|embeds)"\s*:|"input_audio"\s*:')
+MEDIA = re.compile(rb'"(image|audio|video)_(url|embeds)"\s*:|"input_audio"\s*:')
 _TOKENIZE_FIELDS = {
     *("model", "prompt", "messages", "tools", "chat_template", "chat_template_kwargs"),
     *("add_special_tokens", "add_generation_prompt", "continue_final_message"),
@@ -110,7 +110,7 @@ class RoutingTokens:
         if endpoint not in (CHAT, COMPLETIONS):
             self._report(f"requests to {endpoint.path} are routed by load: {_REMEDY}")
             return []
-        if _MEDIA.search(request.fields.get("messages", b"")):
+        if MEDIA.search(request.fields.get("messages", b"")):
             self._report(f"requests with images or other media are routed by load: {_REMEDY}")
             return []
         fields = {name: request.fields[name] for name in _TOKENIZE_FIELDS & request.fields.keys()}
