@@ -159,3 +159,12 @@ def test_in_bursts_a_long_prompt_leaves_the_idle_worker_to_short_ones(gap, chose
     trio[1].report(Load(1, 100)), trio[2].report(Load(1, 5000))
     assert picks(router, trio, Prompt([7] * 8), now=gap * 200) == [0]
     assert picks(router, trio, Prompt(TOKENS), now=gap * 201) == [chosen]
+
+
+def test_a_slow_pull_does_not_make_prefill_look_slow():
+    router, (lender, borrower) = aware(), workers(2)
+    lender.index.store(KEYS[:50])
+    route = router.pick([borrower], Prompt(TOKENS), 0, [lender])
+    route.note_pull(200, seconds=9, now=9)
+    route.finish(10)
+    assert borrower.pace == 201

@@ -33,11 +33,11 @@ class PrefixPull:
         self._leases = Leases(self._lender, self._timeline.request_id, transfer_timeout)
         computing = route.pull.tokens / (route.candidate.pace or _UNMEASURED_PACE)
         self._patience = min(_SETUP_SECONDS + computing, transfer_timeout)
-        self._asking_ms = 0.0
+        self._started, self._asking_ms = monotonic(), 0.0
 
     async def ask_for_loan(self) -> None:
         """Before the context leg, which carries the loan."""
-        started, legs, timings = monotonic(), self._legs, self._timeline.timings
+        legs, timings = self._legs, self._timeline.timings
         asked = LoanRequest(list(legs.tokens), legs.salt, self._leases.new())
         self._timeline.lender = self._lender.url
         try:
@@ -50,7 +50,7 @@ class PrefixPull:
             timings.pull_error = str(error)
         if timings.pull_error:
             log.warning("ctx will compute a prefix that was not lent: %s", timings.pull_error)
-        self._asking_ms = ms_since(started)
+        self._asking_ms = ms_since(self._started)
 
     def end(self) -> str:
         """Once the context leg has ended, in whatever way. Returns the outcome."""
@@ -59,8 +59,9 @@ class PrefixPull:
         if timings.pulled_tokens:
             self._leases.forget()
             if timings.pull_copy_ms is not None:
-                seconds = timings.pull_copy_ms / 1000
-                self._route.note_pull(timings.pulled_tokens, seconds, monotonic())
+                seconds = (self._asking_ms + timings.pull_copy_ms) / 1000
+                ended = self._started + timings.pull_ms / 1000
+                self._route.note_pull(timings.pulled_tokens, seconds, ended)
             return "pulled"
         self._leases.release()
         if timings.pull_error:

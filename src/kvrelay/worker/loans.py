@@ -62,8 +62,8 @@ class Borrower:
     def __init__(self, engine: Engine, receiver: Receiver) -> None:
         self._engine = engine
         self._receiver = receiver
-        # One pull at a time from each lender, so that a burst moves its shared prefix only once.
-        self._turns = WeakValueDictionary[str, asyncio.Lock]()
+        # One pull at a time of each prefix, so that a burst moves the one that it shares only once.
+        self._turns = WeakValueDictionary[bytes, asyncio.Lock]()
 
     async def borrow(self, sequence: Sequence, loan: Loan) -> Timings:
         """Say how the pull went. One that fails or is slow only leaves the cache as it was."""
@@ -84,12 +84,16 @@ class Borrower:
         claim = self._receiver.claim(loan.ticket, request_id=sequence.request_id)
         try:
             await claim.connected()  # first, so that an unreachable lender holds no blocks here
-            async with self._turns.setdefault(loan.ticket.epoch, asyncio.Lock()):
-                return await self._pull(claim, sequence.tokens[: loan.num_tokens], sequence.salt)
+            prefix = sequence.tokens[: loan.num_tokens]
+            digest = prompt_digest(prefix, sequence.salt)
+            async with self._turns.setdefault(digest, asyncio.Lock()):
+                return await self._pull(claim, prefix, sequence.salt, digest)
         finally:
             claim.release()
 
-    async def _pull(self, claim: Claim, prefix: list[int], salt: str | None) -> Timings:
+    async def _pull(
+        self, claim: Claim, prefix: list[int], salt: str | None, digest: bytes
+    ) -> Timings:
         blocks = self._engine.scheduler.blocks.reserve_to_borrow(prefix, salt)
         if blocks is None:
             return Timings()
@@ -99,7 +103,6 @@ class Borrower:
             return Timings()
         try:
             await self._engine.prepare(blocks)
-            digest = prompt_digest(prefix, salt)
             claim.pull(blocks.missing, num_tokens=len(prefix), digest=digest, free=free)
         except BaseException:
             free()

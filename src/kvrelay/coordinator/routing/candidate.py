@@ -84,6 +84,11 @@ class Candidate:
             self._expire(now)
             self.expected.update(keys)
 
+    def note_wait(self, leg: object, until: float) -> None:
+        """The leg computed nothing before then. A slow pull must not pass for a slow prefill."""
+        if next(iter(self._work), None) is leg:
+            self._oldest_since = max(self._oldest_since, until)
+
     def end(self, leg: object, keys: list[int], now: float, ok: bool) -> None:
         if (work := self._work.pop(leg, None)) is None:
             return

@@ -30,7 +30,8 @@ class Route(Generic[C]):
         self.candidate.end(self, self.keys, now, ok)
 
     def note_pull(self, tokens: int, seconds: float, now: float) -> None:
-        """Learn the link's rate from what the pull moved, and how long that took."""
+        """Learn the link's price from a pull that ended `now`, and held its request up so long."""
+        self.candidate.note_wait(self, now)
         if pace := self.candidate.pace:
             self._link().record(tokens, seconds * pace, now)
 
