@@ -1,6 +1,6 @@
 # llama-3-8b.yaml with ctx routed by cache, so that it pulls a conversation's last answer from gen.
 #
-#   kvrelay bench serve -c configs/llama-3-8b-pulls.yaml --turns 4 --input-tokens 512 --output-tokens 768
+#   kvrelay bench serve -c configs/llama-3-8b-pulls.yaml --turns 4 --input-tokens 512 --output-tokens 512
 model: configs/llama-3-8b
 load_format: dummy
 skip_tokenizer_init: true
