@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections import Counter, deque
+from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 from kvrelay.coordinator.index import BlockIndex, Directory, Lookup
@@ -47,16 +48,6 @@ class Candidate:
                 self._expire(now)
                 blocks = bisect_left(keys, True, lo=blocks, key=lambda k: k not in self.expected)
         return blocks * size, on_host * size
-
-    def may_have_more(self, lookup: Lookup, tokens: int) -> bool:
-        """False if it surely has no more of the prompt than that. Far quicker than `hit`."""
-        if not (size := self.index.tokens_per_block):
-            return False
-        keys = lookup.keys_for(size)
-        if (block := tokens // size) >= len(keys):
-            return False
-        key = keys[block]
-        return key in self.index.keys or key in self.expected or bool(self.index.window)
 
     @property
     def pace(self) -> float:
@@ -113,3 +104,6 @@ class Candidate:
         for key in keys:
             if (count := self.expected.pop(key)) > 1:
                 self.expected[key] = count - 1
+
+
+C = TypeVar("C", bound=Candidate)

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from kvrelay.coordinator.routing import filters, scorers
-from kvrelay.coordinator.routing.filters import C, Filter
+from kvrelay.coordinator.routing.candidate import C
+from kvrelay.coordinator.routing.filters import Filter
 from kvrelay.coordinator.routing.query import Query
 from kvrelay.coordinator.routing.scorers import Scorer
 from kvrelay.core.config import Role
@@ -24,6 +25,7 @@ class Policy:
     def choose(self, workers: Sequence[C], query: Query) -> C:
         for narrow in self.filters:
             workers = narrow(workers, query)
+        query.rivals = workers
         return min(workers, key=lambda worker: self.cost(worker, query))
 
     def cost(self, worker: C, query: Query) -> float:

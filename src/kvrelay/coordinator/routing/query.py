@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from kvrelay.coordinator.index import Lookup
-from kvrelay.coordinator.routing.candidate import Candidate
+from kvrelay.coordinator.routing.candidate import C, Candidate
 from kvrelay.coordinator.routing.links import ASSUMED_PRICE
 from kvrelay.coordinator.routing.prompt import Prompt
 from kvrelay.coordinator.routing.traffic import Traffic
@@ -41,13 +41,13 @@ class Query:
         prompt: Prompt,
         now: float,
         traffic: Traffic,
-        workers: Sequence[Candidate],
         lenders: Sequence[Candidate] = (),
     ) -> None:
         self.length, self.now = prompt.length, now
         self.lookup = Lookup(prompt.keys)
-        self.traffic, self._workers, self._lenders = traffic, workers, lenders
-        self._hot: dict[int, int] = {}  # by block size
+        self.traffic, self._lenders = traffic, lenders
+        self.rivals: Sequence[Candidate] = ()  # the workers that have passed the filters
+        self._hot: dict[tuple[int, int], int] = {}  # by block size and cached tokens
         self._longest: list[tuple[int, Candidate]] = []
         self._searched_from = prompt.length
         self._sources: dict[Candidate, Sources] = {}
@@ -64,13 +64,27 @@ class Query:
     @cached_property
     def shortest_queues(self) -> list[float]:
         """The three shortest, in order."""
-        return heapq.nsmallest(3, (worker.queue(self.now) for worker in self._workers))
+        return heapq.nsmallest(3, (worker.queue(self.now) for worker in self.rivals))
+
+    def may_have_more(self, workers: Sequence[C], tokens: int) -> list[C]:
+        """All but those that surely have no more of the prompt. Far quicker than `sources`."""
+        found, size, key = [], 0, None
+        for worker in workers:
+            index = worker.index
+            if index.tokens_per_block != size:
+                keys = self.lookup.keys_for(size := index.tokens_per_block)
+                key = keys[tokens // size] if tokens < len(keys) * size else None
+            if key is not None and (key in index.keys or key in worker.expected or index.window):
+                found.append(worker)
+        return found
 
     def hot_tokens(self, worker: Candidate) -> int:
-        """The length of the prompt's hot prefix, in whole blocks of that worker."""
-        if (size := worker.index.tokens_per_block) not in self._hot:
-            self._hot[size] = size * self.traffic.hot_blocks(self.lookup.keys_for(size))
-        return self._hot[size]
+        """How much of the prompt's hot prefix the worker lacks."""
+        size, cached = place = worker.index.tokens_per_block, self.sources(worker).cached
+        if size and place not in self._hot:
+            keys = self.lookup.keys_for(size)
+            self._hot[place] = size * self.traffic.hot_blocks(keys, cached // size)
+        return self._hot.get(place, 0)
 
     def _best_pull(self, borrower: Candidate) -> Pull | None:
         """The one that saves the most time, if any does.
@@ -94,9 +108,7 @@ class Query:
         """The lenders with the longest prefixes, and of equal ones the least busy first."""
         if tokens < self._searched_from:
             self._searched_from = tokens
-            found = [
-                (self._held(c), c) for c in self._lenders if c.may_have_more(self.lookup, tokens)
-            ]
+            found = [(self._held(c), c) for c in self.may_have_more(self._lenders, tokens)]
             self._longest = heapq.nsmallest(
                 _LENDERS_COMPARED, found, key=lambda each: (-each[0], each[1].requests)
             )

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Generic
 
-from kvrelay.coordinator.routing.candidate import Candidate
-from kvrelay.coordinator.routing.filters import C
+from kvrelay.coordinator.routing.candidate import C, Candidate
 from kvrelay.coordinator.routing.links import LinkCost
 from kvrelay.coordinator.routing.policies import POLICIES, Policy
 from kvrelay.coordinator.routing.prompt import Prompt
@@ -59,7 +58,7 @@ class Router:
         self._turn += 1
         first = self._turn % len(candidates)
         in_turn = [*candidates[first:], *candidates[:first]]  # so that ties take turns
-        query = Query(prompt, now, self._traffic, candidates, lenders)
+        query = Query(prompt, now, self._traffic, lenders)
         best = self._policy.choose(in_turn, query)
         sources, keys = query.sources(best), prompt.keys(best.index.tokens_per_block)
         route = Route(best, sources.cached, keys, sources.pull)

@@ -55,7 +55,7 @@ def missing_tokens(worker: Candidate, query: Query) -> float:
 def computing(worker: Candidate, query: Query) -> float:
     """What is left to compute after any pull, and the delay to the requests behind it."""
     sources = query.sources(worker)
-    hot = max(0, query.hot_tokens(worker) - sources.cached - sources.pulled)
+    hot = max(0, query.hot_tokens(worker) - sources.pulled)
     tokens = sources.computed - (1 - HOT_SHARE) * hot + HOST_HIT_COST * sources.on_host
     return tokens / (1 - MAX_UTILISATION * query.traffic.utilisation)
 
@@ -65,5 +65,5 @@ def pulling(worker: Candidate, query: Query) -> float:
     sources = query.sources(worker)
     if not sources.pull:
         return 0
-    hot = min(sources.pulled, max(0, query.hot_tokens(worker) - sources.cached))
+    hot = min(sources.pulled, query.hot_tokens(worker))
     return sources.pull.price * (sources.pulled - (1 - HOT_SHARE) * hot)

@@ -33,14 +33,13 @@ class Traffic:
         busy = sum(worker.requests + worker.foreign.requests > 0 for worker in sample)
         self.utilisation += (busy / len(sample) - self.utilisation) / _PROMPTS_REMEMBERED
 
-    def hot_blocks(self, keys: list[int]) -> int:
-        """How many of a prompt's leading blocks are hot."""
-        related = [other for other in self._prompts if keys and other[0] == keys[0]]
-        if len(related) < _HOT_PROMPTS:
-            return 0
+    def hot_blocks(self, keys: list[int], start: int) -> int:
+        """How many of a prompt's blocks are hot, from block `start` on."""
 
         def is_cold(block: int) -> bool:
-            sharing = sum(block < len(other) and other[block] == keys[block] for other in related)
-            return sharing < _HOT_PROMPTS
+            theirs = [other[block] for other in self._prompts if block < len(other)]
+            return theirs.count(keys[block]) < _HOT_PROMPTS
 
-        return bisect_left(range(len(keys)), True, key=is_cold)
+        if start >= len(keys) or is_cold(start):  # as a rule, since workers have what is hot
+            return 0
+        return bisect_left(range(start, len(keys)), True, key=is_cold)
