@@ -30,6 +30,7 @@ def sources(timeline):
 
 @pytest.mark.parametrize("style", ["generation_first", "context_first"])
 def test_a_second_turn_pulls_the_first_answer_from_gen(cluster, style):
+    rotate(cluster, *cluster.workers)  # a restarted coordinator is ready once it has them all
     cluster.use_style(style)
     ctx, prompt = cluster.ctx[0], fresh_prompt(70)
     rotate(cluster, ctx, cluster.gen[0])
