@@ -93,7 +93,7 @@ def test_an_unpaired_worker_is_not_counted_and_old_data_shows_its_age(page, clus
     assert figure(page, "Workers serving") == "2 of 3"
     assert re.search(r"2 of 3 workers serving.*gen \S+ +unpaired", status()[1], re.S)
     cluster.coordinator.freeze()
-    assert next(_readings(cluster.url))["state"] == "no answer"
+    assert "cannot reach a coordinator" in str(next(_readings(cluster.url)))  # as --watch shows it
     page.wait_for("#state", "no answer")
     # Less than the ten seconds that the page's own request waits.
     assert re.fullmatch(r"data from [2-9] s ago", page.each("#age")[0])
