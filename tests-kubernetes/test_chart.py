@@ -13,10 +13,18 @@ def test_the_coordinators_install_is_small_and_says_what_it_lacks():
     size = subprocess.check_output(["du", "--summarize", "--block-size=1MB", image])
     print(f"{(megabytes := int(size.split()[0]))} MB")
     assert megabytes < 400
-    for command in "gen --port 8002", "up", "demo", "chaos", "bench serve":
+    for command in (
+        "gen --port 8002",
+        "up",
+        "demo",
+        "chaos",
+        "bench serve",
+        "doctor --listen --host=127.0.0.1",
+    ):
         argv = [image / "bin/kvrelay", *command.split()]
         done = subprocess.run(argv, capture_output=True, text=True)
         assert (done.returncode, "this command needs torch" in done.stderr) == (1, True)
+    assert b"only the coordinator" in subprocess.check_output([image / "bin/kvrelay", "doctor"])
 
 
 @pytest.mark.parametrize(

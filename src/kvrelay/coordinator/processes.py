@@ -68,7 +68,9 @@ def _reload(coordinator: Coordinator, running: ClusterConfig, reread: Reread | N
         if config.disagg_cluster or config.context_servers.engine != running.context_servers.engine:
             raise ConfigError("a change of engine, or a change to etcd, takes a restart")
     except ConfigError as error:
-        log.error("not reloaded, so the workers stay as they were: %s", error)
+        log.error(
+            "not reloaded, so the workers stay as they were: %s", " ".join(str(error).split())
+        )
         return
     coordinator.reload(config)
     log.info("reloaded: %s", "; ".join(f"{r} {', '.join(config.section(r).urls)}" for r in ROLES))

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from kvrelay.cli.doctor.findings import Finding
-from kvrelay.cli.options import ConfigFile
+from kvrelay.cli.options import ConfigFile, require_torch
 from kvrelay.core.config import load_config
 from kvrelay.core.errors import ConfigError
 
@@ -47,6 +47,8 @@ def doctor(
     console, findings = Console(markup=False, highlight=False, emoji=False, quiet=as_json), []
     if listen and peer:
         raise ConfigError("give --listen on one host, and --peer on the other")
+    if listen or peer:
+        require_torch()
     if listen:
         _listen(config, host, port)
         return
@@ -62,15 +64,18 @@ def doctor(
 
 
 def _examine(file: Path | None) -> Iterator[Finding]:
-    from kvrelay.cli.doctor import fabric, host, settings, transport
+    from kvrelay.cli.doctor import host, settings
 
     environment = dict(os.environ)  # the user's own, before kvrelay adds its defaults
     yield from host.versions()
     if file:
         yield from settings.check(file)
-    if broken := host.broken_import():
-        yield broken
+    if obstacle := host.broken_import():
+        yield obstacle
         return
+
+    from kvrelay.cli.doctor import fabric, transport
+
     devices = yield from host.gpus()
     yield from fabric.check()
     yield from host.load()

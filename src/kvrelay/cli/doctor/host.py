@@ -5,6 +5,7 @@ import os
 import platform
 from collections.abc import Generator, Iterator
 from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 
 from kvrelay import __version__
@@ -23,6 +24,9 @@ def versions() -> Iterator[Finding]:
 
 
 def broken_import() -> Finding | None:
+    """Why no hand-off can be tried here, if that is so."""
+    if not find_spec("torch") and any(metadata.distributions(name="kvrelay-coordinator")):
+        return Finding("note", "libraries", "only the coordinator is installed, and no worker")
     for module in "torch", "kvrelay.transfer.transceiver":
         try:
             importlib.import_module(module)
