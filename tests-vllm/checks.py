@@ -3,7 +3,7 @@
 import random
 import time
 
-from servers import BLOCK, DEVICE, TIMEOUT, computed_tokens, loaded_tokens, usage
+from servers import BLOCK, TIMEOUT, computed_tokens, loaded_tokens, usage
 
 from kvrelay.testing import Cluster, wait_until
 
@@ -73,8 +73,7 @@ def warm_up(gen):
 
 
 def check_pair(cluster):
-    if DEVICE != "cpu":
-        warm_up(cluster.gen[0])
+    warm_up(cluster.gen[0])
     exact = check_answers(cluster)
     check_dropped_hand_off(cluster)
     cluster.use_style("generation_first")
