@@ -36,7 +36,7 @@ async def test_one_corrupted_block_changes_the_answer(kvrelay_cluster):
         salt = f"corrupt: {corrupt}"
         ticket = cluster.context_only(PROMPT, on=ctx, cache_salt=salt)
         if corrupt:
-            (lease,) = worker._transceiver._protocol.leases.values()
+            (lease,) = worker._transceivers.sender._protocol.leases.values()
             runner.pool.tensors[0].data[lease.tables[0].blocks[1]] *= -1
         return cluster.generation_only(PROMPT, ticket, cache_salt=salt).tokens
 
@@ -48,9 +48,9 @@ async def test_one_corrupted_block_changes_the_answer(kvrelay_cluster):
 async def test_shutdown_returns_leases_before_the_pool_and_can_be_repeated(kvrelay_cluster):
     async with worker_here(kvrelay_cluster, "ctx") as (worker, runner, ctx):
         await asyncio.to_thread(kvrelay_cluster.context_only, PROMPT, on=ctx)
-        assert worker._stats().blocks.held == 4
+        assert worker._stats().blocks["held"] == 4
         assert await worker.shutdown()
-        assert (worker._stats().blocks.held, runner.pool.tensors) == (0, [])
+        assert (worker._stats().blocks["held"], runner.pool.tensors) == (0, [])
         assert not ctx.is_healthy()
 
 
