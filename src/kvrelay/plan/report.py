@@ -45,9 +45,9 @@ class Plan(NamedTuple):
         if not ours:
             return f"Serve plainly: {plain} can meet the targets, and no split can."
         if plain.workers < ours.workers:
-            return f"Serve plainly: {plain} can meet the targets, where a split takes {ours}."
+            return f"Serve plainly: {plain} can meet the targets. A split needs {ours}."
         if ours.workers < plain.workers:
-            return f"Disaggregate: {ours} meet the targets, which take {plain} workers."
+            return f"Disaggregate: {ours} meet the targets. Plain serving needs {plain.gen}."
         peaks = {row.layout: row.peak_rate for row in self.rows}
         choice = "Disaggregate" if peaks[ours] > peaks[plain] else "Serve plainly"
         return (
