@@ -16,7 +16,6 @@ import threading
 import time
 from contextlib import suppress
 from datetime import UTC, datetime
-from urllib.error import HTTPError
 
 from kvrelay.launch import launcher
 from kvrelay.launch.polling import UNREACHABLE, get
@@ -158,7 +157,7 @@ class Pod:
         if (code := self.process.wait(deadline - time.monotonic())) != 0:
             self.failed = self.failed or f"SIGTERM ended it with {code}"
         self.process.signal(signal.SIGKILL)
-        with suppress(HTTPError):
+        with suppress(OSError):  # after the last test, the control plane is gone
             self._plane.call("DELETE", f"{self._path}?gracePeriodSeconds=0")
 
     def _run(self, *command):
