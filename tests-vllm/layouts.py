@@ -101,7 +101,6 @@ LAYOUTS = {
     "all windows": Layout(ANY, {"family": "mistral", "sliding_window": WINDOW}),
     "mamba": Layout(GPU, MAMBA_HYBRID),  # on a CPU, vLLM fails on a prompt of several chunks
     "mamba without a prefix cache": Layout(CPU, MAMBA_HYBRID, NO_PREFIX_CACHE),
-    "mamba with speculation": Layout(CPU, MAMBA_HYBRID, NO_PREFIX_CACHE | N_GRAMS),
     "qwen3-next": Layout(GPU, QWEN3_NEXT, flags("--gdn-prefill-backend=triton")),
     "mla": Layout(GPU, LATENT),  # on a CPU, one server's answer depends on the rest of its batch
     "fp8": Layout(GPU, both=flags("--kv-cache-dtype=fp8", "--attention-backend=TRITON_ATTN")),

@@ -15,7 +15,7 @@ EXAMPLE = Path(__file__).parents[2] / "configs/vllm.yaml"
 CONTEXT_PARALLELISM = ["decode_context_parallel_size", "prefill_context_parallel_size"]
 
 
-def read(transfer=(), parallel=(), sleep=False, events=None, specs=None):
+def read(transfer=(), parallel=(), sleep=False, events=None, specs=None, speculation=None):
     usual = {"kv_role": "kv_consumer", "kv_port": 1, "kv_connector_extra_config": {}}
     usual["kv_load_failure_policy"] = "fail"
     ranks = dict.fromkeys([*CONTEXT_PARALLELISM, "data_parallel_size"], 1)
@@ -26,6 +26,7 @@ def read(transfer=(), parallel=(), sleep=False, events=None, specs=None):
         scheduler_config=SimpleNamespace(max_num_seqs=8),
         kv_events_config=events,
         lora_config=None,
+        speculative_config=speculation,
         max_concurrent_batches=1,
     )
     return read_settings(vllm_config, cache_groups(*specs or [spec()], names=[0, 1]))
@@ -40,6 +41,7 @@ def read(transfer=(), parallel=(), sleep=False, events=None, specs=None):
         ({"sleep": True}, "enable_sleep_mode"),
         ({"specs": [spec(), spec("CrossAttentionSpec")]}, "CrossAttentionSpec"),
         ({"specs": [spec(tokens_per_state=4)]}, "packs tokens"),
+        ({"specs": [spec(), spec("MambaSpec")], "speculation": "ngram"}, "speculative decoding"),
     ],
 )
 def test_what_cannot_be_moved_is_refused(settings, cause):

@@ -60,6 +60,11 @@ def read_settings(vllm_config: Any, groups: Sequence[CacheGroup]) -> Settings:
             raise ConfigError(f"kvrelay cannot move KV that is split by token; {name} is {size}")
     if vllm_config.model_config.enable_sleep_mode:
         raise ConfigError("enable_sleep_mode would take the KV cache away under a transfer")
+    if any(group.kind is Kind.STATE for group in groups) and vllm_config.speculative_config:
+        raise ConfigError(
+            "kvrelay does not move recurrent state under speculative decoding, where it has not "
+            "been shown to give one server's answers"
+        )
     roles, rank = ROLES[transfer.kv_role], parallel.data_parallel_index
     config = _worker_config(transfer.kv_connector_extra_config, roles[0])
     if config.cache_transceiver_config.control_port:
