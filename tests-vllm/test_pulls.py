@@ -118,9 +118,13 @@ def test_chaos_on_the_lenders(cluster):
 @pytest.mark.usefixtures("shared_card")
 def test_a_model_with_windows():
     model = str(default_model(head_dim=64, **FIVE_WINDOWS_TO_ONE))
-    with pair(model=model, context_servers={"router": {"type": "kv_cache_aware"}}) as cluster:
+    gen = {"engine_args": [f"--prefix-cache-retention-interval={BLOCK}"]}
+    by_cache = {"router": {"type": "kv_cache_aware"}}
+    with pair(gen=gen, model=model, context_servers=by_cache) as cluster:
         answer = cluster.complete(prompt := fresh_prompt(200), max_tokens=100).tokens
         wait_until(lambda: cluster.members()[1]["indexed_blocks"] >= 299 // BLOCK)
-        timeline = ask(cluster, cluster.ctx[0], prompt + answer + fresh_prompt(31))
-        assert timeline["timings"]["pulled_tokens"] >= 3 * BLOCK
+        reply = cluster.complete(prompt := prompt + answer + fresh_prompt(31)).ok()
+        timeline = cluster.coordinator.get("/perf_metrics").body[-1]
+        assert sources(timeline) == (192, 96, 12 + 31), timeline
+        assert reply.tokens == cluster.reference(prompt).tokens
         cluster.wait_clean()
