@@ -220,13 +220,15 @@ _CACHE_COUNTS = {
     *("cached_tokens", "cached_tokens_per_turn", "created_cache_tokens", "cache_write_tokens"),
     *("cache_read_input_tokens", "cache_creation_input_tokens"),
 }
+_NOISE = _IDS_AND_TIMES | _CACHE_COUNTS
 
 
 def content_of(reply):
     """All of a reply but its ids, times and cache counts, and where its stream was cut up."""
     if reply.body is not None:
         return _without_noise(reply.body)
-    events = _without_noise(reply.events)
+    # In a stream, vLLM counts the first part of a character only if it shares a chunk with text.
+    events = _without_noise(reply.events, _NOISE | {"reasoning_tokens"})
     if isinstance(events[0], dict) and "type" in events[0]:
         for event in events:
             event.pop("sequence_number", None)
@@ -261,16 +263,15 @@ def _joined(parts, only=None):
     return whole
 
 
-def _without_noise(value):
+def _without_noise(value, noise=_NOISE):
     if isinstance(value, list):
-        return list(map(_without_noise, value))
+        return [_without_noise(item, noise) for item in value]
     if not isinstance(value, dict):
         return value
     if "cache_read_input_tokens" in value:  # Anthropic's input_tokens leave these out
         cached = value["cache_read_input_tokens"] + value.get("cache_creation_input_tokens", 0)
         value = value | {"input_tokens": value["input_tokens"] + cached}
-    noise = _IDS_AND_TIMES | _CACHE_COUNTS
-    return {name: _without_noise(item) for name, item in value.items() if name not in noise}
+    return {name: _without_noise(item, noise) for name, item in value.items() if name not in noise}
 
 
 def approximately(value):
