@@ -104,7 +104,7 @@ LAYOUTS = {
     "qwen3-next": Layout(GPU, QWEN3_NEXT, flags("--gdn-prefill-backend=triton")),
     "mla": Layout(GPU, LATENT),  # on a CPU, one server's answer depends on the rest of its batch
     "fp8": Layout(GPU, both=flags("--kv-cache-dtype=fp8", "--attention-backend=TRITON_ATTN")),
-    "n-gram speculation": Layout(ANY, gen=N_GRAMS),
+    "n-gram speculation": Layout(GPU, gen=N_GRAMS),
     "draft model": Layout(GPU, gen=speculating(method="draft_model", model="{model}")),
     "eagle": Layout(GPU, both=EAGLE),
 }
