@@ -128,7 +128,7 @@ def chaos(
         )
         logs = cluster.logs(lines=100_000) if report.problems() else ""
 
-    Console().print(_table(report))
+    Console(width=120).print(_table(report))  # a narrower one would cut long counts short
     _conclude(report, logs)
     if as_json:
         print(json.dumps(report.summary()))
