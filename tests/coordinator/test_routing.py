@@ -6,7 +6,10 @@ from hypothesis import strategies as st
 
 from kvrelay.coordinator.index import Directory
 from kvrelay.coordinator.routing import Candidate, Prompt, Router
+from kvrelay.coordinator.routing.filters import contenders
 from kvrelay.coordinator.routing.policies import MISS_COST
+from kvrelay.coordinator.routing.query import Query
+from kvrelay.coordinator.routing.traffic import Traffic
 from kvrelay.core.events import Load, Tier
 from kvrelay.core.hashing import block_keys
 
@@ -168,3 +171,14 @@ def test_a_slow_pull_does_not_make_prefill_look_slow():
     route.note_pull(200, seconds=9, now=9)
     route.finish(10)
     assert borrower.pace == 201
+
+
+@pytest.mark.parametrize("role", ["ctx", "gen"])
+def test_a_large_fleet_is_narrowed_without_losing_its_best_worker(role):
+    fleet = workers(100)
+    for number, worker in enumerate(fleet):  # the busier, the more it has, but for the last
+        worker.index.store(KEYS[: number % 99])
+        worker.report(Load(requests=1, tokens=number))
+    assert picks(aware(role), fleet, Prompt(TOKENS)) == [98]
+    fleet[3].index.store(KEYS[:99])
+    assert contenders(fleet, Query(Prompt(TOKENS), 0, Traffic())) == fleet[:16]

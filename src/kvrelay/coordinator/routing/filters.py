@@ -18,10 +18,13 @@ def next_in_turn(workers: Sequence[C], query: Query) -> Sequence[C]:
 
 
 def contenders(workers: Sequence[C], query: Query) -> Sequence[C]:
-    """In a large fleet, the least loaded and any that has more of the prompt than one of those."""
+    """In a large fleet, the least loaded and any that has more of the prompt than all of those.
+
+    Each of the rest has no more of the prompt than some worker that is no busier.
+    """
     if len(workers) <= 2 * _LEAST_LOADED:
         return workers
     idlest = set(sorted(workers, key=lambda w: w.tokens + w.foreign.tokens)[:_LEAST_LOADED])
-    least = min(query.sources(worker).cached for worker in idlest)
-    kept = idlest.union(query.may_have_more(workers, least))
+    most = max(query.sources(worker).cached for worker in idlest)
+    kept = idlest.union(query.may_have_more(workers, most))
     return [worker for worker in workers if worker in kept]
