@@ -179,6 +179,8 @@ def test_a_large_fleet_is_narrowed_without_losing_its_best_worker(role):
     for number, worker in enumerate(fleet):  # the busier, the more it has, but for the last
         worker.index.store(KEYS[: number % 99])
         worker.report(Load(requests=1, tokens=number))
-    assert picks(aware(role), fleet, Prompt(TOKENS)) == [98]
+    route = aware(role).pick(fleet, Prompt(TOKENS), 0)
+    assert route.candidate is fleet[98]
+    route.finish(0, ok=False)
     fleet[3].index.store(KEYS[:99])
     assert contenders(fleet, Query(Prompt(TOKENS), 0, Traffic())) == fleet[:16]
