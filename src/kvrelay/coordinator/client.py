@@ -197,6 +197,10 @@ class Response(asyncio.Protocol):
     def _begin(self, request: bytes, patience: float) -> None:
         self.status, self.headers, self._silence, self._patience = 0, [], 0.0, patience
         self._complete = self._reusable = self._was_unread = False
+        # A turn's requests go out together: waking a reader for each would cost more than writing.
+        self._loop.call_soon(self._write, request)
+
+    def _write(self, request: bytes) -> None:
         if not self._transport.is_closing():  # else `connection_lost` is on its way
             self._transport.write(request)
 
