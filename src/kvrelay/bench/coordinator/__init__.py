@@ -18,7 +18,7 @@ def command(
     ] = None,
     seconds: Annotated[
         float, typer.Option(min=0.01, help="How long each round of load lasts.")
-    ] = 2.0,
+    ] = 0.5,
     streams: Annotated[
         int, typer.Option(min=1, help="How many streams to hold open at once.")
     ] = 5000,

@@ -22,7 +22,7 @@ from kvrelay.core.hashing import block_keys
 
 Json = dict[str, Any]
 
-ROUNDS = 5
+ROUNDS = 25
 PASS_THROUGH = "kvrelay, in front of vLLM"
 _CLIENTS = 64
 _PATIENCE = 60
@@ -36,7 +36,7 @@ async def measure(
     cores = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, {cores[0]})
     try:
-        rows = await _compare(peer, seconds, cores[-1], advance)
+        rounds = await _compare(peer, seconds, cores[-1], advance)
         advance("open streams")
         held = await _hold_streams(streams, cores[-1])
         advance("many workers")
@@ -45,20 +45,29 @@ async def measure(
         clients = await _compare_clients(seconds)
     finally:
         os.sched_setaffinity(0, cores)
-    rates = {row["router"]: row["requests_per_s"] for row in rows}
     return {
-        "rows": rows,
-        "ratio": rates["kvrelay"] / rates["vllm-router"] if peer else None,
-        "pass_through_ratio": rates[PASS_THROUGH] / rates["vllm-router"] if peer else None,
+        "rows": [
+            {"router": name} | {key: statistics.median(r[key] for r in each) for key in each[0]}
+            for name, each in rounds.items()
+        ],
+        "ratio": _ratio(rounds["kvrelay"], rounds["vllm-router"]) if peer else None,
+        "pass_through_ratio": _ratio(rounds[PASS_THROUGH], rounds["vllm-router"]) if peer else None,
         "streams": held,
         "routing": routing,
         "client_cpu_us": clients,
     }
 
 
+def _ratio(ours: list[Json], theirs: list[Json]) -> float:
+    """Taken round by round, since a shared host's speed drifts within one run."""
+    return statistics.median(
+        float(a["requests_per_s"] / b["requests_per_s"]) for a, b in zip(ours, theirs, strict=True)
+    )
+
+
 async def _compare(
     peer: str | None, seconds: float, core: int, advance: Callable[[str], None]
-) -> list[Json]:
+) -> dict[str, list[Json]]:
     """The routers take turns, so that a noisy moment cannot fall on one alone."""
     bodies = itertools.repeat(msgspec.json.encode(_BODY))
     async with _serving(_pair()) as workers, AsyncExitStack() as stack:
@@ -87,10 +96,7 @@ async def _compare(
                     "added_ms": (statistics.median(alone) - statistics.median(baseline)) * 1000,
                 }
             )
-    return [
-        {"router": name} | {key: statistics.median(r[key] for r in each) for key in each[0]}
-        for name, each in rounds.items()
-    ]
+    return rounds
 
 
 async def _hold_streams(count: int, core: int) -> Json:
@@ -140,7 +146,7 @@ async def _route(count: int, seconds: float, core: int) -> Json:
         async with asyncio.timeout(_PATIENCE):
             while any(w["degraded"] for w in (await get("/cluster_info"))["workers"]):
                 await asyncio.sleep(0.1)
-        latencies = await _load(router.client, bodies, 1, 2 * seconds)
+        latencies = await _load(router.client, bodies, 1, 8 * seconds)
         routing = [timeline["timings"]["routing_ms"] for timeline in await get("/perf_metrics")]
     return {
         "workers": count,
