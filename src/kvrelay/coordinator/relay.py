@@ -102,6 +102,7 @@ class Relay:
             self.metrics.count(timeline)
             trace.end()
             log.info("%s", timeline)
+        await asyncio.sleep(0)  # so that a turn's replies go out together, as its requests do
 
 
 class _Attempts:

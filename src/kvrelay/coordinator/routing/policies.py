@@ -25,6 +25,8 @@ class Policy:
     def choose(self, workers: Sequence[C], query: Query) -> C:
         for narrow in self.filters:
             workers = narrow(workers, query)
+        if len(workers) == 1:
+            return workers[0]
         query.rivals = workers
         return min(workers, key=lambda worker: self.cost(worker, query))
 

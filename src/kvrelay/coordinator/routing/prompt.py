@@ -27,6 +27,8 @@ class Prompt:
             self.keys(size)
 
     def keys(self, tokens_per_block: int) -> list[int]:
+        if not self._tokens:
+            return []
         if tokens_per_block not in self._keys:
             self._keys[tokens_per_block] = block_keys(self._tokens, self._salt, tokens_per_block)
         return self._keys[tokens_per_block]

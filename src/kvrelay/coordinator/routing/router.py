@@ -60,9 +60,13 @@ class Router:
         in_turn = [*candidates[first:], *candidates[:first]]  # so that ties take turns
         query = Query(prompt, now, self._traffic, lenders)
         best = self._policy.choose(in_turn, query)
-        sources, keys = query.sources(best), prompt.keys(best.index.tokens_per_block)
-        route = Route(best, sources.cached, keys, sources.pull)
-        if self._prefills and keys:
-            self._traffic.add(keys, in_turn, now)
-        best.begin(route, sources.computed if self._prefills else prompt.length, keys, now)
+        keys = prompt.keys(best.index.tokens_per_block)
+        route, work = Route(best, 0, keys), prompt.length
+        if keys:  # else there is nothing to find or to pull
+            sources = query.sources(best)
+            route.cached_tokens, route.pull = sources.cached, sources.pull
+            if self._prefills:
+                work = sources.computed
+                self._traffic.add(keys, in_turn, now)
+        best.begin(route, work, keys, now)
         return route
