@@ -19,7 +19,10 @@ class Lookup:
         shelf = directory, tokens_per_block
         if shelf not in self._matches:
             self._matches[shelf] = directory.match(self.keys_for(tokens_per_block))
-        return next((depth for depth, holders in self._matches[shelf] if holders & bit), 0)
+        for depth, holders in self._matches[shelf]:
+            if holders & bit:
+                return depth
+        return 0
 
 
 class BlockIndex:

@@ -47,7 +47,7 @@ class Query:
         self.lookup = Lookup(prompt.keys)
         self.traffic, self._lenders = traffic, lenders
         self.rivals: Sequence[Candidate] = ()  # the workers that have passed the filters
-        self._hot: dict[tuple[int, int], int] = {}  # by block size and cached tokens
+        self._hot: dict[int, int] = {}  # the hot prefix's length, by block size
         self._longest: list[tuple[int, Candidate]] = []
         self._searched_from = prompt.length
         self._sources: dict[Candidate, Sources] = {}
@@ -80,11 +80,9 @@ class Query:
 
     def hot_tokens(self, worker: Candidate) -> int:
         """How much of the prompt's hot prefix the worker lacks."""
-        size, cached = place = worker.index.tokens_per_block, self.sources(worker).cached
-        if size and place not in self._hot:
-            keys = self.lookup.keys_for(size)
-            self._hot[place] = size * self.traffic.hot_blocks(keys, cached // size)
-        return self._hot.get(place, 0)
+        if (size := worker.index.tokens_per_block) not in self._hot:
+            self._hot[size] = size * self.traffic.hot_blocks(self.lookup.keys_for(size))
+        return max(0, self._hot[size] - self.sources(worker).cached)
 
     def _best_pull(self, borrower: Candidate) -> Pull | None:
         """The one that saves the most time, if any does.

@@ -33,13 +33,13 @@ class Traffic:
         busy = sum(worker.requests + worker.foreign.requests > 0 for worker in sample)
         self.utilisation += (busy / len(sample) - self.utilisation) / _PROMPTS_REMEMBERED
 
-    def hot_blocks(self, keys: list[int], start: int) -> int:
-        """How many of a prompt's blocks are hot, from block `start` on."""
+    def hot_blocks(self, keys: list[int]) -> int:
+        """How many of a prompt's leading blocks are hot."""
 
         def is_cold(block: int) -> bool:
             theirs = [other[block] for other in self._prompts if block < len(other)]
             return theirs.count(keys[block]) < _HOT_PROMPTS
 
-        if start >= len(keys) or is_cold(start):  # as a rule, since workers have what is hot
+        if not keys or is_cold(0):
             return 0
-        return bisect_left(range(start, len(keys)), True, key=is_cold)
+        return bisect_left(range(len(keys)), True, lo=1, key=is_cold)
