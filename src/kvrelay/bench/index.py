@@ -91,7 +91,11 @@ def _measure_ours(stored: Callable[[], Iterator[Keys]], workers: int) -> dict[st
 
     class Hashed(Prompt):
         def __init__(self, keys: Keys) -> None:
-            self.length, self._keys = len(keys) * BLOCK_TOKENS, {BLOCK_TOKENS: keys}
+            super().__init__(())
+            self.length, self._hashed = len(keys) * BLOCK_TOKENS, keys
+
+        def keys(self, tokens_per_block: int) -> Keys:
+            return self._hashed
 
     def route(keys: Keys) -> None:
         now = time.monotonic()
