@@ -12,7 +12,7 @@ class Prompt:
     def __init__(self, tokens: Sequence[int], salt: str | None = None) -> None:
         self.length = len(tokens)
         self._tokens, self._salt = tokens, salt
-        self._keys: dict[int, list[int]] = {0: []}  # by block size, which is 0 if degraded
+        self._keys: dict[int, list[int]] = {}  # by block size
 
     @classmethod
     def of_length(cls, length: int) -> "Prompt":
@@ -27,7 +27,7 @@ class Prompt:
             self.keys(size)
 
     def keys(self, tokens_per_block: int) -> list[int]:
-        if not self._tokens:
+        if not self._tokens or not tokens_per_block:  # a degraded worker's block size is 0
             return []
         if tokens_per_block not in self._keys:
             self._keys[tokens_per_block] = block_keys(self._tokens, self._salt, tokens_per_block)
