@@ -4,7 +4,8 @@ from kvrelay.bench.coordinator import command
 
 
 def test_each_measurement_runs(capsys):
-    command(seconds=0.02, streams=20, workers=4, as_json=True)
+    # No time at all is what a round has left after the host stalls it.
+    command(seconds=0, streams=20, workers=4, as_json=True)
     result = json.loads(capsys.readouterr().out.splitlines()[-1])
     assert result["rows"][0]["router"] == "kvrelay"
     assert result["rows"][-1]["router"] == "kvrelay, in front of vLLM"

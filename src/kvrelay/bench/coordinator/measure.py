@@ -172,20 +172,12 @@ async def _compare_clients(seconds: float) -> Json:
             async with session.post("/v1/completions", data=body) as response:
                 await response.read()
 
-        async def repeat(send: Callable[[], Awaitable[None]], until: float) -> None:
-            while time.perf_counter() < until:
-                await send()
-
         costs: dict[str, list[float]] = {"kvrelay": [], "aiohttp": []}
         for _, (name, send) in itertools.product(
             range(ROUNDS), zip(costs, [ours, theirs], strict=True)
         ):
-            cpu, before, until = (
-                time.process_time(),
-                gen.requests,
-                time.perf_counter() + seconds / 8,
-            )
-            await asyncio.gather(send(), *(repeat(send, until) for _ in range(_CLIENTS)))
+            cpu, before = time.process_time(), gen.requests
+            await _repeat(send, _CLIENTS, seconds / 8)
             costs[name].append((time.process_time() - cpu) / (gen.requests - before) * 1e6)
         client.abort("finished")
     return {name: statistics.median(each) for name, each in costs.items()}
@@ -196,20 +188,30 @@ async def _load(
 ) -> list[float]:
     """The latency of each request. Each client sends its next when it has an answer."""
     latencies: list[float] = []
-    answer, stop = mock.ANSWER.encode(), time.perf_counter() + seconds
+    answer = mock.ANSWER.encode()
 
     async def send() -> None:
-        while (start := time.perf_counter()) < stop:
-            status, reply = await client.fetch(
-                "POST", "/v1/completions", _PATIENCE, next(bodies), "b"
-            )
-            latencies.append(time.perf_counter() - start)
-            if status != 200 or answer not in reply:
-                raise KVRelayError(f"{client.name} answered {status}: {reply[:200]!r}")
+        start = time.perf_counter()
+        status, reply = await client.fetch("POST", "/v1/completions", _PATIENCE, next(bodies), "b")
+        latencies.append(time.perf_counter() - start)
+        if status != 200 or answer not in reply:
+            raise KVRelayError(f"{client.name} answered {status}: {reply[:200]!r}")
+
+    await _repeat(send, clients, seconds)
+    return latencies
+
+
+async def _repeat(send: Callable[[], Awaitable[None]], clients: int, seconds: float) -> None:
+    """Each client sends at least once, since a busy host may stall us for all of `seconds`."""
+    stop = time.perf_counter() + seconds
+
+    async def client() -> None:
+        await send()
+        while time.perf_counter() < stop:
+            await send()
 
     async with asyncio.timeout(seconds + _PATIENCE):
-        await asyncio.gather(*(send() for _ in range(clients)))
-    return latencies
+        await asyncio.gather(*(client() for _ in range(clients)))
 
 
 def _pair() -> list[MockWorker]:
