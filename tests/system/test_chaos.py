@@ -9,6 +9,7 @@ from kvrelay.testing import Cluster
 from kvrelay.testing.chaos import KINDS, run_chaos
 from kvrelay.testing.chaos import run as chaos_run
 from kvrelay.testing.chaos.answers import Case
+from kvrelay.testing.chaos.schedule import LENDER_FAULTS, LENDER_OUTAGES
 from tests.system.support import fresh_prompt, timeout_ms
 
 pytestmark = pytest.mark.kvrelay(**timeout_ms(500))
@@ -26,13 +27,22 @@ def test_a_short_run_of_every_kind_in_both_styles(capsys):
     code, report = chaos(capsys, *options)
     assert (code, report["problems"]) == (0, [])
     assert [report[key] for key in ("requests", "wrong", "hung", "leaked_blocks")] == [108, 0, 0, 0]
-    assert report["faults"] > 0.8 * len(KINDS)
+    # A lender's fault needs a pull, which the other outages often prevent. The next test has those.
+    expected = set(KINDS) - {*LENDER_FAULTS, *LENDER_OUTAGES}
+    assert len(expected & report["kinds"].keys()) > 0.8 * len(expected)
     for kind in "ctx:kill", "gen:freeze", "coordinator:kill", "coordinator:freeze", "load:starve":
         assert report["kinds"][kind]["requests"] >= 1
-    assert sum(kind.startswith("lender:") for kind in report["kinds"]) >= 2
     assert report["extra"]["requests"] >= 40
     assert report["resent"] > 0
     assert report["mid_transfer"] > 9
+
+
+def test_a_struck_lender_fails_no_request(capsys):
+    options = "--requests=10", "--rate=1", "--kinds=lender", "--concurrency=1", "--seed=2"
+    code, report = chaos(capsys, *options)
+    assert (code, report["problems"], report["ok"]) == (0, [], 10)
+    assert report["kinds"].keys() & LENDER_FAULTS
+    assert report["kinds"].keys() & LENDER_OUTAGES
 
 
 @pytest.fixture
