@@ -18,7 +18,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector, generate_late
 
 from kvrelay.api.errors import error_response
 from kvrelay.api.logs import current_request_id
-from kvrelay.api.site import Site
+from kvrelay.api.site import KeepAlives, Site
 from kvrelay.core.config import ProcessConfig, api_key, cluster_secret
 from kvrelay.core.errors import BadRequest, KVRelayError, NotFound, TooLarge, Unauthorized
 from kvrelay.core.faults import FaultRule, Faults
@@ -46,6 +46,7 @@ class Server:
         self.on_api_error: Callable[[KVRelayError], None] = lambda error: None
         # Given the path and the handler of each POST route under /v1, as the route is added.
         self.wrap_api: Callable[[str, Handler], Handler] = lambda path, handler: handler
+        self._keep_alives = KeepAlives()
         self._app = web.Application()
         self._runner = web.AppRunner(
             self._app, access_log=None, handler_cancellation=True, shutdown_timeout=0.5
@@ -55,7 +56,8 @@ class Server:
     def route(self, method: str, path: str, handler: Handler, access: Access = "cluster") -> None:
         if method == "POST" and path.startswith("/v1/"):
             handler = self.wrap_api(path, handler)
-        self._app.router.add_route(method, path, _guarded(handler, access, self._answer_error))
+        guarded = _guarded(handler, access, self._answer_error, self._keep_alives)
+        self._app.router.add_route(method, path, guarded)
         if (method, access) == ("GET", "open"):  # some load balancers probe with HEAD
             self.route("HEAD", path, handler, access)
 
@@ -86,7 +88,7 @@ class Server:
         self.route("*", "/{path:(?s:.*)}", unknown, "open")
         await self._runner.setup()
         for listener in listeners:
-            await Site(self._runner, listener).start()
+            await Site(self._runner, listener, self._keep_alives).start()
 
     async def stop(self) -> None:
         """Close the port, and cancel the handlers that still run."""
@@ -188,7 +190,10 @@ async def _live(http: web.Request) -> web.Response:
 
 
 def _guarded(
-    handler: Handler, access: Access, answer_error: Callable[[web.Request, Exception], web.Response]
+    handler: Handler,
+    access: Access,
+    answer_error: Callable[[web.Request, Exception], web.Response],
+    keep_alives: KeepAlives,
 ) -> Handler:
     """A closure and not aiohttp's middleware, which costs several times as much."""
     key, secret = api_key(), cluster_secret()
@@ -197,6 +202,7 @@ def _guarded(
     accepted = [token.encode() for token in (needed, secret) if token]
 
     async def guarded(http: web.Request) -> web.StreamResponse:
+        keep_alives.begin(http)
         request_id = http.headers.get("X-Request-Id", "")
         usable = len(request_id) <= MAX_REQUEST_ID and request_id.isprintable()
         if not (request_id and usable):
@@ -218,6 +224,7 @@ def _guarded(
             response.headers["X-Request-Id"] = request_id
         elif http.version < HttpVersion11:
             response.force_close()  # without chunks nothing else ends a stream, but aiohttp waits
+        keep_alives.end(http, response)
         return response
 
     return guarded

@@ -39,13 +39,31 @@ def raise_file_limit() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
+def max_connections() -> int:
+    """Those that a server accepts. The other descriptors are for files, peers and transfers."""
+    return _max_files() * 3 // 4
+
+
 def max_open_requests(config: ClusterConfig) -> tuple[int, str]:
     """A coordinator's limit, and what sets it. A request takes a descriptor at each end."""
-    descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    affordable = max(descriptors // 4, (descriptors - _SPARE_DESCRIPTORS) // 2)
-    if affordable < config.max_concurrent_requests:
-        return affordable, f"the process may open only {descriptors} files: raise `ulimit -n`"
-    return config.max_concurrent_requests, "max_concurrent_requests"
+    affordable = max(_max_files() // 4, (_max_files() - _SPARE_DESCRIPTORS) // 2)
+    return _lower(affordable, config.max_concurrent_requests, "max_concurrent_requests")
+
+
+def max_open_legs(config: WorkerConfig) -> tuple[int, str]:
+    """A worker's limit, and what sets it. It leaves connections for events, releases and 429s."""
+    wanted = config.max_batch_size + config.max_queue_size
+    return _lower(_max_files() // 2, wanted, "max_queue_size + max_batch_size")
+
+
+def _lower(affordable: int, wanted: int, setting: str) -> tuple[int, str]:
+    if affordable < wanted:
+        return affordable, f"the process may open only {_max_files()} files: raise `ulimit -n`"
+    return wanted, setting
+
+
+def _max_files() -> int:
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
 def advertised_host(config: WorkerConfig) -> str:

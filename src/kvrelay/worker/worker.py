@@ -22,7 +22,7 @@ from kvrelay.api import (
     stay_registered,
 )
 from kvrelay.api.admin import route_loans, route_worker_admin
-from kvrelay.api.sockets import advertised_host
+from kvrelay.api.sockets import advertised_host, max_open_legs
 from kvrelay.cache import BlockManager
 from kvrelay.core.config import ClusterConfig, Role
 from kvrelay.core.errors import KVRelayError, Unavailable
@@ -66,6 +66,8 @@ class Worker:
         self._on_model_thread = on_model_thread
         self._server = Server(self._config)
         self._metrics = RequestMetrics(self._server.registry)
+        # Slow readers have left the queue and the batch, but still hold their output.
+        self._capacity, self._capacity_limit = max_open_legs(self._config)
         self._started = AsyncExitStack()
         self._draining = self._retiring = False
         self.failure: asyncio.Future[KVRelayError] = asyncio.get_running_loop().create_future()
@@ -120,6 +122,8 @@ class Worker:
             address(config.hostname, port),
             max(runner.pool.size.blocks) * runner.layout.tokens_per_block,
         )
+        if self._capacity < config.max_batch_size + config.max_queue_size:
+            log.warning("taking %d requests at most, as %s", self._capacity, self._capacity_limit)
 
     async def retire(self) -> None:
         """Take nothing new, and wait up to `drain_timeout_ms` for all streams and transfers."""
@@ -165,15 +169,14 @@ class Worker:
         )
 
     def _add_routes(self) -> None:
-        server, config = self._server, self._config
+        server = self._server
         self._completions = Completions(
             server,
             self._generate,
             partial(self._tokenizer.encode, max_seq_len=self._runner.max_seq_len),
             accept_legs=True,
-            # Slow readers have left the queue and the batch, but still hold their output.
-            max_open=config.max_queue_size + config.max_batch_size,
-            limit_name="max_queue_size + max_batch_size",
+            max_open=self._capacity,
+            limit_name=self._capacity_limit,
             on_skipped=self._generator.refuse,
         )
         route_worker_admin(
@@ -222,6 +225,7 @@ class Worker:
     def _status(self) -> WorkerStatus:
         sequences = self._scheduler.sequences
         tokens = sum(s.num_pending if self._role == "ctx" else len(s.tokens) for s in sequences)
+        batch = min(self._config.max_batch_size, self._capacity)
         return WorkerStatus(
             role=self._role,
             state=self._state(),
@@ -230,8 +234,8 @@ class Worker:
             model=self._runner.fingerprint,
             layout=self._runner.layout,
             max_seq_len=self._runner.max_seq_len,
-            max_batch_size=self._config.max_batch_size,
-            max_queue_size=self._config.max_queue_size,
+            max_batch_size=batch,
+            max_queue_size=self._capacity - batch,
             waiting=len(self._scheduler.waiting),
             lends_prefixes=self._cluster.pulls_prefixes,
             borrows_prefixes=self._cluster.pulls_prefixes and self._role == "ctx",
