@@ -8,8 +8,8 @@ from kvrelay.core.errors import KVRelayError
 from kvrelay.testing import Cluster
 from kvrelay.testing.chaos import KINDS, run_chaos
 from kvrelay.testing.chaos import run as chaos_run
-from kvrelay.testing.chaos.answers import Case
-from kvrelay.testing.chaos.schedule import LENDER_FAULTS, LENDER_OUTAGES
+from kvrelay.testing.chaos.answers import Case, make_cases
+from kvrelay.testing.chaos.schedule import LENDER_FAULTS, LENDER_OUTAGES, make_schedule
 from tests.system.support import fresh_prompt, timeout_ms
 
 pytestmark = pytest.mark.kvrelay(**timeout_ms(500))
@@ -56,6 +56,40 @@ def test_a_tenth_of_a_users_transfers_dropped_through_faults_alone(capsys, kvrel
     code, report = chaos(capsys, url, "--requests=40", "--kinds=ctx.send:drop", "--rate=0.1")
     assert (code, report["faults"], report["kinds"]["ctx.send:drop"]["requests"]) == (0, 4, 4)
     assert [len(server.faults()) for server in kvrelay_cluster.servers] == [0, 0, 1]
+
+
+def test_a_users_cluster_with_retries_must_serve_its_faulted_requests(capsys, kvrelay_cluster, url):
+    options = url, "--requests=4", "--rate=0.25", "--kinds=ctx.prefill:error", "--concurrency=1"
+    kvrelay_cluster.inject("gen.pull", "error", count=2)  # both attempts of the first request
+    code, report = chaos(capsys, *options, "--seed=1")
+    assert (code, report["problems"]) == (1, ["only 3 of 4 succeeded; 99% must"])
+
+    kvrelay_cluster.coordinator.restart(max_retries=0)
+    try:
+        code, report = chaos(capsys, *options)
+    finally:
+        kvrelay_cluster.coordinator.restart(max_retries=1)
+    assert (code, report["failed"]) == (0, 1)
+
+
+def test_a_fault_strikes_a_request_no_more_often_than_it_is_retried(start_kvrelay):
+    cluster = start_kvrelay(ctx=2, max_retries=1)
+    report = run_chaos(cluster, requests=20, rate=1, kinds=["ctx.prefill:error"])
+    assert (report.min_success, report.problems(), report.total("ok")) == (0.99, [], 20)
+
+
+def test_a_later_turn_holds_the_answer_and_finds_the_earlier_one_cached(kvrelay_cluster):
+    first = (tuple(fresh_prompt(70)),)
+    second = (*first, (1, 2, 3))
+    cases = make_cases(kvrelay_cluster, [second, first], margin=0)
+    assert cases[second].prompt == [*first[0], *cases[first].tokens, 1, 2, 3]
+
+    run_chaos(kvrelay_cluster, requests=30, rate=0, seed=3)
+    timelines = kvrelay_cluster.coordinator.get("/perf_metrics").body[-30:]
+    by_number = {int(t["request_id"].rpartition("-")[2]): t for t in timelines}
+    turns = [r.number for r, _ in make_schedule(3, 30, 0, KINDS) if r.follows is not None]
+    assert turns
+    assert all(by_number[number]["prompt_tokens"]["reused"] >= 32 for number in turns)
 
 
 def test_only_the_servers_that_get_a_rule_need_fault_injection(capsys, kvrelay_cluster, url):
@@ -106,7 +140,7 @@ def test_a_wrong_token_is_noticed(kvrelay_cluster, monkeypatch):
     prompt = fresh_prompt(40)
     right = kvrelay_cluster.reference(prompt)
     other = Case(prompt, [*right.tokens[:-1], right.tokens[-1] ^ 1], right.text)
-    monkeypatch.setattr(chaos_run, "make_cases", lambda *_: [other])
+    monkeypatch.setattr(chaos_run, "make_cases", lambda *_: {(): other})
     report = run_chaos(kvrelay_cluster, requests=6, rate=0, concurrency=6)
     assert report.total("wrong") == report.total("requests") > 0
 

@@ -3,17 +3,29 @@ from collections import Counter
 import pytest
 
 from kvrelay.core.errors import ConfigError
-from kvrelay.testing.chaos.schedule import KINDS, OUTAGES, make_prompts, make_schedule, select_kinds
+from kvrelay.testing.chaos.schedule import KINDS, OUTAGES, make_schedule, select_kinds
 
 
 def test_a_seed_stands_for_one_schedule():
     assert make_schedule(7, 200, 0.2, KINDS) == make_schedule(7, 200, 0.2, KINDS)
     assert make_schedule(7, 200, 0.2, KINDS) != make_schedule(8, 200, 0.2, KINDS)
-    assert make_prompts(7) == make_prompts(7) != make_prompts(8)
+
+
+def test_the_traffic_has_crowds_with_a_cold_prefix_and_conversations_and_salts():
+    requests = [request for request, _ in make_schedule(7, 300, 0, KINDS)]
+    crowds = [requests[r.number : r.number + r.together] for r in requests if r.together > 1]
+    for crowd in crowds:
+        assert len({(r.salt, r.messages[0][:100]) for r in crowd}) == 1
+        assert len({r.messages for r in crowd}) == len(crowd)
+        assert crowd[0].salt not in {r.salt for r in requests[: crowd[0].number]}
+    turns = [(requests[r.follows], r) for r in requests if r.follows is not None]
+    for last, turn in turns:
+        assert (last.salt, last.messages) == (turn.salt, turn.messages[:-1])
+    assert min(len(crowds), len(turns), sum(r.salt is None for r in requests)) > 5
 
 
 def test_every_kind_comes_equally_often_and_half_of_it_in_mid_transfer():
-    faults = [r.fault for r in make_schedule(0, 100 * len(KINDS), 0.1, KINDS) if r.fault]
+    faults = [fault for _, fault in make_schedule(0, 100 * len(KINDS), 0.1, KINDS) if fault]
     assert Counter(fault.kind for fault in faults) == dict.fromkeys(KINDS, 10)
     assert Counter(fault.kind for fault in faults if fault.mid_transfer) == dict.fromkeys(KINDS, 5)
 

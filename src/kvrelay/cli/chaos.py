@@ -26,8 +26,9 @@ and restart go with ctx and gen. The other kinds are coordinator:kill, coordinat
 client:disconnect, load:burst, load:heavy and load:starve. The place lender, a gen from which a ctx
 is pulling a prefix, takes drop, delay, error, kill and freeze. A place alone, an action alone or a
 wildcard selects every kind that it matches.""".replace("\n", " ")
-_SUCCESS_HELP = """The fraction of requests that must succeed. Default: 0.99 if each role has a
-spare worker and there are two or more retries, and otherwise 1 minus --rate.""".replace("\n", " ")
+_SUCCESS_HELP = """The fraction of requests that must succeed. Default: 0.99 if the cluster has
+retries, and otherwise 1 minus --rate. Kinds that signal processes take two retries, and a spare
+worker of each role.""".replace("\n", " ")
 _PATIENCE_HELP = """A request that is silent for this many seconds counts as hung. Default: 60, or
 600 with --config or --url.""".replace("\n", " ")
 _STYLE_HELP = "context_first, generation_first or both. Default: the file's style, or both."

@@ -81,7 +81,7 @@ class Reports:
             workers=[self._describe(member) for member in members],
         )
         if not _flag(http, "details"):
-            return json_response(info)
+            return json_response(asdict(info) | {"max_retries": config.max_retries})
         asking, outcomes = asyncio.gather(*map(_with_details, members, info.workers)), None
         with contextlib.suppress(KVRelayError):  # one of the processes does not answer
             outcomes = await self._outcomes(http)

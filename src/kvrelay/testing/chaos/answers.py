@@ -1,7 +1,7 @@
 """The right answers, and the verdict on what a client got."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Literal
@@ -9,6 +9,7 @@ from typing import Literal
 from kvrelay.core.errors import KVRelayError, Overloaded
 from kvrelay.launch.client import Call, Json, Reply
 from kvrelay.launch.polling import UNREACHABLE
+from kvrelay.testing.chaos.traffic import Messages
 from kvrelay.testing.cluster import Cluster
 from kvrelay.testing.server import Server
 
@@ -24,7 +25,12 @@ class Case:
     text: str
 
     def send(
-        self, server: Server, request_id: str, patience: float, salt: str, stream: bool = False
+        self,
+        server: Server,
+        request_id: str,
+        patience: float,
+        salt: str | None,
+        stream: bool = False,
     ) -> Call:
         return server.send(
             self.prompt,
@@ -36,14 +42,22 @@ class Case:
         )
 
 
-def make_cases(cluster: Cluster, prompts: Sequence[list[int]], margin: float) -> list[Case]:
+def make_cases(
+    cluster: Cluster, prompts: Collection[Messages], margin: float
+) -> dict[Messages, Case]:
     """One worker's answers, each cut before the first token that rounding could change."""
+    cases: dict[Messages, Case] = {}
+    problems = []
 
     def is_clear(top: Json) -> bool:
         best = sorted(top.values(), reverse=True)
         return len(best) > 1 and best[0] - best[1] >= margin
 
-    def answer(prompt: list[int]) -> Case | str:
+    def answer(messages: Messages) -> Case | str:
+        prompt: list[int] = []
+        for turn, message in enumerate(messages):
+            earlier = cases.get(messages[:turn])
+            prompt += [*(earlier.tokens if earlier else ()), *message]
         try:
             reply = cluster.reference(prompt, max_tokens=_MAX_TOKENS, logprobs=2, timeout=600)
         except AssertionError as error:  # too long for this cluster, as a rule
@@ -57,10 +71,16 @@ def make_cases(cluster: Cluster, prompts: Sequence[list[int]], margin: float) ->
         return Case(prompt, reply.tokens, reply.text)
 
     with ThreadPoolExecutor(8) as threads:
-        answers = list(threads.map(answer, prompts))
-    if cases := [case for case in answers if isinstance(case, Case)]:
-        return cases
-    raise KVRelayError(f"no prompt has an answer to compare with: {answers[0]}")
+        for _, group in itertools.groupby(sorted(prompts, key=len), len):  # turn by turn
+            alike = list(group)
+            for messages, case in zip(alike, threads.map(answer, alike), strict=True):
+                if isinstance(case, Case):
+                    cases[messages] = case
+                else:
+                    problems.append(case)
+    if not cases:
+        raise KVRelayError(f"no prompt has an answer to compare with: {problems[0]}")
+    return cases
 
 
 def judge(call: Call, case: Case) -> tuple[Outcome, str]:

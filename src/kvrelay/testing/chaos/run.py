@@ -1,7 +1,7 @@
 """Drives a schedule through a cluster."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from kvrelay.core.config import ScheduleStyle
@@ -13,8 +13,9 @@ from kvrelay.testing.chaos.audit import audit, check_injection
 from kvrelay.testing.chaos.outages import Outages
 from kvrelay.testing.chaos.overload import Overload
 from kvrelay.testing.chaos.report import NO_FAULT, FailedRequest, Report
-from kvrelay.testing.chaos.schedule import Request, make_prompts, make_schedule, select_kinds
+from kvrelay.testing.chaos.schedule import SIGNALLED, Fault, Schedule, make_schedule, select_kinds
 from kvrelay.testing.chaos.strike import Strike
+from kvrelay.testing.chaos.traffic import EDGES, Messages, Request
 from kvrelay.testing.cluster import Cluster
 
 # A restart wipes out the evidence of a leak, so the pools are audited all along.
@@ -47,15 +48,16 @@ def run_chaos(
     if not (cluster.ctx and cluster.gen):
         raise KVRelayError(f"{cluster.url} needs a ctx and a gen worker")
     owned = cluster.coordinator.launch is not None
-    pulls = cluster.coordinator.get("/cluster_info").ok().body["routing"]["ctx"].get("pulls", False)
-    schedule = make_schedule(seed, requests, rate, select_kinds(kinds, outages=owned, pulls=pulls))
+    info = cluster.coordinator.get("/cluster_info").ok().body
+    kinds = select_kinds(kinds, outages=owned, pulls=info["routing"]["ctx"].get("pulls", False))
+    schedule = make_schedule(seed, requests, rate, kinds)
     if min_success is None:
-        spares = min(len(cluster.ctx), len(cluster.gen)) > 1
-        min_success = 0.99 if owned and spares and cluster.config.max_retries > 1 else 1 - rate
-    check_injection(cluster, [request.fault for request in schedule if request.fault])
+        min_success = 0.99 if _can_recover(cluster, kinds, info["max_retries"]) else 1 - rate
+    check_injection(cluster, [fault for _, fault in schedule if fault])
     report = Report(seed, min_success)
-    cases = make_cases(cluster, make_prompts(seed)[-max(4, requests) :], margin)
-    run = _Run(cluster, cases, report, burst, patience, on_progress)
+    prompts = dict.fromkeys([*EDGES, *(request.messages for request, _ in schedule)])
+    cases = make_cases(cluster, prompts, margin)
+    run = _Run(cluster, cases, report, burst, patience, info["max_retries"], on_progress)
     size = min(_REQUESTS_PER_AUDIT, -(-requests // max(1, len(styles))))
     for start in range(0, requests, size):
         if styles:
@@ -67,47 +69,64 @@ def run_chaos(
     return report
 
 
+def _can_recover(cluster: Cluster, kinds: Sequence[str], retries: int) -> bool:
+    """One retry outlasts a request's own fault. Outages reach other requests too."""
+    if set(kinds).isdisjoint(SIGNALLED):
+        return retries > 0
+    return retries > 1 and min(len(cluster.ctx), len(cluster.gen)) > 1
+
+
 class _Run:
     def __init__(
         self,
         cluster: Cluster,
-        cases: Sequence[Case],
+        cases: Mapping[Messages, Case],
         report: Report,
         burst: int,
         patience: float,
+        retries: int,
         on_progress: Callable[[Report], None],
     ) -> None:
         self._cluster = cluster
         self._cases = cases
         self._report = report
         self._patience = patience
+        self._retries = retries
         self._on_progress = on_progress
         self._id = new_id()[:6]  # a second run must find none of the first one's blocks cached
         self._tallying = threading.Lock()
+        self._answered: dict[int, threading.Event] = {}  # by request
         self._outages = Outages(cluster)
-        shortest = min(cases, key=lambda case: len(case.prompt))
+        shortest = min(cases.values(), key=lambda case: len(case.prompt))
         self._overload = Overload(cluster.coordinator, shortest, burst, patience, self._tally_extra)
         launch = cluster.ctx[0].launch
         timeout = launch.config.context_servers.cache_transceiver_config.timeout if launch else 1
         self._longest_fault = 2.5 * min(timeout, 2)  # so that some end before the timeout
 
-    def play(self, schedule: Sequence[Request], concurrency: int) -> None:
+    def play(self, schedule: Schedule, concurrency: int) -> None:
         clients = threading.Semaphore(concurrency)
         lasting: dict[str, Future[None]] = {}  # by target, the last fault that reaches all requests
         spareless = {"ctx": len(self._cluster.ctx) == 1, "gen": len(self._cluster.gen) == 1}
         sent = []
         threads = ThreadPoolExecutor(2 * concurrency + 6)
         try:
-            for request in schedule:
-                target = request.fault.target if request.fault else ""
+            for request, fault in schedule:
+                target = fault.target if fault else ""
                 # One at a time, which leaves a role its spare. With none there is only a 503 to be
                 # had, so nothing else is sent meanwhile.
                 alone = spareless.get(target, False)
-                wait([fault for other, fault in lasting.items() if alone or other == target])
-                clients.acquire()
+                wait([played for other, played in lasting.items() if alone or other == target])
+                crowd = min(request.together, concurrency)
+                for _ in range(crowd):  # so that none of the crowd then waits for a client
+                    clients.acquire()
+                if crowd > 1:
+                    clients.release(crowd - 1)
                 if self._report.findings:
                     break
-                sent.append(threads.submit(self._play_one, request, threads, clients.release))
+                self._answered[request.number] = threading.Event()
+                sent.append(
+                    threads.submit(self._play_one, request, fault, threads, clients.release)
+                )
                 if target:
                     lasting[target] = sent[-1]
                 if alone:
@@ -118,16 +137,23 @@ class _Run:
             threads.shutdown(wait=False)
 
     def _play_one(
-        self, request: Request, threads: ThreadPoolExecutor, leave: Callable[[], None]
+        self,
+        request: Request,
+        fault: Fault | None,
+        threads: ThreadPoolExecutor,
+        leave: Callable[[], None],
     ) -> None:
         request_id = f"chaos-{self._id}-{request.number}"
         strike = None
-        if fault := request.fault:
-            means = self._longest_fault, self._outages, self._overload
+        if fault:
+            means = self._longest_fault, self._retries, self._outages, self._overload
             strike = Strike(self._cluster, fault, request_id, *means)
+        if request.follows is not None:
+            self._answered[request.follows].wait()
         try:
             outcome, detail = self._ask(request, request_id, strike, threads)
         finally:
+            self._answered[request.number].set()
             leave()
         attempts = self._attempts(request_id, outcome)  # now, before a kill can erase them
         if strike and (trouble := strike.finish()):
@@ -143,8 +169,9 @@ class _Run:
         self, request: Request, request_id: str, strike: Strike | None, threads: ThreadPoolExecutor
     ) -> tuple[Outcome, str]:
         """A request dies with its coordinator, so the client then sends it again, as SDKs do."""
-        case = self._cases[request.case % len(self._cases)]
-        salt = f"{self._id}-{request.salt}"
+        cases = list(self._cases.values())  # another stands in for a prompt with no clear answer
+        case = self._cases.get(request.messages) or cases[request.number % len(cases)]
+        salt = request.salt and f"{self._id}-{request.salt}"
         if strike:
             self._outages.wait_for_coordinator()
             strike.arm(lambda worker: case.send(worker, f"{request_id}-0", self._patience, salt))

@@ -1,13 +1,14 @@
-"""What a seed stands for: the prompts, the requests, and the fault that each request meets."""
+"""What a seed stands for: the requests, and the fault that each of them meets."""
 
 import fnmatch
 import random
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import cast, get_args
 
 from kvrelay.core.errors import ConfigError
 from kvrelay.core.faults import Point
+from kvrelay.testing.chaos.traffic import COMMON_SALTS, Request, make_traffic
 
 INJECTED = [f"{p}:{action}" for p in get_args(Point) for action in ("drop", "delay", "error")]
 OUTAGES = [f"{role}:{what}" for role in ("ctx", "gen") for what in ("kill", "freeze", "restart")]
@@ -18,7 +19,7 @@ BURST, HEAVY, STARVE = LOADS = "load:burst", "load:heavy", "load:starve"
 LENDER_FAULTS = [f"lender:{action}" for action in ("drop", "delay", "error")]
 LENDER_OUTAGES = ["lender:kill", "lender:freeze"]
 KINDS = [*INJECTED, DISCONNECT, *OUTAGES, *LOADS, *LENDER_FAULTS, *LENDER_OUTAGES]
-_SIGNALLED = [*OUTAGES, STARVE, *LENDER_OUTAGES]
+SIGNALLED = [*OUTAGES, STARVE, *LENDER_OUTAGES]
 
 
 @dataclass(frozen=True)
@@ -60,18 +61,12 @@ class Fault:
         return self.place if self.place in ("ctx", "gen") else "cluster"
 
 
-@dataclass(frozen=True)
-class Request:
-    number: int
-    case: int  # modulo the number of prompts
-    salt: str
-    stream: bool
-    fault: Fault | None
+Schedule = list[tuple[Request, Fault | None]]
 
 
 def select_kinds(patterns: Sequence[str], *, outages: bool, pulls: bool = True) -> list[str]:
     """The kinds that `patterns` name: in full, by either half, or with wildcards."""
-    possible = [kind for kind in KINDS if outages or kind not in _SIGNALLED]
+    possible = [kind for kind in KINDS if outages or kind not in SIGNALLED]
     chosen: set[str] = set() if patterns else set(possible)
     for pattern in patterns:
         named = [k for k in KINDS if pattern in k.split(":") or fnmatch.fnmatchcase(k, pattern)]
@@ -86,28 +81,17 @@ def select_kinds(patterns: Sequence[str], *, outages: bool, pulls: bool = True) 
     return kinds
 
 
-def make_prompts(seed: int, count: int = 32, longest: int = 320) -> list[list[int]]:
-    """Token ids that any vocabulary has. Every other prompt shares its beginning with others."""
-    rng = random.Random(seed)
-    shared = rng.choices(range(32, 127), k=longest)
-    lengths = [1, 31, 32, 33, *(rng.randint(2, longest) for _ in range(count - 4))]
-    prompts = []
-    for index, length in enumerate(lengths):
-        common = rng.randrange(length) if index % 2 else 0
-        prompts.append(shared[:common] + rng.choices(range(32, 127), k=length - common))
-    return prompts
-
-
-def make_schedule(seed: int, requests: int, rate: float, kinds: Sequence[str]) -> list[Request]:
+def make_schedule(seed: int, requests: int, rate: float, kinds: Sequence[str]) -> Schedule:
     rng = random.Random(seed)
     faults = _deal(rng, kinds)
     struck = set(rng.sample(range(requests), round(rate * requests)))
-    schedule = []
-    for number in range(requests):
-        fault = next(faults) if number in struck else None
-        # Under a salt of its own a request moves all its blocks, so its fault has something to hit.
-        salt = f"shared-{rng.randrange(2)}" if not fault and rng.random() < 0.4 else str(number)
-        schedule.append(Request(number, rng.getrandbits(16), salt, rng.random() < 0.5, fault))
+    schedule: Schedule = []
+    for request in make_traffic(rng, requests):
+        fault = next(faults) if request.number in struck else None
+        # A fault needs blocks that move, and a lender a prefix that no ctx has.
+        if fault and (request.salt in COMMON_SALTS or fault.place == "lender"):
+            request = replace(request, salt=f"own-{request.number}")
+        schedule.append((request, fault))
     return schedule
 
 

@@ -1,6 +1,7 @@
 """Carries out one request's fault."""
 
 import contextlib
+import random
 import threading
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
@@ -32,6 +33,7 @@ class Strike:
         fault: Fault,
         request_id: str,
         scale: float,
+        retries: int,
         outages: Outages,
         overload: Overload,
     ) -> None:
@@ -40,6 +42,7 @@ class Strike:
         self._request_id = request_id
         self._rule_id = "" if fault.place == "events.publish" else request_id  # events have none
         self._seconds = fault.length * scale  # that a delay or a freeze lasts
+        self._retries = retries
         self._outages = outages
         self._overload = overload
         self._armed: list[Server] = []
@@ -97,10 +100,14 @@ class Strike:
             self._disarm()
 
     def _add_rule(self, point: Point, action: Action, ms: float) -> None:
-        # On every server that the request might reach. The first to fire disarms the others.
         rule = {"point": point, "action": action, "request_id": self._rule_id, "ms": ms, "count": 1}
-        lends = self.fault.place == "lender"
-        for server in [self._lender] if lends else self._cluster.servers_at(point):
+        servers = (
+            [self._lender] if self.fault.place == "lender" else self._cluster.servers_at(point)
+        )
+        # The first rule to fire disarms the others, but a quick retry can meet one before that.
+        if self.fault.is_injected and 0 < self._retries < len(servers):
+            servers = random.Random(self.fault.victim).sample(servers, self._retries)
+        for server in servers:
             if self._ask(server, lambda s: s.post("/faults", rule, timeout=_ADMIN_TIMEOUT).ok()):
                 self._armed.append(server)
 
