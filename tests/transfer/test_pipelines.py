@@ -8,7 +8,7 @@ import torch
 
 from kvrelay.core.layout import heads_of
 from kvrelay.transfer import BlockTable, Pool, Sender, TransferError
-from tests.transfer.test_transceiver import Pair
+from tests.transfer.pair import Pair
 
 HEADS, TOKENS = 2, 13
 # Attention, a recurrent state and a draft layer: layers, parts, block size and dim.

@@ -26,60 +26,16 @@ from kvrelay.transfer import (
     Receiver,
     Sender,
     Ticket,
-    TransceiverConfig,
     TransferError,
-    serve_rank,
 )
 from kvrelay.transfer.data.lane import Lane
+from kvrelay.transfer.data.sample import GROUP
 from kvrelay.transfer.data.source import Source
 from kvrelay.transfer.protocol import messages
 from kvrelay.transfer.transport import TRANSPORTS, cma, tcp
+from tests.transfer.pair import CONFIG, Pair, offer, pull
 from tests.transfer.pools import Memory
 from tests.transfer.simulation import LINKS, World
-
-CONFIG = TransceiverConfig(staging_mib=16)
-
-
-def offer(sender, table, num_tokens, free=lambda: None):
-    return sender.offer([table], num_tokens=num_tokens, digest=b"", free=free)
-
-
-def pull(receiver, lease, table, free=lambda: None):
-    claim = receiver.claim(lease.ticket)
-    claim.pull([table], num_tokens=lease.num_tokens, digest=b"", free=free)
-    return claim
-
-
-async def start(kind, memory, config=CONFIG):
-    """Rank 0, and the tasks that stand for the other ranks' processes."""
-    pairs = [socket.socketpair() for _ in memory.pools[1:]]
-    tasks = [
-        asyncio.create_task(serve_rank(pool, far, config=config))
-        for pool, (_, far) in zip(memory.pools[1:], pairs, strict=True)
-    ]
-    return await kind.start(memory.pools[0], config=config, ranks=[n for n, _ in pairs]), tasks
-
-
-class Pair:
-    def __init__(self, source=None, target=None, ctx=None, gen=None):
-        self.source, self.target = source or Memory(), target or Memory()
-        self.configs = [msgspec.structs.replace(CONFIG, **side or {}) for side in (ctx, gen)]
-
-    async def __aenter__(self):
-        self.sender, ranks = await start(Sender, self.source, self.configs[0])
-        self.receiver, more = await start(Receiver, self.target, self.configs[1])
-        self.ranks = ranks + more
-        return self
-
-    async def __aexit__(self, *_):
-        await asyncio.gather(self.sender.shutdown(), self.receiver.shutdown(), *self.ranks)
-
-    async def assert_serves(self):
-        kv = self.source.kv(21)
-        offered, pulled = BlockTable([9, 2, 3, 4, 0, 7]), BlockTable([5, 1, 8, 6, 7, 11, 3], 3)
-        self.source.write(offered, kv)
-        await pull(self.receiver, offer(self.sender, offered, 21), pulled).promise
-        assert self.target.holds(pulled, kv)
 
 
 @pytest.mark.parametrize(
@@ -189,7 +145,7 @@ async def test_a_back_end_that_is_not_there_is_a_warning(monkeypatch, caplog, na
 
 @pytest.mark.parametrize("verify", [False, True])
 async def test_one_flipped_bit_is_found_if_transfers_are_verified(monkeypatch, device, verify):
-    receive_into, flips = tcp.TcpConnection.receive_into, [16]
+    receive_into, flips = tcp.TcpConnection.receive_into, []
 
     def receive_and_flip(connection, buffer):
         receive_into(connection, buffer)
@@ -199,6 +155,8 @@ async def test_one_flipped_bit_is_found_if_transfers_are_verified(monkeypatch, d
     monkeypatch.setattr(tcp.TcpConnection, "receive_into", receive_and_flip)
     memories = Memory(device=device, nhd=True), Memory(device=device)
     async with Pair(*memories, ctx={"verify_transfers": verify}) as pair:
+        await pair.receiver.claim(offer(pair.sender, BlockTable([0]), 4).ticket).connected()
+        flips.append(16)
         outcome = (TransferError, "checksums differ") if verify else (AssertionError, "holds")
         with pytest.raises(outcome[0], match=outcome[1]):
             await pair.assert_serves()
@@ -271,7 +229,7 @@ async def test_no_number_of_stalled_receivers_holds_up_a_healthy_one(monkeypatch
     async with Pair(Memory(nhd=True), ctx={"staging_mib": 1}) as pair:
 
         def stall_others(lane, route, chunks):
-            if lane._pool is not pair.target.pools[0]:
+            if route.group != GROUP and lane._pool.groups[0] is not pair.target.pools[0].groups[0]:
                 monkeypatch.setattr(lane._slot, "wait", lambda: (stalled.release(), thaw.wait()))
             return read_packed(lane, route, chunks)
 
@@ -375,6 +333,7 @@ async def test_shutdown_ends_what_is_in_flight_and_can_be_repeated():
 
 async def test_blocks_come_back_only_when_the_slowest_rank_has_stopped_writing(monkeypatch):
     pair, events, reading = Pair(target=Memory(ranks=2)), [], threading.Event()
+    read_packed = Lane.read_packed
 
     def read_slowly(lane, route, chunks):
         if route.target == 1:
@@ -382,6 +341,7 @@ async def test_blocks_come_back_only_when_the_slowest_rank_has_stopped_writing(m
             lane.stop.wait()
             time.sleep(0.2)
             events.append("stopped")
+        return read_packed(lane, route, chunks)
 
     monkeypatch.setattr(Lane, "read_packed", read_slowly)
     async with pair:
@@ -473,7 +433,7 @@ def hello_of(pair):
         (lambda _: b"\x91" * 5000, "malformed control frame"),
         (lambda _: b"\xdd\xff\xff\xff\xff", "malformed control frame"),
         (lambda _: b"\xc6\xff\xff\xff\xff" + bytes(1 << 20), "is over 1048576 bytes"),
-        (lambda _: msgpack.packb(["Hello", 99, {}]), "protocol version differs: 2 and 99"),
+        (lambda _: msgpack.packb(["Hello", 99, {}]), "protocol version differs: 3 and 99"),
         (lambda _: msgpack.packb(["Renew", 1, "id", False]), "begins with one Hello"),
         (lambda pair: hello_of(pair) + msgpack.packb(["Pull", 1, []]), "malformed Pull"),
     ],

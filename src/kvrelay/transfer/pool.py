@@ -1,9 +1,11 @@
 """The caller's own KV tensors, described so that blocks can be moved in and out of them."""
 
+import copy
 from collections.abc import Sequence
 from typing import TypeGuard, TypeVar
 
 import torch
+from msgspec.structs import replace
 
 from kvrelay.core.layout import GroupLayout, KVLayout, heads_of
 from kvrelay.kernels.paged import Paged
@@ -83,6 +85,16 @@ class Pool:
             part = memory[:, wanted] if isinstance(memory, torch.Tensor) else memory[wanted]
             self._ranges.setdefault(key, Paged(part))
         return self._ranges[key]
+
+    def with_group(self, memory: torch.Tensor) -> "Pool":
+        """A pool of this one's groups and then that one, which is a region of its own."""
+        extra, both = Pool(memory), copy.copy(self)
+        (layout,), size = extra.layout.groups, extra.layout.tokens_per_block
+        layout = replace(layout, dtype=extra.layout.dtype, tokens_per_block=size)
+        both.layout = replace(self.layout, groups=(*self.layout.groups, layout))
+        both._memory, both.groups = (*self._memory, memory), self.groups + extra.groups
+        both.regions = self.regions + extra.regions
+        return both
 
     def check_first_rank(self, ranks: int) -> None:
         """Raises ValueError unless it holds what rank 0 of that many should."""

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from kvrelay.core.errors import TransferError
+from kvrelay.transfer.data import sample
 from kvrelay.transfer.data.requests import SenderRank
 from kvrelay.transfer.plan.pieces import Pattern
 from kvrelay.transfer.plan.routes import Route
@@ -110,6 +111,7 @@ def _sized(
         wanted = max(transport.read_bytes, GPU_SLOT_BYTES)
     whole_pool = max(route.block_bytes * pool.groups[route.group].blocks for route in packed)
     one_block = max(route.block_bytes for route in packed)
-    slot_bytes = max(min(wanted, whole_pool, halves // lanes), one_block)
+    least = max(one_block, sample.CHUNK_BLOCKS * sample.BLOCK_BYTES)
+    slot_bytes = max(min(wanted, whole_pool, halves // lanes), least)
     slot_bytes = -(-slot_bytes // ALIGNMENT) * ALIGNMENT
     return Method(transport, direct, slot_bytes, min(lanes, halves // slot_bytes))

@@ -1,9 +1,10 @@
 """Waiting for the GPU without blocking the event loop."""
 
 import asyncio
+import contextlib
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -24,6 +25,19 @@ def enter_device(device: torch.device) -> None:
 def side_stream(device: torch.device) -> torch.cuda.Stream | None:
     """High priority, so that a copy runs between the engine's kernels and not after them."""
     return torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
+
+
+@contextlib.contextmanager
+def on_side_stream(device: torch.device) -> Iterator[None]:
+    """What torch does inside waits for none of the engine's kernels, and has ended afterwards."""
+    if (stream := side_stream(device)) is None:
+        yield
+        return
+    try:
+        with torch.cuda.stream(stream):
+            yield
+    finally:
+        stream.synchronize()
 
 
 def when_done(loop: asyncio.AbstractEventLoop, work: Event, then: Callable[[], None]) -> None:

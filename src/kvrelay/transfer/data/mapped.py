@@ -67,6 +67,13 @@ class MappedReader:
         if not self._running:
             self._launch()
 
+    def read_and_wait(self, group: int, chunk: Chunk) -> None:
+        """For a thread that has the reader to itself."""
+        try:
+            self._copiers[group].copy(chunk.theirs, chunk.ours, len(chunk.ours), chunk.skip)
+        finally:
+            self._stream.synchronize()
+
     def cancel(self, job: int | None) -> None:
         """Drop the reads of that job, or of all, that have not been launched."""
         waiting, self._waiting = self._waiting, []

@@ -18,7 +18,8 @@ class SenderRank(Struct, array_like=True, frozen=True):
     port: tcp.Address
     host_id: str
     device: str  # "cpu" or "cuda"
-    groups: list[Addressing]
+    groups: list[Addressing]  # the pool's, and then its sample
+    seed: bytes  # of the pattern in the sample
     transports: list[str]  # those that its environment allows
     has_rdma: bool
     words: int  # the address of its lease table; only rank 0 has one
@@ -27,7 +28,7 @@ class SenderRank(Struct, array_like=True, frozen=True):
 class Selection(Struct, array_like=True, frozen=True):
     """KV to gather, as `kernels.copy.gathering` takes it."""
 
-    group: Count
+    group: Annotated[int, Meta(ge=-1, lt=2**31)]  # -1 is the sample
     first_layer: Count
     layers: Positive
     first_head: Count

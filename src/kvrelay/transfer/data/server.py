@@ -5,12 +5,14 @@ the receiver finds that out from the lease's word.
 """
 
 import contextlib
+import secrets
 from collections.abc import Iterator
 
 from kvrelay.core.errors import TransferError
 from kvrelay.transfer.data import requests
 from kvrelay.transfer.data.choice import allowed_transports
 from kvrelay.transfer.data.device import enter_device
+from kvrelay.transfer.data.sample import Sample, pattern
 from kvrelay.transfer.data.staging import Slot, checksum
 from kvrelay.transfer.pool import Pool
 from kvrelay.transfer.protocol.messages import Terms
@@ -22,7 +24,9 @@ class PoolServer:
     def __init__(
         self, pool: Pool, terms: Terms, host: str, ports: range, words: Region | None
     ) -> None:
-        tables = [words] if words else []
+        sample, seed = Sample(pool), secrets.token_bytes(16)
+        sample.write(pattern(seed))
+        pool, tables = sample.pool, [words] if words else []
         self._port = tcp.TcpServer(
             lambda: _Session(pool, terms, tables), environment.data_hosts(host), ports
         )
@@ -31,6 +35,7 @@ class PoolServer:
             host_id=environment.host_id(),
             device=pool.device.type,
             groups=[group.addressing for group in pool.groups],
+            seed=seed,
             transports=allowed_transports(terms),
             has_rdma=bool(environment.rdma_adapters()),
             words=words.address if words else 0,

@@ -16,7 +16,9 @@ from kvrelay.transfer.data.choice import Method, methods
 from kvrelay.transfer.data.lane import Lane
 from kvrelay.transfer.data.lanes import Lanes, Step, Work
 from kvrelay.transfer.data.mapped import MappedReader
+from kvrelay.transfer.data.probe import Probe
 from kvrelay.transfer.data.requests import SenderRank
+from kvrelay.transfer.data.sample import Sample
 from kvrelay.transfer.data.staging import check_blocks
 from kvrelay.transfer.plan.chunks import Chunk
 from kvrelay.transfer.plan.pieces import Pattern
@@ -49,7 +51,8 @@ class Source:
         stop: threading.Event,
     ) -> None:
         """`stop` ends the search for a transport."""
-        self._pool, self._terms, self._loop, self._report = pool, link.terms, loop, report
+        sample = Sample(pool)
+        self._pool, self._terms, self._loop, self._report = sample.pool, link.terms, loop, report
         self._sender = sender = msgspec.msgpack.decode(link.senders[rank], type=SenderRank)
         self._routes = {route.group: route for route in link.routes if route.source == rank}
         theirs, self._patterns = {}, {}  # by group, of its route's layers
@@ -64,7 +67,7 @@ class Source:
             (link.host if host in _WILDCARDS else host, port)
             for host, port in sender.port.endpoints
         )
-        self._method, first = self._find_method(stop)
+        self._method, first = self._find_method(Probe(sample, sender, loop), stop)
         self.transport = first.connection.name
         self.is_mapped = self.transport != "tcp" and not self._method.slot_bytes
         self.shares_memory = not self._method.transport.crosses_hosts
@@ -127,24 +130,29 @@ class Source:
         if self._gpu:
             self._gpu.finish()
 
-    def _find_method(self, stop: threading.Event) -> tuple[Method, Lane]:
-        failures: dict[str, str] = {}
+    def _find_method(self, probe: Probe, stop: threading.Event) -> tuple[Method, Lane]:
+        failures: list[tuple[str, str]] = []  # each with its transport
         for method in methods(self._pool, self._sender, self._routes, self._patterns, self._terms):
             try:
-                lane = self._connect(method, stop)
+                with contextlib.ExitStack() as on_error:
+                    lane = on_error.enter_context(contextlib.closing(self._connect(method, stop)))
+                    probe.check(method, lane)
+                    on_error.pop_all()
             except (TransferError, RuntimeError) as error:  # the latter: no memory for a slot
                 if stop.is_set():
                     raise
-                failures[method.transport.name] = f"{method.transport.name}: {error}"
+                failures.append((method.transport.name, str(error)))
             else:
                 if failures:
+                    way = "" if method.direct or lane.connection.name == "tcp" else ", packed"
                     log.warning(
-                        "using %s, because %s", lane.connection.name, "; ".join(failures.values())
+                        "using %s%s, because %s", lane.connection.name, way, _list(failures)
                     )
                 return method, lane
-        barred = "UCX_TLS allows no other" if self._terms.allow_tcp else "allow_tcp is false"
-        reasons = [*failures.values(), *([] if "tcp" in failures else [barred])]
-        raise TransferError(f"no transport reaches the sender: {'; '.join(reasons)}")
+        if "tcp" not in dict(failures):
+            barred = "UCX_TLS does not allow it" if self._terms.allow_tcp else "allow_tcp is false"
+            failures.append(("tcp", barred))
+        raise TransferError(f"no transport reaches the sender: {_list(failures)}")
 
     def _connect(self, method: Method, stop: threading.Event) -> Lane:
         return Lane(self._pool, method, next(self._endpoints), self._sender.port.token, stop)
@@ -184,3 +192,7 @@ class Source:
 
     def _on_end(self, job: int, error: str | None) -> None:
         self._report(commands.Ended(job, error))
+
+
+def _list(failures: list[tuple[str, str]]) -> str:
+    return "; ".join(f"{transport}: {cause}" for transport, cause in dict.fromkeys(failures))

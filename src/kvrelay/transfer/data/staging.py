@@ -9,7 +9,7 @@ import torch
 from kvrelay.core.errors import TransferError
 from kvrelay.kernels import copy
 from kvrelay.kernels.paged import allocate
-from kvrelay.transfer.data.device import side_stream
+from kvrelay.transfer.data.device import on_side_stream, side_stream
 from kvrelay.transfer.data.requests import Selection
 from kvrelay.transfer.plan.chunks import Blocks, are_within
 from kvrelay.transfer.plan.routes import Route
@@ -29,6 +29,9 @@ class Slot:
         self._pool, self._stream = pool, side_stream(pool.device)
         if "cpu" not in transport.memory:
             memory = torch.empty(2, nbytes, dtype=torch.uint8, device=pool.device)
+            assert self._stream
+            # torch hands out memory that kernels on the current stream may still be using.
+            self._stream.wait_stream(torch.cuda.current_stream(pool.device))
         elif self._stream:  # kernels reach pinned memory themselves
             memory = torch.empty(2, nbytes, dtype=torch.uint8, pin_memory=True)
         else:
@@ -76,9 +79,9 @@ def checksum(pool: Pool, selection: Selection, most_bytes: int) -> int:
     """Equal for equal KV on any device and in any layout. Any one flipped bit changes it."""
     if (nbytes := _packed_bytes(pool, selection)) > most_bytes:
         raise TransferError(f"a checksum covers at most {most_bytes} bytes")
-    with torch.cuda.stream(stream := side_stream(pool.device)):
+    with on_side_stream(pool.device):
         words = torch.zeros(-(-nbytes // 8), dtype=torch.int64, device=pool.device)
-        _gathering(pool, selection, words.view(torch.uint8), stream)()
+        _gathering(pool, selection, words.view(torch.uint8), None)()
         weights = torch.arange(_ODD, _ODD + 2 * len(words), 2, device=pool.device)
         return int(words.bitwise_xor_(words >> 32).mul_(weights).sum())
 
