@@ -1,4 +1,4 @@
-"""20,000 requests under chaos, half over shared memory and half over TCP; then overload alone."""
+"""20,000 requests under chaos, half over shared memory and half over TCP; then load alone."""
 
 import itertools
 import json
@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from kvrelay.testing.chaos.schedule import DISCONNECT, KINDS, OUTAGES
+from kvrelay.testing.chaos.schedule import DISCONNECT, KINDS, LEAVES, ORDEALS, OUTAGES
 
 REQUESTS = 20_000
 TRANSPORTS = {"cma": {}, "tcp": {"UCX_TLS": "tcp"}}
@@ -21,6 +21,7 @@ def soak_chaos(scale, seed):
     """Yields whether each check passed, and what it found."""
     yield from every_kind(scale, seed)
     yield from overload_alone(scale, seed)
+    yield from ordeals_alone(scale, seed)
 
 
 def every_kind(scale, seed):
@@ -28,7 +29,7 @@ def every_kind(scale, seed):
     requests = round(REQUESTS * scale / len(TRANSPORTS))
     with ThreadPoolExecutor() as threads:  # side by side, since each mostly waits out its faults
         reports = threads.map(
-            partial(run, requests, "--rate=0.24"), itertools.count(seed), TRANSPORTS.values()
+            partial(run, requests, "--rate=0.27"), itertools.count(seed), TRANSPORTS.values()
         )
     for transport, report in zip(TRANSPORTS, reports, strict=True):
         yield not report["problems"], f"{transport}: {report['problems'] or 'no problem'}"
@@ -48,8 +49,8 @@ def every_kind(scale, seed):
     rarest = min(KINDS, key=lambda kind: kinds[kind]["requests"])
     fired = kinds[rarest]["requests"]
     yield fired >= int(50 * scale), f"the rarest kind, {rarest}, fired {fired} times"
-    for kind in DISCONNECT, *OUTAGES:
-        least = int((20 if kind.endswith("restart") else 50) * scale)
+    for kind in DISCONNECT, *OUTAGES, *LEAVES:
+        least = int((20 if kind.endswith(("restart", "leave")) else 50) * scale)
         landed = kinds[kind]["mid_transfer"]
         yield landed >= least, f"{kind} landed in mid-transfer {landed} times"
 
@@ -61,6 +62,17 @@ def overload_alone(scale, seed):
     yield not report["problems"], f"overload alone: {report['problems'] or 'no problem'}"
     yield meets_the_bar("requests beside an overload, with no retries", report)
     yield meets_the_bar("requests of the overload, with no retries", report["extra"])
+
+
+def ordeals_alone(scale, seed):
+    """A slow link, few descriptors and changes of membership lose nothing, so need no retry."""
+    kinds = [*LEAVES, *ORDEALS]
+    options = f"--kinds={','.join(kinds)} --rate=0.03 --max-retries=0"
+    report = run(max(300, round(900 * scale)), options, seed, {})
+    yield not report["problems"], f"ordeals alone: {report['problems'] or 'no problem'}"
+    yield report["kinds"].keys() >= set(kinds), f"ordeals alone: had {', '.join(report['kinds'])}"
+    yield meets_the_bar("requests beside an ordeal, with no retries", report)
+    yield meets_the_bar("requests of the ordeals, with no retries", report["extra"])
 
 
 def meets_the_bar(name, counts):

@@ -9,7 +9,13 @@ from kvrelay.testing import Cluster
 from kvrelay.testing.chaos import KINDS, run_chaos
 from kvrelay.testing.chaos import run as chaos_run
 from kvrelay.testing.chaos.answers import Case, make_cases
-from kvrelay.testing.chaos.schedule import LENDER_FAULTS, LENDER_OUTAGES, make_schedule
+from kvrelay.testing.chaos.schedule import (
+    LEAVES,
+    LENDER_FAULTS,
+    LENDER_OUTAGES,
+    ORDEALS,
+    make_schedule,
+)
 from tests.system.support import fresh_prompt, timeout_ms
 
 pytestmark = pytest.mark.kvrelay(**timeout_ms(500))
@@ -23,7 +29,7 @@ def chaos(capsys, *arguments):
 
 def test_a_short_run_of_every_kind_in_both_styles(capsys):
     # How many succeed depends on the machine's load, so it is the soak run that demands 99.9%.
-    options = "--requests=108", "--rate=0.38", "--burst=40", "--seed=1", "--min-success=0.8"
+    options = "--requests=108", "--rate=0.44", "--burst=40", "--seed=1", "--min-success=0.8"
     code, report = chaos(capsys, *options)
     assert (code, report["problems"]) == (0, [])
     assert [report[key] for key in ("requests", "wrong", "hung", "leaked_blocks")] == [108, 0, 0, 0]
@@ -32,6 +38,7 @@ def test_a_short_run_of_every_kind_in_both_styles(capsys):
     assert len(expected & report["kinds"].keys()) > 0.8 * len(expected)
     for kind in "ctx:kill", "gen:freeze", "coordinator:kill", "coordinator:freeze", "load:starve":
         assert report["kinds"][kind]["requests"] >= 1
+    assert report["kinds"].keys() >= {*LEAVES, *ORDEALS} - report["left_out"].keys()
     assert report["extra"]["requests"] >= 40
     assert report["resent"] > 0
     assert report["mid_transfer"] > 9
@@ -113,6 +120,14 @@ def test_a_429_is_a_failure_unless_chaos_caused_the_overload(kvrelay_cluster):
     assert calm.total("refused") == 0 < calm.errors["overloaded"]
     assert burst.extra["refused"] > 0
     assert (burst.extra["ok"] + burst.extra["refused"], burst.problems()) == (30, [])
+
+
+def test_a_kind_that_the_cluster_cannot_have_is_left_out_with_the_reason(kvrelay_cluster):
+    report = run_chaos(kvrelay_cluster, requests=1, rate=1, kinds=["gen:swap", "ctx.send:error"])
+    assert report.left_out == {"gen:swap": "the only gen cannot be taken off the list"}
+    assert list(report.kinds) == ["ctx.send:error"]
+    with pytest.raises(KVRelayError, match="need pulls"):
+        run_chaos(kvrelay_cluster, kinds=["lender"])
 
 
 def test_a_run_in_which_no_fault_fires_fails(capsys, url):

@@ -3,7 +3,7 @@ from collections import Counter
 import pytest
 
 from kvrelay.core.errors import ConfigError
-from kvrelay.testing.chaos.schedule import KINDS, OUTAGES, make_schedule, select_kinds
+from kvrelay.testing.chaos.schedule import KINDS, ORDEALS, OUTAGES, make_schedule, select_kinds
 
 
 def test_a_seed_stands_for_one_schedule():
@@ -25,8 +25,9 @@ def test_the_traffic_has_crowds_with_a_cold_prefix_and_conversations_and_salts()
 
 
 def test_every_kind_comes_equally_often_and_half_of_it_in_mid_transfer():
-    faults = [fault for _, fault in make_schedule(0, 100 * len(KINDS), 0.1, KINDS) if fault]
-    assert Counter(fault.kind for fault in faults) == dict.fromkeys(KINDS, 10)
+    dealt = dict.fromkeys(KINDS, 10) | dict.fromkeys(ORDEALS, 5)  # which wait for no transfer
+    faults = [fault for _, fault in make_schedule(0, 10 * sum(dealt.values()), 0.1, KINDS) if fault]
+    assert Counter(fault.kind for fault in faults) == dealt
     assert Counter(fault.kind for fault in faults if fault.mid_transfer) == dict.fromkeys(KINDS, 5)
 
 
@@ -46,6 +47,11 @@ def test_kinds_are_named_whole_by_half_or_by_wildcard(patterns, kinds):
 
 
 def test_anothers_processes_are_never_signalled():
-    assert not set(select_kinds([], outages=False)) & {*OUTAGES, "load:starve"}
+    assert not set(select_kinds([], outages=False)) & {
+        *OUTAGES,
+        *ORDEALS,
+        "gen:leave",
+        "load:starve",
+    }
     with pytest.raises(ConfigError, match="must start the cluster"):
         select_kinds(["kill"], outages=False)

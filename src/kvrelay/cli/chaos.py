@@ -21,11 +21,12 @@ if TYPE_CHECKING:
 
 _KINDS_HELP = """The kinds of fault to inject, separated by commas. Default: all. A kind is
 PLACE:ACTION. The actions drop, delay and error go with the places coordinator.handoff, ctx.prefill,
-ctx.send, ctx.chunk, ctx.commit, gen.pull, gen.decode and events.publish. The actions kill, freeze
-and restart go with ctx and gen. The other kinds are coordinator:kill, coordinator:freeze,
-client:disconnect, load:burst, load:heavy and load:starve. The place lender, a gen from which a ctx
-is pulling a prefix, takes drop, delay, error, kill and freeze. A place alone, an action alone or a
-wildcard selects every kind that it matches.""".replace("\n", " ")
+ctx.send, ctx.chunk, ctx.commit, gen.pull, gen.decode and events.publish. The actions kill, freeze,
+restart, leave, swap and descriptors go with ctx and gen. The other kinds are coordinator:kill,
+coordinator:freeze, client:disconnect, link:slow, load:burst, load:heavy and load:starve. The place
+lender, a gen from which a ctx is pulling a prefix, takes drop, delay, error, kill and freeze. A
+place alone, an action alone or a wildcard selects every kind that
+it matches.""".replace("\n", " ")
 _SUCCESS_HELP = """The fraction of requests that must succeed. Default: 0.99 if the cluster has
 retries, and otherwise 1 minus --rate. Kinds that signal processes take two retries, and a spare
 worker of each role.""".replace("\n", " ")
@@ -160,6 +161,9 @@ def _table(report: "Report") -> "Table":
 
 def _conclude(report: "Report", logs: str) -> None:
     print(f"KV moved over {', '.join(sorted(report.transports)) or 'no link'}")
+    for reason in dict.fromkeys(report.left_out.values()):
+        kinds = [kind for kind, why in report.left_out.items() if why == reason]
+        print(f"left out {', '.join(kinds)}: {reason}")
     if report.resent:
         print(f"{report.resent} requests were sent again, since their coordinator was killed")
     for failure in report.failures:

@@ -1,9 +1,13 @@
 """A cluster of real processes on this host, or a handle on one that is already running."""
 
+import signal
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
+
+import msgspec
+import yaml
 
 from kvrelay.core.config import ClusterConfig, ScheduleStyle, api_key, cluster_secret, load_config
 from kvrelay.core.config.load import amend_config
@@ -146,6 +150,18 @@ class Cluster(LocalCluster[Server]):
         if launch is None or launch.config.schedule_style != style:
             self.coordinator.restart(schedule_style=style)
             self.wait_ready()
+
+    def list_only(self, *workers: Server) -> None:
+        """Make these all of their role in the coordinator's file, and send it SIGHUP."""
+        if not (launch := self.coordinator.launch):
+            raise KVRelayError("the coordinator was started elsewhere, so its file is out of reach")
+        section = launch.config.section("ctx" if workers[0].role == "ctx" else "gen")
+        section.urls = [worker.url.removeprefix("http://") for worker in workers]
+        section.admin_urls = [w.admin_url.removeprefix("http://") for w in workers if w.is_vllm]
+        draft = launch.config_file.with_suffix(".new")  # it may still be reading the last one
+        draft.write_text(yaml.safe_dump(msgspec.to_builtins(launch.config)))
+        draft.replace(launch.config_file)
+        self.coordinator.signal(signal.SIGHUP)
 
     def reset(self) -> None:
         """Undo all faults, so that the next test can share this cluster."""

@@ -3,6 +3,8 @@
 import random
 import threading
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from kvrelay.core.errors import KVRelayError
 from kvrelay.testing.cluster import Cluster
@@ -18,6 +20,7 @@ class Outages:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._signalling = threading.Lock()  # so that a starved victim is not left stopped
+        self.replacing_coordinator = threading.Lock()
         self._coordinator_lives = threading.Event()
         self._coordinator_lives.set()
         self._coordinator_died_at = 0.0
@@ -25,9 +28,10 @@ class Outages:
 
     def strike(self, victim: Server, action: str, seconds: float) -> None:
         """`action` is "kill", "restart", or "freeze", which lasts for `seconds`."""
-        with self._signalling:
-            self.out.add(victim)
-        try:
+        if action == "restart":
+            self.restart(victim, victim.start)
+            return
+        with self._taken_out(victim):
             if action == "freeze":
                 victim.freeze()
                 time.sleep(seconds)
@@ -35,11 +39,16 @@ class Outages:
             elif victim is self._cluster.coordinator:
                 self._replace_coordinator()
             else:
-                self._replace_worker(victim, gently=action == "restart")
-            if victim is not self._cluster.coordinator:
-                self._cluster.wait_in_rotation(victim)
-        finally:
-            self.out.discard(victim)
+                victim.restart()
+
+    def restart(self, worker: Server, start: Callable[[], None]) -> None:
+        """Drain the worker by SIGTERM, and have `start` start its next process."""
+        with self._taken_out(worker):
+            code = worker.terminate(self._cluster.config.drain_timeout_ms / 1000 + 30)
+            start()
+            worker.wait_healthy()
+        if code:
+            raise KVRelayError(f"{worker.name} exited with code {code} on SIGTERM")
 
     def starve(self, seconds: float, seed: int) -> None:
         """Give the processes about a tenth of their time, as a container's CPU quota does.
@@ -68,16 +77,22 @@ class Outages:
     def coordinator_died_since(self, alive_at: float) -> bool:
         return self._coordinator_died_at > alive_at
 
+    @contextmanager
+    def _taken_out(self, victim: Server) -> Iterator[None]:
+        with self._signalling:
+            self.out.add(victim)
+        try:
+            yield
+            if victim is not self._cluster.coordinator:
+                self._cluster.wait_in_rotation(victim)
+        finally:
+            self.out.discard(victim)
+
     def _replace_coordinator(self) -> None:
         self._coordinator_lives.clear()
         self._coordinator_died_at = time.monotonic()
         try:
-            self._cluster.coordinator.restart()
+            with self.replacing_coordinator:
+                self._cluster.coordinator.restart()
         finally:
             self._coordinator_lives.set()
-
-    def _replace_worker(self, worker: Server, gently: bool) -> None:
-        code = gently and worker.terminate(self._cluster.config.drain_timeout_ms / 1000 + 30)
-        worker.restart()
-        if code:
-            raise KVRelayError(f"{worker.name} exited with code {code} on SIGTERM")

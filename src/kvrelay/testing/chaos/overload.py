@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 
 from kvrelay.api.sockets import raise_file_limit
@@ -10,6 +10,7 @@ from kvrelay.launch.polling import UNREACHABLE
 from kvrelay.testing.chaos.answers import Case, Outcome, judge, judge_any_answer
 from kvrelay.testing.server import Server
 
+_LONG_PROMPTS = 32
 _MESSAGE = b'{"role":"user","content":""},'
 _CHAT = b'{"max_tokens":1,"n":%d,"messages":[%s{"role":"user","content":"Hi"}]%s}'
 
@@ -45,32 +46,42 @@ class Overload:
     def __init__(
         self,
         coordinator: Server,
-        case: Case,
+        cases: Collection[Case],
         burst: int,
         patience: float,
         tally: Callable[[str, Outcome, str], None],
     ) -> None:
         self._coordinator = coordinator
-        self._case = case
+        self._shortest = min(cases, key=lambda case: len(case.prompt))
+        self.longest = max(cases, key=lambda case: len(case.prompt))
         self._burst = burst
         self._patience = patience
         self._tally = tally
         self.ended_at = 0.0  # infinite while one lasts
 
-    def send_burst(self, name: str) -> None:
+    def send_burst(self, name: str, times: int = 1, then: Callable[[], None] | None = None) -> None:
+        """`then` is called when all have been sent."""
+        self._send_all(name, self._shortest, times * self._burst, then)
+
+    def send_long_prompts(self, name: str) -> None:
+        self._send_all(name, self.longest, min(self._burst, _LONG_PROMPTS), None)
+
+    def _send_all(self, name: str, case: Case, count: int, then: Callable[[], None] | None) -> None:
         """Send them all before reading any reply."""
         raise_file_limit()
         calls = {}
         with self._lasting():
-            for request_id in (f"{name}-{number}" for number in range(self._burst)):
+            for request_id in (f"{name}-{number}" for number in range(count)):
                 try:
-                    calls[request_id] = self._case.send(
+                    calls[request_id] = case.send(
                         self._coordinator, request_id, self._patience, salt=request_id
                     )
                 except UNREACHABLE as error:
                     self._tally(request_id, "failed", type(error).__name__)
+            if then:
+                then()
             for request_id, call in calls.items():
-                self._tally(request_id, *judge(call, self._case))
+                self._tally(request_id, *judge(call, case))
 
     def send_heavy_body(self, name: str, shape: int, weight: float) -> None:
         """Half the weights give the largest body. The others lie on both sides of any limit."""

@@ -32,6 +32,7 @@ class Report:
     failures: list[FailedRequest] = field(default_factory=list)  # the first few
     extra: Counter[str] = field(default_factory=Counter)  # of bursts and heavy bodies, by COLUMNS
     resent: int = 0  # times that a client sent its request again, its coordinator being killed
+    left_out: dict[str, str] = field(default_factory=dict)  # kinds that it cannot have, and why
 
     def total(self, column: str) -> int:
         return sum(row[column] for row in self.kinds.values())
@@ -85,6 +86,7 @@ class Report:
             "failures": [asdict(failure) for failure in self.failures],
             "extra": {column: self.extra[column] for column in COLUMNS},
             "resent": self.resent,
+            "left_out": self.left_out,
             "problems": self.problems(),
             "kinds": {
                 kind: {column: self.kinds[kind][column] for column in COLUMNS}

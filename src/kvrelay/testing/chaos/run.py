@@ -10,6 +10,7 @@ from kvrelay.core.ticket import new_id
 from kvrelay.launch.polling import UNREACHABLE
 from kvrelay.testing.chaos.answers import Case, Outcome, attempts_of, judge, make_cases
 from kvrelay.testing.chaos.audit import audit, check_injection
+from kvrelay.testing.chaos.obstacles import find_obstacles
 from kvrelay.testing.chaos.outages import Outages
 from kvrelay.testing.chaos.overload import Overload
 from kvrelay.testing.chaos.report import NO_FAULT, FailedRequest, Report
@@ -49,12 +50,13 @@ def run_chaos(
         raise KVRelayError(f"{cluster.url} needs a ctx and a gen worker")
     owned = cluster.coordinator.launch is not None
     info = cluster.coordinator.get("/cluster_info").ok().body
-    kinds = select_kinds(kinds, outages=owned, pulls=info["routing"]["ctx"].get("pulls", False))
+    asked, obstacles = select_kinds(kinds, outages=owned), find_obstacles(cluster, info)
+    kinds = select_kinds(asked, outages=owned, obstacles=obstacles)
     schedule = make_schedule(seed, requests, rate, kinds)
     if min_success is None:
         min_success = 0.99 if _can_recover(cluster, kinds, info["max_retries"]) else 1 - rate
     check_injection(cluster, [fault for _, fault in schedule if fault])
-    report = Report(seed, min_success)
+    report = Report(seed, min_success, left_out={k: obstacles[k] for k in asked if k in obstacles})
     prompts = dict.fromkeys([*EDGES, *(request.messages for request, _ in schedule)])
     cases = make_cases(cluster, prompts, margin)
     run = _Run(cluster, cases, report, burst, patience, info["max_retries"], on_progress)
@@ -97,8 +99,9 @@ class _Run:
         self._tallying = threading.Lock()
         self._answered: dict[int, threading.Event] = {}  # by request
         self._outages = Outages(cluster)
-        shortest = min(cases.values(), key=lambda case: len(case.prompt))
-        self._overload = Overload(cluster.coordinator, shortest, burst, patience, self._tally_extra)
+        self._overload = Overload(
+            cluster.coordinator, cases.values(), burst, patience, self._tally_extra
+        )
         launch = cluster.ctx[0].launch
         timeout = launch.config.context_servers.cache_transceiver_config.timeout if launch else 1
         self._longest_fault = 2.5 * min(timeout, 2)  # so that some end before the timeout
@@ -111,11 +114,11 @@ class _Run:
         threads = ThreadPoolExecutor(2 * concurrency + 6)
         try:
             for request, fault in schedule:
-                target = fault.target if fault else ""
+                targets = fault.targets if fault else []
                 # One at a time, which leaves a role its spare. With none there is only a 503 to be
                 # had, so nothing else is sent meanwhile.
-                alone = spareless.get(target, False)
-                wait([played for other, played in lasting.items() if alone or other == target])
+                alone = any(map(spareless.get, targets))
+                wait([played for other, played in lasting.items() if alone or other in targets])
                 crowd = min(request.together, concurrency)
                 for _ in range(crowd):  # so that none of the crowd then waits for a client
                     clients.acquire()
@@ -127,8 +130,7 @@ class _Run:
                 sent.append(
                     threads.submit(self._play_one, request, fault, threads, clients.release)
                 )
-                if target:
-                    lasting[target] = sent[-1]
+                lasting |= dict.fromkeys(targets, sent[-1])
                 if alone:
                     wait([sent[-1]])
             for played in sent:

@@ -2,7 +2,7 @@
 
 import fnmatch
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import cast, get_args
 
@@ -18,8 +18,23 @@ BURST, HEAVY, STARVE = LOADS = "load:burst", "load:heavy", "load:starve"
 # A gen is given the prompt beforehand, and is struck while a ctx pulls the prefix from it.
 LENDER_FAULTS = [f"lender:{action}" for action in ("drop", "delay", "error")]
 LENDER_OUTAGES = ["lender:kill", "lender:freeze"]
-KINDS = [*INJECTED, DISCONNECT, *OUTAGES, *LOADS, *LENDER_FAULTS, *LENDER_OUTAGES]
-SIGNALLED = [*OUTAGES, STARVE, *LENDER_OUTAGES]
+LEAVES, SWAPS = ["ctx:leave", "gen:leave"], ["ctx:swap", "gen:swap"]
+MEMBERSHIP = LEAVES + SWAPS
+FEW_DESCRIPTORS = ["ctx:descriptors", "gen:descriptors"]
+SLOW_LINK = "link:slow"
+# Each of these weakens a role and sends a burst, which takes several seconds.
+ORDEALS = [*SWAPS, *FEW_DESCRIPTORS, SLOW_LINK]
+KINDS = [
+    *INJECTED,
+    DISCONNECT,
+    *OUTAGES,
+    *LOADS,
+    *LENDER_FAULTS,
+    *LENDER_OUTAGES,
+    *LEAVES,
+    *ORDEALS,
+]
+SIGNALLED = [*OUTAGES, STARVE, *LENDER_OUTAGES, *LEAVES, *ORDEALS]
 
 
 @dataclass(frozen=True)
@@ -49,23 +64,31 @@ class Fault:
             return cast(Point, self.place)
         if self.place == "lender":
             return "ctx.chunk"  # a sender's points are the same for a loan
-        return "ctx.chunk" if self.mid_transfer and self.kind not in LOADS else None
+        return "ctx.chunk" if self.mid_transfer and self.kind not in (*LOADS, *ORDEALS) else None
 
     @property
-    def target(self) -> str:
-        """What it takes from other requests too: "ctx", "gen", "cluster", or "" for nothing."""
+    def role(self) -> str:
+        """That of the worker that it strikes, if it strikes one."""
+        return {"ctx": "ctx", "link": "ctx", "gen": "gen", "lender": "gen"}.get(self.place, "")
+
+    @property
+    def targets(self) -> list[str]:
+        """What it takes from other requests too: "ctx", "gen" or "cluster"."""
         if self.is_injected or self.kind == DISCONNECT:
-            return ""
-        if self.place == "lender":
-            return "gen"
-        return self.place if self.place in ("ctx", "gen") else "cluster"
+            return []
+        return [self.role, "cluster"] if self.kind in ORDEALS else [self.role or "cluster"]
 
 
 Schedule = list[tuple[Request, Fault | None]]
 
 
-def select_kinds(patterns: Sequence[str], *, outages: bool, pulls: bool = True) -> list[str]:
-    """The kinds that `patterns` name: in full, by either half, or with wildcards."""
+def select_kinds(
+    patterns: Sequence[str], *, outages: bool, obstacles: Mapping[str, str] | None = None
+) -> list[str]:
+    """The kinds that `patterns` name: in full, by either half, or with wildcards.
+
+    Those in `obstacles` are left out. It gives the reason for each.
+    """
     possible = [kind for kind in KINDS if outages or kind not in SIGNALLED]
     chosen: set[str] = set() if patterns else set(possible)
     for pattern in patterns:
@@ -75,10 +98,10 @@ def select_kinds(patterns: Sequence[str], *, outages: bool, pulls: bool = True) 
         if not set(named) & set(possible):
             raise ConfigError(f"{pattern!r} signals processes, so chaos must start the cluster")
         chosen.update(named)
-    kinds = [k for k in possible if k in chosen and (pulls or not k.startswith("lender:"))]
-    if not kinds:
-        raise ConfigError("a lender's faults need pulls: route ctx by kv_cache_aware")
-    return kinds
+    kinds, obstacles = [kind for kind in possible if kind in chosen], obstacles or {}
+    if obstacles.keys() >= set(kinds):
+        raise ConfigError(obstacles[kinds[0]])
+    return [kind for kind in kinds if kind not in obstacles]
 
 
 def make_schedule(seed: int, requests: int, rate: float, kinds: Sequence[str]) -> Schedule:
@@ -96,8 +119,12 @@ def make_schedule(seed: int, requests: int, rate: float, kinds: Sequence[str]) -
 
 
 def _deal(rng: random.Random, kinds: Sequence[str]) -> Iterator[Fault]:
-    """From a deck, not by dice, so that even a short run meets every kind."""
+    """From a deck, not by dice, so that even a short run meets every kind.
+
+    An ordeal is never aimed at a transfer, so it is dealt only in every other round.
+    """
     while True:
         for mid_transfer in (True, False):
             for kind in rng.sample(kinds, len(kinds)):
-                yield Fault(kind, mid_transfer, rng.random(), rng.getrandbits(16))
+                if mid_transfer or kind not in ORDEALS:
+                    yield Fault(kind, mid_transfer, rng.random(), rng.getrandbits(16))

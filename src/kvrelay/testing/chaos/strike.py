@@ -10,9 +10,11 @@ from typing import TypeVar, cast
 from kvrelay.core.faults import Action, Point
 from kvrelay.launch.client import Call
 from kvrelay.launch.polling import UNREACHABLE
+from kvrelay.testing.chaos.handicaps import few_descriptors, slow_link
+from kvrelay.testing.chaos.membership import Membership
 from kvrelay.testing.chaos.outages import Outages
 from kvrelay.testing.chaos.overload import Overload
-from kvrelay.testing.chaos.schedule import BURST, DISCONNECT, HEAVY, STARVE, Fault
+from kvrelay.testing.chaos.schedule import BURST, DISCONNECT, HEAVY, SLOW_LINK, STARVE, Fault
 from kvrelay.testing.cluster import Cluster
 from kvrelay.testing.server import Server
 
@@ -160,6 +162,22 @@ class Strike:
         elif fault.place == "coordinator":
             self._outages.strike(cluster.coordinator, fault.action, self._seconds)
         else:
-            workers = cluster.ctx if fault.place == "ctx" else cluster.gen
-            worker = worker or workers[fault.victim % len(workers)]
-            self._outages.strike(worker, fault.action, self._seconds)
+            workers = cluster.ctx if fault.role == "ctx" else cluster.gen
+            self._disturb_worker(worker or workers[fault.victim % len(workers)], workers)
+
+    def _disturb_worker(self, worker: Server, workers: list[Server]) -> None:
+        """`workers` are all of its role."""
+        cluster, outages, overload = self._cluster, self._outages, self._overload
+        if self.fault.action == "leave":
+            Membership(cluster, outages, workers).leave(worker, self._seconds)
+        elif self.fault.action == "swap":
+            with Membership(cluster, outages, workers).alone(worker) as swap:
+                overload.send_burst(self._request_id, then=swap)
+        elif self.fault.action == "descriptors":
+            with few_descriptors(outages, worker):
+                overload.send_burst(self._request_id, times=len(workers))
+        elif self.fault.kind == SLOW_LINK:
+            with slow_link(cluster, outages, worker, len(overload.longest.prompt)):
+                overload.send_long_prompts(self._request_id)
+        else:
+            outages.strike(worker, self.fault.action, self._seconds)
