@@ -2,10 +2,13 @@
 
 import ctypes
 import os
+import shutil
 import signal
 import subprocess
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+
+import pytest
 
 from kvrelay.testing import launcher, wait_until
 
@@ -56,6 +59,10 @@ class Host:
 
 class Network(ExitStack):
     def __init__(self):
+        if not all(map(shutil.which, ["ip", "tc", "unshare", "nsenter"])):
+            pytest.skip("needs iproute2 and util-linux")
+        if os.geteuid() or subprocess.run(["unshare", "--net", "--mount", "true"]).returncode:
+            pytest.skip("needs root, to make network namespaces")
         super().__init__()
         self._hosts = []
         self.switch = self._new_host()
@@ -82,8 +89,9 @@ class Network(ExitStack):
     def reconnect(self, host):
         self.switch.run(f"ip link set {self._port(host)} master switch")
 
-    def throttle(self, host):
-        host.run("tc qdisc add dev eth0 root tbf rate 1mbit burst 5kb latency 100ms")
+    def throttle(self, host, megabits=1):
+        limit = f"rate {megabits}mbit burst {5 * megabits}kb latency 100ms"
+        host.run(f"tc qdisc add dev eth0 root tbf {limit}")
 
     def unthrottle(self, host):
         host.run("tc qdisc delete dev eth0 root")

@@ -1,8 +1,6 @@
 """A coordinator, two ctx, two gen and etcd, each on a host of its own, with KV over TCP."""
 
 import os
-import shutil
-import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -62,10 +60,6 @@ class Site:
 
 @pytest.fixture
 def site(etcd, tmp_path):
-    if not all(map(shutil.which, ["ip", "tc", "unshare", "nsenter"])):
-        pytest.skip("needs iproute2 and util-linux")
-    if os.geteuid() or subprocess.run(["unshare", "--net", "--mount", "true"]).returncode:
-        pytest.skip("needs root, to make network namespaces")
     with Network() as network, network.switch.entered():
         yield Site(network, etcd, tmp_path)
     for log in sorted(tmp_path.glob("*-*.log")):  # shown if the test has failed

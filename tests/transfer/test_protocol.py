@@ -217,6 +217,15 @@ def test_a_slow_read_that_makes_progress_outlasts_both_timeouts(pair):
     assert claim.promise.result()
 
 
+def test_a_link_whose_probe_is_slow_but_moves_outlasts_the_timeout(pair):
+    claim = pair.pull(pair.offer())
+    for _ in range(4):
+        pair.world.run_for(0.8 * T, skip=["open"])
+        pair.gen.ranks[0].reports.append(commands.Opening(claim.link.number))
+    pair.world.run()
+    assert claim.promise.result()
+
+
 @pytest.mark.parametrize("moment", ["Hello", "open", "start", "land"])
 @pytest.mark.parametrize("side", ["ctx", "gen"])
 def test_a_release_at_any_moment_ends_both_sides_at_once(pair, side, moment):

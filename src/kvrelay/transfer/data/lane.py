@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import starmap
 
 import msgspec
@@ -41,9 +41,8 @@ class Lane:
             self._slot = Slot(pool, transport, method.slot_bytes)
             ours.append(self._slot.region)
         with contextlib.ExitStack() as held:
-            self._socket = held.enter_context(
-                contextlib.closing(TcpConnection(endpoint, token, stop))
-            )
+            self._socket = TcpConnection(endpoint, token, stop)
+            held.callback(self._socket.close)
             expose = requests.Expose(transport.name, bool(method.direct), method.slot_bytes)
             answer = self._socket.ask(requests.encode(expose))
             exposed = msgspec.msgpack.decode(answer, type=requests.Exposed)
@@ -57,11 +56,12 @@ class Lane:
         self._unpackers: dict[Route, list[Unpack]] = {}
         self._reads_host = self.connection if "cpu" in transport.memory else self._socket
 
-    def read_packed(self, route: Route, chunks: Sequence[Chunk]) -> Iterator[None]:
-        """The sender gathers each chunk into its slot, while we read the one before.
+    def watch(self, on_progress: Callable[[], None]) -> None:
+        """From now on, call that whenever part of a long read has arrived."""
+        self._socket.on_progress = on_progress
 
-        It yields after each.
-        """
+    def read_packed(self, route: Route, chunks: Sequence[Chunk]) -> None:
+        """The sender gathers each chunk into its slot, while we read the one before."""
         selections = [self._theirs(route, chunk) for chunk in chunks]
         if route not in self._unpackers:
             made = (unpacker(self._pool, route, self.connection, half) for half in self._halves)
@@ -69,9 +69,9 @@ class Lane:
         if unpackers := self._unpackers[route]:
             for half, chunk in zip(self._pack(selections), chunks, strict=True):
                 unpackers[half](chunk.ours)
-                yield
+                self._socket.on_progress()
         else:
-            yield from self._read_through_slot(route, chunks, selections)
+            self._read_through_slot(route, chunks, selections)
 
     def read_word(self, address: int) -> int:
         self._reads_host.read(Pieces.one(address, self._word.ctypes.data, 8))
@@ -100,7 +100,7 @@ class Lane:
 
     def _read_through_slot(
         self, route: Route, chunks: Sequence[Chunk], selections: list[requests.Selection]
-    ) -> Iterator[None]:
+    ) -> None:
         """Each chunk lands in a half of our slot. A GPU scatters it while the next travels."""
         lengths = [len(chunk.ours) * route.block_bytes for chunk in chunks]
         if self.connection is self._socket:
@@ -118,7 +118,7 @@ class Lane:
             for _, scatter in zip(filling, scatters, strict=True):
                 self._slot.wait()  # for the other half, which is filled next
                 scatter()
-                yield
+                self._socket.on_progress()
         finally:
             self._slot.wait()
 

@@ -2,22 +2,24 @@
 
 A lane opens when there is work for it. One that fails or is stopped is closed, and fails only the
 transfer that it was serving.
+
+Waiting behind others is no silence: while any lane moves bytes, all the work that waits for a lane
+is reported to make progress.
 """
 
 import contextlib
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
+from functools import partial
 
 import torch
 
 from kvrelay.transfer.data.device import enter_device
 from kvrelay.transfer.data.lane import Lane
 
-PROGRESS_SECONDS = 0.05
-
-Step = Callable[[Lane], Iterator[None] | None]  # a long one yields whenever it has made progress
+Step = Callable[[Lane], None]
 
 
 class Work:
@@ -33,19 +35,20 @@ class Work:
         self.job, self.steps, self.on_progress, self.on_end = job, deque(steps), on_progress, on_end
         self.running = 0
         self.error: str | None = None
-        self._reported = time.monotonic()
-
-    def note_progress(self) -> None:
-        if (now := time.monotonic()) > self._reported + PROGRESS_SECONDS:
-            self._reported = now
-            self.on_progress()
+        self.reported = time.monotonic()
 
 
 class Lanes:
     def __init__(
-        self, device: torch.device, open_lane: Callable[[threading.Event], Lane], most: int
+        self,
+        device: torch.device,
+        open_lane: Callable[[threading.Event], Lane],
+        most: int,
+        report_seconds: float,
     ) -> None:
+        """Progress is reported at most once in `report_seconds`."""
         self._device, self._open_lane, self._most = device, open_lane, most
+        self._report_seconds, self._next_report = report_seconds, 0.0
         self._changed = threading.Condition()
         self._queue: deque[Work] = deque()
         # Each lane goes by the event that stops it.
@@ -61,12 +64,13 @@ class Lanes:
             self._threads[stop] = thread
             thread.start()
 
-    def submit(self, work: Work) -> None:
+    def submit(self, work: Work, *, first: bool = False) -> None:
+        """With `first`, it goes ahead of all that waits."""
         with self._changed:
             if not self._most:
                 work.on_end("the link was closed")
                 return
-            self._queue.append(work)
+            self._queue.insert(0 if first else len(self._queue), work)
             self._changed.notify(len(work.steps))
             self._add_lanes()
 
@@ -112,7 +116,8 @@ class Lanes:
         try:
             with contextlib.closing(lane):
                 while step := self._next_step(stop):
-                    self._finish_step(stop, _outcome(step, lane, self._running[stop]))
+                    on_progress = partial(self._note_progress, self._running[stop])
+                    self._finish_step(stop, _outcome(step, lane, on_progress))
         finally:
             with self._changed:
                 del self._threads[stop]
@@ -145,8 +150,17 @@ class Lanes:
                 self._fail(work, error)
             elif not (work.steps or work.running):
                 work.on_end(work.error)
-            else:
-                work.note_progress()
+
+    def _note_progress(self, work: Work) -> None:
+        now, moved = time.monotonic(), [work]
+        if now > self._next_report:
+            with self._changed:
+                self._next_report = now + self._report_seconds
+                moved += self._queue
+        for each in moved:
+            if now > each.reported + self._report_seconds:
+                each.reported = now
+                each.on_progress()
 
     def _fail(self, work: Work, error: str) -> None:
         work.error = work.error or error
@@ -157,10 +171,11 @@ class Lanes:
             work.on_end(work.error)
 
 
-def _outcome(step: Step, lane: Lane, work: Work) -> str | None:
+def _outcome(step: Step, lane: Lane, on_progress: Callable[[], None]) -> str | None:
     try:
-        for _ in step(lane) or ():
-            work.note_progress()
+        lane.watch(on_progress)
+        step(lane)
+        on_progress()
     except Exception as error:  # whatever it was, the blocks must come back
         return str(error) or type(error).__name__
     return None

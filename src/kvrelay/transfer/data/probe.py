@@ -61,5 +61,4 @@ class Probe:
             connection.read(pattern.pieces(chunk))
 
     def _read_packed(self, lane: Lane, chunk: Chunk) -> None:
-        for _ in lane.read_packed(ROUTE, list(chunk.split(CHUNK_BLOCKS, TOKENS, TOKENS))):
-            pass
+        lane.read_packed(ROUTE, list(chunk.split(CHUNK_BLOCKS, TOKENS, TOKENS)))

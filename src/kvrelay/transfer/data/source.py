@@ -53,6 +53,7 @@ class Source:
         """`stop` ends the search for a transport."""
         sample = Sample(pool)
         self._pool, self._terms, self._loop, self._report = sample.pool, link.terms, loop, report
+        self._note_opening = partial(report, commands.Opening(link.link))
         self._sender = sender = msgspec.msgpack.decode(link.senders[rank], type=SenderRank)
         self._routes = {route.group: route for route in link.routes if route.source == rank}
         theirs, self._patterns = {}, {}  # by group, of its route's layers
@@ -71,7 +72,8 @@ class Source:
         self.transport = first.connection.name
         self.is_mapped = self.transport != "tcp" and not self._method.slot_bytes
         self.shares_memory = not self._method.transport.crosses_hosts
-        self._lanes = Lanes(pool.device, partial(self._connect, self._method), self._method.lanes)
+        connect = partial(self._connect, self._method)
+        self._lanes = Lanes(pool.device, connect, self._method.lanes, link.progress_seconds)
         self._gpu: MappedReader | None = None
         # A connection that never waits for its peer serves the event loop. Any other is a lane's.
         self._inline = first if self.shares_memory and self._method.direct else None
@@ -109,7 +111,10 @@ class Source:
             self._report(commands.Checked(check.job, found == [value], error))
 
         address = self._sender.words + 8 * index
-        self._submit(check.job, [lambda lane: found.append(lane.read_word(address))], on_end)
+        # It goes first: it is short, and both sides' blocks are held until it has ended.
+        self._submit(
+            check.job, [lambda lane: found.append(lane.read_word(address))], on_end, first=True
+        )
 
     def cancel(self, job: int | None) -> None:
         """None stands for all jobs, before `close`."""
@@ -136,6 +141,7 @@ class Source:
             try:
                 with contextlib.ExitStack() as on_error:
                     lane = on_error.enter_context(contextlib.closing(self._connect(method, stop)))
+                    lane.watch(self._note_opening)
                     probe.check(method, lane)
                     on_error.pop_all()
             except (TransferError, RuntimeError) as error:  # the latter: no memory for a slot
@@ -186,9 +192,15 @@ class Source:
         return chunk.split(most_blocks, theirs.tokens_per_block, ours.tokens_per_block)
 
     def _submit(
-        self, job: int, steps: Iterable[Step], on_end: Callable[[str | None], None]
+        self,
+        job: int,
+        steps: Iterable[Step],
+        on_end: Callable[[str | None], None],
+        *,
+        first: bool = False,
     ) -> None:
-        self._lanes.submit(Work(job, steps, partial(self._report, commands.Moving(job)), on_end))
+        on_progress = partial(self._report, commands.Moving(job))
+        self._lanes.submit(Work(job, steps, on_progress, on_end), first=first)
 
     def _on_end(self, job: int, error: str | None) -> None:
         self._report(commands.Ended(job, error))

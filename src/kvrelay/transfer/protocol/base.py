@@ -201,8 +201,8 @@ class BaseProtocol(ABC, Generic[T, L]):
             heartbeat.restart()
             self._on_heartbeat(link)
 
-        interval = min(peer.timeout_ms / 1000, self._config.timeout) / 3
-        link.heartbeat = heartbeat = Deadline(self._clock, interval, beat)
+        link.timeout = min(peer.timeout_ms / 1000, self._config.timeout)
+        link.heartbeat = heartbeat = Deadline(self._clock, link.timeout / 3, beat)
         heartbeat.restart()
 
     # Transfers.

@@ -25,6 +25,7 @@ class Open(Command, frozen=True):
     senders: list[bytes]  # what each sending rank reported in `Listening`
     routes: list[Route]  # those that end at this rank
     terms: Terms
+    progress_seconds: float  # how often a job that moves is to be reported
 
 
 class Read(Command, frozen=True):
@@ -68,6 +69,12 @@ class Listening(Report, frozen=True):
     address: bytes
 
 
+class Opening(Report, frozen=True):
+    """A link that is not open yet makes progress."""
+
+    link: int
+
+
 class Opened(Report, frozen=True):
     link: int
     transports: list[str]
@@ -81,7 +88,7 @@ class Unreachable(Report, frozen=True):
 
 
 class Moving(Report, frozen=True):
-    """A long read makes progress."""
+    """A job's read makes progress, or those that it waits behind do."""
 
     job: int
 
@@ -100,4 +107,4 @@ class Checked(Report, frozen=True):
 
 
 to_rank = parser(Listen, Open, Read, Check, Cancel, Close)
-to_rank_0 = parser(Listening, Opened, Unreachable, Moving, Ended, Checked)
+to_rank_0 = parser(Listening, Opening, Opened, Unreachable, Moving, Ended, Checked)

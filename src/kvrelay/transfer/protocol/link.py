@@ -13,6 +13,7 @@ from kvrelay.transfer.protocol.ports import Wire
 class Link:
     silence: Deadline
     terms: Terms  # once the peer has said Hello
+    timeout: float  # likewise: the shorter of the two sides', in seconds
 
     def __init__(self, number: int, wire: Wire, name: str) -> None:
         self.number = number

@@ -31,6 +31,7 @@ from kvrelay.transfer.protocol.ports import Event, MappedLeaseTable, Wire
 
 log = logging.getLogger(__name__)
 
+_PROGRESS_REPORTS = 20  # within the shorter of the two sides' timeouts
 _decode_grant = msgspec.msgpack.Decoder(Grant).decode
 
 
@@ -361,6 +362,8 @@ class ReceiverProtocol(BaseProtocol[Claim, ReceiverLink]):
             case commands.Moving(job) if claim := self._live(job):
                 claim.silence.restart()
                 self._renew(claim)
+            case commands.Opening(number) if link := self._numbered(number):
+                self._on_opening(link)
             case commands.Opened(number) if link := self._numbered(number):
                 self._on_opened(link, report)
             case commands.Unreachable(number, reason) if link := self._numbered(number):
@@ -402,6 +405,9 @@ class ReceiverProtocol(BaseProtocol[Claim, ReceiverLink]):
         theirs, ours = peer.layout, self._memory.layout
         moving = range(ours.common_groups(theirs))
         link.sizes = [(theirs.block_size(group), ours.block_size(group)) for group in moving]
+        self._on_opening(link)
+
+    def _on_opening(self, link: ReceiverLink) -> None:
         for claim in self._claims_on(link):
             claim.silence.restart()
 
@@ -410,9 +416,10 @@ class ReceiverProtocol(BaseProtocol[Claim, ReceiverLink]):
         if link.state is not LinkState.GREETING or len(welcome.ranks) != link.peer.ranks:
             raise ProtocolError("one Welcome follows the Hello, with an address for each rank")
         link.state, link.welcome, link.opened = LinkState.OPENING, welcome, []
+        where, period = (link.ticket.host, welcome.ranks), link.timeout / _PROGRESS_REPORTS
         for number, rank in enumerate(self._ranks):
             routes = [route for route in link.routes if route.target == number]
-            rank(commands.Open(link.number, link.ticket.host, welcome.ranks, routes, link.terms))
+            rank(commands.Open(link.number, *where, routes, link.terms, period))
 
     def _on_opened(self, link: ReceiverLink, opened: commands.Opened) -> None:
         link.opened.append(opened)
@@ -432,7 +439,7 @@ class ReceiverProtocol(BaseProtocol[Claim, ReceiverLink]):
             self._begin(claim)
 
     def _on_heartbeat(self, link: ReceiverLink) -> None:
-        """Once a claim is reading, only its progress renews the lease."""
+        """Once a claim is reading, only progress renews the lease."""
         super()._on_heartbeat(link)
         for claim in self._claims_on(link):
             if claim.state in (CLAIMED, FENCED, READY):

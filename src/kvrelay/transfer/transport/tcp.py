@@ -47,6 +47,10 @@ _MOST_PIECES = os.sysconf("SC_IOV_MAX")
 _NEVER = threading.Event()
 
 
+def _ignore() -> None:
+    pass
+
+
 class Address(msgspec.Struct, array_like=True, frozen=True):
     endpoints: list[tuple[str, int]]
     token: bytes  # a connection begins with it
@@ -157,6 +161,7 @@ class TcpConnection(Connection):
     name = "tcp"
 
     def __init__(self, endpoint: tuple[str, int], token: bytes, stop: threading.Event) -> None:
+        self.on_progress: Callable[[], None] = _ignore  # called whenever bytes of a read arrive
         self._stop, self._peer = stop, "{}:{}".format(*endpoint)
         try:
             self._sock = socket.create_connection(endpoint, CONNECT_SECONDS)
@@ -183,15 +188,15 @@ class TcpConnection(Connection):
             reply = _receive(self._sock, length, self._stop)
             if not succeeded:
                 raise TransferError(reply[:500].decode(errors="replace"))
-            targets = pieces.ours, pieces.nbytes
-            _move(_libc.recvmsg, socket.MSG_WAITALL, self._sock, *targets, self._stop)
+            targets, watchers = (pieces.ours, pieces.nbytes), (self._stop, self.on_progress)
+            _move(_libc.recvmsg, socket.MSG_WAITALL, self._sock, *targets, *watchers)
         except OSError as error:
             raise TransferError(f"the connection to {self._peer} failed: {error}") from None
         return reply
 
     def receive_into(self, buffer: memoryview) -> None:
         try:
-            _receive_into(self._sock, buffer, self._stop)
+            _receive_into(self._sock, buffer, self._stop, self.on_progress)
         except OSError as error:
             raise TransferError(f"the connection to {self._peer} failed: {error}") from None
 
@@ -224,6 +229,7 @@ def _move(
     addresses: Addresses,
     nbytes: Addresses,
     stop: threading.Event,
+    on_progress: Callable[[], None] = _ignore,
 ) -> None:
     """Send or receive all the pieces. Python's own calls would need an object for each."""
     vectors = np.stack([addresses, nbytes], 1)
@@ -235,6 +241,8 @@ def _move(
             raise ConnectionError("the peer closed it")
         if moved < 0 and (code := ctypes.get_errno()) not in (errno.EAGAIN, errno.EINTR):
             raise OSError(code, os.strerror(code))
+        if moved > 0:
+            on_progress()
         left = batch[:, 1].cumsum() - max(moved, 0)
         vectors = vectors[(whole := left.searchsorted(0, "right")) :]
         if whole < len(batch):
@@ -255,13 +263,19 @@ def _receive(sock: socket.socket, nbytes: int, stop: threading.Event = _NEVER) -
     return bytes(data)
 
 
-def _receive_into(sock: socket.socket, buffer: memoryview, stop: threading.Event) -> None:
+def _receive_into(
+    sock: socket.socket,
+    buffer: memoryview,
+    stop: threading.Event,
+    on_progress: Callable[[], None] = _ignore,
+) -> None:
     while buffer:
         raise_if_stopped(stop)
         with contextlib.suppress(BlockingIOError):
             if not (received := sock.recv_into(buffer, 0, socket.MSG_WAITALL)):
                 raise ConnectionError("the peer closed it")
             buffer = buffer[received:]
+            on_progress()
 
 
 def _tune(sock: socket.socket) -> None:
