@@ -116,7 +116,7 @@ class _Etcd:
 
     async def _exchange(self, path: str, body: object) -> Any:
         async with self.post(path, body) as response:
-            return msgspec.json.decode(await response.read())
+            return msgspec.json.decode(await response.read(), type=dict[str, Any])
 
     def _explain(self, error: Exception) -> str:
         match error:

@@ -18,20 +18,28 @@ class Demand(NamedTuple):
     head: bytes | None = None  # the name of a first block that is to be filled only from `start`
 
 
-def cached_prefix(groups: Sequence[BlockGroup], digests: list[bytes], length: int) -> int:
-    """The last position of a prompt at which every group has the KV to start computing."""
+def cached_prefix(
+    groups: Sequence[BlockGroup], digests: list[bytes], length: int, unit: int = 1
+) -> int:
+    """The last position of a prompt at which every group has the KV to start computing.
+
+    The position, and the start of each window before it, are rounded down to whole `unit`s.
+    """
     stop = len(digests)
     for group in groups:
         if group.layout.window is None:
             stop = len(list(takewhile(group.__contains__, digests[:stop])))
     while True:
         size = groups[0].tokens_per_block
-        position = min(stop * size, length - 1)  # the last token is computed, for its logits
+        # The last token is computed, for its logits.
+        position = min(stop * size, length - 1) // unit * unit
         holes = (
             index
             for group in groups
             if group.layout.window is not None
-            for index in range(group.layout.first_needed(position) // size, stop)
+            for index in range(
+                _window_start(group, position, unit) // size, blocks_for(position, size)
+            )
             if digests[index] not in group
         )
         if (hole := next(holes, None)) is None:
@@ -60,9 +68,19 @@ def to_receive(group: BlockGroup, digests: list[bytes], length: int, room: int) 
     return Demand(start, reused, fresh, None if reused else head)
 
 
+def to_lend(group: BlockGroup, digests: list[bytes], length: int, their_size: int) -> Demand:
+    """All that `to_borrow` will ask for, on a worker whose blocks have `their_size` tokens."""
+    size, start = group.tokens_per_block, _window_start(group, length, their_size)
+    return Demand(start, digests[start // size : blocks_for(length, size)], 0)
+
+
 def to_borrow(group: BlockGroup, digests: list[bytes], length: int) -> Demand:
     """For a prefix that a transfer brings. A prefill can reuse only whole blocks of it."""
     size = group.tokens_per_block
-    first = group.layout.first_needed(len(digests) * size) // size
-    reused = list(takewhile(group.__contains__, digests[first:]))
-    return Demand(first * size, reused, blocks_for(length, size) - first - len(reused))
+    start = _window_start(group, len(digests) * size, size)
+    reused = list(takewhile(group.__contains__, digests[start // size :]))
+    return Demand(start, reused, blocks_for(length, size) - start // size - len(reused))
+
+
+def _window_start(group: BlockGroup, position: int, unit: int) -> int:
+    return group.layout.first_needed(position) // unit * unit

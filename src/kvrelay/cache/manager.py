@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from kvrelay.cache.allocation import Allocation, Span
 from kvrelay.cache.allocator import runs
-from kvrelay.cache.demand import Demand, cached_prefix, to_borrow, to_compute, to_receive
+from kvrelay.cache.demand import Demand, cached_prefix, to_borrow, to_compute, to_lend, to_receive
 from kvrelay.cache.forks import Forks
 from kvrelay.cache.group import BlockGroup
 from kvrelay.cache.log import BlocksStored, CacheCleared, EventLog, PartStored
@@ -111,14 +111,17 @@ class BlockManager:
         demands = [to_receive(group, reusable, length, room) for group in self._groups]
         return self._hold_for_transfer(demands, length, salt, digests)
 
-    def reserve_to_lend(self, tokens: Sequence[int], salt: str | None) -> Allocation | None:
+    def reserve_to_lend(
+        self, tokens: Sequence[int], salt: str | None, their_size: int | None = None
+    ) -> Allocation | None:
         """Held blocks with the longest cached prefix of a prompt, short of its last token.
 
-        None if there is no such prefix, or no room to bring it back from the host tier.
+        It fills whole blocks of the borrower, which have `their_size` tokens if they differ from
+        ours. None if there is no such prefix, or no room to bring it back from the host tier.
         """
-        digests = self._digests(tokens, salt)[: (len(tokens) - 1) // self._block_size]
-        length = cached_prefix(self._groups, digests, len(tokens))
-        demands = [to_compute(group, digests, length, length) for group in self._groups]
+        digests, their_size = self._digests(tokens, salt), their_size or self._block_size
+        length = cached_prefix(self._groups, digests, len(tokens), their_size)
+        demands = [to_lend(group, digests, length, their_size) for group in self._groups]
         if not length or (spans := self._acquire(demands)) is None:
             return None
         self.hold(allocation := self._allocation(spans, length, length, salt, None))
@@ -156,6 +159,9 @@ class BlockManager:
         """Record that `tokens[:num_computed]` have their KV: computed here, or committed."""
         size = self._block_size
         full, reserved = num_computed // size, blocks_for(allocation.num_reserved, size)
+        if allocation.generation == self._generation and len(digests := allocation.digests) < full:
+            parent = digests[-1] if digests else root_digest(allocation.salt)
+            digests += block_digests(parent, tokens[len(digests) * size : full * size], size)
         if self.partial is not None:
             allocation.tail = full, tokens[full * size : num_computed]
         for group, span in self._by_group(allocation.spans):
@@ -312,8 +318,6 @@ class BlockManager:
         if span.published >= stop:
             return
         size, digests = self._block_size, owner.digests
-        parent = digests[-1] if digests else root_digest(owner.salt)
-        digests += block_digests(parent, tokens[len(digests) * size : stop * size], size)
         indices, span.published = range(span.published, stop), stop
         new = [i for i in indices if group.publish(span.blocks[i - span.first], digests[i])]
         for run in runs(new):

@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from contextvars import Context
+from typing import TypeVar, TypeVarTuple
 
 from kvrelay.cache import Allocation
 from kvrelay.core.errors import KVRelayError
@@ -19,6 +20,8 @@ __all__ = ["Engine", "RunStep"]
 log = logging.getLogger(__name__)
 
 RunStep = Callable[[Batch], Awaitable[list[SampledToken]]]
+T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
 
 # One failed step may be one request's doing. This many in a row are the device's.
 _MAX_FAILED_STEPS = 3
@@ -38,18 +41,19 @@ class Engine:
         on_failure: Callable[[KVRelayError], None],
         now: Callable[[], float] = time.monotonic,
     ) -> None:
-        """`on_failure` is told when the engine can no longer be trusted, and has stopped."""
+        """`on_failure` is told, once, when the engine can no longer be trusted and has stopped."""
         self.scheduler = scheduler
         self._run = run
         self._on_failure = on_failure
         self._now = now  # finer than uvloop's own clock, for the sake of timings
         self._loop = asyncio.get_running_loop()
-        self._step: asyncio.Task[None] | None = None
+        self._step: asyncio.Future[list[SampledToken]] | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._stepped = asyncio.Event()
         self._woken = False
         self._failed_steps = 0
         self._stopped: KVRelayError | None = None
+        self._has_failed = False
 
     def add(self, sequence: Sequence) -> None:
         if self._stopped:
@@ -58,18 +62,18 @@ class Engine:
         self.wake()
 
     def remove(self, sequence: Sequence, error: KVRelayError | None = None) -> None:
-        self.scheduler.remove(sequence, error)
+        self.guarded(self.scheduler.remove, sequence, error)
         self.wake()
 
     def lend(self, sequence: Sequence) -> None:
-        self.scheduler.lend(sequence)
+        self.guarded(self.scheduler.lend, sequence)
 
     def reclaim(self, sequence: Sequence) -> None:
-        self.scheduler.reclaim(sequence)
+        self.guarded(self.scheduler.reclaim, sequence)
         self.wake()
 
     def commit(self, sequence: Sequence, first: SampledToken) -> None:
-        self.scheduler.commit(sequence, first, self._now())
+        self.guarded(self.scheduler.commit, sequence, first, self._now())
         self.wake()
 
     async def prepare(self, blocks: Allocation) -> None:
@@ -83,14 +87,29 @@ class Engine:
 
     def free(self, blocks: Allocation) -> None:
         """Give up blocks that belong to no sequence."""
-        self.scheduler.free(blocks)
+        self.guarded(self.scheduler.free, blocks)
         self.wake()
 
     def wake(self) -> None:
         """Look for work once the current callbacks are done, so that a burst makes one batch."""
         if not self._woken:
             self._woken = True
-            self._loop.call_soon(self._on_wake, context=Context())  # steps are no one request's
+            # In an empty context, since steps are no one request's.
+            self._loop.call_soon(self.guarded, self._on_wake, context=Context())
+
+    def guarded(self, change: Callable[[*Arguments], T], *arguments: *Arguments) -> T | None:
+        """Change the scheduler or the cache. An exception may leave either in any state, so it
+        fails the engine, and None is returned."""
+        try:
+            return change(*arguments)
+        except Exception as cause:
+            self.fail(cause)
+            return None
+
+    def fail(self, cause: BaseException) -> None:
+        """Stop for an exception that nothing expected, and so fail every request."""
+        log.error("the worker cannot go on", exc_info=cause)
+        self._give_up(KVRelayError(f"the worker has failed ({type(cause).__name__}): see its log"))
 
     @property
     def stalled_for(self) -> float:
@@ -103,7 +122,7 @@ class Engine:
         if self._timer:
             self._timer.cancel()
         for sequence in self.scheduler.sequences:
-            self.scheduler.remove(sequence, error)
+            self.guarded(self.scheduler.remove, sequence, error)
 
     async def settle(self, timeout: float) -> bool:
         """Wait for the step in progress. False if it is still using the pool after `timeout`."""
@@ -126,7 +145,8 @@ class Engine:
         now = self._now()
         self.scheduler.admit_transfers(now)
         if batch := self.scheduler.schedule(now):
-            self._step = self._loop.create_task(self._finish(batch, self._run(batch)))
+            self._step = asyncio.ensure_future(self._run(batch), loop=self._loop)
+            self._step.add_done_callback(lambda step: self.guarded(self._finish, batch, step))
         # While steps follow each other the timer serves the queue alone, whose deadlines only grow.
         if self._timer and self._step:
             return
@@ -134,33 +154,35 @@ class Engine:
             self._timer.cancel()
             self._timer = None
         if (delay := self.scheduler.next_deadline(now) - now) < math.inf:
-            self._timer = self._loop.call_later(max(delay, _TICK), self._on_deadline)
+            self._timer = self._loop.call_later(max(delay, _TICK), self.guarded, self._on_deadline)
 
-    async def _finish(self, batch: Batch, result: Awaitable[list[SampledToken]]) -> None:
+    def _finish(self, batch: Batch, step: asyncio.Future[list[SampledToken]]) -> None:
+        self._step = None
+        self._stepped.set()
         advanced = []
-        try:
-            sampled = await result
-        except Exception as cause:
-            self._fail(batch, cause)
+        if cause := step.exception():  # a panic in a Rust library is no Exception
+            self._fail_step(batch, cause)
         else:
             self._failed_steps = 0
-            advanced = self.scheduler.finish(sampled, self._now())
-        finally:
-            self._step = None
-            self._stepped.set()
+            advanced = self.scheduler.finish(step.result(), self._now())
         self._look_for_work()
         streaming = [s for s in advanced if s.state is State.RUNNING and len(s.output) > 1]
         _tell(s for s in advanced if s.state is not State.RUNNING or len(s.output) <= 1)
         if streaming:
             self._loop.call_later(_HEAD_START if self._step else 0, _tell, streaming)
 
-    def _fail(self, batch: Batch, cause: Exception) -> None:
+    def _fail_step(self, batch: Batch, cause: BaseException) -> None:
         log.error("a step of %d sequences failed", len(batch.rows), exc_info=cause)
         error = KVRelayError(f"the model's step failed: {type(cause).__name__}: {cause}")
         self.scheduler.fail_step(error)
         self._failed_steps += 1
         # After pool ops that may not have run, the cache could hold the wrong bytes.
         if batch.ops or self._failed_steps >= _MAX_FAILED_STEPS:
+            self._give_up(error)
+
+    def _give_up(self, error: KVRelayError) -> None:
+        if not self._has_failed:
+            self._has_failed = True
             self.stop(error)
             self._on_failure(error)
 

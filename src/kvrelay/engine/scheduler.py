@@ -82,8 +82,8 @@ class Scheduler:
                 queue.remove(sequence)
                 break
         sequence.state, sequence.error = State.FINISHED, error
+        sequence.on_change()  # first, so that its owner hears even if the cache is broken
         self._collect(sequence)
-        sequence.on_change()
 
     def lend(self, sequence: Sequence) -> None:
         """Give a transfer the use of its blocks, until `reclaim`."""

@@ -18,6 +18,7 @@ from kvrelay.core.ticket import Ticket, new_id
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.sequence import Sequence, State
 from kvrelay.transfer import Claim, Lease, Receipt, Receiver, Sender
+from kvrelay.worker.tasks import spawn
 from kvrelay.worker.watcher import Watcher
 
 log = logging.getLogger(__name__)
@@ -52,7 +53,6 @@ class Outbound:
         self._engine = engine
         self._sender = sender
         self._unleased: dict[str, Sequence] = {}
-        self._feeders: set[asyncio.Task[None]] = set()
 
     async def lease(self, sequence: Sequence, leg: ContextLeg) -> Lease:
         """Returns after the prefill, or under `generation_first` as soon as it has its blocks."""
@@ -95,9 +95,7 @@ class Outbound:
         )
         lease.promise.add_done_callback(partial(_log_ending, sequence, transfer_id))
         if not prefilled:
-            feeder = asyncio.create_task(_feed(lease, watcher))
-            self._feeders.add(feeder)
-            feeder.add_done_callback(self._feeders.discard)
+            spawn(_feed(lease, watcher))
         return lease
 
     def _end(self, sequence: Sequence) -> None:

@@ -23,15 +23,17 @@ log = logging.getLogger(__name__)
 
 
 class Lender:
-    def __init__(self, engine: Engine, sender: Sender, role: Role) -> None:
+    def __init__(self, engine: Engine, sender: Sender, role: Role, their_block_size: int) -> None:
         self._engine = engine
         self._role = role
         self._sender = sender
+        self._their_block_size = their_block_size
 
     async def lend(self, request: LoanRequest, request_id: str) -> Loan | None:
         """Lease the longest prefix of the prompt that is cached in either tier, if any is."""
-        tokens, salt, scheduler = request.tokens, request.cache_salt, self._engine.scheduler
-        if not (blocks := scheduler.blocks.reserve_to_lend(tokens, salt)):
+        tokens, salt = request.tokens, request.cache_salt
+        reserve = self._engine.scheduler.blocks.reserve_to_lend
+        if not (blocks := self._engine.guarded(reserve, tokens, salt, self._their_block_size)):
             return None
         prefix = tokens[: blocks.num_cached]
         try:
@@ -94,7 +96,7 @@ class Borrower:
     async def _pull(
         self, claim: Claim, prefix: list[int], salt: str | None, digest: bytes
     ) -> Timings:
-        blocks = self._engine.scheduler.blocks.reserve_to_borrow(prefix, salt)
+        blocks = self._engine.guarded(self._engine.scheduler.blocks.reserve_to_borrow, prefix, salt)
         if blocks is None:
             return Timings()
         free = partial(self._engine.free, blocks)

@@ -17,6 +17,7 @@ from kvrelay.api import Server, Tokenizer, configure_logging, listen, stop_signa
 from kvrelay.api.logs import adopt_hugging_face_logs
 from kvrelay.core.config import ClusterConfig, Role
 from kvrelay.core.errors import ConfigError, KVRelayError, Unavailable
+from kvrelay.worker.tasks import spawn
 
 if TYPE_CHECKING:
     from kvrelay.engine.runner import Runner
@@ -47,7 +48,7 @@ async def _serve(
     progress = asyncio.create_task(_report_loading(cluster.section(role).model))
     try:
         loading = loop.run_in_executor(thread, _load, cluster, role)
-        if not await _finishes_before(loading, stop):
+        if not await _finishes_before(stop, loading):
             _exit_now(0)
         tokenizer, runner = loading.result()
     finally:
@@ -60,11 +61,12 @@ async def _serve(
     try:
         await worker.start(listener)
         gc.freeze()  # or each full collection would walk all of torch and transformers
-        if await _finishes_before(worker.failure, stop):
+        if not await _finishes_before(stop, worker.failure):
+            stop.clear()
+            await _finishes_before(stop, worker.failure, draining := spawn(worker.retire()))
+            draining.cancel()
+        if worker.failure.done():
             raise worker.failure.result()
-        stop.clear()
-        await _finishes_before(draining := asyncio.create_task(worker.retire()), stop)
-        draining.cancel()
     finally:
         if not await worker.shutdown():
             log.warning("exiting in the middle of a step that does not end")
@@ -103,11 +105,12 @@ async def _still_loading(http: web.Request) -> web.Response:
     raise Unavailable("the model is still loading")
 
 
-async def _finishes_before(work: asyncio.Future[Any], stop: asyncio.Event) -> bool:
+async def _finishes_before(stop: asyncio.Event, *work: asyncio.Future[Any]) -> bool:
+    """Whether any of `work` does."""
     stopping = asyncio.ensure_future(stop.wait())
-    await asyncio.wait([work, stopping], return_when=asyncio.FIRST_COMPLETED)
+    await asyncio.wait([*work, stopping], return_when=asyncio.FIRST_COMPLETED)
     stopping.cancel()
-    return work.done()
+    return any(each.done() for each in work)
 
 
 def _end_with_rank(error: KVRelayError) -> None:

@@ -39,6 +39,7 @@ from kvrelay.worker.handoff import Inbound, Outbound
 from kvrelay.worker.loans import Borrower, Lender
 from kvrelay.worker.metrics import RequestMetrics
 from kvrelay.worker.stats import take_stats
+from kvrelay.worker.tasks import callback_errors_to, cancel, spawn
 from kvrelay.worker.transceivers import Transceivers
 
 log = logging.getLogger(__name__)
@@ -85,6 +86,7 @@ class Worker:
         """Each part is stopped by `shutdown` before those that it stands on."""
         config, runner, port = self._config, self._runner, listener.getsockname()[1]
         host = advertised_host(config)
+        self._started.enter_context(callback_errors_to(self._engine.fail))
         self._transceivers = await Transceivers.start(
             self._role, config, runner, self._server.faults, host, self._cluster.pulls_prefixes
         )
@@ -114,8 +116,8 @@ class Worker:
         self._started.push_async_callback(self._transceivers.shutdown)
 
         if membership := self._cluster.disagg_cluster:
-            task = asyncio.create_task(stay_registered(membership, self._role, address(host, port)))
-            self._started.push_async_callback(_cancel, task)
+            task = spawn(stay_registered(membership, self._role, address(host, port)))
+            self._started.push_async_callback(cancel, task)
         log.info(
             "serving %s on http://%s, with room for %d tokens",
             config.model,
@@ -187,9 +189,9 @@ class Worker:
             drain=self._drain,
         )
         if self._cluster.pulls_prefixes and (sender := self._transceivers.sender):
-            route_loans(
-                server, Lender(self._engine, sender, self._role).lend
-            )  # also while it drains
+            their_size = self._cluster.context_servers.kv_cache_config.tokens_per_block
+            lender = Lender(self._engine, sender, self._role, their_size)
+            route_loans(server, lender.lend)  # also while it drains
         server.add_routes(self._events.routes())
         server.route("GET", "/health", self._get_health, "open")
 
@@ -211,6 +213,8 @@ class Worker:
         self._events.notify()
 
     def _ailment(self) -> str | None:
+        if self.failure.done():
+            return str(self.failure.result())
         if self._generator.is_stalled:
             return f"the engine has made no progress for {self._engine.stalled_for:.1f} s"
         if stuck := self._transceivers.stuck:
@@ -255,8 +259,3 @@ class Worker:
         self._set_draining(draining)
         requests, transfers = self._completions.open, self._transceivers.stats.in_flight
         return {"state": self._state(), "requests": requests, "transfers": transfers}
-
-
-async def _cancel(task: asyncio.Task[None]) -> None:
-    task.cancel()
-    await asyncio.wait([task])

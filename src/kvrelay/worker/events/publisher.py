@@ -12,6 +12,7 @@ import zmq.asyncio
 
 from kvrelay.core.config import KVEventsConfig
 from kvrelay.core.errors import ConfigError
+from kvrelay.worker.tasks import cancel, spawn
 
 END_OF_REPLAY = [b"", b"\xff" * 8, b""]
 WILDCARDS = ("*", "0.0.0.0", "[::]")
@@ -31,7 +32,7 @@ class Publisher:
         if endpoint := self._config.replay_endpoint:
             # A ROUTER drops what passes its high-water mark, and one replay must not.
             socket = self._open(zmq.ROUTER, endpoint, 2 * (self._config.buffer_steps + 1))
-            self._replaying = asyncio.create_task(self._replay(socket))
+            self._replaying = spawn(self._replay(socket))
 
     def publish(self, event: dict[str, Any]) -> None:
         """Send `event` in one batch with the others of this turn of the loop."""
@@ -41,8 +42,7 @@ class Publisher:
 
     async def shutdown(self) -> None:
         if self._replaying:
-            self._replaying.cancel()
-            await asyncio.wait([self._replaying])
+            await cancel(self._replaying)
         self._context.destroy(linger=0)
 
     def _open(self, kind: int, endpoint: str, high_water_mark: int) -> zmq.asyncio.Socket:
