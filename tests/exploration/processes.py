@@ -118,7 +118,7 @@ class Process:
     """It is also its state machine's `Memory`: a pool whose blocks hold one token each."""
 
     layout = KVLayout("float32", 1, (GroupLayout(layers=1, heads=1, head_dim=1),))
-    itemsizes, capacities = (4,), (POOL_BLOCKS,)
+    itemsizes, capacities, aliases = (4,), (POOL_BLOCKS,), ()
 
     def __init__(self, protocol, epoch, **ports):
         self.clock, self.links, self.transfers, self.fences = Clock(), {}, {}, {}

@@ -133,7 +133,7 @@ class VirtualMemory:
         self.layout, self.check_unmoved = pool.layout, pool.check_unmoved
         self.itemsizes = [group.dtype.itemsize for group in pool.groups]
         self.capacities = [group.blocks for group in pool.groups]
-        self._fences = {}
+        self.aliases, self._fences = pool.aliases, {}
 
     def check_thread(self):
         pass

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from kvrelay.core.layout import GroupLayout, KVLayout, heads_of
 from kvrelay.kernels.paged import Paged
+from kvrelay.transfer.plan.overlap import aliases, overlapping
 from kvrelay.transfer.transport.interface import Region
 
 T = TypeVar("T")
@@ -20,7 +21,7 @@ class Pool:
     A group is one tensor `[blocks, layers, parts, heads, tokens, dim]`, or a list with one tensor
     `[blocks, parts, heads, tokens, dim]` for each layer. `parts` is 2 for K and V, or 1 for a
     latent head. Pass a permuted view for any other order in memory. Groups may differ in dtype and
-    in block size.
+    in block size. They may share memory, but the blocks of one group may not.
 
     `windows` gives each group's attention window, and `heads` the whole model's KV heads where
     this rank holds only some. In a pipeline, `stages` says for each group how many of its layers
@@ -67,8 +68,18 @@ class Pool:
             for index, (group, all_heads, window, split) in enumerate(described)
         )
         self.layout = KVLayout(_name(first.dtype), first.tokens_per_block, tuple(layouts))
-        held = [memory for memory in groups if not _is_absent(memory)]
-        self._tensors = [t for g in held for t in ([g] if isinstance(g, torch.Tensor) else g)]
+        held = {index: memory for index, memory in enumerate(groups) if not _is_absent(memory)}
+        addressing = {index: self.groups[index].addressing for index in held}
+        for index, group in addressing.items():
+            if what := overlapping(group):
+                raise ValueError(
+                    f"the {what} of group {index} overlap in memory, as in an expanded tensor "
+                    "or one that is passed twice, so one would overwrite another"
+                )
+        self.aliases = list(aliases(addressing))
+        self._tensors = [
+            t for g in held.values() for t in ([g] if isinstance(g, torch.Tensor) else g)
+        ]
         self._addresses = list(map(torch.Tensor.data_ptr, self._tensors))
         self._ranges: dict[tuple[int, int, int], Paged] = {}
         self.regions = self._find_regions()

@@ -4,10 +4,11 @@ import asyncio
 import contextlib
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
+from kvrelay.transfer.plan.overlap import Alias
 from kvrelay.transfer.pool import Pool
 from kvrelay.transfer.protocol.ports import Event
 
@@ -61,6 +62,7 @@ class CallerMemory:
     def __init__(self, pool: Pool) -> None:
         self.layout, self.check_unmoved = pool.layout, pool.check_unmoved
         self.itemsizes = [group.dtype.itemsize for group in pool.groups]
+        self.aliases: Sequence[Alias] = pool.aliases
         self.capacities = [group.blocks for group in pool.groups]
         self._gpu, self._loop = pool.gpu, asyncio.get_running_loop()
         self._fences: dict[int, deque[tuple[Event | None, Callable[[], None]]]] = {}

@@ -10,6 +10,7 @@ from msgspec import ValidationError, convert
 from kvrelay.core.layout import BlockTable, blocks_for
 from kvrelay.core.ticket import Id
 from kvrelay.transfer.plan.chunks import Blocks, Table, are_within
+from kvrelay.transfer.plan.overlap import Alias
 from kvrelay.transfer.protocol.messages import MAX_GRANTED_BLOCKS
 from kvrelay.transfer.protocol.ports import Event, Memory
 
@@ -76,18 +77,20 @@ def _block_numbers(blocks: Sequence[int], capacity: int) -> Blocks:
 class Targets:
     """The blocks that live pulls may write to. None may be written twice."""
 
-    def __init__(self, capacities: Sequence[int]) -> None:
+    def __init__(self, capacities: Sequence[int], aliases: Sequence[Alias]) -> None:
+        self._aliases = aliases
         self._taken = [np.zeros(capacity, bool) for capacity in capacities]
         self._pulls: dict[int, list[Table]] = {}
         self._count = 0
 
     def add(self, job: int, tables: list[Table]) -> None:
         count = self._count + self._mark(tables, True)
-        if sum(map(np.count_nonzero, self._taken)) != count:
+        aliased = self._aliased(tables)
+        if aliased or sum(map(np.count_nonzero, self._taken)) != count:
             self._mark(tables, False)
             for others in self._pulls.values():
                 self._mark(others, True)
-            raise ValueError(self._clash(tables))
+            raise ValueError(aliased or self._clash(tables))
         self._pulls[job], self._count = tables, count
 
     def remove(self, job: int) -> None:
@@ -103,6 +106,17 @@ class Targets:
         for taken, table in zip(self._taken, tables, strict=True):
             taken[table.blocks.astype(np.intp)] = value
         return sum(len(table.blocks) for table in tables)
+
+    def _aliased(self, tables: list[Table]) -> str | None:
+        for alias in self._aliases:
+            taken = self._taken[alias.other]
+            met = alias.blocks_met(tables[alias.group].blocks, len(taken))
+            if len(shared := met[taken[met]]):
+                return (
+                    f"a block of group {alias.group} shares memory with block {shared[0]} of "
+                    f"group {alias.other}, which is being filled too"
+                )
+        return None
 
     def _clash(self, tables: list[Table]) -> str:
         for taken, table in zip(self._taken, tables, strict=True):

@@ -6,6 +6,7 @@ from typing import Protocol
 from msgspec import Struct
 
 from kvrelay.core.layout import KVLayout
+from kvrelay.transfer.plan.overlap import Alias
 from kvrelay.transfer.protocol.messages import Word
 
 
@@ -29,6 +30,7 @@ class Memory(Protocol):
     layout: KVLayout
     itemsizes: Sequence[int]  # bytes of a number, for each group
     capacities: Sequence[int]  # blocks, for each group
+    aliases: Sequence[Alias]  # between groups that share memory
 
     def check_thread(self) -> None:
         """Raises RuntimeError if the caller is not on the event loop."""

@@ -136,7 +136,7 @@ class ReceiverProtocol(BaseProtocol[Claim, ReceiverLink]):
         self._dial, self._map_table = dial, map_table
         self._gate = Gate(faults, self._clock, self._begin, self.fail)
         self._by_sender: dict[tuple[str, str, int], ReceiverLink] = {}
-        self._targets = arguments.Targets(self._memory.capacities)
+        self._targets = arguments.Targets(self._memory.capacities, self._memory.aliases)
 
     # The caller.
 
