@@ -87,6 +87,21 @@ def test_an_older_request_is_found_by_its_id(page, cluster):
     assert [timeline["request_id"] for timeline in found] == [wanted]
 
 
+def test_an_exact_id_comes_first_among_many_that_hold_it(page, cluster):
+    for number in range(1, 151):
+        reply = cluster.complete([1], max_tokens=1, request_id=f"req-{number}").ok()
+    page.log_in(KEY)
+    page.wait_for("#requests .id", "req-150")
+    page.type("#search", "req-1")
+    assert page.each("#requests td.id")[:3] == ["req-1", "req-150", "req-149"]
+    assert page.each("#matches") == ["61 more match, of which 49 are shown"]
+    for wanted in reply.body["id"], "chatcmpl-req-150", "REQ-150", "CMPL-Req-150":
+        page.type("#search", wanted)
+        assert (page.each("#requests td.id"), page.each("#matches")) == (["req-150"], [""])
+    page.type("#search", "cmpl-req-1")
+    assert page.each("#requests td.id")[0] == "req-1"
+
+
 def test_it_says_when_it_has_lost_the_coordinator_and_comes_back(page):
     page.log_in(KEY)
     page.wait_for("#state", "serving")

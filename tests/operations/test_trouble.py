@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from kvrelay.cli.status import _readings
+from kvrelay.core.ticket import new_id
 from kvrelay.testing import Cluster, wait_until
 
 
@@ -86,6 +87,7 @@ def test_a_timeout_that_only_the_worker_saw_is_listed(page, cluster, status):
     page.wait_for("#failures tr", "impatient")
     [row] = [row for row in page.each("#failures tr") if "impatient" in row]
     assert re.search("ctx :.*kv_transfer_timeout .*worker's report", row)
+    assert re.fullmatch(r"seen by workers alone \d", *page.each("#causes .pill"))
     assert re.search(r"! ctx \S+ lost .* in the last minute: .*timeout", status()[1])
 
 
@@ -99,6 +101,23 @@ def test_an_unpaired_worker_is_not_counted_and_old_data_shows_its_age(page, clus
     assert re.fullmatch(r"data from [2-9] s ago", page.each("#age")[0])
     cluster.coordinator.thaw()
     page.wait_for("#state", "serving")
+
+
+def test_every_failure_is_counted_once_however_few_are_kept(page, cluster):
+    def timeouts_on_ctx():
+        return cluster.ctx[0].stats()["transfers"]["timed_out"]
+
+    before = timeouts_on_ctx()
+    cluster.inject("coordinator.handoff", "drop")
+    for _ in range(2):
+        calls = [cluster.coordinator.send("x", request_id=f"lost-{new_id()}") for _ in range(2)]
+        assert [call.reply().status for call in calls] == [504, 504]
+    wait_until(lambda: timeouts_on_ctx() == before + 4)  # so it reports the same four
+    for _ in range(600):
+        assert cluster.complete("x", temperature=-1).status == 400
+    page.wait_for("#causes", "invalid_request 600")
+    assert page.each("#causes .pill")[:2] == ["invalid_request 600", "kv_transfer_timeout 4"]
+    assert sum(name.startswith("lost-") for name in page.each("#failures td.id")) == 4
 
 
 def test_a_failure_outlasts_a_flood_of_bad_requests(page, cluster, status):

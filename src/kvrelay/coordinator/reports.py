@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+from collections import Counter
 from collections.abc import Iterable
 from itertools import chain
 from typing import TypeVar
@@ -59,6 +60,7 @@ class Reports:
         server.route("GET", "/cluster_info", self._cluster_info, "client")
         server.route("GET", "/perf_metrics", self._perf_metrics, "client")
         server.route("GET", "/outcomes", self._get_outcomes, "client")
+        server.route("GET", "/failures", self._failures, "client")
         server.route("GET", "/metrics", self._metrics, "client")
         server.route("GET", "/scrape_targets", self._scrape_targets, "client")
         for method in "GET", "POST", "DELETE":
@@ -105,6 +107,12 @@ class Reports:
         if replies := await self._ask_all(http, "/outcomes"):
             return Outcomes.merged(msgspec.json.decode(reply, type=Outcomes) for reply in replies)
         return self._relay.timelines.last_minute.read(time.time())
+
+    async def _failures(self, http: web.Request) -> web.Response:
+        counts = self._relay.timelines.failure_counts
+        if replies := await self._ask_all(http):
+            counts = sum((Counter(msgspec.json.decode(reply)) for reply in replies), Counter())
+        return json_response(dict(sorted(counts.items())))
 
     def _describe_routing(self, role: Role) -> Routing:
         relay, by_cache = self._relay, role in self._relay.cache_aware

@@ -1,7 +1,7 @@
 """What became of each recent request, for `/perf_metrics` and the log."""
 
 import time
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
 from itertools import chain, islice, zip_longest
 from typing import TYPE_CHECKING
@@ -95,6 +95,7 @@ class Timelines:
     def __init__(self, size: int) -> None:
         self.recent: deque[Timeline] = deque(maxlen=size)
         self.last_minute = LastMinute()
+        self.failure_counts = Counter[str]()  # by cause, of all that there have been
         self._failed: defaultdict[str, deque[Timeline]] = defaultdict(lambda: deque(maxlen=size))
 
     @property
@@ -110,6 +111,7 @@ class Timelines:
         if routed:
             self.recent.append(timeline)
         if timeline.failures:
+            self.failure_counts.update(failure.code for failure in timeline.failures)
             self._failed[timeline.failures[0].code].append(timeline)
 
 

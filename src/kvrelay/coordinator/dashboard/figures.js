@@ -1,7 +1,7 @@
 // The row of figures at the top.
 
 import { html, show } from "./dom.js";
-import { NONE, duration, stateOf } from "./format.js";
+import { duration, stateOf, whole } from "./format.js";
 
 export function drawFigures({ workers, last_minute }, recent) {
   const serving = workers.filter((worker) => stateOf(worker) === "serving").length;
@@ -32,8 +32,6 @@ function promptTokens(recent) {
     recent.reduce((total, { prompt_tokens }) => total + (prompt_tokens?.[source] ?? 0), 0);
   return [whole(sum("computed")), `${whole(sum("reused"))} reused, ${whole(sum("pulled"))} pulled`];
 }
-
-const whole = (value) => value?.toLocaleString("en") ?? NONE;
 
 function figure(name, value, note, tone) {
   return html(

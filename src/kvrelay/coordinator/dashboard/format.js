@@ -1,8 +1,8 @@
 export const NONE = "–";
 
 export const number = (value) => value.toLocaleString("en", { maximumSignificantDigits: 3 });
-export const count = (value, noun) =>
-  `${value.toLocaleString("en")} ${noun}${value === 1 ? "" : "s"}`;
+export const whole = (value) => value?.toLocaleString("en") ?? NONE;
+export const count = (value, noun) => `${whole(value)} ${noun}${value === 1 ? "" : "s"}`;
 export const percent = (share) => `${100 * share}%`;
 export const rate = (gbps) => (gbps < 1 ? `${number(1000 * gbps)} MB/s` : `${number(gbps)} GB/s`);
 export const clock = (seconds) => new Date(1000 * seconds).toLocaleTimeString("en-GB");

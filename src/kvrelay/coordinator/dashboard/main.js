@@ -7,7 +7,7 @@ import { drawMap } from "./map.js";
 import { drawPools } from "./pools.js";
 import { drawRequests } from "./requests.js";
 
-const PATHS = ["cluster_info?details=1", "perf_metrics", "perf_metrics?failed=1"];
+const PATHS = ["cluster_info?details=1", "perf_metrics", "perf_metrics?failed=1", "failures"];
 const REFRESH_MS = 1000;
 const SILENCE_MS = 2500; // after this long without a reply, the page is no longer the present
 const PATIENCE_MS = 10_000;
@@ -45,9 +45,9 @@ async function follow() {
   if (replies && !paused) draw(...replies);
 }
 
-function draw(info, recent, failed) {
+function draw(info, recent, failed, causes) {
   const { model, schedule_style, routing, version, state, problem, warnings } = info;
-  drawn = { info, recent, failed, at: Date.now() };
+  drawn = { info, recent, failed, causes, at: Date.now() };
   const policies = Object.entries(routing).map(([role, { policy }]) => `${role} by ${policy}`);
   show("#about", [model, schedule_style, ...policies, version].join(" · "));
   const kind = state !== "serving" ? "bad" : warnings.length ? "warn" : "good";
@@ -62,7 +62,7 @@ function draw(info, recent, failed) {
 function drawLists() {
   const wanted = find("#search").value.trim();
   drawRequests(drawn.recent, drawn.failed, wanted);
-  drawFailures(drawn.info, drawn.failed, wanted);
+  drawFailures(drawn.info, drawn.failed, drawn.causes, wanted);
 }
 
 /** It has a timer of its own, because a frozen coordinator keeps `follow` waiting. */

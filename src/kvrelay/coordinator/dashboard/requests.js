@@ -1,7 +1,8 @@
 // The latest requests, or those that are searched for, each with its timeline.
 
 import { empty, html, pill, show, table } from "./dom.js";
-import { NONE, address, count, duration, percent, route } from "./format.js";
+import { NONE, address, count, duration, percent, route, whole } from "./format.js";
+import { search } from "./search.js";
 
 const MOST_REQUESTS = 8;
 const MOST_FOUND = 50;
@@ -24,7 +25,9 @@ const OUTCOMES = {
 };
 
 export function drawRequests(recent, failed, wanted) {
-  const shown = wanted ? search([...failed, ...recent], wanted) : recent.slice(-MOST_REQUESTS);
+  const found = wanted ? search([...failed, ...recent], wanted) : [];
+  const shown = wanted ? found.slice(0, MOST_FOUND) : recent.slice(-MOST_REQUESTS).reverse();
+  show("#matches", others(found.length - 1));
   if (!shown.length) {
     const absent = `No id has this in it, among the last ${recent.length} and the failures.`;
     return show("#requests", empty(wanted ? absent : "No requests yet."));
@@ -40,7 +43,7 @@ export function drawRequests(recent, failed, wanted) {
     total: "right",
     outcome: "",
   };
-  const rows = shown.reverse().map((request) => [
+  const rows = shown.map((request) => [
     id(request),
     route(request),
     request.usage ? `${request.usage.prompt_tokens} + ${request.usage.completion_tokens}` : NONE,
@@ -51,11 +54,11 @@ export function drawRequests(recent, failed, wanted) {
   show("#requests", table(columns, rows));
 }
 
-/** Oldest first. A request that met a failure can be in both of the lists that were joined. */
-function search(requests, wanted) {
-  const found = requests.filter(({ request_id }) => request_id.includes(wanted));
-  const distinct = new Map(found.map((r) => [`${r.started} ${r.choice} ${r.request_id}`, r]));
-  return [...distinct.values()].sort((a, b) => a.started - b.started).slice(-MOST_FOUND);
+/** About the matches that follow the best one. */
+function others(more) {
+  if (more < 1) return "";
+  const cut = more < MOST_FOUND ? "" : `, of which ${MOST_FOUND - 1} are shown`;
+  return `${whole(more)} more ${more === 1 ? "matches" : "match"}${cut}`;
 }
 
 export function id({ request_id, choice }) {
@@ -75,12 +78,12 @@ function timeline(request, scale) {
       style: { left: percent(Math.max(0, start) / scale), width: percent(ms / scale) },
     });
   const found = stages(request);
-  const whole = { kind: "whole", lane: "", start: 0, ms: request.total_ms };
+  const line = { kind: "whole", lane: "", start: 0, ms: request.total_ms };
   const times = found.map(({ name, ms }) => html("span", {}, `${name} ${duration(ms)}`));
   return html(
     "div",
     {},
-    html("div", { class: "timeline" }, ...[whole, ...found].map(bar)),
+    html("div", { class: "timeline" }, ...[line, ...found].map(bar)),
     html("div", { class: "stages" }, ...times),
     html("div", { class: "sources" }, sources(request)),
   );
