@@ -1,5 +1,6 @@
 import json
 import re
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from kvrelay.cli.doctor import fabric, host, settings, transport
+from tests.deployment.network import Network
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 
@@ -95,6 +97,17 @@ def test_the_link_between_two_doctors_is_measured(kvrelay, monkeypatch):
 
     code, output = kvrelay("doctor", "--peer", peer)
     assert (code, bool(re.search(f"problem +link +{peer}", output))) == (1, True)
+
+
+def test_it_listens_beyond_loopback_only_with_a_secret(kvrelay, monkeypatch):
+    """The port is taken, so a listener that is let through ends too."""
+    monkeypatch.delenv("KVRELAY_CLUSTER_SECRET", raising=False)
+    monkeypatch.setattr("kvrelay.cli.doctor.sample._BLOCKS", 1)
+    with Network() as network, network.switch.entered(), socket.create_server(("", 8190)):
+        assert "without a secret: set KVRELAY_CLUSTER_SECRET" in kvrelay("doctor", "--listen")[1]
+        assert "already in use" in kvrelay("doctor", "--listen", "--allow-insecure-bind")[1]
+        monkeypatch.setenv("KVRELAY_CLUSTER_SECRET", "a secret of the cluster")
+        assert "already in use" in kvrelay("doctor", "--listen")[1]
 
 
 @pytest.mark.parametrize(

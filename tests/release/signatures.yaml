@@ -4,7 +4,7 @@ kvrelay.transfer:
   BlockTable: (blocks, start=...)
   Ticket: (transfer_id, epoch, host, port, timeout_ms, signature=...)
   Sender.start: (pool, *, model=..., config=..., host=..., port=..., advertise=..., secret=..., faults=...,
-    ranks=...)
+    ranks=..., allow_insecure_bind=...)
   Sender.offer: (self, tables, *, num_tokens, digest, free, payload=..., transfer_id=..., request_id=...)
   Sender.release: (self, transfer_id)
   Sender.transfers: (self)

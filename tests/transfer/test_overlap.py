@@ -99,7 +99,7 @@ async def test_groups_may_share_memory_as_long_as_no_two_pulled_blocks_do():
         with pytest.raises(ValueError, match="shares memory with block 2 of group 1"):
             first.pull(**prompt(range(8, 12), 2))
         first.pull(**prompt(range(8, 12), 3))
-        with pytest.raises(ValueError, match="shares memory with block (8|9|10|11) of group 0"):
+        with pytest.raises(ValueError, match=r"shares memory with block (8|9|10|11) of group 0"):
             second.pull(**prompt(range(16, 20), 2))
         second.pull(**prompt(range(16, 20), 5))
         await first.promise, await second.promise

@@ -13,6 +13,7 @@ from kvrelay.core.config import TransceiverConfig
 from kvrelay.core.errors import ConfigError
 from kvrelay.core.faults import Faults
 from kvrelay.core.layout import BlockTable
+from kvrelay.core.network import check_bind
 from kvrelay.core.stats import FailedTransfer, LinkStats, LiveTransfer
 from kvrelay.core.ticket import Ticket
 from kvrelay.kernels.cuda import keeping_context
@@ -39,7 +40,10 @@ _RANK_POLL_SECONDS = 0.005
 async def serve_rank(
     pool: Pool, sock: socket.socket, *, config: TransceiverConfig, host: str = "127.0.0.1"
 ) -> None:
-    """Move this rank's share of each transfer, until rank 0 closes its end of `sock`."""
+    """Move this rank's share of each transfer, until rank 0 closes its end of `sock`.
+
+    A sender's rank listens on `host`, which may be beyond loopback only if rank 0's may.
+    """
     rank, connection = await Rank.start(pool, config, host), Connection()
     rank.report = connection.send
     try:
@@ -182,13 +186,18 @@ class Sender(_Transceiver[SenderProtocol]):
         port: int | None = None,
         advertise: str | None = None,
         secret: str | None = None,
+        allow_insecure_bind: bool = False,
         faults: Faults | None = None,
         ranks: Sequence[socket.socket] = (),
     ) -> "Sender":
         """Listen on `host`. Tickets name `advertise`, and receivers must have the same `model`.
 
+        Whoever is admitted can read the whole pool, so a `host` beyond loopback needs a `secret`,
+        or `allow_insecure_bind`. That holds for the other ranks' hosts too.
+
         `ranks` has a socket for each rank above 0, whose other end is given to `serve_rank`.
         """
+        check_bind(host, is_allowed=bool(secret or allow_insecure_bind), credential="`secret`")
         config = config or TransceiverConfig()
         port = port or config.control_port
         try:
@@ -197,7 +206,12 @@ class Sender(_Transceiver[SenderProtocol]):
             raise ConfigError(f"cannot listen on {host}:{port}: {error.strerror}") from None
         parts = _Parts[SenderProtocol](table := LeaseTable())
         make_protocol = functools.partial(
-            SenderProtocol, model=model, secret=secret, faults=faults or Faults(), table=table
+            SenderProtocol,
+            model=model,
+            secret=secret,
+            allow_insecure_bind=allow_insecure_bind,
+            faults=faults or Faults(),
+            table=table,
         )
         with contextlib.ExitStack() as on_error:
             on_error.callback(listener.close)
@@ -269,7 +283,7 @@ class Receiver(_Transceiver[ReceiverProtocol]):
         faults: Faults | None = None,
         ranks: Sequence[socket.socket] = (),
     ) -> "Receiver":
-        """The arguments are `Sender.start`'s. It listens nowhere, so `host` has no effect."""
+        """The arguments are as in `Sender.start`. It listens nowhere, so `host` has no effect."""
         parts = _Parts[ReceiverProtocol]()
         make_protocol = functools.partial(
             ReceiverProtocol,

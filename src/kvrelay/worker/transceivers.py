@@ -45,10 +45,14 @@ class Transceivers:
             "secret": cluster_secret(),
             "faults": faults,
         }
+        listening: dict[str, Any] = shared | {
+            "advertise": host,
+            "allow_insecure_bind": config.allow_insecure_bind,
+        }
         first: Sender | Receiver
         second: Sender | Receiver | None = None
         if role == "ctx":
-            first = await Sender.start(pool, advertise=host, ranks=ranks, **shared)
+            first = await Sender.start(pool, ranks=ranks, **listening)
         else:
             first = await Receiver.start(pool, ranks=ranks, **shared)
         async with AsyncExitStack() as on_error:
@@ -56,9 +60,7 @@ class Transceivers:
             if pulls and role == "ctx":
                 second = await Receiver.start(pool, ranks=second_ranks, **shared)
             elif pulls:
-                second = await start_lending_sender(
-                    pool, advertise=host, ranks=second_ranks, **shared
-                )
+                second = await start_lending_sender(pool, ranks=second_ranks, **listening)
             on_error.pop_all()
         return cls(first, second)
 

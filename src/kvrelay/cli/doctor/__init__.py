@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from kvrelay.cli.doctor.findings import Finding
-from kvrelay.cli.options import ConfigFile, require_torch
+from kvrelay.cli.options import ConfigFile, InsecureBind, require_torch
 from kvrelay.core.config import load_config
 from kvrelay.core.errors import ConfigError
 
@@ -31,6 +31,7 @@ def doctor(
     ] = False,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "0.0.0.0",
     port: Annotated[int, typer.Option(min=0, max=65535, help="The port to listen on.")] = 8190,
+    allow_insecure_bind: InsecureBind = False,
     peer: Annotated[
         str | None,
         typer.Option(metavar="HOST:PORT", help="Measure the link from a host that runs --listen."),
@@ -50,7 +51,7 @@ def doctor(
     if listen or peer:
         require_torch()
     if listen:
-        _listen(config, host, port)
+        _listen(config, host, port, allow_insecure_bind)
         return
     with console.status("checking"):
         for finding in _examine_link(config, peer) if peer else _examine(config):
@@ -84,12 +85,12 @@ def _examine(file: Path | None) -> Iterator[Finding]:
     yield from host.container()
 
 
-def _listen(file: Path | None, host: str, port: int) -> None:
+def _listen(file: Path | None, host: str, port: int, allow_insecure_bind: bool) -> None:
     from kvrelay.cli.doctor import link
 
     ctx = load_config(file).context_servers
-    say = functools.partial(print, flush=True)
-    asyncio.run(link.listen(host, port, link.device_of(ctx), ctx.cache_transceiver_config, say))
+    ctx.allow_insecure_bind |= allow_insecure_bind
+    asyncio.run(link.listen(host, port, ctx, functools.partial(print, flush=True)))
 
 
 def _examine_link(file: Path | None, peer: str) -> Iterator[Finding]:

@@ -6,6 +6,7 @@ import signal
 import socket
 import statistics
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import msgspec
@@ -15,6 +16,7 @@ from kvrelay.cli.doctor.findings import Finding
 from kvrelay.cli.doctor.sample import Sample
 from kvrelay.core.config import TransceiverConfig, WorkerConfig, cluster_secret
 from kvrelay.core.errors import ConfigError, KVRelayError
+from kvrelay.core.network import check_bind
 from kvrelay.transfer import Receiver, Sender, Ticket
 from kvrelay.transfer.transport.environment import rdma_adapters
 
@@ -46,21 +48,25 @@ def device_of(worker: WorkerConfig) -> str:
     return worker.device
 
 
-async def listen(
-    host: str, port: int, device: str, config: TransceiverConfig, say: Callable[[str], None]
-) -> None:
+async def listen(host: str, port: int, ctx: WorkerConfig, say: Callable[[str], None]) -> None:
     """Serve one peer at a time, until a signal. Only made-up KV can be read from here."""
+    secret, is_open, device = cluster_secret(), ctx.allow_insecure_bind, device_of(ctx)
+    check_bind(host, is_allowed=bool(secret or is_open), credential="KVRELAY_CLUSTER_SECRET")
     sample, turn = Sample(device, is_source=True), asyncio.Lock()
     tables, tokens = sample.tables, sample.num_tokens
 
     async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         here, peer = writer.get_extra_info("sockname")[0], writer.get_extra_info("peername")[0]
-        pool, secret = sample.pool(), cluster_secret()
+        start = partial(
+            Sender.start,
+            sample.pool(),
+            config=ctx.cache_transceiver_config,
+            host=here,
+            secret=secret,
+            allow_insecure_bind=is_open,
+        )
         try:
-            async with (
-                turn,
-                await Sender.start(pool, config=config, host=here, secret=secret) as sender,
-            ):
+            async with turn, await start() as sender:
                 leases = [
                     sender.offer(tables, num_tokens=tokens, digest=b"", free=lambda: None)
                     for _ in range(_RUNS)

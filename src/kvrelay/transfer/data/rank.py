@@ -10,6 +10,7 @@ from collections.abc import Callable
 import torch
 
 from kvrelay.core.config import TransceiverConfig
+from kvrelay.core.network import check_bind
 from kvrelay.kernels import copy_cuda
 from kvrelay.transfer.data import requests
 from kvrelay.transfer.data.choice import choose_backend
@@ -68,7 +69,8 @@ class Rank:
                 self._links[command.link] = _Link(self._pool, command, self._loop, self._report)
             case commands.Close():
                 self._close(command.link)
-            case commands.Listen(terms):
+            case commands.Listen(terms, beyond_loopback):
+                check_bind(self._host, is_allowed=beyond_loopback, credential="rank 0's `secret`")
                 first, _, last = (self._config.ucx_port_range or "0-0").partition("-")
                 ports = range(int(first), int(last) + 1)
                 self._server = PoolServer(self._pool, terms, self._host, ports, self._words)

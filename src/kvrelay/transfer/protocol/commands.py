@@ -17,6 +17,7 @@ class Listen(Command, frozen=True):
     """All that a sender's rank is ever told: let receivers read the pool."""
 
     terms: Terms
+    beyond_loopback: bool  # is allowed: only the peers that rank 0 admits learn a rank's token
 
 
 class Open(Command, frozen=True):

@@ -88,7 +88,14 @@ class Lease(Transfer):
 
 
 class SenderProtocol(BaseProtocol[Lease, Link]):
-    def __init__(self, *args: Any, table: LeaseTable, faults: Faults, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *args: Any,
+        table: LeaseTable,
+        faults: Faults,
+        allow_insecure_bind: bool = False,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(*args, **kwargs)
         self.address = "127.0.0.1", 1  # where receivers connect; set once that is known
         self.leases: dict[str, Lease] = {}
@@ -99,7 +106,7 @@ class SenderProtocol(BaseProtocol[Lease, Link]):
         # Why recent transfers ended, for whoever comes late. A release can come before the offer.
         self._endings: dict[str, tuple[type[TransferError], str]] = {}
         for rank in self._ranks:
-            rank(commands.Listen(self._hello.terms))
+            rank(commands.Listen(self._hello.terms, bool(self._secret or allow_insecure_bind)))
 
     # The caller.
 

@@ -1,12 +1,13 @@
 """What this host and its `UCX_` variables allow. Those steer every transport, not only UCX."""
 
 import functools
-import ipaddress
 import os
 import socket
 from pathlib import Path
 
 import psutil
+
+from kvrelay.core.network import is_loopback as is_loopback
 
 ADAPTERS = Path("/sys/class/infiniband")
 
@@ -66,13 +67,6 @@ def data_hosts(host: str) -> list[str]:
     named = (interfaces.get(name, ()) for name in os.environ.get("UCX_NET_DEVICES", "").split(","))
     found = ([a.address for a in addresses if a.family == socket.AF_INET] for addresses in named)
     return [addresses[0] for addresses in found if addresses] or [host]
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 @functools.cache
