@@ -41,11 +41,11 @@ class Probe:
     def _compare(self, way: str, read: Callable[[Chunk], None]) -> None:
         # A new order each time, so that what an earlier probe has left in a slot cannot pass.
         order = np.random.default_rng().permutation(sample.BLOCKS).astype(np.int32)
-        expected = self._pattern[order.tolist()]
+        expected = self._pattern[order]
         self._ours.write(~expected)
         read(Chunk(order[:_BLOCKS_READ], np.arange(_BLOCKS_READ, dtype=np.int32), 0))
         found, expected = self._ours.read()[:_BLOCKS_READ], expected[:_BLOCKS_READ]
-        if wrong := np.count_nonzero(found.numpy() != expected.numpy()):
+        if wrong := np.count_nonzero(found != expected):
             what = f"{wrong} wrong bytes of {found.nbytes}" if found.any() else "only zeros"
             raise TransferError(f"a {way} read of a test pattern gave {what}")
 

@@ -7,7 +7,9 @@ them, and no block of the caller's is touched.
 import hashlib
 import math
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from kvrelay.transfer.data.device import on_side_stream
 from kvrelay.transfer.plan.routes import Route
@@ -32,20 +34,23 @@ ROUTE = Route(
 )
 
 
-def pattern(seed: bytes) -> torch.Tensor:
+def pattern(seed: bytes) -> NDArray[np.uint8]:
     """Random bytes for all the blocks, which any process can work out from the seed."""
     data = bytearray(hashlib.shake_128(seed).digest(BLOCKS * BLOCK_BYTES))
-    return torch.frombuffer(data, dtype=torch.uint8).view(SHAPE)
+    return np.frombuffer(data, np.uint8).reshape(SHAPE)
 
 
 class Sample:
-    """It lies on the pool's device. Every method has waited for the GPU when it returns."""
+    """It lies on the pool's device. Every method has waited for the GPU when it returns.
+
+    In host memory NumPy does the work, since torch would start a team of threads for each link.
+    """
 
     def __init__(self, pool: Pool) -> None:
         # It is aligned as the pool is, since the alignment decides which kernel copies it.
         offset = min(group.addressing.width for group in pool.groups) % 16
         with on_side_stream(pool.device):
-            memory = torch.zeros(
+            memory = torch.empty(
                 offset + BLOCKS * BLOCK_BYTES, dtype=torch.uint8, device=pool.device
             )
             self._blocks = memory[offset:].view(SHAPE)
@@ -53,10 +58,13 @@ class Sample:
             if pool.gpu is not None:
                 _ = self.pool.groups[GROUP].pages  # or a copy would wait for the engine's stream
 
-    def write(self, blocks: torch.Tensor) -> None:
+    def write(self, blocks: NDArray[np.uint8]) -> None:
         with on_side_stream(self.pool.device):
-            self._blocks.copy_(blocks)
+            if self._blocks.is_cpu:
+                self._blocks.numpy()[:] = blocks
+            else:
+                self._blocks.copy_(torch.from_numpy(blocks))
 
-    def read(self) -> torch.Tensor:
+    def read(self) -> NDArray[np.uint8]:
         with on_side_stream(self.pool.device):
-            return self._blocks.to("cpu", copy=True)
+            return self._blocks.cpu().numpy()
