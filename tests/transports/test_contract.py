@@ -6,6 +6,7 @@ scripts/test-rdma runs this over Soft-RoCE, where importing torch would take min
 import contextlib
 import os
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -150,16 +151,25 @@ def test_a_frozen_peer_gives_the_right_bytes_or_an_error(peer, connect):
         peer.thaw()
 
 
+def threads():
+    return {thread.id for thread in psutil.Process().threads()}
+
+
 def test_connections_come_and_go_without_leaving_descriptors_or_threads(peer):
     def held_after_a_visit():
         with contextlib.closing((reader := Reader(peer)).connection):
             reader.read([0], [0], 8)
         peer.close_exposures()
-        return psutil.Process().num_fds(), psutil.Process().num_threads()
+        return psutil.Process().num_fds(), threads()
 
-    first, _, (descriptors, threads) = (held_after_a_visit() for _ in range(3))
-    assert descriptors <= first[0]
-    assert threads <= first[1]
+    (descriptors, before), *_, (descriptors_later, _) = (held_after_a_visit() for _ in range(6))
+    assert descriptors_later <= descriptors
+    # To sleep during a copy, UCX has CUDA call it back. The driver starts a thread for that at the
+    # first copy that is slow enough, and keeps it. A leak would leave one for each visit.
+    drivers, give_up = int(peer.device == "cuda"), time.monotonic() + 10
+    while len(left := threads() - before) > drivers:  # a joined thread is listed a moment longer
+        assert time.monotonic() < give_up, [psutil.Process(thread).name() for thread in left]
+        time.sleep(0.01)
 
 
 def test_a_read_ends_and_writes_nothing_later_when_its_peer_is_killed(peer, connect):

@@ -9,6 +9,7 @@ import pytest
 from kvrelay.core.errors import TransferError
 from kvrelay.transfer.transport import TRANSPORTS, environment
 from kvrelay.transfer.transport.ucx import binding
+from kvrelay.transfer.transport.ucx.context import context
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
@@ -58,3 +59,9 @@ def test_ucx_tls_steers_every_transport_and_ucx_never_gets_tcp(monkeypatch, tls,
 def test_ucx_net_devices_picks_the_interface_for_tcp(monkeypatch, devices, host, expected):
     monkeypatch.setenv("UCX_NET_DEVICES", devices)
     assert environment.data_hosts(host) == [expected]
+
+
+def test_an_earlier_value_of_ucx_tls_does_not_stick(monkeypatch):
+    for tls, has_cma in ("posix", False), ("all", True), ("posix", False):
+        monkeypatch.setenv("UCX_TLS", tls)
+        assert ("cma/memory" in context().fabrics()) == has_cma

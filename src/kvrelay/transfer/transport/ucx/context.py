@@ -1,4 +1,4 @@
-"""The process's one UCX context, and the memory that is registered with it."""
+"""The process's UCX context, and the memory that is registered with it."""
 
 import contextlib
 import ctypes
@@ -21,9 +21,7 @@ _starting = threading.Lock()
 
 
 class Context:
-    def __init__(self) -> None:
-        if not (transports := ucx_tls_without_tcp()):
-            raise TransferError("UCX_TLS leaves UCX nothing but TCP")
+    def __init__(self, transports: str) -> None:
         self.lib = lib = ucp.load()
         self.handle, config = c_void_p(), c_void_p()
         params = ucp.Params(
@@ -96,13 +94,14 @@ class Context:
 
 
 def context() -> Context:
+    """For `UCX_TLS` as it is now, by which the other transports are chosen too."""
+    if not (transports := ucx_tls_without_tcp()):
+        raise TransferError("UCX_TLS leaves UCX nothing but TCP")
     with _starting:
-        return _context()
+        return _context(transports)
 
 
-@functools.cache
-def _context() -> Context:
-    return Context()
+_context = functools.cache(Context)
 
 
 def memory_type(region: Region) -> int:
