@@ -2,6 +2,7 @@ import asyncio
 import contextlib
 import ssl
 import subprocess
+from pathlib import Path
 
 import aiohttp
 import pytest
@@ -128,12 +129,22 @@ async def test_an_etcd_without_its_gateway_is_not_called_unreachable(etcd, addre
         await until(explains)
 
 
-async def test_tls_and_a_password(etcd, address, tmp_path, monkeypatch):
-    cert, key = str(tmp_path / "cert.pem"), str(tmp_path / "key.pem")
-    make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /O=kvrelay"
+def certificate(folder, subject):
+    """The files of one that signs itself, and of its key."""
+    folder.mkdir()
+    cert, key = str(folder / "cert.pem"), str(folder / "key.pem")
+    make = f"openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj {subject}"
     names = ["-addext", "subjectAltName=IP:127.0.0.1", "-out", cert, "-keyout", key]
     subprocess.run([*make.split(), *names], check=True, capture_output=True)
-    files = {"cert-file": cert, "key-file": key, "trusted-ca-file": cert, "client-cert-auth": True}
+    return cert, key
+
+
+async def test_tls_and_a_password(etcd, address, tmp_path, monkeypatch):
+    cert, key = certificate(tmp_path / "nameless", "/O=kvrelay")
+    named, its_key = certificate(tmp_path / "named", "/CN=root")
+    (trusted := tmp_path / "ca.pem").write_text(Path(cert).read_text() + Path(named).read_text())
+    files = {"cert-file": cert, "key-file": key, "trusted-ca-file": str(trusted)}
+    files["client-cert-auth"] = True
     security = {"client-transport-security": files, "bcrypt-cost": 4}
     await asyncio.to_thread(etcd.start, address, scheme="https", **security)
     context = ssl.create_default_context(cafile=cert)
@@ -155,6 +166,7 @@ async def test_tls_and_a_password(etcd, address, tmp_path, monkeypatch):
         assert await first_word(**right) == {("gen", "127.0.0.1:1"): None}
     assert "not trusted" in await first_word(**right | {"ca_file": None})
     assert "cert_file needed" in await first_word(**right | {"cert_file": None, "key_file": None})
+    assert "has no CN" in await first_word(**right | {"cert_file": named, "key_file": its_key})
     assert "user name is empty" in await first_word(**right | {"username": None})
     assert "etcds://" in await first_word(cluster_uri=f"etcd://{address}")
     monkeypatch.setenv("KVRELAY_ETCD_PASSWORD", "wrong")

@@ -35,6 +35,10 @@ _NO_GATEWAY = (
     "has its JSON gateway off, as etcd 3.4 has when it is started from a config file: "
     "add `enable-grpc-gateway: true` to that file"
 )
+_COMMON_NAME = (
+    "refuses a client certificate that has a CommonName, as its JSON gateway does while passwords "
+    "are on: give cert_file a certificate whose subject has no CN, and log in with username"
+)
 
 
 def check_credentials(config: MembershipConfig) -> None:
@@ -136,6 +140,8 @@ async def _reason(response: aiohttp.ClientResponse) -> str:
     if response.status == 404 and response.content_type != "application/json":
         return _NO_GATEWAY
     text = (await response.content.read(1000)).decode(errors="replace")
+    if text.startswith("CommonName of client"):
+        return _COMMON_NAME
     with contextlib.suppress(msgspec.DecodeError, KeyError):
         text = msgspec.json.decode(text, type=dict[str, Any])["message"]
     return f"refuses with {response.status}: {str(text).strip()}"
