@@ -68,7 +68,7 @@ class Pod:
         binding = {"metadata": {"name": self.name}, "target": {"name": _NAME}}
         plane.call("POST", f"{self._path}/binding", binding)
         self._mount()
-        env = self._environment()
+        self._env = env = self._environment()
         words = [*self._container["command"], *self._container["args"]]
         with self.log.open("w") as log:
             command = [*self._enter, *(_expand(word, env) for word in words)]
@@ -137,6 +137,10 @@ class Pod:
         return not self.deleted.wait(period) and self.process.running
 
     def _passes(self, probe):
+        if "exec" in probe:
+            limit = "timeout", str(probe["timeoutSeconds"])
+            command = [*self._enter, *limit, *probe["exec"]["command"]]
+            return not subprocess.run(command, env=self._env).returncode
         ports = {port["name"]: port["containerPort"] for port in self._container["ports"]}
         url = f"http://{self.host.address}:{ports[probe['httpGet']['port']]}"
         with suppress(*UNREACHABLE):

@@ -37,7 +37,7 @@ pods:
   securityContext:
     runAsNonRoot: true
     allowPrivilegeEscalation: false
-    capabilities: {drop: [ALL]}  # RDMA needs `add: [IPC_LOCK]`
+    capabilities: {drop: [ALL]}  # for RDMA, see docs/deployment.md
     seccompProfile: {type: RuntimeDefault}
   # An upgrade starts a new pod before it stops an old one, so it needs a spare GPU for each role.
   rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
@@ -72,7 +72,8 @@ autoscaling:
   kind: none
   scaleDownSeconds: 300  # how long fewer workers must have been wanted before one is removed
 
-# Lets only this release's pods reach the workers, whose traffic is not encrypted.
+# Lets only this release's pods reach the workers, whose traffic is not encrypted. Nothing else
+# guards the cache events of vLLM workers, which hold prompts and salts.
 networkPolicy:
   enabled: true
   alsoFrom: []  # NetworkPolicy peers, such as Prometheus's namespace

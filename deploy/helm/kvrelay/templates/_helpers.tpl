@@ -36,6 +36,18 @@ labels: {{- include "kvrelay.labels" . | nindent 2 }}
 {{- if and (eq $config.engine "vllm") (not (contains "\"--kv-transfer-config" $arguments)) }}yes{{ end }}
 {{- end }}
 
+{{/* The data-parallel ranks of each of the role's workers. Each has its own side and event ports. */}}
+{{- define "kvrelay.ranks" -}}
+{{- $config := (first .).Values.config }}
+{{- $section := eq (last .) "ctx" | ternary "context_servers" "generation_servers" }}
+{{- dig $section "data_parallel_size" nil $config | default $config.data_parallel_size | default 1 | int }}
+{{- end }}
+
+{{/* The name of a rank's side port. */}}
+{{- define "kvrelay.sidePort" -}}
+side{{ if . }}-{{ . }}{{ end }}
+{{- end }}
+
 {{/* The cluster's YAML file. Every pod has an address of its own, so all use the same ports. */}}
 {{- define "kvrelay.config" -}}
 {{- $config := mergeOverwrite (deepCopy .Values.config) (dict "hostname" "0.0.0.0" "port" 8000) }}
@@ -51,7 +63,8 @@ labels: {{- include "kvrelay.labels" . | nindent 2 }}
   {{- end }}
   {{- if $hasSidePort }}
     {{- /* By default vLLM's cache events go over Unix sockets, which no other pod can reach. */}}
-    {{- $events := dict "enable_kv_cache_events" true "endpoint" "tcp://*:5557" "replay_endpoint" "tcp://*:5558" }}
+    {{- $replay := include "kvrelay.ranks" (list $ $role) | add 5557 | printf "tcp://*:%d" }}
+    {{- $events := dict "enable_kv_cache_events" true "endpoint" "tcp://*:5557" "replay_endpoint" $replay }}
     {{- $_ := mergeOverwrite $section (dict "kv_cache_config" (dict "kv_events_config" $events)) }}
   {{- end }}
   {{- $_ := set $config $key $section }}

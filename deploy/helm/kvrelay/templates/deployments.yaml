@@ -2,6 +2,7 @@
 {{- $this := list $ $role }}
 {{- $isWorker := ne $role "coordinator" }}
 {{- $hasSidePort := and $isWorker (include "kvrelay.hasSidePort" $this) }}
+{{- $ranks := $hasSidePort | empty | ternary "0" (include "kvrelay.ranks" $this) | int | until }}
 {{- $own := mergeOverwrite (deepCopy $.Values.pods) (get $.Values $role) }}
 {{- $image := $isWorker | ternary "worker" "coordinator" }}
 {{- $resources := $own.resources }}
@@ -61,8 +62,8 @@ spec:
             {{- end }}
           ports:
             - {name: http, containerPort: 8000}
-            {{- if $hasSidePort }}
-            - {name: side, containerPort: 9000}
+            {{- range $ranks }}
+            - {name: {{ include "kvrelay.sidePort" . }}, containerPort: {{ add 9000 . }}}
             {{- end }}
           env:
             - name: POD_IP
@@ -91,7 +92,27 @@ spec:
             timeoutSeconds: 5
             failureThreshold: {{ div $own.startupSeconds 2 }}
           livenessProbe:
+            {{- if $hasSidePort }}
+            {{- /* vLLM's /health passes while its processes exist. Only a rank's side port knows
+                   of a stall, and an httpGet can ask just one port. */}}
+            exec:
+              command:
+                - python3
+                - -ISc
+                - |
+                  import http.client, sys
+                  for port in sys.argv[1:]:
+                      server = http.client.HTTPConnection("127.0.0.1", int(port))
+                      server.request("GET", "/health")
+                      if (reply := server.getresponse()).status != 200:
+                          sys.exit(f"port {port} answers {reply.status}: {reply.read().decode()}")
+                - "8000"
+                {{- range $ranks }}
+                - {{ add 9000 . | quote }}
+                {{- end }}
+            {{- else }}
             httpGet: {path: {{ $alive }}, port: http}
+            {{- end }}
             periodSeconds: 10
             timeoutSeconds: 5
             failureThreshold: 12

@@ -7,7 +7,11 @@ spec:
   selector:
     matchLabels: {{- include "kvrelay.releaseLabels" . | nindent 6 }}
   podMetricsEndpoints:
-    {{- range list "http" "side" }}
+    {{- $ports := list "http" }}
+    {{- range max (include "kvrelay.ranks" (list $ "ctx")) (include "kvrelay.ranks" (list $ "gen")) | int | until }}
+      {{- $ports = append $ports (include "kvrelay.sidePort" .) }}
+    {{- end }}
+    {{- range $ports }}
     - port: {{ . }}
       authorization:
         credentials: {name: {{ include "kvrelay.secret" $ | quote }}, key: KVRELAY_CLUSTER_SECRET}
