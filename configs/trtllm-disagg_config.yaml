@@ -1,4 +1,4 @@
-# In the form of TensorRT-LLM's disagg_config.yaml. Such a file loads as it is, with one warning
+# In the form of TensorRT-LLM's disagg_config.yaml. Such a file loads with one warning
 # that lists the keys that do not apply.
 #   kvrelay up -c configs/trtllm-disagg_config.yaml
 hostname: localhost

@@ -14,7 +14,16 @@ fi
 export CTX_WORKERS=$2 CONFIG=$PWD/kvrelay-$SLURM_JOB_ID.yaml
 # The coordinator takes PORT. Task N takes PORT+1+2N, and the next one as vLLM's side port.
 export PORT=${PORT:-8000}
-export KVRELAY_CLUSTER_SECRET=${KVRELAY_CLUSTER_SECRET:-$(head -c 24 /dev/urandom | base64)}
+draw() { head -c 24 /dev/urandom | base64; }
+export KVRELAY_CLUSTER_SECRET=${KVRELAY_CLUSTER_SECRET:-$(draw)}
+if [[ -z ${KVRELAY_API_KEY:-} ]]; then
+  # Not in the job's output, which others can often read.
+  key_file=$PWD/kvrelay-$SLURM_JOB_ID.key
+  KVRELAY_API_KEY=$(draw)
+  export KVRELAY_API_KEY
+  install -m 600 /dev/stdin "$key_file" <<<"$KVRELAY_API_KEY"
+  echo "kvrelay: the API key is in $key_file"
+fi
 export SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-1}  # Slurm 22.05 does not pass it on
 
 # shellcheck disable=SC2016  # each task expands it
@@ -35,6 +44,8 @@ for role, own in ("ctx", tasks[:split]), ("gen", tasks[split:]):
     section = config.section(role)
     section.urls = [f"{host}:{port}" for host, port in own]
     section.admin_urls = [f"{host}:{port + 1}" for host, port in own if section.loads_connector]
+for process in config, config.context_servers, config.generation_servers:
+    process.internal_request_auth_key = None  # others may read this file, and the job has a secret
 yaml.safe_dump(msgspec.to_builtins(config), sys.stdout)
 PYTHON
 

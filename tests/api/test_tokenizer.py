@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 from transformers import AutoTokenizer, GPT2Config
@@ -142,3 +143,22 @@ async def test_the_chat_template_setting_reads_a_file_as_windows_saves_it(tmp_pa
 def test_a_bad_chat_template_stops_the_start(setting, why):
     with pytest.raises(ConfigError, match=why):
         with_template(setting)
+
+
+async def test_a_template_may_be_in_chat_template_json_alone(tmp_path):
+    shutil.copytree(default_model(), tmp_path, dirs_exist_ok=True)
+    (tmp_path / "chat_template.jinja").unlink()
+    config = ProcessConfig(model=str(tmp_path))
+    with pytest.raises(BadRequest, match="no chat template"):
+        await Tokenizer.load(config).encode(chat(), 100)
+    file = tmp_path / "chat_template.json"
+    file.write_text(json.dumps({"chat_template": "Q: {{ messages[0].content }}"}))
+    assert await Tokenizer.load(config).encode(chat(), 100) == list(b"Q: x")
+    file.write_text("{")
+    with pytest.raises(ConfigError, match=r"chat_template\.json"):
+        Tokenizer.load(config)
+
+
+async def test_the_tokenizer_may_be_another_folders():
+    config = ProcessConfig(model="/no/such/model", tokenizer=str(default_model()))
+    assert await Tokenizer.load(config).encode(CompletionRequest(prompt="ab"), 9) == list(b"ab")

@@ -86,6 +86,31 @@ def test_a_port_in_use_is_named(tmp_path, command):
     assert "Traceback" not in output
 
 
+@pytest.mark.parametrize("command", ["up", "coordinator"])
+def test_a_coordinator_beyond_loopback_needs_an_api_key(tmp_path, command):
+    env = os.environ | {"KVRELAY_CLUSTER_SECRET": "guards only the workers", "KVRELAY_API_KEY": ""}
+    # The port is taken, so that nothing would be served even if the check were gone.
+    with socket.create_server(("127.0.0.1", 0)) as taken, (tmp_path / "log").open("w") as log:
+        where = "--host=0.0.0.0", f"--port={taken.getsockname()[1]}"
+        for flags in (), ("--allow-insecure-bind",):
+            arguments = [command, "-c", str(CONFIGS / "cpu.yaml"), *where, *flags]
+            assert launcher.fork("kvrelay.cli:main", arguments, env=env, output=log.fileno()).wait()
+    refused, allowed = re.findall("error: .*", (tmp_path / "log").read_text())
+    assert "set KVRELAY_API_KEY" in refused
+    assert "already in use" in allowed
+
+
+def test_a_files_secret_guards_servers_whose_environment_has_none(start_kvrelay, monkeypatch):
+    monkeypatch.delenv("KVRELAY_CLUSTER_SECRET", raising=False)
+    cluster = start_kvrelay(context_servers={"internal_request_auth_key": "in the file"})
+    for server in cluster.coordinator, cluster.gen[0]:  # as if each were started by hand
+        server.restart(env={"KVRELAY_CLUSTER_SECRET": ""})
+    cluster.wait_ready()
+    assert cluster.gen[0].secret == "in the file"
+    assert cluster.gen[0].get("/stats", headers={"Authorization": ""}).status == 401
+    cluster.complete("Hello").ok()
+
+
 def test_up_serves_with_a_secret_of_its_own_and_ctrl_c_ends_everything(tmp_path, monkeypatch):
     """The real command, and fresh interpreters for all its processes."""
     monkeypatch.delenv("KVRELAY_CLUSTER_SECRET", raising=False)

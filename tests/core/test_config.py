@@ -198,6 +198,71 @@ def test_tensorrt_llms_own_keys_get_one_warning(load, caplog):
     assert warning.endswith("backend, cache_transceiver_config.max_tokens_in_buffer")
 
 
+@pytest.mark.parametrize(
+    ("setting", "remedy"),
+    [
+        ("lora_config: {lora_dir: [/adapters/a]}", "--lora-modules"),
+        ("generation_servers: {enable_lora: true}", "generation_servers.enable_lora"),
+        ("kv_cache_config: {dtype: fp8}", "engine: vllm"),
+        ("kv_cache_config: {sink_token_length: 4}", "remove it"),
+        ("pytorch_backend_config: {kv_cache_dtype: fp8}", "kv_cache_config.dtype"),
+        ("model_kwargs: {num_hidden_layers: 2}", "config.json"),
+        ("tokenizer_mode: deepseek_v32", "`tokenizer`"),
+        ("post_processor_hook: guards.Filter", "proxy"),
+        ("env_overrides: {CUDA_VISIBLE_DEVICES: 3}", "environment"),
+        ("{engine: vllm, reasoning_parser: qwen3}", "--reasoning-parser"),
+        ("{engine: vllm, kv_cache_config: {max_attention_window: [8]}}", "--hf-overrides"),
+        ("context_servers: {tokenizer: other}", "the same tokenizer"),
+        ("{internal_request_auth_key: a, context_servers: {internal_request_auth_key: b}}", "same"),
+    ],
+)
+def test_a_key_that_would_change_answers_or_access_is_not_ignored(load, setting, remedy):
+    with pytest.raises(ConfigError, match=re.escape(remedy)):
+        load(setting)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "{lora_config: null, enable_lora: false, model_kwargs: {}, revision: null}",
+        "{enable_lora: 'False', tokenizer_mode: auto, reasoning_parser: qwen3}",
+        "kv_cache_config: {dtype: auto, sink_token_length: 0, mamba_ssm_cache_dtype: auto}",
+        "kv_cache_config: {dtype: AUTO}",
+        "pytorch_backend_config: {kv_cache_dtype: auto, use_cuda_graph: true}",
+        "env_overrides: {TRTLLM_ENABLE_PDL: 1}",
+        "router: {custom_tokenizer: deepseek_v32}",
+        "generation_config: auto",
+    ],
+)
+def test_values_that_change_nothing_load(load, setting):
+    assert load(setting) == load("")
+
+
+def test_keys_that_choose_the_answers_are_kept(load):
+    gen = load("""
+        engine: vllm
+        revision: 0123456
+        tokenizer: other
+        tokenizer_revision: 2025-01-09
+        generation_config: trtllm
+        kv_cache_config: {dtype: fp8}
+    """).generation_servers
+    assert (gen.revision, gen.tokenizer, gen.tokenizer_revision) == (
+        "0123456",
+        "other",
+        "2025-01-09",
+    )
+    assert (gen.use_generation_config, gen.kv_cache_config.dtype) == (False, "fp8")
+
+
+def test_the_environments_secret_beats_the_files(load, monkeypatch):
+    config = load("internal_request_auth_key: 1234")
+    monkeypatch.delenv("KVRELAY_CLUSTER_SECRET", raising=False)
+    assert config.secret_variables() == {"KVRELAY_CLUSTER_SECRET": "1234"}
+    monkeypatch.setenv("KVRELAY_CLUSTER_SECRET", "another")
+    assert config.secret_variables() == {}
+
+
 def test_a_secret_read_from_a_file_loses_its_newline(monkeypatch):
     monkeypatch.setenv("KVRELAY_API_KEY", "key\n")
     assert api_key() == "key"

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from kvrelay.api import listen
-from kvrelay.core.config import ProcessConfig
+from kvrelay.core.config import ClusterConfig, ProcessConfig
 from kvrelay.core.errors import ConfigError
 from kvrelay.testing import Call, wait_until
 
@@ -111,16 +111,24 @@ def test_ten_times_the_queue_limit_leaves_memory_bounded(kvrelay_cluster):
     kvrelay_cluster.complete("still serving").ok()
 
 
-def test_binding_beyond_loopback_takes_a_secret_or_a_flag(monkeypatch):
-    monkeypatch.delenv("KVRELAY_CLUSTER_SECRET", raising=False)
+@pytest.mark.parametrize(
+    ("kind", "needed", "other"),
+    [
+        (ProcessConfig, "KVRELAY_CLUSTER_SECRET", "KVRELAY_API_KEY"),
+        (ClusterConfig, "KVRELAY_API_KEY", "KVRELAY_CLUSTER_SECRET"),
+    ],
+)
+def test_binding_beyond_loopback_takes_a_credential_or_a_flag(monkeypatch, kind, needed, other):
+    monkeypatch.delenv(needed, raising=False)
+    monkeypatch.setenv(other, "guards other routes")
     monkeypatch.setattr(socket, "create_server", lambda address, **_: address)  # binds nothing
     for hostname in "0.0.0.0", "::":
-        with pytest.raises(ConfigError, match="KVRELAY_CLUSTER_SECRET"):
-            listen(ProcessConfig(hostname=hostname), 1)
-    assert listen(ProcessConfig(hostname="localhost"), 1) == ("127.0.0.1", 1)
-    assert listen(ProcessConfig(hostname="0.0.0.0", allow_insecure_bind=True), 1) == ("0.0.0.0", 1)
-    monkeypatch.setenv("KVRELAY_CLUSTER_SECRET", "secret")
-    assert listen(ProcessConfig(hostname="0.0.0.0"), 1) == ("0.0.0.0", 1)
+        with pytest.raises(ConfigError, match=needed):
+            listen(kind(hostname=hostname), 1)
+    assert listen(kind(hostname="localhost"), 1) == ("127.0.0.1", 1)
+    assert listen(kind(hostname="0.0.0.0", allow_insecure_bind=True), 1) == ("0.0.0.0", 1)
+    monkeypatch.setenv(needed, "secret")
+    assert listen(kind(hostname="0.0.0.0"), 1) == ("0.0.0.0", 1)
 
 
 def test_a_port_in_use_is_named():

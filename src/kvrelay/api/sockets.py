@@ -5,7 +5,7 @@ import ipaddress
 import resource
 import socket
 
-from kvrelay.core.config import ClusterConfig, ProcessConfig, WorkerConfig, cluster_secret
+from kvrelay.core.config import ClusterConfig, ProcessConfig, WorkerConfig, api_key, cluster_secret
 from kvrelay.core.errors import ConfigError
 
 BACKLOG = 4096
@@ -18,12 +18,8 @@ def listen(config: ProcessConfig, port: int, *, shared: bool = False) -> socket.
     try:
         found = socket.getaddrinfo(config.hostname, port, type=socket.SOCK_STREAM)
         family, *_, bound = min(found, key=lambda entry: entry[0])  # IPv4, if the name has both
-        exposed = not ipaddress.ip_address(bound[0]).is_loopback
-        if exposed and not cluster_secret() and not config.allow_insecure_bind:
-            raise ConfigError(
-                f"refusing to listen on {where}, beyond loopback, without a secret: "
-                "set KVRELAY_CLUSTER_SECRET, or allow_insecure_bind if the network is trusted"
-            )
+        if not ipaddress.ip_address(bound[0]).is_loopback:
+            _require_credential(config, where)
         listener = socket.create_server(bound, family=family, backlog=BACKLOG, reuse_port=shared)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
@@ -31,6 +27,19 @@ def listen(config: ProcessConfig, port: int, *, shared: bool = False) -> socket.
         raise ConfigError(f"cannot listen on {where}: {error.strerror}") from None
     raise_file_limit()
     return listener
+
+
+def _require_credential(config: ProcessConfig, where: str) -> None:
+    """The cluster secret guards a worker, but not the routes that a coordinator has for clients."""
+    if isinstance(config, ClusterConfig):
+        credential, kind, variable = api_key(), "an API key", "KVRELAY_API_KEY"
+    else:
+        credential, kind, variable = cluster_secret(), "a secret", "KVRELAY_CLUSTER_SECRET"
+    if not (credential or config.allow_insecure_bind):
+        raise ConfigError(
+            f"refusing to listen on {where}, beyond loopback, without {kind}: "
+            f"set {variable}, or allow_insecure_bind if the network is trusted"
+        )
 
 
 def raise_file_limit() -> None:

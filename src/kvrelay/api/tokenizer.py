@@ -215,19 +215,39 @@ def _open(config: ProcessConfig) -> Any:
     adopt_hugging_face_logs(config)
     import transformers
 
+    name = config.tokenizer or config.model
+    revision = config.tokenizer_revision or (config.revision if name == config.model else None)
     try:
-        library = transformers.AutoTokenizer.from_pretrained(config.model, trust_remote_code=False)
+        library = transformers.AutoTokenizer.from_pretrained(
+            name, revision=revision, trust_remote_code=False
+        )
     except Exception as error:
         raise ConfigError(_cannot_load(config, " ".join(str(error).split()))) from None
     if not isinstance(library, transformers.PreTrainedTokenizerFast):
         reason = f"{type(library).__name__} is not built on the tokenizers library"
         raise ConfigError(_cannot_load(config, reason))
+    if not (config.chat_template or library.chat_template):
+        library.chat_template = _processors_template(name, revision)
     return library
+
+
+def _processors_template(name: str, revision: str | None) -> Any:
+    """A model that also takes images may have it only where AutoTokenizer does not look."""
+    from transformers import ProcessorMixin
+
+    try:
+        processor, _ = ProcessorMixin.get_processor_dict(name, revision=revision)
+    except Exception as error:  # the hub and JSON have their own kinds
+        raise ConfigError(
+            f"cannot read the chat_template.json or processor_config.json of {name!r} "
+            f"(to do without, set chat_template): {error!r}"
+        ) from None
+    return processor.get("chat_template")
 
 
 def _cannot_load(config: ProcessConfig, reason: str) -> str:
     return (
-        f"cannot load the tokenizer of {config.model!r} "
+        f"cannot load the tokenizer of {config.tokenizer or config.model!r} "
         f"(without one, set skip_tokenizer_init): {reason}"
     )
 

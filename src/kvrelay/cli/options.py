@@ -22,7 +22,8 @@ Port = Annotated[
 InsecureBind = Annotated[
     bool,
     typer.Option(
-        "--allow-insecure-bind", help="Listen beyond loopback without KVRELAY_CLUSTER_SECRET."
+        "--allow-insecure-bind",
+        help="Listen beyond loopback without KVRELAY_API_KEY (a worker: KVRELAY_CLUSTER_SECRET).",
     ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="End the output with one line of JSON.")]

@@ -1,5 +1,6 @@
 """`kvrelay ctx`, `kvrelay gen` and `kvrelay coordinator`: one process each."""
 
+import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Annotated
@@ -55,6 +56,7 @@ def _worker_command(role: Role, summary: str) -> Callable[..., None]:
             allow_insecure_bind=allow_insecure_bind,
         )
         settings = load_config(config, flags)
+        os.environ.update(settings.secret_variables())
         port = port or _only_port(settings.section(role), role)
         if settings.disagg_cluster:
             check_credentials(settings.disagg_cluster)
@@ -129,6 +131,7 @@ def coordinator(
     """
     flags = given(port=port, hostname=host, model=model, allow_insecure_bind=allow_insecure_bind)
     settings = load_config(config, flags)
+    os.environ.update(settings.secret_variables())
 
     from kvrelay.coordinator import serve
 

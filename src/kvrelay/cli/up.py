@@ -9,7 +9,16 @@ from urllib.parse import urlsplit
 
 import typer
 
-from kvrelay.cli.options import ConfigFile, Device, Host, Model, Port, given, require_torch
+from kvrelay.cli.options import (
+    ConfigFile,
+    Device,
+    Host,
+    InsecureBind,
+    Model,
+    Port,
+    given,
+    require_torch,
+)
 from kvrelay.core.config import ProcessConfig, cluster_secret, load_config
 from kvrelay.launch.cluster import LocalCluster
 from kvrelay.launch.server import ServerProcess
@@ -25,15 +34,17 @@ def up(
     port: Port = None,
     host: Host = None,
     device: Device = None,
+    allow_insecure_bind: InsecureBind = False,
 ) -> None:
     """Run a coordinator and its workers on this host. Ctrl-C ends them all.
 
     The workers share the host's cores and GPUs, and one that dies is replaced. They accept only
     KVRELAY_CLUSTER_SECRET, which is random unless you set it. Set it if you want to call the
-    workers yourself.
+    workers yourself. With a `--host` beyond loopback, clients need a key: set KVRELAY_API_KEY.
     """
     require_torch()
-    settings = load_config(config, given(model=model, port=port, device=device))
+    flags = given(model=model, port=port, device=device, allow_insecure_bind=allow_insecure_bind)
+    settings = load_config(config, flags)
     settings.hostname = host or settings.hostname  # the workers need not be exposed with it
     cluster = LocalCluster(
         ServerProcess,
@@ -57,7 +68,8 @@ def _check_ports(cluster: LocalCluster[ServerProcess]) -> None:
     """Before anything starts, or another cluster's healthy answers could pass for this one's."""
     from kvrelay.api import listen
 
-    for server in cluster.servers:
+    listen(cluster.config, cluster.coordinator.port).close()
+    for server in cluster.workers:
         hostname = urlsplit(server.url).hostname or ""
         listen(ProcessConfig(hostname=hostname, allow_insecure_bind=True), server.port).close()
 
@@ -69,7 +81,7 @@ def _say(message: str) -> None:
 def _announce(cluster: LocalCluster[ServerProcess]) -> None:
     for server in cluster.workers:
         _say(f"{server.name} at {server.url}, pid {server.pid}")
-    if not cluster_secret():
+    if not (cluster_secret() or cluster.config.secret_variables()):
         _say("the workers' secret is random; set KVRELAY_CLUSTER_SECRET to call them yourself")
     print(f"kvrelay: ready at {cluster.url}/v1", flush=True)
 

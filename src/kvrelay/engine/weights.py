@@ -60,7 +60,7 @@ def place_weights(
     model: Any, config: WorkerConfig, device: torch.device, share: Callable[[str, Tensor], Tensor]
 ) -> str:
     """Put this rank's `share` of each weight on the device, and return the whole's fingerprint."""
-    settings, _ = PreTrainedConfig.get_config_dict(config.model)
+    settings, _ = PreTrainedConfig.get_config_dict(config.model, revision=config.revision)
     settings = {key: value for key, value in settings.items() if key not in _PROVENANCE}
     settings |= msgspec.to_builtins(sampling_defaults(model, config))  # ctx samples a token too
     fingerprint = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode())
@@ -82,7 +82,9 @@ def place_weights(
 def _open(config: WorkerConfig, device: torch.device, attention: str) -> Any:
     if config.model.startswith(("/", ".", "~")) and not Path(config.model).is_dir():
         raise ValueError("there is no such folder")
-    settings = AutoConfig.from_pretrained(config.model, trust_remote_code=False)
+    settings = AutoConfig.from_pretrained(
+        config.model, revision=config.revision, trust_remote_code=False
+    )
     if getattr(settings, "quantization_config", None):
         raise ValueError("quantized checkpoints are not supported")
     kind = _kind_of(settings)
@@ -97,10 +99,13 @@ def _open(config: WorkerConfig, device: torch.device, attention: str) -> Any:
         model.tie_weights()
         model.generation_config = GenerationConfig.from_model_config(settings)
         with suppress(OSError):  # the file is optional
-            model.generation_config = GenerationConfig.from_pretrained(config.model)
+            model.generation_config = GenerationConfig.from_pretrained(
+                config.model, revision=config.revision or "main"
+            )
     else:
         loaded: Any = kind.from_pretrained(
             config.model,
+            revision=config.revision,
             config=settings,
             output_loading_info=True,
             ignore_mismatched_sizes=True,

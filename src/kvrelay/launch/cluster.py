@@ -18,7 +18,7 @@ class LocalCluster(Generic[S]):
     """As a context manager it starts its servers, which are of the class `kind`, and ends them.
 
     They get free ports, unless `keep_ports` asks for those in `config`. With `secure` they share a
-    random secret if the environment has none. With `fork`, servers on the CPU are forked from a
+    random secret if they are given none. With `fork`, servers on the CPU are forked from a
     process that has imported torch; otherwise each is a fresh interpreter.
     """
 
@@ -36,7 +36,7 @@ class LocalCluster(Generic[S]):
         capture_logs: bool = False,
     ) -> None:
         self._resources = ExitStack()
-        env = {**os.environ, **(env or {})}
+        env = {**os.environ, **config.secret_variables(), **(env or {})}
         if secure and not env.get("KVRELAY_CLUSTER_SECRET"):
             env["KVRELAY_CLUSTER_SECRET"] = secrets.token_urlsafe(32)
         place = Placement(

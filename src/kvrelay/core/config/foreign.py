@@ -31,7 +31,7 @@ _WORKER = """
     encode_only encoder_cuda_graph_config encoder_max_batch_size encoder_max_num_tokens
     env_overrides force_dynamic_quantization garbage_collection_gen0_threshold
     gather_generation_logits generation_config gms_config gpus_per_node guided_decoding_backend
-    internal_request_auth_key iter_stats_max_iterations kv_cache_compression_config
+    iter_stats_max_iterations kv_cache_compression_config
     kv_connector_config layer_wise_benchmarks_config lora_config max_beam_width max_input_len
     max_stats_len mla_skip_correction_threshold mm_encoder_only model_kwargs
     moe_cluster_parallel_size moe_config moe_expert_parallel_size moe_tensor_parallel_size
@@ -40,9 +40,9 @@ _WORKER = """
     post_processor_hook postprocess_tokenizer_dir pp_partition
     prefill_capture_num_tokens prefill_cuda_graph_backend print_iter_log prometheus_metrics_config
     ray_placement_config ray_worker_extension_cls ray_worker_nsight_options reasoning_parser
-    reorder_policy_config request_stats_max_iterations return_perf_metrics revision
+    reorder_policy_config request_stats_max_iterations return_perf_metrics
     sampler_force_async_worker scheduler_config sleep_config sparse_attention_config
-    speculative_config stream_interval telemetry_config tokenizer tokenizer_mode tokenizer_revision
+    speculative_config stream_interval telemetry_config tokenizer_mode
     torch_compile_config trust_remote_code use_cute_dsl_bf16_bmm use_cute_dsl_bf16_gemm
     use_cute_dsl_blockscaling_bmm use_cute_dsl_blockscaling_mm use_fine_grained_sync
 """
@@ -57,7 +57,7 @@ _TRANSCEIVER = """
 _FORMER_TRANSCEIVER = "max_num_tokens"
 _CACHE = """
     attention_dp_events_gather_period_ms avg_seq_len block_reuse_config copy_on_partial_reuse
-    cross_kv_cache_fraction disk_cache_path disk_cache_size disk_prefetch_num_reqs dtype
+    cross_kv_cache_fraction disk_cache_path disk_cache_size disk_prefetch_num_reqs
     enable_kv_pool_rebalance enable_swa_scratch_reuse
     fp8_context_mla_kv_len_cap iteration_stats_interval kv_pool_rebalance_check_interval
     kv_pool_rebalance_cooldown_secs kv_pool_rebalance_min_sampled_kv_caches
@@ -84,6 +84,32 @@ FOREIGN_KEYS: dict[type, list[str]] = {
     schema.MembershipConfig: ["minimal_instances"],
 }
 
+# These would change answers or access, so they cannot be ignored. Each has what to do instead.
+_ADAPTERS = "use `engine: vllm`, with --enable-lora and --lora-modules in engine_args"
+_TOKENIZER = "name a Hugging Face tokenizer in `tokenizer`"
+_EXACT = "remove it, and accept the answers of the unchanged model"
+_GENERATES = "remove it, since kvrelay only generates text"
+_REMEDIES = {
+    "lora_config": _ADAPTERS,
+    "enable_lora": _ADAPTERS,
+    "custom_tokenizer": _TOKENIZER,
+    "tokenizer_mode": _TOKENIZER,
+    "postprocess_tokenizer_dir": _TOKENIZER,
+    "model_kwargs": "change the model's config.json, or give vLLM --hf-overrides in engine_args",
+    "env_overrides": "set these variables in the worker's environment",
+    "reasoning_parser": "give vLLM --reasoning-parser in engine_args",
+    "batched_logits_processor": "use `engine: vllm`, with --logits-processors in engine_args",
+    "post_processor_hook": "remove it, and do its work in a proxy in front of the coordinator",
+    "encode_only": _GENERATES,
+    "mm_encoder_only": _GENERATES,
+    "force_dynamic_quantization": _EXACT,
+    "sparse_attention_config": _EXACT,
+    "kv_cache_compression_config": _EXACT,
+    "sink_token_length": _EXACT,
+    "mamba_ssm_cache_dtype": "give vLLM --mamba-ssm-cache-dtype in engine_args",
+    "pytorch_backend_config": "move its kv_cache_dtype to kv_cache_config.dtype",
+}
+
 # By key: its values that we spell otherwise, and those for which we have only something near.
 _SYNONYMS = {"load_format": {"0": "auto", "1": "dummy"}}
 _SUBSTITUTES = {"load_format": {"gms": "auto"}, "type": {"conversation": "kv_cache_aware"}}
@@ -98,6 +124,12 @@ def translate(settings: Mapping[str, Any], struct: type, where: str) -> dict[str
         if substitute := _SUBSTITUTES[key].get(theirs):
             log.warning("%s%s: using %s for TensorRT-LLM's %s", where, key, substitute, theirs)
             ours[key] = substitute
+    if struct in (schema.ClusterConfig, schema.WorkerConfig) and ours.get("generation_config"):
+        ours.setdefault(
+            "use_generation_config", str(ours.pop("generation_config")).lower() == "auto"
+        )
+    if struct is schema.KVCacheConfig and isinstance(ours.get("dtype"), str):
+        ours["dtype"] = ours["dtype"].lower()
     if struct is schema.KVEventsConfig and ours.get("publisher") == "null":
         ours |= {"publisher": None, "enable_kv_cache_events": False}
     if struct is schema.MembershipConfig and str(ours.get("cluster_uri")).startswith("http"):
@@ -106,3 +138,26 @@ def translate(settings: Mapping[str, Any], struct: type, where: str) -> dict[str
             "give etcd://HOST:PORT, or list their urls"
         )
     return ours
+
+
+def ignore(settings: Mapping[str, Any], engine: str) -> None:
+    """Warn of foreign `settings`, which are by their paths, or refuse one that must not be lost."""
+    for path, value in settings.items():
+        *parents, key = path.split(".")
+        if key in _REMEDIES and "router" not in parents and _has_effect(key, value, engine):
+            raise ConfigError(f"{path} is TensorRT-LLM's, and cannot be honoured: {_REMEDIES[key]}")
+    if settings:
+        log.warning(
+            "ignoring TensorRT-LLM settings that do not apply here: %s", ", ".join(settings)
+        )
+
+
+def _has_effect(key: str, value: Any, engine: str) -> bool:
+    match key, value:
+        case "reasoning_parser", _ if engine != "vllm":  # it finds the model's format by itself
+            return False
+        case "env_overrides", Mapping():  # TensorRT-LLM's own variables mean nothing here
+            return not all(str(name).startswith(("TRTLLM_", "TLLM_")) for name in value)
+        case "pytorch_backend_config", Mapping():
+            value = value.get("kv_cache_dtype")
+    return bool(value) and str(value).lower() not in ("auto", "slow", "false", "0")

@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from kvrelay.core.config.foreign import FOREIGN_KEYS, translate
+from kvrelay.core.config.foreign import FOREIGN_KEYS, ignore, translate
 from kvrelay.core.config.schema import ClusterConfig, WorkerConfig
 from kvrelay.core.config.yaml_file import read_settings
 from kvrelay.core.errors import ConfigError
@@ -42,19 +42,19 @@ def amend_config(config: ClusterConfig, overrides: Settings) -> ClusterConfig:
 
 
 def _build(written: Settings, overrides: Settings, source: str) -> ClusterConfig:
-    ignored: list[str] = []
+    ignored: dict[str, Any] = {}
     flags = {key: value for key, value in overrides.items() if value is not None}
     from_file, from_caller = (_known(x, ClusterConfig, "", ignored) for x in (written, flags))
-    if ignored:
-        log.warning("ignoring TensorRT-LLM settings that do not apply here: %s", ", ".join(ignored))
     settings = _merge(_inherit(from_file), _inherit(from_caller))
     try:
-        return msgspec.convert(settings, ClusterConfig, strict=False)
+        config = msgspec.convert(settings, ClusterConfig, strict=False)
     except msgspec.ValidationError as error:
         problem, _, place = str(error).partition(" - at `$.")
         if place := _as_written(place.removesuffix("`"), [from_caller, from_file]):
             problem += f" (at {place})"
         raise ConfigError(f"{source}: {problem}") from None
+    ignore(ignored, config.context_servers.engine)
+    return config
 
 
 def _fields(struct: type) -> dict[str, tuple[Any, ...]]:
@@ -65,7 +65,7 @@ def _fields(struct: type) -> dict[str, tuple[Any, ...]]:
     return fields
 
 
-def _known(settings: Settings, struct: type, where: str, ignored: list[str]) -> dict[str, Any]:
+def _known(settings: Settings, struct: type, where: str, ignored: dict[str, Any]) -> dict[str, Any]:
     """`settings` without its foreign keys, which go to `ignored`.
 
     A null stays where the key can be unset, so that it beats what a section inherits. Any other
@@ -80,7 +80,7 @@ def _known(settings: Settings, struct: type, where: str, ignored: list[str]) -> 
             elif value is not None or NoneType in fields[key]:
                 known[key] = _respelt(value, fields[key])
         elif key in FOREIGN_KEYS.get(struct, ()):
-            ignored.append(f"{where}{key}")
+            ignored[f"{where}{key}"] = value
         else:
             (nearest,) = difflib.get_close_matches(str(key), fields, n=1, cutoff=0)
             raise ConfigError(f"unknown setting {where}{key}; the nearest is {where}{nearest}")

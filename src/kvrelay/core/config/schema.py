@@ -13,6 +13,8 @@ Role = Literal["ctx", "gen"]
 ScheduleStyle = Literal["context_first", "generation_first"]
 MIB = 1 << 20
 DNS = "dns://"  # before a name that stands for all its addresses
+# Either role may shape an answer, and the two compare only their weights when they pair.
+_SAME_IN_BOTH_ROLES = "chat_template", "use_generation_config", "tokenizer", "tokenizer_revision"
 
 
 class TransceiverConfig(Struct, kw_only=True):
@@ -65,6 +67,7 @@ class KVEventsConfig(Struct, kw_only=True):
 class KVCacheConfig(Struct, kw_only=True):
     max_tokens: Positive | None = None
     free_gpu_memory_fraction: Annotated[float, Meta(gt=0, le=1)] = 0.9
+    dtype: str = "auto"  # any other is for vLLM to judge
     tokens_per_block: Positive = 32
     enable_block_reuse: bool = True
     enable_partial_reuse: bool = False
@@ -127,11 +130,15 @@ class ProcessConfig(Struct, kw_only=True):
     """What workers and coordinators both have."""
 
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    revision: str | None = None
     served_model_name: str | None = None
+    tokenizer: str | None = None
+    tokenizer_revision: str | None = None
     skip_tokenizer_init: bool = False
     chat_template: str | None = None
     hostname: str = "127.0.0.1"
     allow_insecure_bind: bool = False
+    internal_request_auth_key: str | None = None  # TensorRT-LLM's name for the cluster secret
     enable_fault_injection: bool = False
     max_body_bytes: Positive = 8 * MIB
     drain_timeout_ms: Positive = 120_000
@@ -176,6 +183,17 @@ class WorkerConfig(ProcessConfig, kw_only=True):
             raise ValueError("admin_urls and engine_args are for `engine: vllm`")
         if self.data_parallel_size > 1 and self.engine != "vllm":
             raise ValueError("data_parallel_size is for `engine: vllm`: list more urls instead")
+        cache = self.kv_cache_config
+        if self.engine != "vllm" and cache.dtype not in ("auto", self.dtype):
+            raise ValueError(
+                f"kv_cache_config.dtype is {cache.dtype}, but the built-in engine keeps KV in the "
+                "model's dtype: remove it, or use `engine: vllm`"
+            )
+        if self.engine == "vllm" and cache.max_attention_window:
+            raise ValueError(
+                "kv_cache_config.max_attention_window is for the built-in engine: remove it, "
+                "and set the model's sliding_window with --hf-overrides in engine_args"
+            )
         if self.admin_urls and len(self.admin_urls) != len(self.urls):
             raise ValueError("admin_urls needs one side port for each of urls")
         for url, admin_url in zip(self.urls, self.admin_urls, strict=False):
@@ -219,11 +237,13 @@ class ClusterConfig(ProcessConfig, kw_only=True):
     def __post_init__(self) -> None:
         if (engine := self.context_servers.engine) != self.generation_servers.engine:
             raise ValueError("context_servers and generation_servers must have the same engine")
-        for key in "chat_template", "use_generation_config":  # either role may shape an answer
+        for key in _SAME_IN_BOTH_ROLES:
             if getattr(self.context_servers, key) != getattr(self.generation_servers, key):
                 raise ValueError(f"context_servers and generation_servers must have the same {key}")
         if engine == "vllm" and self.context_servers.chat_template:
             raise ValueError("with `engine: vllm`, give --chat-template in engine_args")
+        if len(self._secrets) > 1:
+            raise ValueError("internal_request_auth_key must be the same wherever it is set")
         ctx, gen = (self.section(role).cache_transceiver_config for role in ("ctx", "gen"))
         if not ctx.max_lease_ms and ctx.max_lease < gen.longest_wait:  # the queue is gen's
             ctx.max_lease_ms = round(1000 * gen.longest_wait)
@@ -236,6 +256,17 @@ class ClusterConfig(ProcessConfig, kw_only=True):
 
     def section(self, role: Role) -> WorkerConfig:
         return self.context_servers if role == "ctx" else self.generation_servers
+
+    def secret_variables(self) -> dict[str, str]:
+        """What a server's environment lacks to have this file's secret. One of its own stays."""
+        if cluster_secret() or not self._secrets:
+            return {}
+        return {"KVRELAY_CLUSTER_SECRET": next(iter(self._secrets))}
+
+    @property
+    def _secrets(self) -> set[str]:
+        processes = self, self.context_servers, self.generation_servers
+        return {(each.internal_request_auth_key or "").strip() for each in processes} - {""}
 
 
 def api_key() -> str | None:

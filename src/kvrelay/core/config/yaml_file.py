@@ -12,7 +12,9 @@ from kvrelay.core.errors import ConfigError
 log = logging.getLogger(__name__)
 
 _INT, _FLOAT = "tag:yaml.org,2002:int", "tag:yaml.org,2002:float"
+_STR, _DATE = "tag:yaml.org,2002:str", "tag:yaml.org,2002:timestamp"
 _DECIMAL = re.compile(r"[-+]?[0-9][0-9_]*$")
+_TEXT_KEYS = "revision", "tokenizer_revision", "internal_request_auth_key"  # may look like numbers
 
 
 def read_settings(path: Path) -> dict[Any, Any]:
@@ -33,7 +35,9 @@ class _Loader(yaml.SafeLoader):
         """Sees each mapping once, as it is written: merge keys have not been expanded yet."""
         node = super().compose_mapping_node(anchor)
         seen = set()
-        for key, _ in node.value:
+        for key, value in node.value:
+            if key.value in _TEXT_KEYS and value.tag in (_INT, _FLOAT, _DATE):
+                value.tag = _STR
             if str(key.value) in seen:  # PyYAML would keep the last, and drop a setting in silence
                 raise yaml.YAMLError(f"line {key.start_mark.line + 1} repeats the key {key.value}")
             seen.add(str(key.value))
