@@ -71,10 +71,10 @@ class Process:
     def running(self) -> bool:
         return self.wait(0) is None
 
-    def signal(self, number: signal.Signals, *, group: bool = False) -> None:
+    def signal(self, number: signal.Signals) -> None:
         if self.running:
             with contextlib.suppress(ProcessLookupError):
-                (os.killpg if group else os.kill)(self.pid, number)
+                os.kill(self.pid, number)
 
 
 def execute(argv: Sequence[str], *, env: Mapping[str, str], output: int) -> Process:

@@ -4,11 +4,14 @@ import os
 import signal
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from signal import Signals
 from typing import Any
 
 import msgspec
+import psutil
 import yaml
 
 from kvrelay.core.config import ClusterConfig
@@ -106,7 +109,7 @@ class ServerProcess:
             raise TimeoutError(f"waited {timeout:g} s for {self.name} to exit")
         return code
 
-    def signal(self, number: signal.Signals) -> None:
+    def signal(self, number: Signals) -> None:
         self._process.signal(number)
 
     def terminate(self, timeout: float = 30) -> int:
@@ -119,10 +122,10 @@ class ServerProcess:
         self.wait_exit()
 
     def freeze(self) -> None:
-        self._process.signal(signal.SIGSTOP, group=self._is_supervisor)
+        self._signal_server(signal.SIGSTOP)
 
     def thaw(self) -> None:
-        self._process.signal(signal.SIGCONT, group=self._is_supervisor)
+        self._signal_server(signal.SIGCONT)
 
     def restart(self, *, env: Mapping[str, str] | None = None, **settings: Any) -> None:
         """Kill it if it is running, start it on the same port, and wait until it is healthy."""
@@ -130,10 +133,13 @@ class ServerProcess:
         self.start(env=env, **settings)
         self.wait_healthy()
 
-    @property
-    def _is_supervisor(self) -> bool:
-        """Whether the server itself is a child of the process, as a vLLM server is."""
-        return self.launch is not None and self.launch.config.context_servers.engine == "vllm"
+    def _signal_server(self, number: Signals) -> None:
+        """A vLLM server is its supervisor's child, and leads a process group of its own."""
+        self.signal(number)
+        if self.running and self._launch.config.context_servers.engine == "vllm":
+            with suppress(psutil.NoSuchProcess, ProcessLookupError):
+                for child in psutil.Process(self.pid).children():
+                    os.killpg(child.pid, number)
 
     @property
     def _launch(self) -> Launch:

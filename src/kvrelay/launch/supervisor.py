@@ -5,7 +5,7 @@ It keeps the server in etcd, and drains it on SIGTERM, at which vLLM would abort
 
 import asyncio
 import contextlib
-import ctypes
+import fcntl
 import logging
 import os
 import signal
@@ -27,16 +27,31 @@ _FAILURES = aiohttp.ClientError, TimeoutError
 _POLL_SECONDS = 0.1
 # vLLM turns no request away while it drains, so every coordinator must have had time to notice.
 _QUIET_SECONDS = 4 * HEARTBEAT_SECONDS
-_PR_SET_PDEATHSIG = 1
+_EXIT_SECONDS = 10  # vLLM never exits while a client waits for an engine that it has stopped
 
 
 def fork_supervisor(config: ClusterConfig, role: Role, port: int, admin_port: int | None) -> None:
     """Return in a child, which is to become the server. The parent exits when that does."""
+    lifeline, held = os.pipe()
     if not (pid := os.fork()):
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        os.setsid()
+        _end_with(lifeline)
+        os.close(held)
         return
+    os.close(lifeline)
     configure_logging(config.section(role), f"{role}:{port}")
     sys.exit(asyncio.run(_Supervisor(config, role, port, admin_port).run(pid)))
+
+
+def _end_with(lifeline: int) -> None:
+    """Have the kernel kill this whole process group once the pipe's other end closes.
+
+    A parent's death signal would reach vLLM's first process alone, and leave its engine running.
+    """
+    os.set_inheritable(lifeline, True)
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
+    fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
 
 
 class _Supervisor:
@@ -63,11 +78,13 @@ class _Supervisor:
                 await _first_of(self._drain(), stop.wait(), asyncio.shield(exited))
             registration.cancel()
             await asyncio.wait([registration])
-        if not exited.done():
-            with contextlib.suppress(ProcessLookupError):
+        with contextlib.suppress(ProcessLookupError):
+            if not exited.done():
                 os.kill(pid, signal.SIGTERM)
+                await asyncio.wait([exited], timeout=_EXIT_SECONDS)
+            os.killpg(pid, signal.SIGKILL)  # also what a server that crashed has left
         code = os.waitstatus_to_exitcode((await exited)[1])
-        if was_stopped and code == -signal.SIGTERM:
+        if was_stopped and code in (-signal.SIGTERM, -signal.SIGKILL):
             return 0
         return code if code >= 0 else 128 - code  # as a shell reports a signal
 
