@@ -1,15 +1,10 @@
 """A tiny random model with all that a serving team turns on: images, tools, reasoning, adapters."""
 
-import json
-import os
-import sys
 from contextlib import contextmanager
 
-from servers import ENVIRONMENT, vllm_cluster
+from servers import vllm_cluster, with_plain_server
+from updates import write_adapter
 
-from kvrelay.integrations.vllm import launch
-from kvrelay.testing import Server, launcher, wait_until
-from kvrelay.testing.host import reserve_port
 from kvrelay.testing.models import tiny_model
 
 NAME = "assistant"
@@ -64,8 +59,9 @@ def write_model(folder):
         image_seq_len=64,
         chat_template=tokenizer.chat_template,
     ).save_pretrained(folder / "model")
-    for name in ADAPTERS:
-        _write_adapter(folder / name)
+    for seed, name in enumerate(ADAPTERS):
+        layers = [f"model.text_model.layers.{layer}" for layer in range(_LAYERS)]
+        write_adapter(folder / name, layers, _HIDDEN, _HEADS // 2 * _HEAD_DIM, seed)
     (folder / "template.jinja").write_text(_TEMPLATE)
     return [
         f"--chat-template={folder / 'template.jinja'}",
@@ -92,52 +88,16 @@ def _shun_whitespace(model):
     model.lm_head.weight.data[list(b" \t\r\n"), 0] = -2000
 
 
-def _write_adapter(folder, rank=8):
-    """It changes the keys and values, so that blocks computed without it give another answer."""
-    import torch
-    from safetensors.torch import save_file
-
-    weights, targets = {}, ["k_proj", "v_proj"]
-    for layer in range(_LAYERS):
-        for target in targets:
-            stem = f"base_model.model.model.text_model.layers.{layer}.self_attn.{target}"
-            weights[f"{stem}.lora_A.weight"] = 0.3 * torch.randn(rank, _HIDDEN)
-            weights[f"{stem}.lora_B.weight"] = 0.3 * torch.randn(_HEADS // 2 * _HEAD_DIM, rank)
-    folder.mkdir()
-    save_file(weights, folder / "adapter_model.safetensors")
-    config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": targets}
-    (folder / "adapter_config.json").write_text(json.dumps(config))
-
-
 @contextmanager
 def serving(folder):
     """A cluster with two ctx and a gen, and a plain server that has the same flags otherwise."""
-    env = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", "VLLM_ENABLE_RESPONSES_API_STORE": "1"}
     cluster = vllm_cluster(
-        env | {"KVRELAY_API_KEY": KEY},
+        {"VLLM_ENABLE_RESPONSES_API_STORE": "1", "KVRELAY_API_KEY": KEY},
         ctx=2,
         engine_args=write_model(folder),
         model=str(folder / "model"),
         served_model_name=NAME,
         max_seq_len=2048,
     )
-    with _plain_server(cluster.config.generation_servers, env, folder) as plain, cluster:
-        wait_until(lambda: plain.is_healthy() or not plain.process.running, "vLLM", timeout=1800)
-        assert plain.is_healthy(), (folder / "plain.log").read_text()
+    with with_plain_server(cluster) as plain:
         yield cluster, plain
-
-
-@contextmanager
-def _plain_server(section, env, folder):
-    arguments = launch.arguments(section, "gen", int(section.urls[0].rpartition(":")[2]))
-    kept = [flag for flag in arguments if not flag.startswith(("--kv-", "--port"))]
-    env = launch.environment(section) | os.environ | ENVIRONMENT | env | {"TMPDIR": str(folder)}
-    with reserve_port() as holder, (folder / "plain.log").open("w") as log:
-        url = f"http://127.0.0.1:{(port := holder.getsockname()[1])}"
-        argv = [sys.executable, "-m", "vllm.entrypoints.cli.main", *kept, f"--port={port}"]
-        server = Server("gen", "plain", url, url)
-        server.process = launcher.execute(argv, env=env, output=log.fileno())
-        try:
-            yield server
-        finally:
-            server.kill()

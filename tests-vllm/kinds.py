@@ -62,6 +62,8 @@ chat = _route("/v1/chat/completions", messages=USER, max_tokens=12)
 messages = _route("/v1/messages", messages=USER, max_tokens=12)
 responses = _route("/v1/responses", input=ASK, max_output_tokens=16)
 
+generate = _route("/inference/v1/generate", temperature=..., cache_salt=TAG, token_ids=[50] * 70)
+
 _ANTHROPIC_TOOLS = [{"name": "weather", "input_schema": WEATHER, "strict": True}]
 _PNG = {"type": "base64", "media_type": "image/png", "data": png("green")}
 _SAMPLED = {"temperature": 0.9, "top_p": 0.9, "top_k": 40, "seed": 7}
@@ -190,6 +192,8 @@ KINDS = {
     ),
     "responses with reasoning": responses(**THINKING, shows="reasoning_text"),
     "responses cut to fit": responses(0, input=ASK * 30, truncation="auto"),
+    "tokens": generate(sampling_params={"max_tokens": 9, "temperature": 0}, request_id="mine"),
+    "tokens with n": generate(sampling_params={"max_tokens": 9, "n": 2, "logprobs": 1, **_SAMPLED}),
     "unknown model": chat(status=404, model="nobody"),
     "unknown model in messages": messages(status=404, model="nobody"),
     "prompt too long": chat(status=400, messages=USER * 40),
@@ -208,12 +212,15 @@ KINDS = {
 WHOLE_KINDS = {
     "prompt_logprobs": completion(0, prompt_logprobs=2, shows="decoded_token"),
     "chat prompt_logprobs": chat(0, prompt_logprobs=1, shows="decoded_token"),
+    "tokens with prompt_logprobs": generate(
+        0, sampling_params={"max_tokens": 2, "temperature": 0, "prompt_logprobs": 1}
+    ),
     "bad token": completion(status=400, prompt=[999_999]),
     "beam search": completion(0, use_beam_search=True, n=2, max_tokens=4),
 }
 
 _IDS_AND_TIMES = {
-    *("id", "call_id", "item_id", "signature", "created", "created_at"),
+    *("id", "call_id", "item_id", "request_id", "signature", "created", "created_at"),
     "system_fingerprint",  # identifies the server's flags, which include the connector
 }
 _CACHE_COUNTS = {
@@ -221,6 +228,15 @@ _CACHE_COUNTS = {
     *("cache_read_input_tokens", "cache_creation_input_tokens"),
 }
 _NOISE = _IDS_AND_TIMES | _CACHE_COUNTS
+
+
+def counts_of(value):
+    """Every `usage` in a reply's body or events, in order."""
+    if isinstance(value, list):
+        return [usage for item in value for usage in counts_of(item)]
+    if not isinstance(value, dict):
+        return []
+    return [value["usage"]] if value.get("usage") else counts_of(list(value.values()))
 
 
 def content_of(reply):

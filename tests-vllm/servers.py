@@ -6,12 +6,14 @@ import random
 import re
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvrelay.integrations.vllm import launch
-from kvrelay.testing import Cluster, launcher, wait_until
+from kvrelay.testing import Cluster, Server, launcher, wait_until
+from kvrelay.testing.host import reserve_port
 
 DEVICE = os.environ.get("KVRELAY_TEST_DEVICE", "cpu")  # scripts/test-vllm-gpu sets it
 BLOCK = 32
@@ -21,6 +23,8 @@ ENVIRONMENT = {
     "VLLM_CPU_KVCACHE_SPACE": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_SERVER_DEV_MODE": "1",  # for the routes that pause a server and update it
+    "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
     "VLLM_USE_FLASHINFER_SAMPLER": "0",  # it would be compiled first
     "TORCH_COMPILE_DISABLE": "1",  # or the first request for logprobs waits a minute for g++
     "UCX_NET_DEVICES": "lo",
@@ -54,7 +58,7 @@ def on_a_shared_card(section, cache_bytes=64 << 20):
     return {**section, "engine_args": [*flags, *section.get("engine_args", ())]}
 
 
-def pair(ctx=None, gen=None, count=1, **settings):
+def pair(ctx=None, gen=None, count=1, more_gens=(), cache_bytes=64 << 20, **settings):
     """A ctx that prefills in several chunks, and a gen, each with its own settings."""
     usual = {
         "device": DEVICE,
@@ -68,7 +72,8 @@ def pair(ctx=None, gen=None, count=1, **settings):
     env = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"} if DEVICE == "cpu" else FORKING
     if gen and gen.get("enable_cuda_graphs"):
         env = env | {"TORCH_COMPILE_DISABLE": "0"}
-    ctx, gen = ([on_a_shared_card(own or {})] * count for own in (ctx, gen))
+    ctx, gen = ([on_a_shared_card(own or {}, cache_bytes)] * count for own in (ctx, gen))
+    gen += [on_a_shared_card(own, cache_bytes) for own in more_gens]
     return vllm_cluster(env, ctx=ctx, gen=gen, **usual | settings)
 
 
@@ -83,6 +88,28 @@ def serve_by_hand(server, *flags, **transfer):
     with server.launch.log_file.open("a") as log:
         env = launch.environment(section) | server.launch.env
         return launcher.execute(argv, env=env, output=log.fileno())
+
+
+@contextmanager
+def with_plain_server(cluster):
+    """Starts the cluster, and beside it a server with its first gen's flags but no connector."""
+    gen = cluster.gen[0]
+    section, log_file = gen.launch.config.generation_servers, gen.launch.log_file.with_stem("plain")
+    ours = "--kv-transfer", "--kv-events", "--port", "--middleware"
+    kept = [f for f in launch.arguments(section, "gen", gen.port) if not f.startswith(ours)]
+    env = launch.environment(section) | gen.launch.env
+    with reserve_port() as holder, log_file.open("w") as log:
+        url = f"http://127.0.0.1:{(port := holder.getsockname()[1])}"
+        argv = [sys.executable, "-m", "vllm.entrypoints.cli.main", *kept, f"--port={port}"]
+        plain = Server("gen", "plain", url, url)
+        plain.process = launcher.execute(argv, env=env, output=log.fileno())
+        try:
+            with cluster:
+                wait_until(lambda: plain.is_healthy() or not plain.process.running, timeout=1800)
+                assert plain.is_healthy(), log_file.read_text()
+                yield plain
+        finally:
+            plain.kill()
 
 
 def kvrelay(*arguments):

@@ -1,6 +1,9 @@
 """A serving team's traffic gets from the cluster what it gets from one plain vLLM server."""
 
+import base64
+import http.server
 import json
+import threading
 import zlib
 from typing import Literal
 
@@ -20,6 +23,8 @@ from kinds import (
     WHOLE_KINDS,
     approximately,
     content_of,
+    counts_of,
+    png,
     with_images,
 )
 from langchain_openai import ChatOpenAI
@@ -71,7 +76,7 @@ def test_the_reply_is_a_plain_servers(team, plain, policy, name, stream):
     kind, gen = (KINDS | WHOLE_KINDS)[name], team.gen[0]
     tag = f"{zlib.crc32(f'{policy} {name} {stream}'.encode()):08x}"
     body = json.loads(json.dumps(kind.body).replace(TAG, tag)) | {"stream": stream}
-    if stream and kind.path.endswith("completions"):
+    if stream and kind.path.endswith(("completions", "generate")):
         body["stream_options"] = {"include_usage": True}
     before, loaded = gen.stats(), loaded_tokens(gen)
 
@@ -86,11 +91,55 @@ def test_the_reply_is_a_plain_servers(team, plain, policy, name, stream):
     assert collected(gen) - before["transfers"]["completed"] == kind.loads
     if kind.loads:
         # It computes each loaded prompt's last token, and for a further choice the last block.
-        further = kind.loads * (body.get("n", 1) - 1)
+        further = kind.loads * (body.get("sampling_params", body).get("n", 1) - 1)
         prefilled = gen.stats()["tokens"]["prefilled"] - before["tokens"]["prefilled"]
         assert prefilled <= kind.loads + further * BLOCK
         wait_until(lambda: loaded_tokens(gen) > loaded, "vLLM to count the load")
     assert not team.coordinator.get("/cluster_info").body["routing"]["ctx"]["degraded"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("name", ["text", "batch", "chat", "messages", "responses", "tokens"])
+@pytest.mark.parametrize("policy", ["round_robin", "kv_cache_aware"])
+def test_every_count_is_a_plain_servers_for_a_new_prompt_and_a_cached_one(
+    team, plain, policy, name, stream
+):
+    route_by(team, policy)
+    body = KINDS[name].body | {"stream": stream, "cache_salt": f"counts {policy} {name} {stream}"}
+    if stream and name not in ("messages", "responses"):
+        body["stream_options"] = {"include_usage": True}
+    for _ in range(2):  # under round robin, the second ctx has nothing cached, and gen has
+        ours, theirs = (s.post(KINDS[name].path, body).ok() for s in (team.coordinator, plain))
+        assert counts_of([ours.body, ours.events]) == counts_of([theirs.body, theirs.events]) != []
+
+
+@pytest.mark.parametrize("policy", ["round_robin", "kv_cache_aware"])
+def test_an_image_whose_url_works_once(team, plain, policy):
+    route_by(team, policy)
+    fetches = []
+
+    class Once(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            fetches.append(self.path)
+            self.send_response(200 if len(fetches) == 1 else 410)
+            self.end_headers()
+            self.wfile.write(base64.b64decode(png("red")))
+
+    inline = {"messages": with_images("red"), "temperature": 0, "max_tokens": 8}
+    linked = json.loads(json.dumps(inline))
+    with http.server.HTTPServer(("127.0.0.1", 0), Once) as images:
+        threading.Thread(target=images.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{images.server_port}/red.png"
+        linked["messages"][0]["content"][0]["image_url"]["url"] = url
+        reply = team.coordinator.post("/v1/chat/completions", linked)
+        images.shutdown()
+
+    assert (reply.text, fetches) == (plain.post("/v1/chat/completions", inline).text, ["/red.png"])
+
+
+def test_a_reply_has_the_id_that_its_body_gave(team):
+    reply = team.coordinator.post(KINDS["tokens"].path, KINDS["tokens"].body).ok()
+    assert reply.body["request_id"] == "generate-tokens-mine"
 
 
 def test_adapters_and_images_do_change_this_models_answer(plain):

@@ -28,12 +28,14 @@ class Received:
 class ScriptedVllm:
     """Each of `answers` is a response, a stream's events, or a coroutine function for either."""
 
-    def __init__(self, role, models=("base",), adapters=(), renders=True):
+    def __init__(self, role, models=("base",), adapters=(), renders=True, settings=()):
+        self.settings = dict(settings)
         self.role, self.renders, self.state = role, renders, "serving"
         self.cards = [{"id": name, "root": name} for name in models]
         for name in adapters:
             self.load_adapter(name)
         self.answers, self.received, self.released = [], [], []
+        self.weights, self.pauses, self.takes_aborts = "v1", 0, False
         self.offers = True  # a prefill's ticket can be had before its end
         self.outcome = {"timings": {"transfer_ms": 2}}  # of every load
         self.tokens = {"/tokenize": [1, 2], "prefill": [1, 2]}
@@ -41,6 +43,12 @@ class ScriptedVllm:
     @property
     def legs(self):
         return [r for r in self.received if not r.target.endswith(("/render", "/tokenize"))]
+
+    def pause(self):
+        self.state, self.pauses = "paused", self.pauses + 1
+
+    def resume(self, weights):
+        self.state, self.weights = "serving", weights
 
     def load_adapter(self, name, path=None):
         self.cards.append({"id": name, "root": path or f"/{name}", "parent": self.cards[0]["id"]})
@@ -51,18 +59,24 @@ class ScriptedVllm:
             "GET /health": lambda http: {},
             "GET /v1/models": lambda http: {"data": self.cards},
             "GET /status": self._status,
+            "GET /is_paused": lambda http: {"is_paused": self.state == "paused"},
             "DELETE /transfers/{id}": lambda http: self.released.append(http.match_info["id"]),
         }.items():
             server.route(*path.split(), _as_json(handler), "open")
         server.route("POST", "/outcomes", self._outcomes, "open")
         server.route("GET", "/tickets/{id}", self._ticket, "open")
+        server.route("GET", "/abort_requests", self._probe_aborts, "open")
         server.route("*", "/{other:.+}", self._serve, "open")
         await server.start(listener := listen(server.config, 0))
         self.url = f"127.0.0.1:{listener.getsockname()[1]}"
 
     def _status(self, http):
-        status = WorkerStatus(role=self.role, state=self.state, model=self.cards[0]["root"])
-        return EngineStatus("epoch", status, None, shares_tickets=True)
+        identity = {"model": self.cards[0]["root"], "weights": self.weights}
+        status = WorkerStatus(role=self.role, state=self.state, settings=self.settings, **identity)
+        return EngineStatus("epoch", status, None, shares_tickets=True, pauses=self.pauses)
+
+    async def _probe_aborts(self, http):
+        return json_response({}, 405 if self.takes_aborts else 404)
 
     async def _ticket(self, http):
         while not (self.offers and self.legs):
@@ -88,7 +102,12 @@ class ScriptedVllm:
         if self.role == "gen":
             return json_response(WHOLE)
         ticket = request["kv_transfer_params"]["transfer_id"]
-        params = {"tickets": [ticket], "digests": [f"of {ticket}"], "theirs": 1}
+        params = {
+            "tickets": [ticket],
+            "digests": [f"of {ticket}"],
+            "cached_tokens": [0],
+            "theirs": 1,
+        }
         prompt = {"prompt_token_ids": self.tokens["prefill"]}
         return json_response(WHOLE | prompt | {"kv_transfer_params": params})
 

@@ -14,7 +14,7 @@ from kvrelay.core.config import load_config
 from kvrelay.core.config.load import amend_config
 from kvrelay.core.events import Load, WorkerStatus
 from kvrelay.testing import wait_until
-from tests.coordinator.stage import until
+from tests.coordinator.stage import ScriptedWorker, until
 
 
 @pytest.fixture
@@ -80,6 +80,24 @@ async def test_a_worker_that_is_taken_off_the_list_finishes_its_requests(stage):
     await knows(stage, [*stage.ctx, new])
     list_gens(stage, [new.url, old.url])
     await knows(stage, [*stage.ctx, new, old])
+
+
+async def test_queued_requests_outlast_a_swap_of_the_only_gen(stage):
+    await stage.start(gen=[{"max_batch_size": 1}], max_retries=0)
+    (old,), new, go_on = stage.gen, ScriptedWorker("gen"), asyncio.Event()
+    await new.start()
+    stage.push_async_callback(new.server.stop)
+    old.script[1], new.silent = lambda job: go_on.wait(), True
+    requests = asyncio.gather(*(stage.complete() for _ in range(30)))
+    await until(lambda: old.jobs)
+
+    list_gens(stage, [new.url])
+    await stage.sees(old, "draining")
+    go_on.set()
+    await asyncio.wait([requests], timeout=0.3)
+    new.silent = False
+
+    assert [answer.status for answer in await requests] == [200] * 30
 
 
 async def test_known_workers_serve_on_while_their_name_does_not_resolve(stage, names):

@@ -177,6 +177,49 @@ async def test_a_retry_gives_the_client_each_token_once(stage, ending):
     assert answer.text.count("[DONE]") == 1
 
 
+async def test_tokens_that_arrive_together_with_an_error_are_not_lost(stage):
+    await stage.start_vllm()
+    together = b"".join(b"data: %b\n\n" % json.dumps(e).encode() for e in (chunk("b"), FAILURE))
+    stage.gen[0].answers = [[chunk("a"), together, DONE], [chunk("abcd", "length"), DONE]]
+
+    assert (await stage.complete(stream=True)).tokens == list(b"abcd")
+
+
+URL_PART = {"type": "image_url", "image_url": {"url": "https://example.invalid/a.png"}}
+
+
+@pytest.mark.parametrize(
+    ("path", "part", "is_fetched"),
+    [
+        (CHAT, URL_PART, True),
+        (CHAT, {"type": "video_url", "video_url": "HTTP://example.invalid/a"}, True),
+        (CHAT, {"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}}, False),
+        (CHAT, {"type": "text", "text": json.dumps(URL_PART)}, False),
+        ("/v1/messages", {"type": "image", "source": URL_PART["image_url"]}, True),
+        ("/v1/messages", {"type": "tool_use", "input": URL_PART["image_url"]}, False),
+        ("/v1/messages", {"type": "tool_result", "content": [URL_PART]}, True),
+    ],
+)
+async def test_only_one_server_is_shown_a_url_to_fetch(stage, path, part, is_fetched):
+    await stage.start_vllm(**BY_CACHE)
+    await stage.post(path, {"messages": [{"role": "user", "content": [part]}]})
+    assert (len(stage.ctx[0].received), len(stage.gen[0].received)) == (0 if is_fetched else 2, 1)
+
+
+async def test_a_request_for_tokens_is_handed_off_under_its_own_id(stage):
+    await stage.start_vllm(**BY_CACHE)
+    path, body = "/inference/v1/generate", {"token_ids": [1, 2], "request_id": "mine"}
+    await stage.post(path, body | {"sampling_params": {"n": 2}})
+    await stage.post(path, body | {"sampling_params": {"prompt_logprobs": 0}})
+    smuggled = {"sampling_params": {"extra_args": {"kv_transfer_params": {}}}}
+    assert (await stage.post(path, body | smuggled)).status == 400
+
+    [prefill], [decode, alone] = stage.ctx[0].received, stage.gen[0].received
+    assert (prefill["sampling_params"], decode["sampling_params"]) == ({"max_tokens": 1}, {"n": 2})
+    assert [b"tickets" in leg.body for leg in (decode, alone)] == [True, False]
+    assert "X-Request-Id" not in decode.headers
+
+
 async def test_a_retry_resumes_each_field_of_each_choice(stage):
     await stage.start_vllm()
     roles = [delta(index, role="assistant") for index in (0, 1)]
@@ -237,7 +280,6 @@ async def test_another_connectors_ticket_is_never_shared(stage):
     for fields in {}, {"n": 2}, {"prompt": ["a", "b"]}:
         await stage.complete(**fields)
     assert [b"theirs" in leg.body for leg in stage.gen[0].legs] == [True, False, False]
-    assert "shared" not in stage.gen[0].legs[0]["kv_transfer_params"]
 
 
 async def test_a_whole_reply_may_take_as_long_as_its_server_is_at_work(stage):
@@ -268,18 +310,17 @@ async def test_each_model_and_adapter_goes_to_the_servers_that_have_it(stage):
     assert (await stage.complete(model="b")).status == 503
 
 
-async def test_any_name_will_do_only_until_there_is_an_adapter(stage):
+async def test_a_request_is_never_renamed_and_a_gen_judges_a_name_that_it_lacks(stage):
     await stage.start_vllm()
     [ctx], [gen] = stage.ctx, stage.gen
     await stage.complete(model="sql")
-    gen.load_adapter("sql")
+    ctx.load_adapter("sql")
     await stage.complete(model="sql")
-    ctx.load_adapter("sql", "/other weights")
+    gen.load_adapter("sql", "/other weights")
     await stage.complete(model="sql")
-    await stage.complete(model="nobody")  # which the server refuses
 
-    assert [leg["model"] for leg in ctx.legs] == ["base"]
-    assert [leg["model"] for leg in gen.legs] == ["base", "sql", "sql", "nobody"]
+    assert not ctx.legs
+    assert [leg["model"] for leg in gen.legs] == ["sql"] * 3
 
 
 async def test_a_stored_response_is_followed_to_its_gen(stage):
@@ -313,7 +354,7 @@ async def test_tokens_serve_routing_alone_and_are_checked(stage, renders, path, 
 
     assert stage.ctx[0].legs[0]["messages"] == body["messages"]
     assert json.loads(stage.gen[0].legs[0].body).keys() == {"messages", "kv_transfer_params"}
-    assert b"token" not in stage.gen[0].legs[0].body
+    assert b"token_ids" not in stage.gen[0].legs[0].body
     info = await stage.get("/cluster_info?details=1")
     assert problem in str(info["warnings"]) if problem else "problem" not in info["routing"]["ctx"]
 
@@ -337,7 +378,7 @@ async def test_under_generation_first_the_decode_leg_begins_during_the_prefill(s
 
     asked = ctx.legs[0]["kv_transfer_params"]
     assert (answer.status, asked["schedule_style"]) == (200, "generation_first")
-    assert gen.legs[0]["kv_transfer_params"] == {"tickets": [asked["transfer_id"]], "shared": True}
+    assert gen.legs[0]["kv_transfer_params"] == {"tickets": [asked["transfer_id"]]}
 
 
 async def test_under_generation_first_a_prefill_that_never_begins_is_retried(stage):

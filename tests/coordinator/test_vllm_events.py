@@ -136,7 +136,8 @@ class Vllm:
 async def vllm():
     vllm = Vllm()
     vllm.index = BlockIndex(Directory())
-    following = subscriber.follow_events(vllm.index, vllm.publisher, "127.0.0.1:1")
+    feed = VllmFeed(vllm.index, 4)
+    following = subscriber.follow_events(vllm.index, feed, vllm.publisher, "127.0.0.1:1")
     tasks = [asyncio.create_task(vllm.answer()), asyncio.create_task(following)]
     await vllm.live.recv()  # the subscription
     await until(lambda: vllm.answered)
@@ -190,5 +191,17 @@ async def test_a_batch_without_a_true_number_does_not_end_the_subscription(vllm,
 )
 async def test_a_publisher_that_cannot_be_reached_degrades_routing(endpoint, cause):
     index = BlockIndex(Directory())
-    await subscriber.follow_events(index, Publisher(endpoint, None, 4), "127.0.0.1:1")
+    publisher = Publisher(endpoint, None, 4)
+    await subscriber.follow_events(index, VllmFeed(index, 4), publisher, "127.0.0.1:1")
     assert cause in index.degraded
+
+
+def test_the_blocks_of_an_adapter_that_has_other_weights_leave_the_index():
+    feed = VllmFeed(index := BlockIndex(Directory()), 4)
+    tuned = stored(0, 2, lora_name="sql", block_hashes=[1, 2])
+    feed.receive(0, batch(stored(0, 3), tuned))
+    assert len(index) == 5
+
+    feed.forget({"sql"})
+
+    assert len(index) == 3

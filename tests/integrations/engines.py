@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate, pairwise, product
 from types import SimpleNamespace
@@ -17,6 +17,7 @@ from kvrelay.integrations.vllm.layout import Cache
 from kvrelay.integrations.vllm.ranks import join_ranks
 from kvrelay.integrations.vllm.scheduler import SchedulerSide
 from kvrelay.integrations.vllm.settings import Settings
+from kvrelay.integrations.vllm.weights import Identity, Weights
 from kvrelay.integrations.vllm.worker import Follower, Leader
 
 LAYERS, BLOCKS = 4, 24
@@ -40,6 +41,7 @@ def request(key, tokens, params, **fields):
         "abort_immediately": False,
         "status": SimpleNamespace(name="FINISHED_LENGTH_CAPPED"),
         **dict.fromkeys(["cache_salt", "lora_request", "mm_features", "prompt_embeds"]),
+        "prefill_stats": SimpleNamespace(num_local_cached_tokens=0),
     }
     return SimpleNamespace(
         request_id=key,
@@ -50,6 +52,15 @@ def request(key, tokens, params, **fields):
         kv_transfer_params=params,
         **usual | fields,
     )
+
+
+def checkpoint(value):
+    return [("weight", torch.full([3000], float(value)))]
+
+
+def adapter(name, content, number=1):
+    """Under the stand-in engine, its path is its content."""
+    return SimpleNamespace(lora_name=name, lora_path=content, adapter_id=number)
 
 
 def spec(kind="FullAttentionSpec", **fields):
@@ -97,6 +108,7 @@ class Engine:
         scale=1.0,
         device="cpu",
         backend="FLASH_ATTN",
+        kv_settings=(),
         **transceiver,
     ):
         self.block, self.heads, self.ranks, size = block, heads, ranks, kernel_block or block
@@ -134,8 +146,11 @@ class Engine:
             Follower(config, *own) for own in zip(caches[1:], sockets[1:], strict=True)
         ]
         settings = Settings(roles, config, 0, stops_short=bool(window))
-        self.leader = Leader(settings, caches[0], "model", BLOCKS, sockets[0])
-        self.scheduler = SchedulerSide(settings)
+        self.weights = Weights(checkpoint(0), list, lambda a: a.lora_path, lambda a: True)
+        identity = Identity(f"model as {caches[0].format}", dict(kv_settings), self.weights)
+        self.leader = Leader(settings, caches[0], identity, sockets[0])
+        self.is_paused, self._words = False, Counter()
+        self.scheduler = SchedulerSide(settings, lambda: self.is_paused)
         self.scheduler.blank_ticket = self.leader.blank_ticket
         self.blocks = {}  # by request
         self.scheduler.kv_cache_manager = SimpleNamespace(
@@ -150,11 +165,21 @@ class Engine:
         for rank in self.leader, *self.followers:
             rank.shutdown()
 
-    def step(self, preempted=()):
-        self.leader.begin_step(self.scheduler.step({}, preempted))
-        results = self.leader.end_step()
-        self.scheduler.settled(ended := results.sent | results.loaded)
-        self.results += [(key, key not in results.failed) for key in ended]
+    def step(self, preempted=(), scheduled=(), returns=True):
+        """As in vLLM, a transfer has ended once every rank has said so."""
+        step, failed = self.scheduler.step(dict.fromkeys(scheduled, 1), preempted), set()
+        for rank in self.leader, *self.followers:
+            rank.begin_step(step)
+            results = rank.end_step()
+            self._words.update(results.sent | results.loaded)
+            failed |= results.failed
+        if returns:
+            self.scheduler.returned = step.number
+        ended = [key for key, words in self._words.items() if words > len(self.followers)]
+        assert all(self._words.pop(key) == 1 + len(self.followers) for key in ended)
+        self.scheduler.settled(ended)
+        self.results += [(key, key not in failed) for key in ended]
+        return step
 
     def run(self):
         """Step for as long as the connector asks, as an idle vLLM does. Returns what it said."""
@@ -174,10 +199,12 @@ class Engine:
         self.scheduler.allocated(request, SimpleNamespace(get_block_ids=lambda: blocks), to_load)
         self.step()
 
-    def prefill(self, tokens, *blocks, **params):
-        prefill = request("prefill", tokens, {"do_remote_decode": True, **params})
+    def prefill(self, tokens, *blocks, adapter=None, **params):
+        prefill = request(
+            "prefill", tokens, {"do_remote_decode": True, **params}, lora_request=adapter
+        )
         self.admit(prefill, *blocks)
-        params = self.scheduler.finished(prefill, blocks)
+        _, params = self.scheduler.finished(prefill, blocks)
         self.step()
         return params
 

@@ -1,10 +1,14 @@
 """KV moves between tensors laid out as vLLM lays them out on a GPU."""
 
+import threading
+from types import SimpleNamespace
+
 import msgspec
 import pytest
 import torch
 
 from kvrelay.core.layout import blocks_for
+from kvrelay.integrations.vllm import worker
 from kvrelay.testing import wait_until
 from tests.integrations.engines import BLOCKS, request
 
@@ -103,6 +107,7 @@ def follow_a_prefill(ctx, gen):
     ticket = msgspec.structs.replace(ctx.leader.blank_ticket, transfer_id="id")
     params = {"do_remote_prefill": True, "tickets": [msgspec.to_builtins(ticket)]}
     gen.admit(request("decode", 64, params), [5, 6, 7, 8])
+    ctx.step(scheduled=["prefill"])
     prefill.num_computed_tokens, prefill.num_in_flight_tokens = 64, 24
     ctx.step()
     wait_until(lambda: arrived(ctx, gen)[:2] == [True, True], "the first chunk")
@@ -136,3 +141,68 @@ def test_a_prefill_that_is_preempted_fails_the_load_that_follows_it(start):
     assert gen.run() == [("decode", False)]
     ctx.scheduler.finished(prefill, ([9, 10, 11, 12],))
     assert ctx.run() == [("prefill", True)]
+
+
+def test_a_cache_hit_is_not_granted_until_the_step_that_may_be_writing_it_has_returned(start):
+    ctx, asked = start("ctx"), {"do_remote_decode": True, "schedule_style": "generation_first"}
+    ctx.admit(prefill := request("prefill", 64, asked, num_computed_tokens=48), [1, 2, 3, 4])
+
+    first = ctx.step(scheduled=["prefill"], returns=False)
+    prefill.num_computed_tokens, prefill.num_in_flight_tokens = 56, 8
+    second = ctx.step()
+    prefill.num_in_flight_tokens = 0
+
+    assert [step.orders[-1].ready_tokens for step in (first, second, ctx.step())] == [0, 0, 56]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_rest_of_a_loads_last_block_is_zeroed(start, ranks):
+    ctx, gen = (start(role, block=64, kernel_block=16, ranks=ranks) for role in ("ctx", "gen"))
+    for tensors in gen.tensors:
+        for layer in tensors.values():
+            layer.fill_(torch.nan)
+
+    gen.admit(request("decode", 20, ctx.prefill(20, [1])), [2])
+
+    assert gen.run() == [("decode", True)]
+    loaded = gen.read()[:, :, gen.slots([2])]
+    assert torch.equal(loaded[:, :, :20], ctx.read()[:, :, ctx.slots([1])[:20]])
+    assert not loaded.isnan().any()
+    assert gen.read()[:, :, gen.slots([1, 3])].isnan().all()
+
+
+@pytest.mark.parametrize("late", ["ctx", "gen"])
+def test_no_byte_moves_until_the_kernels_of_the_returned_step_have_ended(start, monkeypatch, late):
+    ctx, gen, drafted = start("ctx"), start("gen"), threading.Event()
+    pool = {"ctx": ctx, "gen": gen}[late].leader._cache.pool
+    event = SimpleNamespace(query=drafted.is_set)
+    monkeypatch.setattr(worker, "event_for", lambda asked: event if asked is pool else None)
+
+    gen.admit(request("decode", 64, ctx.prefill(64, [1, 2, 3, 4])), [5, 6, 7, 8])
+    for _ in range(30):
+        gen.step()
+
+    assert not any(arrived(ctx, gen))
+    drafted.set()
+    assert (gen.run(), all(arrived(ctx, gen))) == ([("decode", True)], True)
+
+
+@pytest.mark.gpu
+def test_a_drafter_that_is_still_writing_is_waited_for(start):
+    ctx, gen = start("ctx", device="cuda"), start("gen", device="cuda")
+    gen.admit(request("warm", 16, ctx.prefill(16, [9])), [9])
+    gen.run(), ctx.run()
+    ctx.admit(prefill := request("prefill", 64, {"do_remote_decode": True}), [1, 2, 3, 4])
+    with torch.cuda.stream(torch.cuda.Stream()):  # ctx's own, since both share this process
+        for layer in ctx.tensors[0].values():
+            layer[0] = 7  # or loading this kernel would wait for the GPU
+        torch.cuda._sleep(1_000_000_000)
+        for layer in ctx.tensors[0].values():
+            layer[1:5] = 7
+        _, params = ctx.scheduler.finished(prefill, ctx.blocks["prefill"])
+        ctx.step()
+
+    gen.admit(request("decode", 64, params), [5, 6, 7, 8])
+
+    assert gen.run() == [("decode", True)]
+    assert (gen.read()[:, :, gen.slots([5, 6, 7, 8])] == 7).all()

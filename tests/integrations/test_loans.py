@@ -21,8 +21,8 @@ HIT = SimpleNamespace(blocks=(["a", "b"],), get_block_ids=lambda: ([4, 5],))
 @pytest.fixture
 def side():
     config = load_config(None, {}).section("ctx")
-    settings = Settings(("ctx", "gen"), config, 0, steps_in_flight=2, lends=True, borrows=True)
-    side = SchedulerSide(settings)
+    settings = Settings(("ctx", "gen"), config, 0, lends=True, borrows=True)
+    side = SchedulerSide(settings, lambda: False)
     pool = Mock(num_gpu_blocks=9, get_num_free_blocks=lambda: 0, cached_block_hash_to_block={})
     side.kv_cache_manager = Mock(block_pool=pool, get_computed_blocks=lambda _: (HIT, 32, 0))
     return side
@@ -37,8 +37,10 @@ def test_cached_blocks_are_lent_only_once_no_step_can_be_writing_them(side):
     side.arrive(asking := request("r", 40, {"lend_prefix": True}))
     assert (side.tokens_to_load(asking, 32), orders(side)) == (None, [Offer, Quote])
     assert not pool.touch.called
-    assert side.finished(asking, ([],)) is not None
-    assert [orders(side), orders(side)] == [[], [Lend]]
+    assert side.finished(asking, ([],)) == (True, None)
+    assert orders(side) == []
+    side.returned = 1
+    assert orders(side) == [Lend]
     assert not pool.free_blocks.called
     side.settled(["r"])
     assert list(pool.free_blocks.call_args.args[0]) == pool.touch.call_args.args[0][::-1]
@@ -47,7 +49,7 @@ def test_cached_blocks_are_lent_only_once_no_step_can_be_writing_them(side):
 def test_a_loan_whose_blocks_were_evicted_is_withdrawn(side):
     side.arrive(asking := request("r", 40, {"lend_prefix": True}))
     side.kv_cache_manager.get_computed_blocks = lambda _: (HIT, 16, 0)
-    assert side.finished(asking, ([],)) is None
+    assert side.finished(asking, ([],)) == (False, None)
     assert orders(side) == [Offer, Quote, Abandon]
 
 

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.integrations.engines import request
+from tests.integrations.engines import adapter, checkpoint, request
 
 ABORTED = SimpleNamespace(name="FINISHED_ABORTED")
 
@@ -37,7 +37,7 @@ def test_an_aborted_prefill_leases_nothing(start):
     prefill = request("prefill", 20, {"do_remote_decode": True}, status=ABORTED)
     ctx.admit(prefill, [1, 2])
 
-    assert ctx.scheduler.finished(prefill, ([1, 2],)) is None
+    assert ctx.scheduler.finished(prefill, ([1, 2],)) == (False, None)
 
     assert ctx.run() == []
 
@@ -66,7 +66,7 @@ def test_a_load_is_asked_for_once(start):
     "difference",
     [
         {"cache_salt": "salt"},
-        {"lora_request": SimpleNamespace(lora_name="adapter", lora_path="/adapter")},
+        {"lora_request": adapter("sql", "content")},
         {"mm_features": [SimpleNamespace(identifier="image")]},
         {"prompt_embeds": object()},
     ],
@@ -74,7 +74,8 @@ def test_a_load_is_asked_for_once(start):
 def test_equal_tokens_with_other_kv_are_refused(start, difference):
     ctx, gen = start("ctx"), start("gen")
 
-    gen.admit(request("decode", 20, ctx.prefill(20, [1, 2]), **difference), [1, 2])
+    params = ctx.prefill(20, [1, 2]) | {"shared": False}
+    gen.admit(request("decode", 20, params, **difference), [1, 2])
 
     assert gen.run() == [("decode", False)]
 
@@ -92,7 +93,7 @@ def test_nonsense_in_kv_transfer_params_fails_the_load_and_not_the_engine(start)
 
 def test_one_choice_collects_a_shared_ticket_while_the_others_wait(start):
     ctx, gen = start("ctx"), start("gen")
-    params = ctx.prefill(20, [1, 2]) | {"shared": True}
+    params = ctx.prefill(20, [1, 2])
     first, second, late = (request(name, 20, params) for name in ("first", "second", "late"))
     for choice in first, second:
         gen.scheduler.arrive(choice)
@@ -111,11 +112,71 @@ def test_each_prompt_of_a_batch_takes_its_own_ticket_or_is_computed(start):
     one = ctx.prefill(20, [1, 2])
     longer = request("longer", 21, {"do_remote_decode": True})
     ctx.admit(longer, [3, 4])
-    other = ctx.scheduler.finished(longer, ([3, 4],))
+    _, other = ctx.scheduler.finished(longer, ([3, 4],))
     ctx.step()
     both = one | {name: one[name] + other[name] for name in ("tickets", "digests")}
 
     for tokens in 21, 22, 20:
-        gen.admit(request(f"of {tokens}", tokens, both | {"shared": True}), [tokens, tokens - 10])
+        gen.admit(request(f"of {tokens}", tokens, both), [tokens, tokens - 10])
 
     assert sorted(gen.run()) == [("of 20", True), ("of 21", True)]
+
+
+@pytest.mark.parametrize("difference", ["weights", "adapter", "settings"])
+def test_a_ticket_is_only_for_a_server_that_would_compute_the_same_kv(start, difference, caplog):
+    ctx = start("ctx")
+    gen = start("gen", kv_settings={"rope_type": "yarn"} if difference == "settings" else {})
+    params = ctx.prefill(20, [1, 2], adapter=adapter("sql", "one"))
+    list(gen.weights.loading(checkpoint(difference == "weights")))
+    theirs = adapter("sql", "other" if difference == "adapter" else "one")
+    gen.weights.begin_step(is_paused=False, was_empty=True, is_empty=True)
+
+    gen.admit(request("decode", 20, params, lora_request=theirs), [1, 2])
+
+    assert gen.run() == [("decode", False)]
+    assert "other weights or settings" in caplog.text
+
+
+def test_a_prefill_during_which_the_weights_change_lends_nothing(start):
+    ctx, gen = start("ctx"), start("gen")
+    ctx.admit(prefill := request("prefill", 20, {"do_remote_decode": True}), [1, 2])
+    list(ctx.weights.loading(checkpoint(1)))
+    _, params = ctx.scheduler.finished(prefill, ([1, 2],))
+    assert ctx.run() == [("prefill", True)]
+
+    gen.admit(request("decode", 20, params), [1, 2])
+
+    assert gen.run() == [("decode", False)]
+
+
+def test_a_paused_decoder_holds_no_lease_and_later_computes_the_prompt(start):
+    ctx, gen = start("ctx"), start("gen")
+    gen.scheduler.arrive(decode := request("decode", 20, ctx.prefill(20, [1, 2])))
+    gen.step()
+
+    gen.is_paused = True
+
+    assert (gen.run(), ctx.run()) == ([], [("prefill", True)])
+    assert gen.scheduler.tokens_to_load(decode, 0) == 0
+
+
+def test_of_a_requests_siblings_only_the_one_whose_ticket_is_sent_holds_a_lease(start):
+    ctx, ids = start("ctx"), [f"{n}_cmpl-mine-1-{p}-0123abc{p}" for p in (0, 1) for n in (0, 1)]
+    siblings = [request(key, 20, {"do_remote_decode": True}) for key in ids]
+    for sibling in siblings:
+        ctx.admit(sibling, [1, 2])
+
+    kept, params = zip(*(ctx.scheduler.finished(s, ([1, 2],)) for s in siblings), strict=True)
+
+    assert kept == (True, False, False, False)
+    assert params == (params[0], params[0], None, None)
+
+
+@pytest.mark.parametrize(("by_ctx", "by_gen", "counted"), [(0, 0, 0), (16, 0, 16), (0, 16, 16)])
+def test_usage_counts_as_cached_only_what_a_server_had(start, by_ctx, by_gen, counted):
+    params = start("ctx").prefill(20, [1, 2]) | {"cached_tokens": [by_ctx]}
+    stats = SimpleNamespace(num_local_cached_tokens=by_gen, num_cached_tokens=20)
+
+    start("gen").admit(request("decode", 20, params, prefill_stats=stats), [1, 2], cached=by_gen)
+
+    assert stats.num_cached_tokens == counted

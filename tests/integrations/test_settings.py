@@ -15,7 +15,7 @@ EXAMPLE = Path(__file__).parents[2] / "configs/vllm.yaml"
 CONTEXT_PARALLELISM = ["decode_context_parallel_size", "prefill_context_parallel_size"]
 
 
-def read(transfer=(), parallel=(), sleep=False, events=None, specs=None, speculation=None):
+def read(transfer=(), parallel=(), sleep=False, events=None, specs=None, outer=(), **others):
     usual = {"kv_role": "kv_consumer", "kv_port": 1, "kv_connector_extra_config": {}}
     usual["kv_load_failure_policy"] = "fail"
     ranks = dict.fromkeys([*CONTEXT_PARALLELISM, "data_parallel_size"], 1)
@@ -26,10 +26,11 @@ def read(transfer=(), parallel=(), sleep=False, events=None, specs=None, specula
         scheduler_config=SimpleNamespace(max_num_seqs=8),
         kv_events_config=events,
         lora_config=None,
-        speculative_config=speculation,
-        max_concurrent_batches=1,
+        speculative_config=others.get("speculation"),
+        aux_output_config=SimpleNamespace(enabled=others.get("routed_experts")),
     )
-    return read_settings(vllm_config, cache_groups(*specs or [spec()], names=[0, 1]))
+    outer = SimpleNamespace(**vars(vllm_config.kv_transfer_config) | dict(outer))
+    return read_settings(vllm_config, cache_groups(*specs or [spec()], names=[0, 1]), outer)
 
 
 @pytest.mark.parametrize(
@@ -38,6 +39,8 @@ def read(transfer=(), parallel=(), sleep=False, events=None, specs=None, specula
         *(({"parallel": {name: 2}}, f"{name} is 2") for name in CONTEXT_PARALLELISM),
         ({"transfer": {"kv_connector_extra_config": {"timeout": 1}}}, "no key timeout"),
         ({"transfer": {"kv_connector_extra_config": {"staging_mib": 0}}}, "staging_mib"),
+        ({"routed_experts": True}, "--enable-return-routed-experts"),
+        ({"outer": {"kv_connector": "MultiConnector", "kv_role": "kv_producer"}}, "kv_both"),
         ({"sleep": True}, "enable_sleep_mode"),
         ({"specs": [spec(), spec("CrossAttentionSpec")]}, "CrossAttentionSpec"),
         ({"specs": [spec(tokens_per_state=4)]}, "packs tokens"),
@@ -47,6 +50,12 @@ def read(transfer=(), parallel=(), sleep=False, events=None, specs=None, specula
 def test_what_cannot_be_moved_is_refused(settings, cause):
     with pytest.raises(ConfigError, match=cause):
         read(**settings)
+
+
+@pytest.mark.parametrize(("inner", "outer"), [("fail", "recompute"), ("recompute", "fail")])
+def test_the_failure_policy_that_counts_is_the_outer_one(inner, outer):
+    ours = {"kv_role": "kv_both", "kv_load_failure_policy": inner}
+    assert read(ours, outer={"kv_load_failure_policy": outer}).borrows == (outer == "recompute")
 
 
 def test_a_data_parallel_rank_has_its_own_ports_and_tells_of_its_full_layers():

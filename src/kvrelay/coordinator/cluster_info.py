@@ -36,6 +36,8 @@ class WorkerInfo(Struct, kw_only=True):
     protocol: int
     model: str
     models: list[str] = []
+    weights: str = ""  # their version, where they can change
+    adapters: dict[str, str] = {}  # the version of each
     layout: KVLayout | None
 
     @property

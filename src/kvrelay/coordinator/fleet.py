@@ -32,6 +32,7 @@ class Fleet:
         self._pairings: dict[str | None, Pairing] = {None: Pairing.of([])}  # by model
         self.queues: defaultdict[str, RequestQueue] = defaultdict(RequestQueue)  # by base model
         self._stale = False
+        self._changed = asyncio.Event()
 
     def pairing(self, model: str | None = None) -> Pairing:
         """Of the workers that have `model`, which must be a name that some worker has given."""
@@ -46,8 +47,15 @@ class Fleet:
         return pairing.partners.get(ctx) or [g for g in pairing.gens if not g.mismatch(ctx, model)]
 
     def queue_for(self, model: str | None) -> RequestQueue:
-        gens = self.pairing(model).gens
-        return self.queues[gens[0].base_model] if gens else RequestQueue()
+        pairing = self.pairing(model)
+        workers = pairing.gens
+        if not workers and pairing.expects_worker:
+            workers = [m for m in self.members.values() if model is None or model in m.models]
+        return self.queues[workers[0].base_model] if workers else RequestQueue()
+
+    async def next_change(self) -> None:
+        """Return once the workers may have to be paired anew."""
+        await self._changed.wait()
 
     async def run(self) -> None:
         """Follow the workers until cancelled."""
@@ -72,6 +80,7 @@ class Fleet:
             member = self._engine.member(url, admin_url, role, self._directory, self._expire)
             self.members[role, url] = member
             self._following[member] = self._tasks.create_task(member.follow())
+            self._expire()
 
     def _workers_of(self, servers: Listing) -> Listing:
         workers: Listing = {}
@@ -91,6 +100,8 @@ class Fleet:
 
     def _expire(self) -> None:
         self._stale = True
+        self._changed.set()
+        self._changed.clear()
 
     def _refresh(self) -> None:
         """Not at each change, since hundreds of workers may change at once."""
@@ -107,7 +118,9 @@ class Fleet:
             if member.state == "serving":
                 serving.setdefault(member.base_model, []).append(member)
         for model, workers in serving.items():
-            self.queues[model].fit(workers)
+            # While a gen is on its way, the queue keeps its requests and its limits.
+            if any(w.role == "gen" for w in workers) or not self._pairings[None].expects_worker:
+                self.queues[model].fit(workers)
 
     def sweep(self, elapsed: float) -> None:
         """Expire deadlines, and forget the workers that have left."""

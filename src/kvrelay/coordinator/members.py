@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from time import monotonic
 from typing import Literal
 
@@ -16,15 +16,16 @@ from kvrelay.coordinator.index import Directory
 from kvrelay.coordinator.routing import Candidate
 from kvrelay.core.config import Role
 from kvrelay.core.errors import KVRelayError
-from kvrelay.core.events import WorkerStatus
+from kvrelay.core.events import WorkerState, WorkerStatus
 from kvrelay.core.layout import describe_mismatch
 
 log = logging.getLogger(__name__)
 
-State = Literal["serving", "draining", "unhealthy", "down"]
+State = Literal[WorkerState, "down"]
 
 ROLES: tuple[Role, Role] = ("ctx", "gen")
 
+_NOT_REACHED = "not reached yet"
 _RELEASES_AT_ONCE = 8
 _RELEASE_RETRY_SECONDS = 0.05
 _ADMIN_IDLE_SECONDS = 3600  # so that a release finds a connection when none can be opened
@@ -63,7 +64,7 @@ class Member(Candidate, ABC):
         # The names that it answers to, its model's first. An adapter's has the adapter's path.
         self.models: dict[str, str | None] = {}
         self.state: State = "down"
-        self.why_down = "not reached yet"
+        self.why_down = _NOT_REACHED
         self.status = WorkerStatus(role=role)  # the last one heard
         self.epoch: str | None = None
         self.dismissed_at: float | None = None  # when it was taken off the list on purpose
@@ -76,6 +77,11 @@ class Member(Candidate, ABC):
     @property
     def base_model(self) -> str:
         return next(iter(self.models), "")
+
+    @property
+    def is_new(self) -> bool:
+        """Whether the first attempt to reach it has yet to end."""
+        return self.why_down == _NOT_REACHED
 
     @property
     def capacity(self) -> int:
@@ -96,22 +102,37 @@ class Member(Candidate, ABC):
             room = 2 * status.max_batch_size
         return room + self.client.unread  # a client that is slow to read is no load on it
 
+    def version(self, model: str | None) -> tuple[str | None, ...]:
+        """Of the weights that answer for `model`."""
+        return self.status.model, self.status.weights, self.status.adapters.get(model or "")
+
     def mismatch(self, other: "Member", model: str | None = None) -> str | None:
-        """Why the two cannot hand off, or None."""
+        """Why the two cannot hand off now, or None."""
+        return self.lasting_mismatch(other) or describe_mismatch(self._weights(other, model or ""))
+
+    def lasting_mismatch(self, other: "Member") -> str | None:
+        """One that no update of their weights could mend."""
         ours, theirs = self.status, other.status
-        adapters = self.models.get(model or ""), other.models.get(model or "")
         return (
             describe_mismatch(iter([("protocol version", ours.protocol, theirs.protocol)]))
             # Before the model, whose fingerprint changes with its layout.
             or (ours.layout and theirs.layout and ours.layout.mismatch(theirs.layout))
             or describe_mismatch(iter([("model", ours.model, theirs.model)]))
-            or describe_mismatch(iter([(f"the path of {model}", *adapters)]))
+            or _settings_mismatch(ours.settings, theirs.settings)
         )
+
+    def _weights(self, other: "Member", model: str) -> Iterator[tuple[str, object, object]]:
+        ours, theirs = self.status, other.status
+        yield "the version of the weights", ours.weights, theirs.weights
+        if model in ours.adapters and model in theirs.adapters:
+            yield f"the version of {model}", ours.adapters[model], theirs.adapters[model]
+        else:
+            yield f"the path of {model}", self.models.get(model), other.models.get(model)
 
     def dismiss(self) -> None:
         """Send it nothing new, whatever it says of itself. Its legs run to their end."""
         self.dismissed_at = monotonic()
-        if self.state == "serving":
+        if self.state in ("serving", "paused"):
             self._become("draining", self.epoch)
 
     def can_pull_from(self, lender: Candidate) -> bool:
@@ -163,9 +184,11 @@ class Member(Candidate, ABC):
     def _hear(self, status: WorkerStatus, epoch: str | None) -> None:
         if status.role != self.role:
             raise KVRelayError(f"it is listed as a {self.role} worker, but is a {status.role}")
-        self.status = status
+        before, self.status = self.status, status
+        if (status.weights, status.adapters) != (before.weights, before.adapters):
+            self._changed()
         self.report(status.load)
-        is_dismissed = self.dismissed_at is not None and status.state == "serving"
+        is_dismissed = self.dismissed_at is not None and status.state != "unhealthy"
         self._become("draining" if is_dismissed else status.state, epoch)
 
     def _become(self, state: State, epoch: str | None) -> None:
@@ -182,10 +205,18 @@ class Member(Candidate, ABC):
         expected = isinstance(error, Disconnected | Silent) and self.state in ("down", "draining")
         if self.why_down != str(error) and not expected:
             log.warning("%s is down: %s", self.client.name, error)
-        self.why_down = str(error)
-        if self.state != "down":
-            self.state = "down"
+        is_news = self.state != "down" or self.is_new
+        self.state, self.why_down = "down", str(error)
+        if is_news:
             self._changed()
+
+
+def _settings_mismatch(ours: dict[str, str], theirs: dict[str, str]) -> str | None:
+    """One flag may change several, so all are named."""
+    if ours == theirs:
+        return None
+    fields = ((name, ours.get(name), theirs.get(name)) for name in sorted(ours | theirs))
+    return "; ".join(filter(None, (describe_mismatch(iter([field])) for field in fields)))
 
 
 def read_loan(lender: Member, status: int, reply: bytes) -> Loan | None:

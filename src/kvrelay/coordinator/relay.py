@@ -10,10 +10,11 @@ from kvrelay.coordinator.fleet import Fleet
 from kvrelay.coordinator.leases import Leases
 from kvrelay.coordinator.members import ROLES, Member
 from kvrelay.coordinator.metrics import Metrics
+from kvrelay.coordinator.pairing import Pairing
 from kvrelay.coordinator.pulls import PrefixPull, forget_pull
 from kvrelay.coordinator.retries import RetryPolicy
 from kvrelay.coordinator.routing import Prompt, Route, Router
-from kvrelay.coordinator.timelines import Timeline, Timelines, to_microsecond
+from kvrelay.coordinator.timelines import Timeline, Timelines, ms_since, to_microsecond
 from kvrelay.coordinator.tracing import ChoiceTrace, Tracer
 from kvrelay.core.config import ClusterConfig, Role
 from kvrelay.core.errors import (
@@ -60,7 +61,10 @@ class Relay:
     @property
     def problem(self) -> str | None:
         """Why no new request can be served."""
-        return _STOPPING if self.stopping else self.fleet.pairing().problem
+        if self.stopping:
+            return _STOPPING
+        pairing = self.fleet.pairing()
+        return None if pairing.paused_gens else pairing.problem  # requests wait for those
 
     def refuse_if_stopping(self) -> None:
         if self.stopping:
@@ -113,7 +117,8 @@ class _Attempts:
         self._legs = legs
         self._trace = trace
         self._timeline = legs.timeline
-        self._retries = RetryPolicy(relay.max_retries)
+        self._retries = RetryPolicy(relay.max_retries, legs.model)
+        self._waited = 0.0  # for workers
         # Of the current attempt:
         self._routes: dict[Role, Route[Member]] = {}
         self._reached: Role = "ctx"
@@ -124,12 +129,17 @@ class _Attempts:
         failure = None
         await self._prepare_prompts()
         while True:
+            pairing = self._relay.fleet.pairing(self._legs.model)
             try:
-                return await self._attempt()
+                return await self._attempt(pairing)
             except (BadRequest, TooLarge):
                 raise
-            except (_NoWorker, _AllFull) as error:
+            except _AllFull as error:
                 raise failure or error from None
+            except _NoWorker as error:
+                self._end_attempt()
+                if not await self._workers_change(pairing):
+                    raise failure or error from None
             except KVRelayError as error:
                 failure = error
                 self._timeline.fail(error)
@@ -155,8 +165,26 @@ class _Attempts:
             await asyncio.to_thread(prompt.prepare, list(self._relay.fleet.members.values()))
         self._count_routing(started)
 
-    async def _attempt(self) -> None:
-        ctx = self._pick_ctx()
+    async def _workers_change(self, tried: Pairing) -> bool:
+        """Whether there are others to try. It waits for one that is paused, or was just listed."""
+        fleet, started = self._relay.fleet, monotonic()
+        if fleet.pairing(self._legs.model) is not tried:
+            return True
+        if not tried.expects_worker:
+            return False
+        try:
+            async with asyncio.timeout(self._relay.queue_timeout - self._waited):
+                await fleet.next_change()
+        except TimeoutError:
+            return False
+        finally:
+            self._waited += monotonic() - started
+            timings = self._timeline.timings
+            timings.coordinator_queue_ms = (timings.coordinator_queue_ms or 0) + ms_since(started)
+        return True
+
+    async def _attempt(self, pairing: Pairing) -> None:
+        ctx = self._pick_ctx(pairing)
         self._timeline.attempts += 1
         if self._timeline.lender:
             forget_pull(self._legs)
@@ -217,16 +245,18 @@ class _Attempts:
             route.finish(monotonic())
         self._retries.note_output(self._routes["gen"].candidate)
 
-    def _pick_ctx(self) -> Member | None:
+    def _pick_ctx(self, pairing: Pairing) -> Member | None:
         """None if gen, which then has to be picked first, does without."""
         legs, max_local = self._legs, self._relay.max_local_prefill
-        pairing = self._relay.fleet.pairing(legs.model)
         self._timeline.ctx = self._timeline.gen = None
         if pairing.gens and not legs.hands_off:
             self._pick("gen", [gen for gen in pairing.gens if legs.only_gen in (None, gen)])
             return None
         if pairing.problem:
             raise _NoWorker(pairing.problem)
+        if pairing.loners and not self._retries.narrow(pairing.paired["ctx"], pairing):
+            self._pick("gen", pairing.loners)
+            return None
         if max_local is None:
             return self._pick("ctx", pairing.paired["ctx"])
         gen = self._pick("gen", pairing.paired["gen"])

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from kvrelay.coordinator.client import Disconnected, Unreachable
+from kvrelay.coordinator.engines.interface import Interrupted
 from kvrelay.coordinator.members import Member
 from kvrelay.coordinator.pairing import Pairing
 from kvrelay.core.errors import (
@@ -15,11 +16,12 @@ from kvrelay.core.errors import (
 
 
 class RetryPolicy:
-    def __init__(self, max_retries: int) -> None:
+    def __init__(self, max_retries: int, model: str | None) -> None:
+        self._model = model
         self._retries_left = max_retries
         self._avoided: set[Member] = set()  # used again only for want of others
         self._excluded: dict[Member, str | None] = {}  # by epoch: a restart lifts it
-        self._model: str | None = None  # whose tokens the client already has
+        self._version: object = None  # of the weights whose tokens the client already has
 
     @property
     def is_exhausted(self) -> bool:
@@ -27,6 +29,8 @@ class RetryPolicy:
 
     def blame(self, error: KVRelayError, worker: Member, pair: Iterable[Member]) -> None:
         """`worker`'s leg has failed. Being turned away costs no retry, and cannot happen twice."""
+        if isinstance(error, Interrupted):
+            return
         self._avoided.add(worker)
         turned_away = isinstance(error, Unavailable | Unreachable) or (
             isinstance(error, Disconnected) and worker.status.state == "draining"
@@ -38,11 +42,11 @@ class RetryPolicy:
             self._avoided.update(pair)
 
     def note_output(self, gen: Member) -> None:
-        self._model = gen.status.model
+        self._version = gen.version(self._model)
         self._excluded.clear()  # by the time that this gen fails, they may be back
 
     def narrow(self, candidates: list[Member], pairing: Pairing) -> list[Member]:
-        if not self._avoided:
+        if not (self._avoided or self._version):
             return candidates
         self._excluded = {m: epoch for m, epoch in self._excluded.items() if m.epoch == epoch}
         usable = [member for member in candidates if self._is_usable(member, pairing)]
@@ -51,7 +55,8 @@ class RetryPolicy:
     def _is_usable(self, member: Member, pairing: Pairing) -> bool:
         return (
             member not in self._excluded
-            and self._model in (None, member.status.model)  # other weights never finish an answer
+            # Other weights never finish an answer.
+            and self._version in (None, member.version(self._model))
             # No prefill that every gen would turn away.
             and not (member.role == "ctx" and self._excluded.keys() >= {*pairing.partners[member]})
         )

@@ -24,6 +24,8 @@ __all__ = [
 
 HEARTBEAT_SECONDS = 0.25
 
+WorkerState = Literal["serving", "paused", "draining", "unhealthy"]
+
 
 class Tier(IntEnum):
     DEVICE = 0
@@ -55,7 +57,7 @@ class Load(Struct, frozen=True):
 
 class WorkerStatus(Struct, frozen=True, kw_only=True):
     role: Role
-    state: Literal["serving", "draining", "unhealthy"] = "serving"
+    state: WorkerState = "serving"
     load: Load = Load()
     max_seq_len: int = 0
     # What it has room for. The defaults are for a worker that does not say.
@@ -68,6 +70,10 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     protocol: int = 0
     model: str = ""
     layout: KVLayout | None = None
+    settings: dict[str, str] = {}  # those that shape KV, unless `model` covers them
+    # These must agree too, but they can change while it runs.
+    weights: str = ""
+    adapters: dict[str, str] = {}  # by name
 
 
 class Snapshot(Struct, frozen=True, kw_only=True, tag="snapshot"):

@@ -20,7 +20,7 @@ _BLOCKS = {
     "cached": ("░", "cyan"),
     "free": ("·", "dim"),
 }
-_STATES = {"serving": "green", "draining": "yellow", "unpaired": "yellow"}
+_STATES = {"serving": "green", **dict.fromkeys(["paused", "draining", "unpaired"], "yellow")}
 
 
 def view(url: str, info: ClusterDetails | KVRelayError) -> RenderableType:
@@ -28,7 +28,9 @@ def view(url: str, info: ClusterDetails | KVRelayError) -> RenderableType:
         return Text.assemble(_text(url, "bold"), "  ", _text(f"no answer: {info}", "bold red"))
     parts: list[RenderableType] = [*_summary(url, info)]
     if workers := info.workers:
-        for part in _pools(workers), _transfers(workers), _links(info.links), _leases(workers):
+        versions = [_versions(workers)] if any(worker.weights for worker in workers) else []
+        links, leases = _links(info.links), _leases(workers)
+        for part in _pools(workers), *versions, _transfers(workers), links, leases:
             parts += "", part
     return Group(*parts)
 
@@ -82,6 +84,14 @@ def bar(blocks: dict[str, int]) -> Text:
         cell, style = _BLOCKS[state]
         text.append(cell * (1 + end - start), style)
     return text
+
+
+def _versions(workers: list[WorkerDetails]) -> Table:
+    table = _table("versions", "weights", "adapters", numbers=())
+    for worker in workers:
+        loaded = (f"{name} {of}" for name, of in worker.adapters.items() if name in worker.models)
+        table.add_row(_text(worker.name), _text(worker.weights or "-"), _text(", ".join(loaded)))
+    return table
 
 
 def _transfers(workers: list[WorkerDetails]) -> Table:

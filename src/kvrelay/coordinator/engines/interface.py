@@ -11,9 +11,14 @@ from kvrelay.coordinator.leases import Leases
 from kvrelay.coordinator.members import Member
 from kvrelay.coordinator.timelines import Timeline
 from kvrelay.core.config import Role
+from kvrelay.core.errors import Unavailable
 
 if TYPE_CHECKING:
     from kvrelay.coordinator.relay import Relay
+
+
+class Interrupted(Unavailable):
+    """A leg's worker was paused, or given other weights. That is nobody's fault."""
 
 
 class RequestCounts(Protocol):

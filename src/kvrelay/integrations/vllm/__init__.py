@@ -1,19 +1,20 @@
 """kvrelay's hand-off as a vLLM KV connector. docs/vllm.md shows how to load it.
 
-Only `connector` imports vLLM, so the rest runs, and is tested, without it.
+Only `connector`, `offloading` and `watch` import vLLM, so the rest runs, and is tested, without it.
 """
 
-from typing import TYPE_CHECKING
+from importlib import import_module
 
-if TYPE_CHECKING:
-    from kvrelay.integrations.vllm.connector import KVRelayConnector
-
-__all__ = ["KVRelayConnector"]
+# The names that vLLM may look up here, and the module of each.
+_CONNECTORS = {
+    "KVRelayConnector": "connector",
+    "OffloadingConnector": "offloading",
+    "SimpleCPUOffloadConnector": "offloading",
+    "LMCacheMPConnector": "offloading",
+}
 
 
 def __getattr__(name: str) -> object:
-    if name not in __all__:
+    if name not in _CONNECTORS:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from kvrelay.integrations.vllm.connector import KVRelayConnector
-
-    return KVRelayConnector
+    return getattr(import_module(f"{__name__}.{_CONNECTORS[name]}"), name)

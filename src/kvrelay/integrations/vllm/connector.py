@@ -11,16 +11,23 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorMetadata,
     KVConnectorRole,
     KVConnectorTransferResults,
+    KVConnectorWorkerMetadata,
     SupportsHMA,
 )
 from vllm.distributed.parallel_state import get_pp_group, get_tp_group
+from vllm.v1.core.sched.interface import PauseState, SchedulerInterface
+from vllm.v1.worker.worker_base import WorkerBase
 
+from kvrelay.core.errors import ConfigError
 from kvrelay.core.ticket import Ticket
 from kvrelay.integrations.vllm.groups import read_groups
-from kvrelay.integrations.vllm.orders import Blocks, Results, Step
+from kvrelay.integrations.vllm.kv_settings import kv_settings
+from kvrelay.integrations.vllm.orders import Blocks, Step
 from kvrelay.integrations.vllm.prompts import Request
 from kvrelay.integrations.vllm.scheduler import SchedulerSide
 from kvrelay.integrations.vllm.settings import check_version, read_settings
+from kvrelay.integrations.vllm.watch import caller, watch_weights
+from kvrelay.integrations.vllm.weights import Identity
 
 if TYPE_CHECKING:  # it loads the transports, which only a worker needs
     from kvrelay.integrations.vllm.worker import Follower, Leader
@@ -32,20 +39,35 @@ class _Metadata(KVConnectorMetadata):  # type: ignore[misc]
 
 
 @dataclass
+class _Returned(KVConnectorWorkerMetadata):  # type: ignore[misc]
+    step: int
+
+    def aggregate(self, other: "_Returned") -> "_Returned":
+        return self  # all ranks answer the same step
+
+
+@dataclass
 class _Handshake(KVConnectorHandshakeMetadata):  # type: ignore[misc]
     blank_ticket: Ticket
 
 
 class KVRelayConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
+    _rank: "Leader | Follower"  # only in a worker, once its cache is registered
+
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        if role == KVConnectorRole.SCHEDULER:
+        if is_scheduler := role == KVConnectorRole.SCHEDULER:
             check_version(vllm.__version__)
+        self._owner = owner = caller(SchedulerInterface if is_scheduler else WorkerBase)
         self._groups = read_groups(kv_cache_config)
-        self._settings = read_settings(vllm_config, self._groups)
-        self._scheduler = SchedulerSide(self._settings)
-        self._leader: Leader | None = None
-        self._follower: Follower | None = None
+        outer = owner.vllm_config.kv_transfer_config
+        self._settings = read_settings(vllm_config, self._groups, outer)
+        self._scheduler = SchedulerSide(
+            self._settings, lambda: owner.pause_state != PauseState.UNPAUSED
+        )
+        self._blank_ticket: Ticket | None = None
+        self._step = 0
+        self._drafts_out_of_sight = False
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
@@ -60,12 +82,13 @@ class KVRelayConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         super().bind_kv_cache_manager(kv_cache_manager)
         self._scheduler.kv_cache_manager = kv_cache_manager
 
-    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, _Handshake]) -> None:
-        for handshake in metadata.values():  # only a sender's rank 0 has one
-            self._scheduler.blank_ticket = handshake.blank_ticket
-
-    def get_finished_count(self) -> int:
-        return 1  # rank 0 speaks for all
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, Any]) -> None:
+        """Only a sender's rank 0 has one. A MultiConnector passes on each rank's first."""
+        ours = [each for each in metadata.values() if isinstance(each, _Handshake)]
+        if ours:
+            self._scheduler.blank_ticket = ours[0].blank_ticket
+        elif "ctx" in self._settings.roles:
+            raise ConfigError("put kvrelay's connector first among the MultiConnector's")
 
     def get_loaded_kv_cache_group_ids(self, request: Request) -> tuple[int, ...]:
         """vLLM must not zero their new blocks, as that could come after the load."""
@@ -88,8 +111,7 @@ class KVRelayConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def request_finished_all_groups(
         self, request: Request, block_ids: Blocks
     ) -> tuple[bool, dict[str, Any] | None]:
-        params = self._scheduler.finished(request, block_ids)
-        return params is not None, params
+        return self._scheduler.finished(request, block_ids)
 
     def request_finished(
         self, request: Request, block_ids: list[int]
@@ -102,11 +124,16 @@ class KVRelayConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         return _Metadata(self._scheduler.step(scheduler_output.num_scheduled_tokens, preempted))
 
     def update_connector_output(self, connector_output: Any) -> None:
+        if returned := connector_output.kv_connector_worker_meta:
+            self._scheduler.returned = returned.step
         self._scheduler.settled(connector_output.finished_sending or ())
         self._scheduler.settled(connector_output.finished_recving or ())
 
     def has_pending_push_work(self) -> bool:
         return self._scheduler.needs_step
+
+    def reset_cache(self) -> None:
+        self._scheduler.note_reset()
 
     # In the workers.
 
@@ -116,7 +143,7 @@ class KVRelayConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         from kvrelay.integrations.vllm.ranks import join_ranks
         from kvrelay.integrations.vllm.worker import Follower, Leader
 
-        settings, model = self._settings, self._vllm_config.model_config
+        settings, model = self._settings, self._owner.get_model()
         stage, pipeline = get_tp_group(), get_pp_group()
         rank = pipeline.rank_in_group * stage.world_size + stage.rank_in_group
         layers = _gather(list(describe_layers(self._vllm_config, self._groups, kv_caches)))
@@ -124,35 +151,43 @@ class KVRelayConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         cache = Cache(kv_caches, layers, rank=rank, stages=pipeline.world_size, num_blocks=blocks)
         sockets = {r: join_ranks(rank, _gather, settings.config, r) for r in settings.roles}
         if rank:
-            self._follower = Follower(settings.config, cache, sockets)
-        else:
-            name = " ".join(filter(None, [model.model, model.revision, model.quantization]))
-            self._leader = Leader(settings, cache, name, blocks - 1, sockets)  # less the null block
+            self._rank = Follower(settings.config, cache, sockets)
+            self._drafts_out_of_sight = cache.has_drafter and not pipeline.is_first_rank
+            return
+        name = f"{type(model).__name__} as {cache.format}"
+        identity = Identity(name, kv_settings(self._vllm_config, model), watch_weights(self._owner))
+        self._rank = Leader(settings, cache, identity, sockets)
+        self._blank_ticket = self._rank.blank_ticket
 
     def get_handshake_metadata(self) -> _Handshake | None:
-        ticket = self._leader and self._leader.blank_ticket
-        return _Handshake(ticket) if ticket else None
+        return _Handshake(self._blank_ticket) if self._blank_ticket else None
 
     def bind_connector_metadata(self, connector_metadata: _Metadata) -> None:
         """Orders go out here, before the forward pass; `start_load_kv` would come after it."""
         super().bind_connector_metadata(connector_metadata)
-        if self._leader:
-            self._leader.begin_step(connector_metadata.step)
-        elif self._follower:
-            self._follower.check()
+        self._step = connector_metadata.step.number
+        self._rank.begin_step(connector_metadata.step)
+
+    def wait_for_save(self) -> None:
+        """No event of rank 0 follows a later stage's drafter, so there the step waits for it."""
+        if self._drafts_out_of_sight and torch.accelerator.is_available():
+            torch.accelerator.current_stream().synchronize()
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
-        results = self._leader.end_step() if self._leader else Results()
+        results = self._rank.end_step()
         return KVConnectorTransferResults(results.sent, results.loaded, results.failed)
 
+    def build_connector_worker_meta(self) -> _Returned:
+        return _Returned(self._step)
+
     def shutdown(self) -> None:
-        if rank := self._leader or self._follower:
-            rank.shutdown()
+        if hasattr(self, "_rank"):
+            self._rank.shutdown()
 
     def _nothing(self, *_: Any, **__: Any) -> None:
         """Blocks move outside the forward pass."""
 
-    start_load_kv = wait_for_layer_load = save_kv_layer = wait_for_save = _nothing
+    start_load_kv = wait_for_layer_load = save_kv_layer = _nothing
 
 
 def _gather(value: Any) -> list[Any]:

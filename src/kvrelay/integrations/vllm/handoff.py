@@ -5,12 +5,14 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from hashlib import sha256
 from typing import Any
 
 from kvrelay.api.errors import ErrorDetail
 from kvrelay.api.handoff import Timings
 from kvrelay.api.vllm import Outcome
 from kvrelay.core.errors import KVRelayError, TransferCancelled, TransferError
+from kvrelay.core.recent import Recent
 from kvrelay.integrations.vllm.layout import Cache
 from kvrelay.integrations.vllm.orders import (
     Abandon,
@@ -25,20 +27,11 @@ from kvrelay.integrations.vllm.orders import (
 )
 from kvrelay.integrations.vllm.params import decode_params
 from kvrelay.transfer import Claim, Lease, Receipt, Receiver, Sender
+from kvrelay.transfer.protocol.ports import Event
 
 log = logging.getLogger(__name__)
 
-REMEMBERED_OUTCOMES = 4096
-
-
-class _NoKernels:
-    """The event of blocks that no kernel is using."""
-
-    def query(self) -> bool:
-        return True
-
-
-_IDLE = _NoKernels()
+_OTHER_KV = "the ticket is for another prompt"
 
 
 class Outbound:
@@ -51,19 +44,25 @@ class Outbound:
         self._offers: dict[str, Offer] = {}  # of the live leases, by transfer id
         self._offered = asyncio.Event()
 
-    def obey(self, order: Order) -> None:
+    def obey(self, order: Order, fence: Event | None) -> None:
+        """`fence` follows the last kernel that can touch the order's blocks."""
         match order:
             case Offer():
                 self._offer(order)
             case Advance(key, blocks, ready) if lease := self._prefilling.get(key):
                 tables = self._cache.tables(blocks, lease.num_tokens) if blocks else None
-                lease.advance(tables, ready, event=_IDLE)
+                lease.advance(tables, ready, event=fence)
             case Lend(key, blocks) if lease := self._prefilling.get(key):
-                self._lend(key, lease, blocks)
+                self._lend(key, lease, blocks, fence)
             case Lend(key):
                 self._hand_back(key)
             case Abandon(key) if lease := self._prefilling.get(key):
                 lease.release()
+
+    def end_prefills(self) -> None:
+        """The weights have changed, so the rest of these would not be what their leases say."""
+        for lease in list(self._prefilling.values()):
+            lease.release()
 
     async def params_of(self, transfer_id: str) -> dict[str, Any]:
         """A decoder's `kv_transfer_params`, as soon as vLLM has given the prefill its blocks."""
@@ -81,7 +80,7 @@ class Outbound:
             self._prefilling[order.key] = self.transceiver.offer(
                 None,
                 num_tokens=order.num_tokens,
-                digest=order.digest,
+                digest=_kv_digest(order),
                 free=free,
                 transfer_id=order.transfer_id,
                 request_id=order.request_id,
@@ -93,10 +92,10 @@ class Outbound:
             self._offered.set()
             self._offered.clear()
 
-    def _lend(self, key: str, lease: Lease, blocks: Blocks) -> None:
+    def _lend(self, key: str, lease: Lease, blocks: Blocks, fence: Event | None) -> None:
         del self._prefilling[key]
         try:
-            lease.finish(self._cache.tables(blocks, lease.num_tokens), event=_IDLE)
+            lease.finish(self._cache.tables(blocks, lease.num_tokens), event=fence)
         except ValueError:
             log.exception("vLLM's blocks for transfer %s cannot be lent", lease.transfer_id)
             lease.release()
@@ -113,9 +112,9 @@ class Inbound:
     ) -> None:
         self.transceiver, self._cache, self._hand_back = receiver, cache, hand_back
         self._claims: dict[str, Claim] = {}
-        self.outcomes: dict[str, Outcome] = {}  # by transfer id
+        self.outcomes = Recent[str, Outcome]()  # by transfer id
 
-    def obey(self, order: Order) -> None:
+    def obey(self, order: Order, fence: Event | None) -> None:
         match order:
             case Expect():
                 self._expect(order)
@@ -124,7 +123,7 @@ class Inbound:
                 with suppress(TransferError):
                     self.transceiver.claim(ticket, request_id).release()
             case Fetch():
-                self._fetch(order)
+                self._fetch(order, fence)
             case Abandon(key) if claim := self._claims.pop(key, None):
                 claim.release()
 
@@ -141,7 +140,7 @@ class Inbound:
             self._claims[order.key] = claim
             claim.promise.add_done_callback(partial(self._concluded, order.key, claim))
 
-    def _fetch(self, order: Fetch) -> None:
+    def _fetch(self, order: Fetch, fence: Event | None) -> None:
         failed = partial(self._hand_back, order.key, False)
         claim = self._claims.get(order.key)
         if claim is None or claim.error:
@@ -149,9 +148,8 @@ class Inbound:
             return
         try:
             tables = self._cache.tables(order.blocks, order.num_tokens, order.start)
-            claim.pull(
-                tables, num_tokens=order.num_tokens, digest=order.digest, free=failed, event=_IDLE
-            )
+            digest = _kv_digest(order)
+            claim.pull(tables, num_tokens=order.num_tokens, digest=digest, free=failed, event=fence)
         except ValueError:
             log.exception("vLLM's blocks for transfer %s cannot be filled", claim.transfer_id)
             claim.release()
@@ -171,15 +169,16 @@ class Inbound:
             transfer_bytes=receipt.nbytes,
             transport=receipt.transport,
         )
-        self._note(claim.transfer_id, Outcome(timings))
+        self.outcomes[claim.transfer_id] = Outcome(timings)
         self._hand_back(key, True)
 
     def _note_failure(self, transfer_id: str, error: KVRelayError) -> None:
         level = logging.INFO if isinstance(error, TransferCancelled) else logging.WARNING
-        log.log(level, "transfer %s failed: %s", transfer_id, error)
-        self._note(transfer_id, Outcome(error=ErrorDetail(str(error), code=error.code)))
+        cause = str(error).replace(_OTHER_KV, f"{_OTHER_KV}, or for other weights or settings")
+        log.log(level, "transfer %s failed: %s", transfer_id, cause)
+        self.outcomes[transfer_id] = Outcome(error=ErrorDetail(cause, code=error.code))
 
-    def _note(self, transfer_id: str, outcome: Outcome) -> None:
-        self.outcomes[transfer_id] = outcome
-        if len(self.outcomes) > REMEMBERED_OUTCOMES:
-            del self.outcomes[next(iter(self.outcomes))]
+
+def _kv_digest(order: Offer | Fetch) -> bytes:
+    """A lease is read only by a server that would have computed the same KV."""
+    return sha256(order.digest + order.version.encode()).digest()

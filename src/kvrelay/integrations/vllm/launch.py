@@ -1,15 +1,20 @@
 """Runs `vllm serve` as a section with `engine: vllm` describes it."""
 
+import argparse
 import importlib.util
 import json
 import os
 import sys
 import tempfile
-from typing import NoReturn
+from typing import Any, NoReturn
+
+import msgspec
 
 from kvrelay.core.config import Role, WorkerConfig, cluster_secret
 from kvrelay.core.errors import ConfigError
-from kvrelay.integrations.vllm.settings import PROCESS_KEYS, ROLES, TRANSCEIVER_KEYS
+from kvrelay.integrations.vllm.settings import CONNECTOR, PROCESS_KEYS, ROLES, TRANSCEIVER_KEYS
+
+Json = dict[str, Any]
 
 
 def serve(config: WorkerConfig, role: Role, port: int, pulls: bool = False) -> NoReturn:
@@ -37,13 +42,17 @@ def arguments(config: WorkerConfig, role: Role, port: int, pulls: bool = False) 
         "--data-parallel-size": config.data_parallel_size,
         "--block-size": (cache := config.kv_cache_config).tokens_per_block,
         "--disable-access-log-for-endpoints": "/health,/v1/models",
+        "--middleware": f"{__package__}.guard.RequireSecret",
     }
     if cache.max_tokens:
         flags["--num-gpu-blocks-override"] = cache.max_tokens // cache.tokens_per_block + 1
     if config.device != "cpu":
         flags["--gpu-memory-utilization"] = cache.free_gpu_memory_fraction
+    engine_args = config.engine_args
     if config.loads_connector:
-        flags["--kv-transfer-config"] = json.dumps(_transfer_config(config, role, port, pulls))
+        given, engine_args = _take_transfer_config(engine_args)
+        ours = _transfer_config(config, role, port, pulls)
+        flags["--kv-transfer-config"] = json.dumps(_completed(given, ours) if given else ours)
         flags["--kv-events-config"] = json.dumps(_events_config(config, port))
     switches = {
         "--enable-prompt-tokens-details": True,
@@ -57,7 +66,7 @@ def arguments(config: WorkerConfig, role: Role, port: int, pulls: bool = False) 
         config.model,
         *(f"{flag}={value}" for flag, value in flags.items() if value is not None),
         *(switch for switch, on in switches.items() if on),
-        *config.engine_args,
+        *engine_args,
     ]
 
 
@@ -81,7 +90,7 @@ def visible_gpus(config: WorkerConfig) -> dict[str, str]:
     return {"CUDA_VISIBLE_DEVICES": ",".join(gpus[int(first) : end])}
 
 
-def _transfer_config(config: WorkerConfig, role: Role, port: int, pulls: bool) -> dict[str, object]:
+def _transfer_config(config: WorkerConfig, role: Role, port: int, pulls: bool) -> Json:
     pairs = zip(config.urls, config.admin_urls, strict=False)
     side_ports = {admin.rpartition(":")[2] for url, admin in pairs if url.endswith(f":{port}")}
     if len(side_ports) != 1:
@@ -95,14 +104,42 @@ def _transfer_config(config: WorkerConfig, role: Role, port: int, pulls: bool) -
         kv_role, policy = "kv_both", "recompute"
     elif pulls:  # it also sends them, and leaves the control port to a ctx on its host
         kv_role, extra["control_port"] = "kv_both", 0
-    return {
-        "kv_connector": "KVRelayConnector",
-        "kv_connector_module_path": __package__,
+    return CONNECTOR | {
         "kv_role": kv_role,
         "kv_port": int(side_ports.pop()),
         "kv_load_failure_policy": policy,
         "kv_connector_extra_config": extra,
     }
+
+
+def _take_transfer_config(engine_args: list[str]) -> tuple[Json | None, list[str]]:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    parser.add_argument("--kv-transfer-config", "--kv_transfer_config")
+    try:
+        found, others = parser.parse_known_args(engine_args)
+        given = found.kv_transfer_config and msgspec.json.decode(
+            found.kv_transfer_config, type=Json
+        )
+    except (argparse.ArgumentError, msgspec.DecodeError) as error:
+        raise ConfigError(f"--kv-transfer-config in engine_args is not valid: {error}") from None
+    return given, others
+
+
+def _completed(given: Json, ours: Json) -> Json:
+    """The user's own, in which our connector has what it does not set from the section."""
+    extra = given.get("kv_connector_extra_config", {})
+    if given.get("kv_connector") == "MultiConnector":
+        children = [_completed(child, ours) for child in extra.get("connectors", ())]
+        outer = {"kv_role": "kv_both", "kv_load_failure_policy": ours["kv_load_failure_policy"]}
+        return outer | given | {"kv_connector_extra_config": extra | {"connectors": children}}
+    if given.get("kv_connector") != ours["kv_connector"]:
+        return given
+    if given.get("kv_port", ours["kv_port"]) != ours["kv_port"]:
+        raise ConfigError(
+            f"kv_port in engine_args is {given['kv_port']}, but this server's side port is "
+            f"{ours['kv_port']}: leave it out, and it is taken from admin_urls"
+        )
+    return ours | given | {"kv_connector_extra_config": ours["kv_connector_extra_config"] | extra}
 
 
 def _events_config(config: WorkerConfig, port: int) -> dict[str, object]:

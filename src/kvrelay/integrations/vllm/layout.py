@@ -33,7 +33,9 @@ class Cache:
         everything = [layer for stage in by_stage for layer in stage]
         forms = dict.fromkeys(layer.form for layer in everything)
         self._forms = sorted(forms, key=lambda form: (form.is_draft, form.group))
-        self._num_blocks = num_blocks
+        self.num_blocks = num_blocks
+        self._own = [(layer.form, tensors[layer.name]) for layer in layers[rank]]
+        self.has_drafter = any(form.is_draft for form, _ in self._own)
         device = next(iter(tensors.values())).device
 
         def memory(form: Form) -> torch.Tensor | list[torch.Tensor]:
@@ -63,6 +65,18 @@ class Cache:
         """What a request keeps of its first `num_tokens`, from token `start` on."""
         return [self._table(form, blocks[form.group], num_tokens, start) for form in self._forms]
 
+    def zero_tail(self, blocks: Blocks, num_tokens: int) -> None:
+        """A load fills only the kernel blocks that hold tokens, and vLLM zeroes none for it.
+
+        The rest of its last block may have been a recurrent state, whose bytes read as NaN.
+        """
+        for form, tensor in self._own:
+            last, rest = divmod(num_tokens, form.block_size)
+            split, filled = self._split(form), blocks_for(rest, form.shape[2])
+            if form.kind is not Kind.STATE and 0 < filled < split:
+                first = blocks[form.group][last] * split
+                tensor[first + filled : first + split].zero_()
+
     def _table(self, form: Form, blocks: list[int], num_tokens: int, start: int) -> BlockTable:
         size = form.block_size
         if form.kind is Kind.STATE:  # a row for the last token alone
@@ -78,7 +92,7 @@ class Cache:
 
     def _split(self, form: Form) -> int:
         """How many of a kernel's blocks make one of the scheduler's."""
-        return form.shape[0] // self._num_blocks
+        return form.shape[0] // self.num_blocks
 
 
 def _format(forms: Sequence[Form], layers: Sequence[Sequence[Layer]]) -> str:

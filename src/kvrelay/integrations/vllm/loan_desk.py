@@ -7,24 +7,21 @@ from aiohttp import web
 from kvrelay.api import Server, json_response
 from kvrelay.api.handoff import Loan, LoanReply
 from kvrelay.core.errors import NotFound
+from kvrelay.core.recent import Recent
 from kvrelay.integrations.vllm.orders import Order, Quote
 from kvrelay.transfer import Sender
-
-_UNREAD_QUOTES = 4096
 
 
 class LoanDesk:
     def __init__(self, server: Server, sender: Sender, timeout: float) -> None:
         self._sender, self._timeout = sender, timeout
-        self._tokens: dict[str, int] = {}  # by transfer id
+        self._tokens = Recent[str, int]()  # by transfer id
         self._quoted = asyncio.Event()
         server.route("GET", "/loans/{id}", self._get_loan)
 
     def obey(self, order: Order) -> None:
         if isinstance(order, Quote):
             self._tokens[order.transfer_id] = order.num_tokens
-            if len(self._tokens) > _UNREAD_QUOTES:
-                del self._tokens[next(iter(self._tokens))]
             self._quoted.set()
             self._quoted.clear()
 

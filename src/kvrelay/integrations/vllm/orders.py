@@ -1,6 +1,7 @@
 """What the connector's scheduler side tells its worker side, with each engine step."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from kvrelay.core.events import Load
 from kvrelay.core.ticket import Ticket
@@ -14,8 +15,16 @@ class Order:
     key: str  # vLLM's id of the request
 
 
+@dataclass(kw_only=True)
+class AboutKV(Order):
+    """It names KV, which only the worker side can do in full, since it has the weights."""
+
+    adapter: Any = None  # vLLM's LoRARequest
+    version: str = ""  # of all besides the prompt that decides the KV. The worker side sets it
+
+
 @dataclass
-class Offer(Order):
+class Offer(AboutKV):
     """Prefill begins. The lease must exist before its ticket can reach a decoder."""
 
     request_id: str
@@ -66,7 +75,7 @@ class Decline(Order):
 
 
 @dataclass
-class Fetch(Order):
+class Fetch(AboutKV):
     """vLLM keeps these blocks, whatever becomes of the request, until it hears of the outcome."""
 
     blocks: Blocks
@@ -89,13 +98,21 @@ class SchedulerStats:
     tokens: dict[str, int] = field(default_factory=dict)
     load: Load = field(default_factory=Load)
     waiting: int = 0  # hand-offs that have no blocks yet
+    is_paused: bool = False
+
+    @property
+    def cache_is_empty(self) -> bool:
+        return self.blocks["free"] == self.blocks["total"]
 
 
 @dataclass
 class Step:
+    number: int
+    returned: int  # the latest step that every rank has answered. The orders rest on no later one
     orders: list[Order]
     stats: SchedulerStats
     is_empty: bool  # no token is computed in it
+    cache_was_reset: bool  # since the step before
 
 
 @dataclass

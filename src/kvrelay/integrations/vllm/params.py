@@ -7,7 +7,7 @@ import msgspec
 
 from kvrelay.api.handoff import Loan
 from kvrelay.core.config import cluster_secret
-from kvrelay.core.ticket import Id, Ticket, new_id
+from kvrelay.core.ticket import Id, Ticket
 from kvrelay.integrations.vllm.orders import Offer
 
 
@@ -23,8 +23,10 @@ class Params:
         # The client's, for logs and fault rules. vLLM's own has a prefix and a random end.
         self.request_id = str(self._fields.get("request_id") or request.request_id)[:256]
 
-    def transfer_id(self) -> str:
-        return str(self._read("transfer_id", Id) or new_id())
+    def transfer_id(self) -> str | None:
+        """A coordinator picks it, and sends no request that has siblings."""
+        transfer_id: str | None = self._read("transfer_id", Id)
+        return transfer_id
 
     def tickets(self) -> list[Ticket]:
         return self._read("tickets", list[Ticket]) or []
@@ -36,6 +38,11 @@ class Params:
     def digests(self) -> list[str]:
         """For each ticket, that of its prompt."""
         return self._read("digests", list[str]) or []
+
+    def cached_tokens(self, ticket: Ticket) -> int:
+        """Those of the ticket's prompt that the prefill server did not compute."""
+        counts = self._read("cached_tokens", list[int]) or []
+        return int(dict(zip(self.tickets(), counts, strict=False)).get(ticket, 0))
 
     def _is(self, name: str) -> bool:
         return bool(self._fields.get(name))
@@ -55,6 +62,7 @@ def decode_params(offer: Offer, blank_ticket: Ticket) -> dict[str, Any]:
         "do_remote_prefill": True,
         "tickets": [msgspec.to_builtins(ticket.signed(cluster_secret()))],
         "digests": [offer.digest.hex()],
+        "cached_tokens": [offer.cached_tokens],
+        "shared": True,
         "request_id": offer.request_id,
-        "remote_prefill_cached_tokens": offer.cached_tokens,
     } | ({} if offer.pulled_tokens is None else {"pulled_tokens": offer.pulled_tokens})

@@ -9,10 +9,9 @@ Request = Any  # vLLM's
 
 def digest_of(request: Request, num_tokens: int | None = None) -> bytes:
     """Equal tokens have other KV under another adapter, or where they stand for other media."""
-    adapter = request.lora_request
     context = (
         request.cache_salt or None,
-        adapter and (adapter.lora_name, adapter.lora_path),
+        request.lora_request and request.lora_request.lora_name,
         [feature.identifier for feature in request.mm_features or ()],
         request.prompt_embeds is None,
     )
@@ -21,6 +20,15 @@ def digest_of(request: Request, num_tokens: int | None = None) -> bytes:
 
 def prompt_left(request: Request) -> int:
     return int(max(0, request.num_prompt_tokens - request.num_computed_tokens))
+
+
+def count_as_cached(request: Request, tokens: int) -> None:
+    """Have `usage` count only these, and the local ones, where vLLM would count all that it loads.
+
+    It takes the rest of the prompt to be newly written to the cache, as one server would.
+    """
+    if stats := request.prefill_stats:
+        stats.num_cached_tokens = max(stats.num_local_cached_tokens, tokens)
 
 
 def stop_before_last_token(request: Request) -> None:

@@ -29,6 +29,12 @@ PROCESS_KEYS = (
     "enable_fault_injection",
     "stall_timeout_ms",
 )
+EXTRA_KEYS = TRANSCEIVER_KEYS + PROCESS_KEYS
+
+CONNECTOR: dict[str, Any] = {
+    "kv_connector": "KVRelayConnector",
+    "kv_connector_module_path": __package__,
+}
 
 TESTED_VERSIONS = ("0.32", "0.36")
 
@@ -47,13 +53,15 @@ class Settings:
     takes_adapters: bool = False
     stops_short: bool = False  # the prompt's last token is not handed off
     steps_with_others: bool = False  # data-parallel ranks that share experts wait for each other
-    steps_in_flight: int = 1  # the most that vLLM has scheduled and not yet seen return
     lends: bool = False  # cached prefixes
     borrows: bool = False
 
 
-def read_settings(vllm_config: Any, groups: Sequence[CacheGroup]) -> Settings:
-    """Each data-parallel rank has ports of its own, which follow those of rank 0."""
+def read_settings(vllm_config: Any, groups: Sequence[CacheGroup], outer: Any) -> Settings:
+    """Each data-parallel rank has ports of its own, which follow those of rank 0.
+
+    `outer` is the --kv-transfer-config that vLLM itself obeys, which a MultiConnector hides.
+    """
     transfer, parallel = vllm_config.kv_transfer_config, vllm_config.parallel_config
     for name in _CONTEXT_PARALLELISM:
         if (size := getattr(parallel, name)) > 1:
@@ -65,7 +73,17 @@ def read_settings(vllm_config: Any, groups: Sequence[CacheGroup]) -> Settings:
             "kvrelay does not move recurrent state under speculative decoding, where it has not "
             "been shown to give one server's answers"
         )
+    if vllm_config.aux_output_config.enabled:
+        raise ConfigError(
+            "a hand-off does not carry the prompt's experts, which "
+            "--enable-return-routed-experts would have the decoder report"
+        )
     roles, rank = ROLES[transfer.kv_role], parallel.data_parallel_index
+    if not set(roles) <= set(ROLES[outer.kv_role]):  # by that, vLLM keeps blocks safe for transfers
+        raise ConfigError(
+            f"kvrelay's connector is a {transfer.kv_role} inside a {outer.kv_connector} that is "
+            f"a {outer.kv_role}: make that one kv_both"
+        )
     config = _worker_config(transfer.kv_connector_extra_config, roles[0])
     if config.cache_transceiver_config.control_port:
         config.cache_transceiver_config.control_port += rank
@@ -80,10 +98,9 @@ def read_settings(vllm_config: Any, groups: Sequence[CacheGroup]) -> Settings:
         takes_adapters=vllm_config.lora_config is not None,
         stops_short=any(group.kind is not Kind.FULL for group in groups),
         steps_with_others=parallel.data_parallel_size > 1,
-        steps_in_flight=vllm_config.max_concurrent_batches,
         lends=lends,
         # Under the other policy, a pull that fails would fail its request.
-        borrows=lends and "gen" in roles and transfer.kv_load_failure_policy == "recompute",
+        borrows=lends and "gen" in roles and outer.kv_load_failure_policy == "recompute",
     )
 
 
@@ -115,10 +132,10 @@ def _endpoint_of(rank: int, endpoint: str) -> str:
 
 
 def _worker_config(extra: Mapping[str, Any], role: Role) -> WorkerConfig:
-    known = TRANSCEIVER_KEYS + PROCESS_KEYS
-    if unknown := [key for key in extra if key not in known]:
+    if unknown := [key for key in extra if key not in EXTRA_KEYS]:
+        known = ", ".join(EXTRA_KEYS)
         raise ConfigError(
-            f"kv_connector_extra_config has no key {unknown[0]}; its keys are {', '.join(known)}"
+            f"kv_connector_extra_config has no key {unknown[0]}; its keys are {known}"
         )
     settings = {key: value for key, value in extra.items() if key in PROCESS_KEYS}
     transceiver = {key: value for key, value in extra.items() if key in TRANSCEIVER_KEYS}

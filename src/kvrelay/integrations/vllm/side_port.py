@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import Sequence
-from typing import Literal
 
 import msgspec
 from aiohttp import web
@@ -12,14 +11,15 @@ from kvrelay.api import Server, json_response
 from kvrelay.api.admin import route_worker_admin
 from kvrelay.api.server import read_body
 from kvrelay.api.vllm import EngineStatus
-from kvrelay.core.errors import BadRequest, NotFound
-from kvrelay.core.events import WorkerStatus
-from kvrelay.core.layout import KVLayout
+from kvrelay.core.errors import BadRequest, NotFound, Unavailable
+from kvrelay.core.events import WorkerState, WorkerStatus
 from kvrelay.core.stats import WorkerStats
 from kvrelay.core.ticket import PROTOCOL_VERSION
 from kvrelay.integrations.vllm.handoff import Inbound, Outbound
+from kvrelay.integrations.vllm.layout import Cache
 from kvrelay.integrations.vllm.orders import SchedulerStats
 from kvrelay.integrations.vllm.settings import Settings
+from kvrelay.integrations.vllm.weights import Identity
 from kvrelay.transfer import Sender
 from kvrelay.transfer.protocol.base import Stats
 
@@ -30,12 +30,15 @@ class SidePort:
         server: Server,
         settings: Settings,
         sides: Sequence[Outbound | Inbound],
-        model: str,
-        layout: KVLayout,
+        identity: Identity,
+        cache: Cache,
     ) -> None:
-        self.scheduler = SchedulerStats()
+        total = cache.num_blocks - 1  # less the null block
+        unused = {"total": total, "free": total, "cached": 0, "active": 0, "held": 0}
+        self.scheduler = SchedulerStats(unused, {"prefilled": 0, "generated": 0})
         self.step_began: float | None = None  # of the one that is running
-        self._settings, self._model, self._layout = settings, model, layout
+        self._settings, self._identity, self._layout = settings, identity, cache.pool.layout
+        self._pauses = 0
         self._transceivers = [side.transceiver for side in sides]
         self._epoch = self._transceivers[0].epoch
         self._outbound = next((side for side in sides if isinstance(side, Outbound)), None)
@@ -49,10 +52,15 @@ class SidePort:
             release=self._release,
             drain=self._drain,
         )
+        server.route("GET", "/health", self._health, "open")
         server.route("GET", "/status", self._status)
         server.route("GET", "/transfers/{id}", self._get_outcome)
         server.route("POST", "/outcomes", self._get_outcomes)
         server.route("GET", "/tickets/{id}", self._get_ticket)
+
+    def begin_step(self, stats: SchedulerStats) -> None:
+        self._pauses += stats.is_paused and not self.scheduler.is_paused
+        self.scheduler, self.step_began = stats, time.monotonic()
 
     @property
     def _stuck(self) -> int:
@@ -66,11 +74,24 @@ class SidePort:
         for each in self._transceivers:
             each.release(transfer_id)
 
-    def _state(self) -> Literal["serving", "draining", "unhealthy"]:
-        began, limit = self.step_began, self._settings.config.stall_timeout_ms / 1000
-        stalled = began is not None and time.monotonic() - began > limit
-        starved = self._stuck and 2 * self._stuck >= self.scheduler.blocks["total"]
-        return "unhealthy" if stalled or starved else "draining" if self._draining else "serving"
+    def _ailment(self) -> str | None:
+        began, limit = self.step_began, self._settings.config.stall_timeout_ms
+        if began is not None and 1000 * (time.monotonic() - began) > limit:
+            return f"a step has run for over stall_timeout_ms ({limit})"
+        if self._stuck and 2 * self._stuck >= self.scheduler.blocks["total"]:
+            return f"{self._stuck} blocks are stuck under transfers that will not end"
+        return None
+
+    def _state(self) -> WorkerState:
+        if self._ailment():
+            return "unhealthy"
+        return "draining" if self._draining else "paused" if self.scheduler.is_paused else "serving"
+
+    async def _health(self, http: web.Request) -> web.Response:
+        """vLLM's own stays 200 for as long as its processes live."""
+        if ailment := self._ailment():
+            raise Unavailable(ailment)
+        return json_response({"status": self._state()})
 
     async def _status(self, http: web.Request) -> web.Response:
         status = WorkerStatus(
@@ -83,7 +104,10 @@ class SidePort:
             lends_prefixes=self._settings.lends,
             borrows_prefixes=self._settings.borrows,
             protocol=PROTOCOL_VERSION,
-            model=self._model,
+            model=self._identity.model,
+            settings=self._identity.settings,
+            weights=self._identity.weights.version,
+            adapters=self._identity.weights.adapters,
             layout=self._layout,
         )
         return json_response(
@@ -94,6 +118,7 @@ class SidePort:
                 shares_tickets=True,
                 takes_adapters=self._settings.takes_adapters,
                 has_both_roles=len(self._settings.roles) > 1,
+                pauses=self._pauses,
             )
         )
 

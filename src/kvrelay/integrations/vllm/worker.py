@@ -3,7 +3,6 @@
 import asyncio
 import queue
 import socket
-import time
 from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
 from typing import Any
@@ -16,13 +15,16 @@ from kvrelay.core.ticket import Ticket
 from kvrelay.integrations.vllm.handoff import Inbound, Outbound
 from kvrelay.integrations.vllm.layout import Cache
 from kvrelay.integrations.vllm.loan_desk import LoanDesk
-from kvrelay.integrations.vllm.orders import Fetch, Order, Results, SchedulerStats, Step
+from kvrelay.integrations.vllm.orders import AboutKV, Fetch, Lend, Order, Results, Step
 from kvrelay.integrations.vllm.ranks import own_host
 from kvrelay.integrations.vllm.settings import Settings
 from kvrelay.integrations.vllm.side_port import SidePort
+from kvrelay.integrations.vllm.weights import Identity, digest
 from kvrelay.transfer import Receiver, Sender, serve_rank
 from kvrelay.transfer.blocking import LoopThread
+from kvrelay.transfer.data.device import event_for
 from kvrelay.transfer.lending import start_lending_sender
+from kvrelay.transfer.protocol.ports import Event
 
 # vLLM polls for a load with empty steps, and sleeps after each, so it would notice the end late.
 # So an empty step waits for it, but no longer than a new request can afford to wait.
@@ -34,9 +36,10 @@ Sockets = Mapping[Role, Sequence[socket.socket]]
 
 
 class Follower:
-    """A rank above 0, which moves its share as rank 0 says and tells vLLM nothing."""
+    """A rank above 0, which moves its share as rank 0 says."""
 
     def __init__(self, config: WorkerConfig, cache: Cache, sockets: Sockets) -> None:
+        self._cache, self._results = cache, Results()
         self._thread, transceiver = LoopThread(), config.cache_transceiver_config
         self._serving = [
             asyncio.run_coroutine_threadsafe(
@@ -46,11 +49,21 @@ class Follower:
             for (rank_0,) in sockets.values()
         ]
 
-    def check(self) -> None:
-        """Raise what ended it, since rank 0 would wait for it in vain."""
+    def begin_step(self, step: Step) -> None:
+        """vLLM waits for every rank's word on a transfer, so this one leaves the last to rank 0."""
         for serving in self._serving:
             if serving.done():
-                serving.result()
+                serving.result()  # raise what ended it, since rank 0 would wait for it in vain
+        for order in step.orders:
+            if isinstance(order, Lend):
+                self._results.sent.add(order.key)
+            elif isinstance(order, Fetch):
+                self._cache.zero_tail(order.blocks, order.num_tokens)
+                self._results.loaded.add(order.key)
+
+    def end_step(self) -> Results:
+        results, self._results = self._results, Results()
+        return results
 
     def shutdown(self) -> None:
         with suppress(TimeoutError):  # they end when rank 0 does
@@ -62,16 +75,22 @@ class Follower:
 class Leader:
     """Rank 0, with a sender, a receiver or both. Its methods are for vLLM's thread.
 
-    No transfer waits for a kernel. vLLM lends blocks only after the step that wrote them has
-    returned, and on a consumer it gives out no block that a step in flight can still write.
+    vLLM lends blocks, and on a consumer gives them out, only after the step that wrote them has
+    returned. But a step returns before its drafter's kernels end, so transfers wait for an event
+    behind that step. The other ranks of its stage cannot lag, as each layer ends in an all-reduce.
     """
 
     blank_ticket: Ticket | None = None
+    _outbound: Outbound | None = None
     _loan_desk: LoanDesk | None = None
 
     def __init__(
-        self, settings: Settings, cache: Cache, model: str, total_blocks: int, sockets: Sockets
+        self, settings: Settings, cache: Cache, identity: Identity, sockets: Sockets
     ) -> None:
+        self._cache, self._weights = cache, identity.weights
+        self._settings_digest = digest(sorted(identity.settings.items()))
+        self._weight_changes = 0
+        self._fences: dict[int, Event | None] = {}  # behind each step, from the latest to return
         self._sent = queue.SimpleQueue[str]()
         self._loaded = queue.SimpleQueue[tuple[str, bool]]()
         self._loading: set[str] = set()
@@ -80,18 +99,20 @@ class Leader:
         self._sides: list[Outbound | Inbound] = []
         self._started, self._thread = AsyncExitStack(), LoopThread()
         try:
-            self._thread.run(self._start(settings, cache, f"{model} as {cache.format}", sockets))
+            self._thread.run(self._start(settings, identity, sockets))
         except BaseException:
             self.shutdown()
             raise
-        unused = {"total": total_blocks, "free": total_blocks, "cached": 0, "active": 0, "held": 0}
-        self._side_port.scheduler = SchedulerStats(unused, {"prefilled": 0, "generated": 0})
 
     def begin_step(self, step: Step) -> None:
+        self._follow_weights(step)
+        fence = self._fence(step)
         if step.orders:
-            self._thread.loop.call_soon_threadsafe(self._obey, step.orders)
-            self._loading.update(order.key for order in step.orders if isinstance(order, Fetch))
-        self._side_port.scheduler, self._side_port.step_began = step.stats, time.monotonic()
+            self._thread.loop.call_soon_threadsafe(self._obey, step.orders, fence)
+        for fetch in (order for order in step.orders if isinstance(order, Fetch)):
+            self._cache.zero_tail(fetch.blocks, fetch.num_tokens)
+            self._loading.add(fetch.key)
+        self._side_port.begin_step(step.stats)
         self._is_idle = step.is_empty
 
     def end_step(self) -> Results:
@@ -115,12 +136,12 @@ class Leader:
             self._thread.run(self._started.aclose(), _SHUTDOWN_SECONDS)
         self._thread.stop()
 
-    async def _start(self, settings: Settings, cache: Cache, model: str, sockets: Sockets) -> None:
-        config, started = settings.config, self._started
+    async def _start(self, settings: Settings, identity: Identity, sockets: Sockets) -> None:
+        config, cache, started = settings.config, self._cache, self._started
         listener = started.enter_context(listen(config, settings.side_port))
         server = Server(config)
         shared: dict[str, Any] = {
-            "model": model,
+            "model": identity.model,
             "config": config.cache_transceiver_config,
             "host": config.hostname,
             "secret": cluster_secret(),
@@ -132,21 +153,42 @@ class Leader:
             start = start_lending_sender if may_be_gen else Sender.start
             sender = await start(cache.pool, advertise=name, ranks=sockets["ctx"], **shared)
             started.push_async_callback(sender.shutdown)
-            self._sides.append(outbound := Outbound(sender, cache, self._sent.put))
-            self.blank_ticket = outbound.blank_ticket
+            self._outbound = Outbound(sender, cache, self._sent.put)
+            self._sides.append(self._outbound)
+            self.blank_ticket = self._outbound.blank_ticket
             self._loan_desk = LoanDesk(server, sender, shared["config"].timeout)
         if "gen" in settings.roles:
             receiver = await Receiver.start(cache.pool, ranks=sockets["gen"], **shared)
             started.push_async_callback(receiver.shutdown)
             self._sides.append(Inbound(receiver, cache, self._hand_back))
-        self._side_port = SidePort(server, settings, self._sides, model, cache.pool.layout)
+        self._side_port = SidePort(server, settings, self._sides, identity, cache)
         await server.start(listener)
         started.push_async_callback(server.stop)
 
-    def _obey(self, orders: list[Order]) -> None:
+    def _follow_weights(self, step: Step) -> None:
+        is_empty = step.stats.cache_is_empty
+        was_empty = is_empty or step.cache_was_reset
+        self._weights.begin_step(
+            is_paused=step.stats.is_paused, was_empty=was_empty, is_empty=is_empty
+        )
+        for order in step.orders:
+            if isinstance(order, AboutKV):
+                weights = self._weights.version_with(order.adapter)
+                order.version = f"{weights} under {self._settings_digest}"
+        if self._outbound and self._weights.changes != self._weight_changes:
+            self._weight_changes = self._weights.changes
+            self._thread.loop.call_soon_threadsafe(self._outbound.end_prefills)
+
+    def _fence(self, step: Step) -> Event | None:
+        """The step before this one has launched its last kernel, and this one none that matters."""
+        self._fences[step.number - 1] = event_for(self._cache.pool)
+        self._fences = {n: event for n, event in self._fences.items() if n >= step.returned}
+        return self._fences[step.returned]
+
+    def _obey(self, orders: list[Order], fence: Event | None) -> None:
         for order in orders:
             for side in self._sides:
-                side.obey(order)
+                side.obey(order, fence)
             if self._loan_desk:
                 self._loan_desk.obey(order)
 

@@ -151,9 +151,9 @@ class VllmEngine(Engine):
         """The least busy first."""
         self._relay.refuse_if_stopping()
         pairing = self._relay.fleet.pairing(model)
-        if not pairing.gens:
+        if not (pairing.gens or pairing.paused_gens):
             raise Unavailable(pairing.problem)
-        return sorted(pairing.gens, key=lambda gen: gen.requests)
+        return sorted(pairing.gens, key=lambda gen: gen.requests) + pairing.paused_gens
 
     async def _holder_of(self, response_id: str, model: str | None) -> Member | None:
         """The gen that has stored a response. They are asked, so any coordinator can find it."""

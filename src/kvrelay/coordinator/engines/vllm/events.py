@@ -2,6 +2,8 @@
 
 import logging
 from collections import Counter
+from collections.abc import Set
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import msgspec
@@ -45,6 +47,7 @@ class _Batch(Struct, array_like=True):
 class _Block(NamedTuple):
     digest: bytes
     parent: Hash | None
+    adapter: str | None
 
 
 _decode_batch = msgspec.msgpack.Decoder(_Batch).decode
@@ -91,6 +94,13 @@ class VllmFeed:
         self._doubt()
         self.next = number
 
+    def forget(self, adapters: Set[str]) -> None:
+        """They have other weights now, so what is cached under their names is of no use."""
+        stale = [name for name, block in self._blocks.items() if block.adapter in adapters]
+        for name in stale:
+            self._copies.pop(name, None)
+        self._index.remove([key_of(self._blocks.pop(name).digest) for name in stale])
+
     def _apply(self, encoded: Raw) -> None:
         try:
             event = _decode_event(encoded)
@@ -125,7 +135,7 @@ class VllmFeed:
         else:
             return
         digests = block_digests(parent, tokens, size)
-        blocks = map(_Block, digests, [event.parent_block_hash, *names])
+        blocks = map(_Block, digests, [event.parent_block_hash, *names], repeat(event.lora_name))
         self._blocks.update(zip(names, blocks, strict=True))
         self._copies.update(names)
         self._index.store(map(key_of, digests))

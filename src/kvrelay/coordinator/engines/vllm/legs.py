@@ -9,16 +9,17 @@ from typing import Any, cast
 
 import msgspec
 from aiohttp import web
-from msgspec import Raw, Struct
+from msgspec import UNSET, Raw, Struct, UnsetType
 
-from kvrelay.api import Timings
+from kvrelay.api import Timings, Usage
 from kvrelay.api.handoff import Loan, LoanRequest
 from kvrelay.api.server import failure_response
 from kvrelay.coordinator.client import Disconnected, Response
-from kvrelay.coordinator.engines.interface import Legs
+from kvrelay.coordinator.engines.interface import Interrupted, Legs
 from kvrelay.coordinator.engines.vllm.loans import ask_for_loan, pull_timings
 from kvrelay.coordinator.engines.vllm.member import VllmMember
 from kvrelay.coordinator.engines.vllm.reply import (
+    Aborted,
     Counts,
     ErrorReply,
     Reply,
@@ -27,15 +28,17 @@ from kvrelay.coordinator.engines.vllm.reply import (
 )
 from kvrelay.coordinator.engines.vllm.request import COMPLETIONS, ClientRequest, Endpoint
 from kvrelay.coordinator.engines.vllm.stream import StreamRelay
-from kvrelay.coordinator.engines.vllm.tokens import MEDIA, RoutingTokens
+from kvrelay.coordinator.engines.vllm.tokens import RoutingTokens
 from kvrelay.coordinator.leases import Leases
 from kvrelay.coordinator.members import Member
 from kvrelay.coordinator.timelines import Timeline, ms_since
 from kvrelay.core.config import ScheduleStyle
-from kvrelay.core.errors import BadRequest, KVRelayError, TransferError
+from kvrelay.core.errors import BadRequest, KVRelayError, TransferError, TransferTimeout
 
 _PREFILLS_AT_ONCE = 8  # of one request's prompts
 _ATTEMPTS = "X-Kvrelay-Attempts"
+_CACHED = "remote_prefill_cached_tokens"
+_FOR_EACH_PROMPT = "tickets", "digests", "cached_tokens"
 
 
 class _Choice(Struct):
@@ -50,6 +53,13 @@ class _Summary(Struct):
     usage: Counts | None = None
     prompt_token_ids: list[int] | None = None  # a chat's; a completion's are in its choice
     kv_transfer_params: dict[str, Any] | None = None
+    status: str | None = None  # a response's
+    stop_reason: str | UnsetType | None = UNSET  # a message's
+
+    @property
+    def is_aborted(self) -> bool:
+        reasons = (choice.finish_reason for choice in self.choices)
+        return "abort" in reasons or self.status == "cancelled" or self.stop_reason is None
 
     def prompt_tokens(self) -> list[int] | None:
         return self.prompt_token_ids or next((c.prompt_token_ids for c in self.choices), None)
@@ -80,13 +90,13 @@ class VllmLegs(Legs):
         self._prefilling: asyncio.Task[dict[str, Any]] | None = None  # beside the decode leg
         self._stream: StreamRelay | None = None
         self._tokens_in_doubt = False
+        self._histories: dict[VllmMember, object] = {}  # of a hand-off's servers, at their legs
 
     async def find_tokens(self) -> None:
         found = await self._routing.find(self.model, self._endpoint, self._request)
         self.tokens, self.salt, self._tokens_in_doubt = found
         # A loan is for one prompt, and a lender could not find an image's blocks by their tokens.
-        texts = (self._request.fields.get(name, b"") for name in ("messages", "input"))
-        self.can_borrow = not (self._request.batch or any(map(MEDIA.search, texts)))
+        self.can_borrow = not (self._request.batch or self._request.media)
 
     async def ask_for_loan(
         self, lender: Member, asked: LoanRequest, patience: float
@@ -94,9 +104,10 @@ class VllmLegs(Legs):
         return await ask_for_loan(cast(VllmMember, lender), asked, self._request, patience)
 
     async def prefill(self, ctx: Member, leases: Leases) -> bool:
-        shares = cast(VllmMember, ctx).shares_tickets
+        ctx = cast(VllmMember, ctx)
+        self._histories, shares = {ctx: ctx.history}, ctx.shares_tickets
         batch = self._request.batch if self._endpoint is COMPLETIONS else None
-        if not shares and (batch or self._request.get("n") not in (None, 1)):
+        if not shares and self._request.has_siblings:
             return False  # the connector would give one ticket to several sequences
         self.overlapped = self._style == "generation_first" and shares and not batch
         started = monotonic()
@@ -104,19 +115,15 @@ class VllmLegs(Legs):
             if batch:
                 self._params = await self._prefill_batch(ctx, leases, batch)
             elif self.overlapped:
-                self._params = await self._begin_prefill(cast(VllmMember, ctx), leases.new())
+                self._params = await self._begin_prefill(ctx, leases.new())
             else:
                 self._params = await self._prefill_one(ctx, leases.new())
         except BadRequest:
             # It may object to the one token, or be sized for less. What gen says is what counts.
             return False
-        if shares:
-            self._params["shared"] = True
         self.timeline.timings.prefill_ms = ms_since(started)
         if self.loan and (pulled := self._params.pop("pulled_tokens", None)) is not None:
-            self.timeline.timings.update(
-                await pull_timings(cast(VllmMember, ctx), self.loan, pulled)
-            )
+            self.timeline.timings.update(await pull_timings(ctx, self.loan, pulled))
         return True
 
     async def decode(
@@ -124,6 +131,7 @@ class VllmLegs(Legs):
     ) -> None:
         gen, request = cast(VllmMember, gen), self._request
         body = request.body(kv_transfer_params=self._params) if leases else request.body()
+        self._histories = (self._histories if leases else {}) | {gen: gen.history}
         timings = partial(self._timings_so_far, gen, leases, started := monotonic())
         try:
             with await self._send(gen, body) as response:
@@ -133,15 +141,18 @@ class VllmLegs(Legs):
                 else:
                     reply.body = await response.read_all()
                     await self._keep_whole(gen, reply, timings)
+        except Aborted as aborted:
+            await self._raise_if_interrupted(gen)
+            if not await gen.takes_aborts():
+                raise Disconnected(str(aborted)) from None
+            self._reply = aborted.reply
         except (ErrorReply, Disconnected) as error:
-            # To vLLM a failed load is an internal error like any other.
-            if leases and error.status >= 500:
-                for outcome in (await gen.outcomes(leases.ids)).values():
-                    if outcome.error:
-                        raise outcome.error.as_error(500) from None
+            if leases and error.status >= 500:  # to vLLM a failed load is an error like any other
+                await self._raise_if_load_failed(gen, leases)
             raise
         self.timeline.timings.decode_ms = ms_since(started)
         if leases:
+            self._count_prefill()
             gen.settle_later(leases, self.timeline.timings)
         self._gen = gen
 
@@ -167,6 +178,25 @@ class VllmLegs(Legs):
             response.headers[_ATTEMPTS] = str(self.timeline.attempts)
         return response
 
+    async def _raise_if_load_failed(self, gen: VllmMember, leases: Leases) -> None:
+        for outcome in (await gen.outcomes(leases.ids)).values():
+            if outcome.error:
+                if outcome.error.code != TransferTimeout.code:  # a silent server would not say
+                    await self._raise_if_interrupted(*self._histories)
+                raise outcome.error.as_error(500) from None
+
+    async def _raise_if_interrupted(self, *servers: VllmMember) -> None:
+        for server in servers:
+            if await server.was_interrupted(self._histories[server]):
+                raise Interrupted(f"{server.client.name} was paused, or given other weights")
+
+    def _count_prefill(self) -> None:
+        """The timeline tells what ctx had cached, and the client what either server had."""
+        if (usage := self.timeline.usage) and (cached := self._params.get("cached_tokens")):
+            self.timeline.usage = Usage.of(
+                usage.prompt_tokens, usage.completion_tokens, sum(cached)
+            )
+
     async def _begin_prefill(self, ctx: VllmMember, transfer_id: str) -> dict[str, Any]:
         """Return once it has its blocks. If it fails later, gen learns of that from the lease."""
 
@@ -186,7 +216,7 @@ class VllmLegs(Legs):
         return (asking if asking.done() else self._prefilling).result()
 
     async def _prefill_one(
-        self, ctx: Member, transfer_id: str, prompt: Raw | None = None
+        self, ctx: VllmMember, transfer_id: str, prompt: Raw | None = None
     ) -> dict[str, Any]:
         asked: dict[str, object] = {
             "do_remote_decode": True,
@@ -212,17 +242,20 @@ class VllmLegs(Legs):
                 raise error_of(replace(Reply.head_of(response), body=body), ctx.client.name)
         summary = _summarise(body)
         if not (params := summary.kv_transfer_params):
+            await self._raise_if_interrupted(ctx)
             raise TransferError(
                 f"{ctx.client.name} answered without a ticket: has it a --kv-transfer-config?"
             )
         if checks:
             self._routing.check(self.tokens, summary.prompt_tokens())
-        if summary.usage:  # or gen would count all that it loads as cached
-            params.setdefault("remote_prefill_cached_tokens", summary.usage.cached)
+        if ctx.shares_tickets:  # our connector counts for each prompt, and this would override it
+            params.pop(_CACHED, None)
+        elif summary.usage:  # or gen would count all that it loads as cached
+            params.setdefault(_CACHED, summary.usage.cached)
         return params
 
     async def _prefill_batch(
-        self, ctx: Member, leases: Leases, prompts: list[Raw]
+        self, ctx: VllmMember, leases: Leases, prompts: list[Raw]
     ) -> dict[str, Any]:
         """The leases that it has wait for the others, which may be waiting for their blocks.
 
@@ -247,7 +280,7 @@ class VllmLegs(Legs):
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
         parts = list(done.values())
-        lists = {name: [p[name][0] for p in parts] for name in ("tickets", "digests")}
+        lists = {name: [p[name][0] for p in parts] for name in _FOR_EACH_PROMPT}
         return parts[0] | lists
 
     async def _relay_stream(
@@ -274,8 +307,8 @@ class VllmLegs(Legs):
         if reply.status != 200:
             raise error_of(reply, gen.client.name)
         summary = _summarise(reply.body)
-        if any(choice.finish_reason == "abort" for choice in summary.choices):
-            raise Disconnected(f"{gen.client.name} gave the request up")
+        if summary.is_aborted:
+            raise Aborted(f"{gen.client.name} gave the request up", reply)
         self._reply = reply
         if summary.usage:
             self.timeline.usage = summary.usage.as_usage()

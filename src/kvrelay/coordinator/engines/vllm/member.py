@@ -3,6 +3,8 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from contextlib import suppress
+from http import HTTPStatus
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -12,7 +14,8 @@ from msgspec.structs import replace
 
 from kvrelay.api import Timings
 from kvrelay.api.vllm import EngineStatus, Outcome
-from kvrelay.coordinator.client import Client, Disconnected, OutOfSockets
+from kvrelay.coordinator.client import Client, Disconnected, OutOfSockets, Unreachable
+from kvrelay.coordinator.engines.vllm.events import VllmFeed
 from kvrelay.coordinator.engines.vllm.subscriber import follow_events
 from kvrelay.coordinator.index import Directory
 from kvrelay.coordinator.leases import Leases
@@ -38,6 +41,14 @@ class _Cards(Struct):
     data: list[Raw]
 
 
+class _Paused(Struct):
+    is_paused: bool
+
+
+class _EngineIsDead(Disconnected):
+    pass
+
+
 class VllmMember(Member):
     """Without an `admin_url` it has another connector: only its health and models are known."""
 
@@ -60,9 +71,11 @@ class VllmMember(Member):
         self.after_settling: list[Callable[[], None]] = []  # each is called once
         self._max_queue_size = max_queue_size
         self._models_read_at = 0.0
-        self._reading_models = asyncio.Lock()
+        self._reading_models, self._reading_status = asyncio.Lock(), asyncio.Lock()
         self._unsettled: list[tuple[Leases, Timings]] = []
         self._has_warned = False
+        self._pauses = 0
+        self._feed: VllmFeed | None = None
         self._subscription: asyncio.Task[None] | None = None
         self._subscribed_to: str | None = None  # an epoch
 
@@ -76,6 +89,9 @@ class VllmMember(Member):
                 except KVRelayError as error:
                     self._unsubscribe("the worker is down")
                     self._lose(error)
+                    if isinstance(error, Unreachable | _EngineIsDead):
+                        # vLLM keeps the connections of a stopped engine open, with nothing to come.
+                        self.client.abort(f"{self.client.name} has stopped")
                 due = len(self.after_settling)
                 await self._settle()
                 self._call_back(due)
@@ -83,6 +99,30 @@ class VllmMember(Member):
         finally:
             self._unsubscribe("the worker has left")
             self._call_back(len(self.after_settling))
+
+    @property
+    def history(self) -> object:
+        """It changes with each pause, and with any weights."""
+        return self._pauses, self.status.weights, self.status.adapters
+
+    async def was_interrupted(self, history: object) -> bool:
+        """Whether it was paused or updated since it had this `history`. False if it is lost."""
+        with suppress(KVRelayError):
+            await self._read_status()
+            if self.history == history and await self._is_paused():  # its next step will say so
+                self._become("paused", self.epoch)
+                return True
+            await self._read_status()  # it may have resumed meanwhile
+        return self.history != history
+
+    async def takes_aborts(self) -> bool:
+        """Whether an `abort` was somebody's wish. vLLM also ends its requests so when it stops."""
+        try:
+            await self._is_paused()  # which an engine that is stopping refuses
+            status, _ = await self.client.fetch("GET", "/abort_requests", self._timeout)
+        except KVRelayError:
+            return False
+        return self.state == "serving" and status == HTTPStatus.METHOD_NOT_ALLOWED
 
     async def read_models(self, since: float) -> None:
         """Learn its models, unless they were asked for after `since`. Callers share a reading."""
@@ -148,29 +188,45 @@ class VllmMember(Member):
 
     async def _poll(self) -> None:
         await self._get(self.client, "/health")  # it is another process than the side port's
-        if self.admin_url:
-            engine = _decode(self.admin, await self._get(self.admin, "/status"), EngineStatus)
-            status, epoch = engine.status, engine.epoch
-            if engine.has_both_roles:
-                status = replace(status, role=self.role)
-            self.shares_tickets, self.takes_adapters = engine.shares_tickets, engine.takes_adapters
-            self._subscribe(engine)
-        else:
-            status, epoch = WorkerStatus(role=self.role), None
-            self.index.degraded = "admin_urls names no side port"
-        if is_new := self.state == "down" or epoch != self.epoch:
-            self.renders, self._has_warned = True, False
-        await self.read_models(since=monotonic() - (0 if is_new else _MODELS_SECONDS))
-        self._hear(replace(status, max_queue_size=self._max_queue_size), epoch)
-        if self.role == "gen" and status.state != "unhealthy":
+        await self._read_status()
+        if self.role == "gen" and self.state != "unhealthy":
             self.client.note_progress()  # a reply that is not streamed is silent until its end
+
+    async def _read_status(self) -> None:
+        """In turns, or an older answer could be heard last."""
+        async with self._reading_status:
+            if self.admin_url:
+                engine = _decode(self.admin, await self._get(self.admin, "/status"), EngineStatus)
+                status, epoch = self._note_engine(engine), engine.epoch
+            else:
+                status, epoch = WorkerStatus(role=self.role), None
+                self.index.degraded = "admin_urls names no side port"
+            if is_new := self.state == "down" or epoch != self.epoch:
+                self.renders, self._has_warned = True, False
+            await self.read_models(since=monotonic() - (0 if is_new else _MODELS_SECONDS))
+            self._hear(replace(status, max_queue_size=self._max_queue_size), epoch)
+
+    def _note_engine(self, engine: EngineStatus) -> WorkerStatus:
+        status, self._pauses = engine.status, engine.pauses
+        self.shares_tickets, self.takes_adapters = engine.shares_tickets, engine.takes_adapters
+        self._subscribe(engine)
+        known = self.status.adapters.items()
+        replaced = {name for name, old in known if status.adapters.get(name, old) != old}
+        if replaced and self._feed:
+            self._feed.forget(replaced)
+        return replace(status, role=self.role) if engine.has_both_roles else status
+
+    async def _is_paused(self) -> bool:
+        """Only a server that can be paused has the route."""
+        status, body = await self.client.fetch("GET", "/is_paused", self._timeout)
+        return status != 404 and _decode(self.client, body, _Paused).is_paused
 
     async def _get(self, client: Client, path: str) -> bytes:
         status, body = await client.fetch("GET", path, self._timeout)
         if status == 401:
             raise KVRelayError(f"{client.name} has another key than KVRELAY_CLUSTER_SECRET")
         if status != 200:
-            failure = Disconnected if status == 503 else KVRelayError
+            failure = _EngineIsDead if status == 503 else KVRelayError
             raise failure(f"{client.name} answers GET {path} with {status}")
         return body
 
@@ -178,14 +234,15 @@ class VllmMember(Member):
         if engine.epoch != self._subscribed_to:
             self._unsubscribe("vLLM publishes no KV events: give it --kv-events-config")
             self._subscribed_to = engine.epoch
-            if engine.publisher:
-                following = follow_events(self.index, engine.publisher, self.url)
+            if publisher := engine.publisher:
+                self._feed = VllmFeed(self.index, publisher.tokens_per_block, publisher.group)
+                following = follow_events(self.index, self._feed, publisher, self.url)
                 self._subscription = asyncio.create_task(following)
 
     def _unsubscribe(self, reason: str) -> None:
         if self._subscription:
             self._subscription.cancel()
-        self._subscription = self._subscribed_to = None
+        self._feed = self._subscription = self._subscribed_to = None
         self.index.degrade(reason)
 
 

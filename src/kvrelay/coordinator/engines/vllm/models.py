@@ -36,18 +36,17 @@ class Models:
         self._names = None
 
     async def resolve(self, request: ClientRequest) -> Target:
-        """It renames the request's model if the cluster has only one."""
-        asked = request.get("model", str)
-        if not asked:
+        if not (asked := request.get("model", str)):
             return Target(self._default())
         if asked not in self._known() or self._is_on_one_side(asked):  # it may be loaded just now
             await self.refresh([server for server in self._servers if server.takes_adapters])
-        if asked in self._known():
-            return Target(asked, hands_off=not self._is_on_one_side(asked))
-        if (default := self._default()) and self._has_one_model():
-            request.set("model", default)
-            return Target(default)
-        return Target(default, hands_off=False)  # for a gen to refuse, in vLLM's own words
+        if asked in self._known() and not self._is_on_one_side(asked):
+            return Target(asked)
+        having = [server for server in self._servers if asked in server.models]
+        if any(server.role == "gen" for server in having):
+            return Target(asked, hands_off=False)
+        # It is for a gen to load on demand, or to refuse.
+        return Target(having[0].base_model if having else self._default(), hands_off=False)
 
     async def cards(self) -> list[Raw]:
         """Of all that a live gen has."""
@@ -70,19 +69,10 @@ class Models:
         return self._names
 
     def _is_on_one_side(self, name: str) -> bool:
-        """Whether it is an adapter that no pair has. A gen that has it then serves it alone."""
-        if not (path := self._known()[name]):
-            return False
-        return {s.role for s in self._servers if s.models.get(name) == path} != set(ROLES)
+        """Whether it is an adapter that one role lacks."""
+        is_adapter = bool(self._known()[name])
+        return is_adapter and {s.role for s in self._servers if name in s.models} != set(ROLES)
 
     def _default(self) -> str | None:
         known = self._known()
         return self._configured if self._configured in known else next(iter(known), None)
-
-    def _has_one_model(self) -> bool:
-        """A ctx and a gen that have never been reached might have another."""
-        unseen = {server.role for server in self._servers if not server.models}
-        bases = {server.base_model for server in self._servers if server.models}
-        present = {name for server in self._servers for name in server.models}
-        is_alone = len(bases) == 1 and present >= self._former.keys()
-        return is_alone and unseen != set(ROLES) and not any(self._known().values())

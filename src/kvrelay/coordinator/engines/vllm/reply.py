@@ -51,6 +51,10 @@ class ErrorReply(KVRelayError):
         self.reply = reply
 
 
+class Aborted(ErrorReply):
+    """The server has ended its answer with `abort`. `reply` is what the client lacks of it."""
+
+
 class _Refused(ErrorReply, BadRequest):
     pass
 

@@ -14,6 +14,7 @@ from kvrelay.api import json_limits
 from kvrelay.api.logs import current_request_id
 from kvrelay.api.requests import MAX_CHOICES
 from kvrelay.coordinator.client import Client, Response
+from kvrelay.coordinator.engines.vllm.media import Media, media_in
 from kvrelay.coordinator.tracing import current_traceparent
 from kvrelay.core.errors import BadRequest
 
@@ -31,7 +32,9 @@ COMPLETIONS = Endpoint("/v1/completions", {"max_tokens": 1})
 CHAT = Endpoint("/v1/chat/completions", {"max_tokens": 1})
 MESSAGES = Endpoint("/v1/messages", {"max_tokens": 1}, names_events=True)
 RESPONSES = Endpoint("/v1/responses", {"max_output_tokens": 1, "store": False}, names_events=True)
-ENDPOINTS = COMPLETIONS, CHAT, MESSAGES, RESPONSES, Endpoint("/v1/chat/completions/batch", None)
+GENERATE = Endpoint("/inference/v1/generate", {"sampling_params": {"max_tokens": 1}})
+BATCH = Endpoint("/v1/chat/completions/batch", None)
+ENDPOINTS = COMPLETIONS, CHAT, MESSAGES, RESPONSES, GENERATE, BATCH
 
 MAX_FIELDS = 1024
 
@@ -39,6 +42,7 @@ MAX_FIELDS = 1024
 _HANDOFF_FIELDS = frozenset(
     ["kv_transfer_params", "ec_transfer_params", "disaggregated_params", "prompt_token_ids"]
 )
+_MAY_SET_HANDOFF = _HANDOFF_FIELDS | {"vllm_xargs"}
 # These cannot change the prompt. The one token that ctx samples is thrown away.
 _DECODE_ONLY = {
     *("stream", "stream_options", "n", "max_completion_tokens", "min_tokens"),
@@ -48,6 +52,7 @@ _MAY_KEEP_FROM_PREFILL = {
     *("previous_response_id", "background", "truncation", "truncate_prompt_tokens"),
     *("prompt_logprobs", "echo", "prompt_embeds", "use_beam_search"),
 }
+_READ_NO_CACHE = "prompt_logprobs", "prompt_logprob_token_ids", "skip_reading_prefix_cache"
 # These say how the client reached us, and are not for the servers.
 _OUR_HEADERS = {
     *(b"host", b"origin", b"connection", b"keep-alive", b"upgrade", b"expect", b"te", b"trailer"),
@@ -56,7 +61,7 @@ _OUR_HEADERS = {
     *(b"accept-encoding", b"x-request-id"),
 }
 _TRACEPARENT = re.compile(rb"^traceparent: .*\n", re.IGNORECASE | re.MULTILINE)
-_NULL, _TRUE = Raw(b"null"), Raw(b"true")
+_NULL, _TRUE, _FALSE, _ONE = map(Raw, (b"null", b"true", b"false", b"1"))
 _LIST_OF_PROMPTS = re.compile(rb'\[\s*["\[]')
 
 _decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
@@ -79,8 +84,12 @@ class ClientRequest:
             ]
         )
         self.fields = _split_fields(body) if body else {}
-        if "vllm_xargs" in self.fields or not _HANDOFF_FIELDS.isdisjoint(self.fields):
+        self._sampling = (
+            _object_in(self.fields, "sampling_params") if http.path == GENERATE.path else {}
+        )
+        if self._sampling or not _MAY_SET_HANDOFF.isdisjoint(self.fields):
             self._refuse_handoff_fields()
+        self.media = media_in(self.fields)
         self.wants_timings = self.fields.pop("return_timings", None) == _TRUE  # ours, not vLLM's
         is_batch = _LIST_OF_PROMPTS.match(self.fields.get("prompt", b""))
         self.batch: list[Raw] | None = self.get("prompt", list[Raw]) if is_batch else None
@@ -97,8 +106,11 @@ class ClientRequest:
     def has(self, name: str) -> bool:
         return self.fields.get(name, _NULL) != _NULL
 
-    def set(self, name: str, value: object) -> None:
-        self.fields[name] = Raw(_encode(value))
+    @property
+    def has_siblings(self) -> bool:
+        """Whether it has several prompts or choices."""
+        choices = self._sampling.get("n") or self.fields.get("n", _NULL)
+        return bool(self.batch) or choices not in (_NULL, _ONE)
 
     def body(self, **changes: object) -> bytes:
         return _encode(self.fields | changes)
@@ -113,12 +125,22 @@ class ClientRequest:
         headers = self._headers
         if parent := current_traceparent.get():
             headers = _TRACEPARENT.sub(b"", headers) + b"traceparent: %b\r\n" % parent.encode()
-        return client.request(method, target, patience, body, self.id, headers)
+        # To vLLM the header would override the body's id, which a client may later abort by.
+        has_own_id = "request_id" in self.fields and "X-Request-Id" not in self.http.headers
+        return client.request(
+            method, target, patience, body, "" if has_own_id else self.id, headers
+        )
 
     def gains_from_prefill(self, endpoint: Endpoint) -> bool:
         """False where gen would compute the prompt anyway, or where ctx would see another."""
         if endpoint.one_token is None or len(self.batch or ()) > MAX_CHOICES:
             return False
+        if self.media is Media.REMOTE:
+            return False
+        if endpoint is GENERATE:
+            return all(
+                self._sampling.get(name, _NULL) in (_NULL, _FALSE) for name in _READ_NO_CACHE
+            )
         if _MAY_KEEP_FROM_PREFILL.isdisjoint(self.fields):
             return True
         if endpoint is RESPONSES:
@@ -137,12 +159,21 @@ class ClientRequest:
 
     def _refuse_handoff_fields(self) -> None:
         given = [name for name in _HANDOFF_FIELDS.intersection(self.fields) if self.has(name)]
-        if self.has("vllm_xargs"):  # vLLM keeps these beside the hand-off's parameters
-            if (extras := self.get("vllm_xargs", dict[str, Raw])) is None:
-                raise BadRequest("vllm_xargs must be an object")
+        # vLLM keeps these beside the hand-off's parameters.
+        for extras in (
+            _object_in(self.fields, "vllm_xargs"),
+            _object_in(self._sampling, "extra_args"),
+        ):
             given += _HANDOFF_FIELDS.intersection(extras)
         if given:
             raise BadRequest(f"{given[0]} is for the coordinator to set, not for clients")
+
+
+def _object_in(fields: dict[str, Raw], name: str) -> dict[str, Raw]:
+    try:
+        return _decode_fields(fields[name]) if fields.get(name, _NULL) != _NULL else {}
+    except _UNREADABLE:
+        raise BadRequest(f"{name} must be an object") from None
 
 
 def _split_fields(body: bytes) -> dict[str, Raw]:

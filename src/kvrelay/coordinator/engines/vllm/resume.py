@@ -39,8 +39,12 @@ class Transcript:
             sent[path] += _comparable(path, parent[name])
         return True
 
+    @property
+    def is_repeating(self) -> bool:
+        return any(self._owed.values())
+
     def check_repeated(self) -> None:
-        if any(self._owed.values()):
+        if self.is_repeating:
             raise _differs()
 
 

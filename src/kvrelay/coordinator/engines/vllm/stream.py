@@ -11,7 +11,7 @@ from kvrelay.api.errors import error_body
 from kvrelay.api.streams import EventStream
 from kvrelay.coordinator import sse
 from kvrelay.coordinator.client import Disconnected, Response
-from kvrelay.coordinator.engines.vllm.reply import ErrorReply, Reply, read_object, usage_of
+from kvrelay.coordinator.engines.vllm.reply import Aborted, ErrorReply, Reply, read_object, usage_of
 from kvrelay.coordinator.engines.vllm.request import Endpoint
 from kvrelay.coordinator.engines.vllm.resume import Transcript
 from kvrelay.core.errors import KVRelayError
@@ -43,6 +43,9 @@ class StreamRelay:
         self._transcript = Transcript()
         self._created: object = None  # as the client first saw it
         self._resuming = False
+        self._aborted_end = (
+            b""  # how a server has ended what the client has, unless a retry goes on
+        )
 
     @property
     def has_begun(self) -> bool:
@@ -67,10 +70,15 @@ class StreamRelay:
                 for event in events:
                     if passed := await self._examine(event):
                         held.append(passed)
-            except _ErrorEvent:
+            except _Ending as ending:
+                if held and self.has_begun:  # a retry will take the client to have these
+                    await self._send(head, held)
                 unsent = [*held, *events[events.index(event) :], b""]
                 head.body = sse.END.join(unsent) + await response.read_all()
-                raise ErrorReply(f"{server} ended its stream with an error", head) from None
+                if isinstance(ending, _ErrorEvent):
+                    raise ErrorReply(f"{server} ended its stream with an error", head) from None
+                self._aborted_end = head.body
+                raise Aborted(f"{server} gave the request up", head) from None
             if held and (self.has_begun or not _OPENING.match(held[-1])):
                 on_output()
                 await self._send(head, held)
@@ -81,11 +89,13 @@ class StreamRelay:
 
     async def end(self, error: KVRelayError | None = None) -> web.StreamResponse:
         assert self._out
-        return await self._out.end(self._error_event(error) if error else b"")
+        return await self._out.end(
+            self._aborted_end or (self._error_event(error) if error else b"")
+        )
 
     async def _send(self, head: Reply, events: list[bytes]) -> None:
         self._out = self._out or EventStream(self._http, head.headers)
-        self._events_sent += len(events)
+        self._events_sent, self._aborted_end = self._events_sent + len(events), b""
         data = sse.END.join([*events, b""])
         events.clear()
         await self._out.write(data)
@@ -104,7 +114,9 @@ class StreamRelay:
             self.usage = usage_of(counts)
         choices = chunk.get("choices") or []
         if any(choice.get("finish_reason") == "abort" for choice in choices):
-            raise Disconnected("the decoder gave the request up")
+            if self._transcript.is_repeating:
+                raise Disconnected("the decoder gave the request up")
+            raise _AbortEvent
         news = list(filter(self._transcript.add, choices))
         if choices and not news:
             return None
@@ -144,5 +156,13 @@ def _blames_request(error: object) -> bool:
     return isinstance(error, dict) and error.get("code") in range(400, 500)
 
 
-class _ErrorEvent(Exception):
+class _Ending(Exception):
+    """The stream will not reach its proper end."""
+
+
+class _AbortEvent(_Ending):
+    pass
+
+
+class _ErrorEvent(_Ending):
     """The server reports a failure of its own, which another might not have."""

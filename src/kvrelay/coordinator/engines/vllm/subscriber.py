@@ -21,7 +21,7 @@ REPLAY_MS = 2000
 _END = b"\xff" * 8
 
 
-async def follow_events(index: BlockIndex, publisher: Publisher, url: str) -> None:
+async def follow_events(index: BlockIndex, feed: VllmFeed, publisher: Publisher, url: str) -> None:
     """Until cancelled, or until the index says why it is degraded. `url` is the server's."""
     host = urlsplit(f"//{url}").hostname or ""
     try:
@@ -30,7 +30,6 @@ async def follow_events(index: BlockIndex, publisher: Publisher, url: str) -> No
         replay = publisher.replay_endpoint and _reachable(publisher.replay_endpoint, host)
         with _connected(zmq.SUB, _reachable(bound, host)) as live:
             live.subscribe(b"")
-            feed = VllmFeed(index, publisher.tokens_per_block, publisher.group)
             await _follow(live, replay, index, feed)
     except (StreamError, zmq.ZMQError) as error:
         log.warning("cannot route by the cache of %s: %s", url, error)

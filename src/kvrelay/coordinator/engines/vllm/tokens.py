@@ -1,6 +1,5 @@
 """The tokens by which a request is routed. They come from a server, and never go back to one."""
 
-import re
 from collections.abc import Sequence
 from time import monotonic
 from typing import NamedTuple, cast
@@ -10,14 +9,20 @@ from msgspec import Struct
 
 from kvrelay.api.token_ids import TokenId, decode_ids
 from kvrelay.coordinator.engines.vllm.identity import media_token, routing_salt
+from kvrelay.coordinator.engines.vllm.media import Media
 from kvrelay.coordinator.engines.vllm.member import VllmMember
-from kvrelay.coordinator.engines.vllm.request import CHAT, COMPLETIONS, ClientRequest, Endpoint
+from kvrelay.coordinator.engines.vllm.request import (
+    CHAT,
+    COMPLETIONS,
+    GENERATE,
+    ClientRequest,
+    Endpoint,
+)
 from kvrelay.coordinator.fleet import Fleet
 from kvrelay.core.errors import KVRelayError
 
 _PROBLEM_SECONDS = 60  # for which one request's trouble shows in /cluster_info
 _REMEDY = "start vLLM with --enable-scale-out"
-MEDIA = re.compile(rb'"(image|audio|video)_(url|embeds)"\s*:|"input_audio"\s*:')
 _TOKENIZE_FIELDS = {
     *("model", "prompt", "messages", "tools", "chat_template", "chat_template_kwargs"),
     *("add_special_tokens", "add_generation_prompt", "continue_final_message"),
@@ -66,7 +71,8 @@ class RoutingTokens:
 
     async def find(self, model: str | None, endpoint: Endpoint, request: ClientRequest) -> Found:
         pairing = self._fleet.pairing(model)
-        if not (servers := pairing.paired["ctx"] or pairing.gens) or endpoint.one_token is None:
+        servers = pairing.paired["ctx"] or pairing.gens
+        if not servers or endpoint.one_token is None or request.media is Media.REMOTE:
             return Found([], None, False)
         self._turn += 1
         server = cast(VllmMember, servers[self._turn % len(servers)])
@@ -82,6 +88,8 @@ class RoutingTokens:
     async def _ask_for_tokens(
         self, server: VllmMember, endpoint: Endpoint, request: ClientRequest
     ) -> tuple[list[int], bool]:
+        if endpoint is GENERATE:
+            return decode_ids(request.fields.get("token_ids", msgspec.Raw())) or [], False
         first = {"prompt": batch[0]} if (batch := request.batch) else {}
         prompt = (request.fields | first).get("prompt") if endpoint is COMPLETIONS else None
         try:
@@ -110,7 +118,7 @@ class RoutingTokens:
         if endpoint not in (CHAT, COMPLETIONS):
             self._report(f"requests to {endpoint.path} are routed by load: {_REMEDY}")
             return []
-        if MEDIA.search(request.fields.get("messages", b"")):
+        if request.media:
             self._report(f"requests with images or other media are routed by load: {_REMEDY}")
             return []
         fields = {name: request.fields[name] for name in _TOKENIZE_FIELDS & request.fields.keys()}

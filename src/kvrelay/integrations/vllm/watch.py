@@ -1,0 +1,97 @@
+"""What vLLM tells no connector: that it is paused, and what it loads into its model.
+
+This is the only code that reaches past the connector interface. It runs at start-up, so a version
+of vLLM that lacks one of these names fails there.
+"""
+
+import functools
+import inspect
+from copy import copy
+from hashlib import file_digest
+from pathlib import Path
+from typing import Any
+
+import psutil
+from vllm.lora.utils import get_adapter_absolute_path
+from vllm.model_executor.model_loader import get_model_loader
+
+from kvrelay.core.errors import ConfigError
+from kvrelay.integrations.vllm.weights import Adapter, NamedTensors, Weights, digest
+
+# The load formats that read a whole checkpoint, each with one in which a single rank can read it.
+_READ_ALONE_AS = {
+    **{name: name for name in ("auto", "hf", "mistral", "pt", "runai_streamer", "safetensors")},
+    "fastsafetensors": "safetensors",
+    "instanttensor": "safetensors",
+}
+_CHECKPOINT_SUFFIXES = ".safetensors", ".bin", ".pt"
+
+
+def caller(kind: type) -> Any:
+    """The object of this class, such as vLLM's scheduler, one of whose methods is running."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if isinstance(found := frame.f_locals.get("self"), kind):
+            return found
+    raise ConfigError(f"kvrelay's connector must be built by vLLM's {kind.__name__}")
+
+
+def watch_weights(worker: Any) -> Weights:
+    """Follows every update that passes through the model's `load_weights`, and every adapter."""
+    config, model = worker.vllm_config, worker.get_model()
+    adapters: Any = config.lora_config and worker.model_runner.lora_manager
+    watched = Weights(
+        _read_checkpoint(config, model),
+        model.named_parameters,
+        functools.partial(_digest_adapter, config.lora_config),
+        lambda adapter: not adapter.load_inplace and adapter.adapter_id in adapters.list_adapters(),
+    )
+    _check_unreplaced(Path(config.model_config.model))
+    load_weights = model.load_weights
+    model.load_weights = lambda weights, **how: load_weights(watched.loading(weights), **how)
+    if adapters:
+        load = adapters._load_adapter
+
+        def load_adapter(adapter: Adapter) -> Any:
+            loaded = load(adapter)
+            watched.note_adapter(adapter)
+            return loaded
+
+        adapters._load_adapter = load_adapter
+    return watched
+
+
+def _read_checkpoint(vllm_config: Any, model: Any) -> NamedTensors | None:
+    """vLLM has loaded the model before it builds a connector, so this reads the files again."""
+    alone = copy(vllm_config.load_config)
+    if alone.load_format not in _READ_ALONE_AS:
+        return None
+    alone.load_format, alone.model_loader_extra_config = _READ_ALONE_AS[alone.load_format], {}
+    tensors: NamedTensors = get_model_loader(alone).get_all_weights(vllm_config.model_config, model)
+    return tensors
+
+
+def _check_unreplaced(folder: Path) -> None:
+    """Or the files that were read again might not be those that vLLM has loaded."""
+    files = [file for file in folder.glob("*") if file.suffix in _CHECKPOINT_SUFFIXES]
+    links = [path for path in (folder, *folder.parents, *files) if path.is_symlink()]
+    changes = [file.stat().st_ctime for file in files] + [link.lstat().st_ctime for link in links]
+    if max(changes, default=0) > psutil.Process().create_time():
+        raise ConfigError(f"the weights in {folder} changed while vLLM loaded them: start it again")
+
+
+def _digest_adapter(lora_config: Any, adapter: Adapter) -> str:
+    files = sorted(Path(get_adapter_absolute_path(adapter.lora_path)).glob("adapter_*"))
+    content = [_digest_file(file, file.stat().st_ctime_ns) for file in files if file.is_file()]
+    settings = (
+        lora_config.lora_dtype,
+        sorted(lora_config.target_modules or ()),
+        lora_config.enable_tower_connector_lora,
+    )
+    return digest(content or adapter.lora_path, adapter.is_3d_lora_weight, settings)
+
+
+@functools.lru_cache(1024)  # vLLM reads an adapter at every step once it was replaced in place
+def _digest_file(path: Path, changed_ns: int) -> str:
+    with path.open("rb") as file:
+        return file_digest(file, "sha256").hexdigest()

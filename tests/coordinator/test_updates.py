@@ -1,0 +1,134 @@
+"""Scripted vLLM servers are paused, aborted and given other weights."""
+
+import asyncio
+
+import pytest
+
+from kvrelay.api import json_response
+from tests.coordinator.scripted_vllm import DONE, WHOLE
+from tests.coordinator.stage import until
+from tests.coordinator.test_vllm import FAILURE, chunk
+
+ABORTED = chunk("ab", "abort")
+YARN = {"settings": {"rope_type": "yarn"}}
+
+
+def loads(gen):
+    return [b"tickets" in leg.body for leg in gen.legs]
+
+
+async def hears(stage, server):
+    async def agrees():
+        member = await stage.member(server)
+        return (member["state"], member["weights"]) == (server.state, server.weights)
+
+    await until(agrees)
+
+
+async def test_a_gen_serves_alone_for_as_long_as_an_update_leaves_it_no_partner(stage):
+    await stage.start_vllm()
+    [ctx], [gen] = stage.ctx, stage.gen
+    for server, change in (
+        (ctx, ctx.pause),
+        (ctx, lambda: ctx.resume("v2")),
+        (gen, lambda: gen.resume("v2")),
+    ):
+        change()
+        await hears(stage, server)
+        assert (await stage.complete()).status == 200
+    assert loads(gen) == [False, False, True]
+
+
+async def test_a_request_waits_for_a_paused_gen(stage):
+    await stage.start_vllm(max_retries=0)
+    [gen] = stage.gen
+    gen.pause()
+    await hears(stage, gen)
+    request = asyncio.create_task(stage.complete())
+    await asyncio.wait([request], timeout=0.3)
+    assert (request.done(), await stage.get("/health")) == (False, {"status": "serving"})
+
+    gen.resume("v1")
+
+    assert ((await request).status, loads(gen)) == (200, [True])
+
+
+async def test_no_request_waits_longer_than_the_queue_allows(stage):
+    await stage.start_vllm(cache_transceiver_config={"queue_timeout_ms": 50})
+    stage.gen[0].pause()
+    await hears(stage, stage.gen[0])
+    assert (await stage.complete()).status == 503
+
+
+@pytest.mark.parametrize("cut", ["prefill", "load", "answer"])
+async def test_a_leg_that_an_update_cuts_short_costs_no_retry(stage, cut):
+    await stage.start_vllm(max_retries=0)
+    [ctx], [gen] = stage.ctx, stage.gen
+    server = ctx if cut == "prefill" else gen
+    gen.outcome = {"error": {"message": "other weights", "code": "kv_transfer_failed"}}
+
+    async def update(request):
+        server.pause()
+        server.resume("v2")
+        return json_response(FAILURE, 500) if cut == "load" else json_response(ABORTED)
+
+    server.answers = [update]
+    answer = await stage.complete()
+
+    assert (answer.parts, answer.attempts, loads(gen)[-1]) == ([WHOLE], 2, False)
+
+
+@pytest.mark.parametrize(
+    ("weights", "text", "ending"), [("v1", b"abcd", "length"), ("v2", b"ab", "abort")]
+)
+async def test_a_stream_goes_on_only_with_the_weights_that_began_it(stage, weights, text, ending):
+    await stage.start_vllm(max_retries=0)
+    [gen] = stage.gen
+
+    async def update(request):
+        gen.pause()
+        return [chunk("a"), chunk("b", "abort"), DONE]
+
+    gen.answers = [update, [chunk("abcd", "length"), DONE]]
+    request = asyncio.create_task(stage.complete(stream=True))
+    await stage.sees(gen, "paused")
+    gen.resume(weights)
+    answer = await request
+
+    assert (bytes(answer.tokens), answer.parts[-1]["choices"][0]["finish_reason"]) == (text, ending)
+    assert answer.text.count("[DONE]") == 1
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        lambda: json_response(ABORTED),
+        lambda: [ABORTED, DONE],
+        lambda: [chunk("a"), chunk("b", "abort"), DONE],
+    ],
+)
+async def test_an_abort_that_somebody_asked_for_reaches_the_client(stage, answer):
+    await stage.start_vllm()
+    [gen] = stage.gen
+    gen.takes_aborts, gen.answers = True, [answer()]
+
+    aborted = await stage.complete()
+
+    assert (aborted.tokens, aborted.attempts) == (list(b"ab"), 1)
+    assert aborted.parts[-1]["choices"][0]["finish_reason"] == "abort"
+
+
+async def test_other_settings_are_refused_by_name(stage):
+    await stage.start_vllm(gen=[YARN])
+    refusal = await stage.complete()
+    assert (refusal.status, stage.gen[0].legs) == (503, [])
+    assert "rope_type differs: None and 'yarn'" in refusal.error["message"]
+
+
+async def test_a_gen_with_other_settings_serves_nothing_during_an_update_either(stage):
+    await stage.start_vllm(gen=[YARN, {}])
+    stage.ctx[0].pause()
+    await hears(stage, stage.ctx[0])
+    for fields in {}, {}, {"prompt_logprobs": 1}, {"prompt_logprobs": 1}:
+        await stage.complete(**fields)
+    assert [len(gen.legs) for gen in stage.gen] == [0, 4]

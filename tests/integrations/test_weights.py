@@ -1,0 +1,126 @@
+"""What gives a server's weights another version, and what does not."""
+
+import random
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from kvrelay.integrations.vllm.kv_settings import kv_settings
+from kvrelay.integrations.vllm.weights import Weights
+from tests.integrations.engines import adapter
+
+BUSY = {"is_paused": False, "was_empty": False, "is_empty": False}
+EMPTY = {"is_paused": False, "was_empty": True, "is_empty": True}
+
+
+def model(seed, device="cpu"):
+    generator = torch.Generator().manual_seed(seed)
+    shapes = {"scale": (), "norm": (7,), "query": (64, 100), "key": (64, 100)}
+    return {n: torch.randn(s, generator=generator).to(device).half() for n, s in shapes.items()}
+
+
+def server(tensors, adapters=None):
+    def read(adapter):
+        return adapters[adapter.lora_path]
+
+    return Weights(tensors.items(), tensors.items, read, lambda adapter: True)
+
+
+def update(weights, tensors):
+    assert list(dict(weights.loading(tensors.items()))) == list(tensors)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_an_update_in_any_order_and_pieces_gives_a_fresh_servers_version(device):
+    updated = server(model(0))
+    for name, tensor in reversed(model(1, device).items()):
+        update(updated, {name: tensor})
+    assert updated.version == server(model(1)).version != server(model(0)).version
+
+
+def test_any_bit_of_any_tensor_counts_and_so_do_their_names():
+    rng, versions = random.Random(0), {server(model(0)).version}
+    for place in rng.sample(range(64 * 100), 40):
+        changed = model(0)
+        changed["key"].view(-1).view(torch.int16)[place] ^= 1 << rng.randrange(15)
+        versions.add(server(changed).version)
+    swapped = model(0) | {"key": model(0)["query"], "query": model(0)["key"]}
+    assert len(versions | {server(swapped).version}) == 42
+
+
+def test_a_sparse_patch_counts_together_with_what_it_patches():
+    first, second = ({"norm": torch.full([7], torch.nan)} for _ in range(2))
+    first["norm"][0] = second["norm"][1] = 1
+    both, latest = server(model(0)), server(model(0))
+    for weights, patch in (both, first), (both, second), (latest, second):
+        update(weights, patch)
+    assert both.version != latest.version
+
+
+def test_a_cache_that_outlives_an_update_is_part_of_the_version():
+    weights, fresh = server(model(0)), server(model(1))
+    weights.begin_step(**BUSY)
+    update(weights, model(1))
+    weights.begin_step(**BUSY)
+    assert weights.version.startswith(f"{fresh.version} with a cache from ")
+
+    weights.begin_step(**BUSY | {"was_empty": True})
+
+    assert weights.version == fresh.version
+
+
+@pytest.mark.parametrize("is_written", [False, True])
+def test_parameters_that_are_written_during_a_pause_are_noticed(is_written):
+    weights = server(tensors := model(0))
+    weights.begin_step(**EMPTY | {"is_paused": True})
+    tensors["key"][3, 3] += is_written
+    weights.begin_step(**EMPTY)
+    assert (weights.version != server(model(0)).version) == is_written
+
+
+def test_an_adapter_that_is_replaced_in_place_shares_its_cache_with_the_old_one():
+    files = {"/sql": "old", "/next": "newest"}
+    weights = server(model(0), files)
+    weights.note_adapter(adapter("sql", "/sql"))
+    weights.begin_step(**BUSY)
+    files["/sql"] = "new"
+    weights.note_adapter(adapter("sql", "/sql", 2))
+    assert weights.adapters["sql"].startswith("new with a cache from ")
+    weights.begin_step(**EMPTY)
+    assert weights.adapters == {"sql": "new"}
+
+    for each in adapter("sql", "/next", 3), adapter("sql", "/sql", 2):  # an old request's, again
+        weights.note_adapter(each)
+
+    assert weights.adapters == {"sql": "newest"}
+
+
+def settings_of(long_rope=False, **changes):
+    from transformers import LlamaConfig
+
+    unset = dict.fromkeys(["quantization", "quantization_config", "code_revision"])
+    model_config = SimpleNamespace(
+        hf_config=LlamaConfig(**changes), multimodal_config=None, dtype=torch.float16, **unset
+    )
+    attention = SimpleNamespace(use_non_causal=False)
+    (module := torch.nn.Module()).use_long_rope = long_rope
+    config = SimpleNamespace(model_config=model_config, attention_config=attention)
+    return kv_settings(config, torch.nn.Sequential(module))
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"rope_parameters": {"rope_type": "default", "rope_theta": 10000}}, None),
+        ({"max_position_embeddings": 9999, "eos_token_id": 7, "use_cache": False}, None),
+        ({"rope_parameters": {"rope_type": "default", "rope_theta": 5.0}}, "rope_theta"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "max_position_embeddings"),
+        ({"rms_norm_eps": 0.1}, "rms_norm_eps"),
+        ({"never_heard_of": [1.5] * 99}, "never_heard_of"),
+        ({"long_rope": True}, "max_model_len"),
+    ],
+)
+def test_only_settings_that_may_shape_kv_are_compared(changes, named):
+    different = dict(settings_of(**changes).items() ^ settings_of().items())
+    assert named in str(different) if named else not different
