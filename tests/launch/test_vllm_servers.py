@@ -1,12 +1,13 @@
 """How vLLM servers are started. A small program stands in for vLLM, and notes what it finds."""
 
+import json
 import os
 
 import pytest
 
 from kvrelay.core.config import WorkerConfig, load_config
 from kvrelay.core.errors import ConfigError
-from kvrelay.integrations.vllm.launch import visible_gpus
+from kvrelay.integrations.vllm.launch import arguments, visible_gpus
 from kvrelay.launch.cluster import LocalCluster
 from kvrelay.launch.server import ServerProcess
 
@@ -48,6 +49,27 @@ def test_a_device_past_the_inherited_list_is_refused(monkeypatch, inherited):
         visible_gpus(WorkerConfig(device="cuda:1", tensor_parallel_size=2))
 
 
+def flags_of(**settings):
+    ports = {"urls": ["127.0.0.1:1"], "admin_urls": ["127.0.0.1:2"]}
+    config = load_config(None, {"engine": "vllm", **ports, **settings})
+    return dict(flag.partition("=")[::2] for flag in arguments(config.context_servers, "ctx", 1))
+
+
+def test_settings_that_choose_the_answers_reach_vllm():
+    chosen = {"revision": "a", "tokenizer": "b", "tokenizer_revision": "c"}
+    flags = flags_of(**chosen, use_generation_config=False, kv_cache_config={"dtype": "fp8"})
+    names = "revision", "tokenizer", "tokenizer-revision", "generation-config", "kv-cache-dtype"
+    assert [flags[f"--{name}"] for name in names] == ["a", "b", "c", "vllm", "fp8"]
+
+
+def test_events_that_are_only_turned_on_can_be_subscribed_to(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    flags = flags_of(kv_cache_config={"kv_events_config": {"enable_kv_cache_events": True}})
+    events = json.loads(flags["--kv-events-config"])
+    assert events["endpoint"].startswith("ipc://")
+    assert events["replay_endpoint"].startswith("ipc://")
+
+
 def test_servers_that_share_a_gpu_start_in_turn(tmp_path):
     (package := tmp_path / "vllm" / "entrypoints" / "cli").mkdir(parents=True)
     (tmp_path / "vllm" / "__init__.py").touch()
@@ -73,3 +95,34 @@ def test_servers_that_share_a_gpu_start_in_turn(tmp_path):
     assert visible == ["2", "2", "3"]
     assert events[:2] == ["start ctx0", "start ctx2"]
     assert events.index("ctx0 is up") < events.index("start ctx1")
+
+
+def test_the_connector_is_completed_inside_a_multiconnector_of_the_users():
+    children = [
+        {"kv_connector": "KVRelayConnector", "kv_connector_extra_config": {"staging_mib": 7}},
+        {"kv_connector": "OffloadingConnector", "kv_role": "kv_both"},
+    ]
+    given = {
+        "kv_connector": "MultiConnector",
+        "kv_connector_extra_config": {"connectors": children},
+    }
+
+    flags = flags_of(engine_args=["--kv-transfer-config", json.dumps(given), "--seed=1"])
+
+    outer = json.loads(flags["--kv-transfer-config"])
+    ours, theirs = outer["kv_connector_extra_config"]["connectors"]
+    assert (outer["kv_role"], ours["kv_role"], ours["kv_port"]) == ("kv_both", "kv_producer", 2)
+    assert ours["kv_connector_extra_config"].items() > {"staging_mib": 7}.items()
+    assert (theirs, flags["--seed"], "--kv-events-config" in flags) == (children[1], "1", True)
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ('{"kv_connector": "KVRelayConnector", "kv_port": 9}', "kv_port"),
+        ("KVRelayConnector", "JSON"),
+    ],
+)
+def test_a_transfer_config_that_cannot_work_is_refused(given, cause):
+    with pytest.raises(ConfigError, match=cause):
+        flags_of(engine_args=[f"--kv-transfer-config={given}"])

@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 Access = Literal["open", "client", "cluster"]
 
+API_ROUTES = "/v1/", "/inference/"  # how they begin
 MAX_REQUEST_ID = 256
 METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _BODY_SECONDS = 60
@@ -42,9 +43,9 @@ class Server:
         self.faults = Faults.configured(config.enable_fault_injection)
         self.registry = CollectorRegistry()
         ProcessCollector(namespace="kvrelay", registry=self.registry)
-        # Told of each error that a handler of a /v1 route raises, and of each missing key there.
+        # Told of each error that the handler of an API route raises, and of each missing key there.
         self.on_api_error: Callable[[KVRelayError], None] = lambda error: None
-        # Given the path and the handler of each POST route under /v1, as the route is added.
+        # Given the path and the handler of each POST route of the API, as the route is added.
         self.wrap_api: Callable[[str, Handler], Handler] = lambda path, handler: handler
         self._keep_alives = KeepAlives()
         self._app = web.Application()
@@ -54,7 +55,7 @@ class Server:
         self.route("GET", "/live", _live, "open")
 
     def route(self, method: str, path: str, handler: Handler, access: Access = "cluster") -> None:
-        if method == "POST" and path.startswith("/v1/"):
+        if method == "POST" and path.startswith(API_ROUTES):
             handler = self.wrap_api(path, handler)
         guarded = _guarded(handler, access, self._answer_error, self._keep_alives)
         self._app.router.add_route(method, path, guarded)
@@ -73,7 +74,7 @@ class Server:
 
     def _answer_error(self, http: web.Request, error: Exception) -> web.Response:
         failure = reportable(error)
-        if http.path.startswith("/v1/"):
+        if http.path.startswith(API_ROUTES):
             self.on_api_error(failure)
         return failure_response(failure)
 

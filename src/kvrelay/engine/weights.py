@@ -26,6 +26,7 @@ from transformers.initialization import no_init_weights
 from kvrelay.core.config import WorkerConfig
 from kvrelay.core.errors import ConfigError
 from kvrelay.core.sampling import SamplingDefaults
+from kvrelay.kernels.checksum import page_sums
 
 __all__ = ["open_model", "place_weights"]
 
@@ -71,7 +72,7 @@ def place_weights(
                 whole = _dummy(name, parameter, deviation, device)
             else:
                 whole = parameter.data.to(device)
-            fingerprint.update(_checksums(whole))
+            fingerprint.update(page_sums(whole))
             parameter.data = share(name, whole)
         model.to(device)
     except torch.OutOfMemoryError as error:
@@ -142,13 +143,3 @@ def _dummy(name: str, like: Tensor, deviation: float, device: torch.device) -> T
     series = torch.from_numpy(generator.normal(0, deviation, rows + columns)).to(like.dtype)
     starts = torch.from_numpy(generator.permutation(rows)).to(device)
     return series.to(device).unfold(0, columns, 1)[starts].view(like.shape)
-
-
-def _checksums(weight: Tensor) -> bytes:
-    """The sum of the words of each 4 KiB. Every bit counts, at the speed of the device's memory."""
-    data = weight.flatten().view(torch.uint8)
-    whole = len(data) - len(data) % 4096
-    if data.storage_offset() % 8:
-        data = data.clone()
-    sums = data[:whole].view(torch.int64).view(-1, 512).sum(1)
-    return sums.cpu().numpy().tobytes() + data[whole:].cpu().numpy().tobytes()

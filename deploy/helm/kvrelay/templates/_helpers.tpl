@@ -33,7 +33,8 @@ labels: {{- include "kvrelay.labels" . | nindent 2 }}
 {{- $config := (first .).Values.config }}
 {{- $section := eq (last .) "ctx" | ternary "context_servers" "generation_servers" }}
 {{- $arguments := dig $section "engine_args" $config.engine_args $config | toJson }}
-{{- if and (eq $config.engine "vllm") (not (contains "\"--kv-transfer-config" $arguments)) }}yes{{ end }}
+{{- $namesOthers := regexMatch "--kv[-_]transfer[-_]config" $arguments }}
+{{- if and (eq $config.engine "vllm") (or (not $namesOthers) (contains "KVRelayConnector" $arguments)) }}yes{{ end }}
 {{- end }}
 
 {{/* The data-parallel ranks of each of the role's workers. Each has its own side and event ports. */}}

@@ -1,6 +1,7 @@
 """Every setting, with its default. docs/configuration.md says what each one does."""
 
 import os
+import re
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
@@ -215,8 +216,9 @@ class WorkerConfig(ProcessConfig, kw_only=True):
     @property
     def loads_connector(self) -> bool:
         """Whether starting this worker means starting vLLM with kvrelay's connector."""
-        others = (arg for arg in self.engine_args if arg.startswith("--kv-transfer-config"))
-        return self.engine == "vllm" and not any(others)
+        given = " ".join(self.engine_args)
+        names_others = re.search("--kv[-_]transfer[-_]config", given)
+        return self.engine == "vllm" and (not names_others or "KVRelayConnector" in given)
 
 
 class ClusterConfig(ProcessConfig, kw_only=True):

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import msgspec
 
-from kvrelay.core.config import Role, WorkerConfig, cluster_secret
+from kvrelay.core.config import KVEventsConfig, Role, WorkerConfig, cluster_secret
 from kvrelay.core.errors import ConfigError
 from kvrelay.integrations.vllm.settings import CONNECTOR, PROCESS_KEYS, ROLES, TRANSCEIVER_KEYS
 
@@ -32,6 +32,11 @@ def arguments(config: WorkerConfig, role: Role, port: int, pulls: bool = False) 
         "--host": config.hostname,
         "--port": port,
         "--served-model-name": config.served_model_name,
+        "--revision": config.revision,
+        "--tokenizer": config.tokenizer,
+        "--tokenizer-revision": config.tokenizer_revision,
+        "--generation-config": None if config.use_generation_config else "vllm",
+        "--kv-cache-dtype": config.kv_cache_config.dtype,
         "--dtype": config.dtype,
         "--load-format": config.load_format,
         "--max-model-len": config.max_seq_len,
@@ -143,13 +148,17 @@ def _completed(given: Json, ours: Json) -> Json:
 
 
 def _events_config(config: WorkerConfig, port: int) -> dict[str, object]:
-    """Unless the file says otherwise, over Unix sockets: the events carry prompts."""
+    """Unless the file names an endpoint, over Unix sockets: the events carry prompts.
+
+    vLLM would dial the built-in engine's default endpoint, and so nobody could subscribe.
+    """
     events = config.kv_cache_config.kv_events_config
-    if events.enable_kv_cache_events:
-        return {name: getattr(events, name) for name in events.__struct_fields__}
+    settings = {name: getattr(events, name) for name in events.__struct_fields__}
+    if events.enable_kv_cache_events and events.endpoint != KVEventsConfig().endpoint:
+        return settings
     # vLLM gives each data-parallel rank a socket of its own only if the name has "inproc" in it.
     path = f"ipc://{tempfile.mkdtemp(prefix=f'kvrelay-vllm-{port}-inproc-')}"
-    return {
+    return settings | {
         "enable_kv_cache_events": True,
         "endpoint": f"{path}/events",
         "replay_endpoint": f"{path}/replay",

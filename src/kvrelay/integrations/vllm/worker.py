@@ -151,7 +151,8 @@ class Leader:
             name = advertised_host(config)
             may_be_gen = "gen" in settings.roles and not shared["config"].control_port
             start = start_lending_sender if may_be_gen else Sender.start
-            sender = await start(cache.pool, advertise=name, ranks=sockets["ctx"], **shared)
+            listening = {"advertise": name, "allow_insecure_bind": config.allow_insecure_bind}
+            sender = await start(cache.pool, ranks=sockets["ctx"], **shared | listening)
             started.push_async_callback(sender.shutdown)
             self._outbound = Outbound(sender, cache, self._sent.put)
             self._sides.append(self._outbound)
