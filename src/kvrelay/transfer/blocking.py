@@ -6,7 +6,9 @@ Each has a thread that runs its loop, so leases end on time whatever the engine 
 import asyncio
 import concurrent.futures
 import contextlib
+import logging
 import threading
+import weakref
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, Generic, ParamSpec, Self, TypeVar
 
@@ -18,12 +20,15 @@ from kvrelay.core.layout import BlockTable
 from kvrelay.core.stats import LinkStats, LiveTransfer
 from kvrelay.core.ticket import Ticket
 from kvrelay.transfer.data.device import event_for
+from kvrelay.transfer.lifetime import Home
 from kvrelay.transfer.pool import Pool
 from kvrelay.transfer.protocol.base import Receipt, Stats
 from kvrelay.transfer.protocol.ports import Event
 from kvrelay.transfer.protocol.receiver import Claim
 from kvrelay.transfer.protocol.sender import Lease
 from kvrelay.transfer.transceiver import Receiver, Sender
+
+log = logging.getLogger(__name__)
 
 A = ParamSpec("A")
 R = TypeVar("R")
@@ -35,21 +40,26 @@ class LoopThread:
     """An event loop on a thread of its own."""
 
     def __init__(self) -> None:
-        self.loop = uvloop.new_event_loop()
+        self.loop, self.home = uvloop.new_event_loop(), Home()
         self._stopping = threading.Lock()
-        self._stopped = False
+        self._stopped, self._ended = False, self.loop.create_future()
         self._thread = threading.Thread(target=self._run, name="kvrelay", daemon=True)
         self._thread.start()
 
     def run(self, work: Coroutine[Any, Any, R], timeout: float | None = None) -> R:
         """Wait for its result."""
-        with self._stopping:
-            if self._stopped or threading.current_thread() is self._thread:
-                work.close()
+        with contextlib.ExitStack() as on_error:
+            on_error.callback(work.close)
+            self.home.check()
+            with self._stopping:
                 if self._stopped:
                     raise TransferError("the sender or receiver has been shut down")
-                raise RuntimeError("`free` and a promise's callbacks must not wait for a transfer")
-            result = asyncio.run_coroutine_threadsafe(work, self.loop)
+                if threading.current_thread() is self._thread:
+                    raise RuntimeError(
+                        "`free` and a promise's callbacks must not wait for a transfer"
+                    )
+                result = asyncio.run_coroutine_threadsafe(work, self.loop)
+            on_error.pop_all()
         return result.result(timeout)
 
     def call(self, function: Callable[A, R], *args: A.args, **kwargs: A.kwargs) -> R:
@@ -61,18 +71,43 @@ class LoopThread:
         return self.run(on_loop())
 
     def stop(self) -> None:
-        with self._stopping:
-            if not self._stopped:
-                self._stopped = True
-                self.loop.call_soon_threadsafe(self.loop.stop)
+        if self.home.is_here:
+            with self._stopping:
+                if not self._stopped:
+                    self._stopped = True
+                    self.loop.call_soon_threadsafe(self._ended.set_result, None)
+
+    def join(self) -> None:
+        """After `stop`."""
+        self._thread.join()
 
     def _run(self) -> None:
-        self.loop.run_forever()
+        while not self._ended.done():
+            try:
+                self.loop.run_until_complete(self._ended)
+            except (KeyboardInterrupt, SystemExit):  # it would end this thread, and not the program
+                log.exception("a callback on kvrelay's thread asked to exit, which is ignored")
         # Calls that were on their way in still get their answers.
         if tasks := asyncio.all_tasks(self.loop):
             self.loop.run_until_complete(asyncio.wait(tasks, timeout=1))
         self.loop.run_until_complete(self.loop.shutdown_default_executor())
         self.loop.close()
+
+
+class _Promise(concurrent.futures.Future[Receipt]):
+    """In a forked child nothing would settle it, so waiting for it there raises."""
+
+    def __init__(self, home: Home) -> None:
+        super().__init__()
+        self._home = home
+
+    def result(self, timeout: float | None = None) -> Receipt:
+        self._home.check()
+        return super().result(timeout)
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        self._home.check()
+        return super().exception(timeout)
 
 
 class _Handle(Generic[H]):
@@ -81,7 +116,7 @@ class _Handle(Generic[H]):
     def __init__(self, transfer: H, thread: LoopThread, pool: Pool) -> None:
         self._transfer: H = transfer
         self._thread, self._pool = thread, pool
-        self.promise = concurrent.futures.Future[Receipt]()
+        self.promise: concurrent.futures.Future[Receipt] = _Promise(thread.home)
         # Only `release` gives a transfer up: `cancel` could lose a race with the receipt.
         self.promise.set_running_or_notify_cancel()
         transfer.promise.add_done_callback(self._settle)
@@ -149,6 +184,10 @@ class _Blocking(Generic[T]):
         except BaseException:
             self._thread.stop()
             raise
+        self._finalizer: weakref.finalize[..., _Blocking[T]] = weakref.finalize(
+            self, _on_collected, self._transceiver, self._thread
+        )
+        self._finalizer.atexit = False
 
     @property
     def stats(self) -> Stats:
@@ -165,15 +204,31 @@ class _Blocking(Generic[T]):
 
     def shutdown(self) -> None:
         """Fail what is in flight, and return once its blocks have been handed back. Repeatable."""
+        if not self._thread.home.is_here:
+            return
         with contextlib.suppress(TransferError):  # it has been shut down already
             self._thread.run(self._transceiver.shutdown())
-        self._thread.stop()
+        if self._finalizer.detach():
+            self._thread.stop()
+            self._thread.join()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.shutdown()
+
+
+def _on_collected(transceiver: Sender | Receiver, thread: LoopThread) -> None:
+    """The collector may run on any thread and under any lock, so this waits for nothing."""
+
+    async def end() -> None:
+        await transceiver.shutdown()
+        thread.stop()
+
+    if thread.home.is_here:
+        log.warning("a Blocking%s was collected without `shutdown()`", type(transceiver).__name__)
+        asyncio.run_coroutine_threadsafe(end(), thread.loop)
 
 
 class BlockingSender(_Blocking[Sender]):

@@ -7,7 +7,7 @@ import logging
 import socket
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, Self
 
 from kvrelay.core.config import TransceiverConfig
 from kvrelay.core.errors import ConfigError
@@ -16,13 +16,13 @@ from kvrelay.core.layout import BlockTable
 from kvrelay.core.network import check_bind
 from kvrelay.core.stats import FailedTransfer, LinkStats, LiveTransfer
 from kvrelay.core.ticket import Ticket
-from kvrelay.kernels.cuda import keeping_context
 from kvrelay.transfer.control.connection import MAX_INBOUND_FRAME_BYTES, Connection
-from kvrelay.transfer.control.ranks import connect_rank, obey_rank_0
-from kvrelay.transfer.data.device import CallerMemory
+from kvrelay.transfer.control.ranks import obey_rank_0
 from kvrelay.transfer.data.rank import Rank
+from kvrelay.transfer.lifetime import abort_at_exit, keep_from_children
+from kvrelay.transfer.parts import P, Parts
 from kvrelay.transfer.pool import Pool
-from kvrelay.transfer.protocol import commands, messages
+from kvrelay.transfer.protocol import messages
 from kvrelay.transfer.protocol.base import BaseProtocol, Stats
 from kvrelay.transfer.protocol.link import Link
 from kvrelay.transfer.protocol.ports import Event
@@ -31,10 +31,6 @@ from kvrelay.transfer.protocol.sender import Lease, SenderProtocol
 from kvrelay.transfer.transport.lease_table import LeaseTable, MappedLeaseTable
 
 log = logging.getLogger(__name__)
-
-P = TypeVar("P", SenderProtocol, ReceiverProtocol)
-
-_RANK_POLL_SECONDS = 0.005
 
 
 async def serve_rank(
@@ -46,89 +42,16 @@ async def serve_rank(
     """
     rank, connection = await Rank.start(pool, config, host), Connection()
     rank.report = connection.send
+    abort_at_exit(rank)
     try:
         await obey_rank_0(connection, sock, rank.do)
     finally:
         await rank.shutdown()
 
 
-class _Parts(Generic[P]):
-    """All that the event loop refers to. The handle in front of it can so be collected."""
-
-    protocol: P
-    rank: Rank
-    timeout: float
-
-    def __init__(self, table: LeaseTable | None = None) -> None:
-        self.loop = asyncio.get_running_loop()
-        self.table = table
-        self.other_ranks: list[Connection] = []
-        self.server: asyncio.Server | None = None
-        self.dialling: set[asyncio.Task[None]] = set()
-        self.shutdown: asyncio.Task[None] | None = None
-
-    async def start(
-        self,
-        make_protocol: Callable[..., P],
-        pool: Pool,
-        config: TransceiverConfig,
-        host: str,
-        ranks: Sequence[socket.socket],
-    ) -> None:
-        pool.check_unmoved()
-        pool.check_first_rank(1 + len(ranks))
-        self.timeout = config.timeout
-        self.rank = await Rank.start(pool, config, host, self.table.region if self.table else None)
-        self.rank.report = functools.partial(self.report, 0)
-        for number, sock in enumerate(ranks, 1):
-            self.other_ranks.append(
-                await connect_rank(sock, functools.partial(self.report, number))
-            )
-        all_ranks = [self.rank.do, *(rank.send for rank in self.other_ranks)]
-        self.protocol = make_protocol(
-            CallerMemory(pool), all_ranks, self.loop, config=config, backend=self.rank.backend
-        )
-
-    def report(self, rank: int, report: commands.Report) -> None:
-        self.protocol.on_report(rank, report)
-
-    def begin_shutdown(self) -> asyncio.Task[None]:
-        if self.shutdown is None:
-            if self.server:
-                self.server.close()
-            self.protocol.close()
-            self.shutdown = self.loop.create_task(self._finish_shutdown())
-        return self.shutdown
-
-    def abort(self) -> None:
-        """Shut down on this thread, because the event loop is gone."""
-        for link in self.protocol.links:
-            link.wire = Connection()  # its socket went with the loop
-        self.protocol.close()
-        with keeping_context():
-            self.rank.abort()
-        if self.table:
-            self.table.close()
-
-    async def _finish_shutdown(self) -> None:
-        for task in self.dialling:
-            task.cancel()
-        await self.rank.shutdown()
-        if self.table:
-            self.table.close()
-        # Blocks go back once the other ranks are quiet too, which a frozen one never says.
-        give_up = self.loop.time() + self.timeout
-        while self.protocol.stats.in_flight and self.loop.time() < give_up:
-            if all(rank.closed for rank in self.other_ranks):
-                break
-            await asyncio.sleep(_RANK_POLL_SECONDS)
-        for rank in self.other_ranks:
-            rank.close()
-
-
 class _Transceiver(Generic[P]):
-    def __init__(self, parts: _Parts[P]) -> None:
-        self._parts: _Parts[P] = parts
+    def __init__(self, parts: Parts[P]) -> None:
+        self._parts: Parts[P] = parts
         self._protocol: P = parts.protocol
 
     @property
@@ -154,7 +77,12 @@ class _Transceiver(Generic[P]):
 
     async def shutdown(self) -> None:
         """Fail what is in flight, hand its blocks back, and close all connections. Repeatable."""
-        await asyncio.shield(self._parts.begin_shutdown())
+        if not self._parts.home.is_here:
+            return
+        if self._parts.loop.is_closed():
+            self._parts.abort()
+        else:
+            await asyncio.shield(self._parts.begin_shutdown())
 
     async def __aenter__(self) -> Self:
         return self
@@ -163,13 +91,9 @@ class _Transceiver(Generic[P]):
         await self.shutdown()
 
     def __del__(self) -> None:
-        if self._protocol.closed or sys.is_finalizing():  # at exit the driver may be gone already
-            return
-        log.warning("a %s was collected without `await shutdown()`", type(self).__name__)
-        if self._parts.loop.is_closed():
-            self._parts.abort()
-        else:
-            self._parts.loop.call_soon_threadsafe(self._parts.begin_shutdown)
+        if not (self._protocol.closed or sys.is_finalizing()) and self._parts.home.is_here:
+            log.warning("a %s was collected without `await shutdown()`", type(self).__name__)
+            self._parts.shut_down_soon()
 
 
 class Sender(_Transceiver[SenderProtocol]):
@@ -204,7 +128,8 @@ class Sender(_Transceiver[SenderProtocol]):
             listener = socket.create_server((host, port), family=_family(host))
         except OSError as error:
             raise ConfigError(f"cannot listen on {host}:{port}: {error.strerror}") from None
-        parts = _Parts[SenderProtocol](table := LeaseTable())
+        keep_from_children(listener.fileno())
+        parts = Parts[SenderProtocol](table := LeaseTable())
         make_protocol = functools.partial(
             SenderProtocol,
             model=model,
@@ -217,10 +142,14 @@ class Sender(_Transceiver[SenderProtocol]):
             on_error.callback(listener.close)
             on_error.callback(table.close)
             await parts.start(make_protocol, pool, config, host, ranks)
+            on_error.callback(parts.abort)
+            parts.protocol.address = advertise or host, listener.getsockname()[1]
+            accept = functools.partial(_Accepted, parts.protocol)
+            parts.server = await parts.loop.create_server(
+                accept, sock=listener, start_serving=False
+            )
+            await parts.server.start_serving()
             on_error.pop_all()
-        parts.protocol.address = advertise or host, listener.getsockname()[1]
-        accept = functools.partial(_Accepted, parts.protocol)
-        parts.server = await parts.loop.create_server(accept, sock=listener)
         return cls(parts)
 
     def offer(
@@ -284,7 +213,7 @@ class Receiver(_Transceiver[ReceiverProtocol]):
         ranks: Sequence[socket.socket] = (),
     ) -> "Receiver":
         """The arguments are as in `Sender.start`. It listens nowhere, so `host` has no effect."""
-        parts = _Parts[ReceiverProtocol]()
+        parts = Parts[ReceiverProtocol]()
         make_protocol = functools.partial(
             ReceiverProtocol,
             model=model,
@@ -324,7 +253,7 @@ class _Accepted(Connection):
         )
 
 
-def _dial(parts: _Parts[ReceiverProtocol], ticket: Ticket) -> Connection:
+def _dial(parts: Parts[ReceiverProtocol], ticket: Ticket) -> Connection:
     connection = Connection()
 
     async def connect() -> None:
@@ -334,7 +263,7 @@ def _dial(parts: _Parts[ReceiverProtocol], ticket: Ticket) -> Connection:
         _join(connection, parts.protocol, link, messages.to_receiver)
         try:
             await parts.loop.create_connection(lambda: connection, ticket.host, ticket.port)
-        except (OSError, ValueError) as error:
+        except Exception as error:  # whatever it was, the claims must hear of it
             connection.connection_lost(error)
 
     task = parts.loop.create_task(connect())

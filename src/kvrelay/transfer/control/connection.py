@@ -9,6 +9,7 @@ from typing import Any, cast
 import msgpack
 import msgspec
 
+from kvrelay.transfer.lifetime import keep_from_children
 from kvrelay.transfer.protocol.messages import ProtocolError
 
 MAX_FRAME_BYTES = 32 << 20  # block numbers make a frame long
@@ -55,6 +56,7 @@ class Connection(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         sock = transport.get_extra_info("socket")
+        keep_from_children(sock.fileno())
         if sock.family != socket.AF_UNIX:  # asyncio sets this only for sockets that it has made
             with contextlib.suppress(OSError):  # the peer has left already
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -9,7 +9,7 @@ from kvrelay.transfer.protocol.commands import Command, Report, to_rank, to_rank
 
 
 async def connect_rank(sock: socket.socket, report: Callable[[Report], None]) -> Connection:
-    """Rank 0's end. A dead rank reports nothing more, and its worker is about to end with it."""
+    """Rank 0's end."""
     connection = Connection()
     connection.on_frame = lambda frame: report(to_rank_0(frame))
     connection.on_lost = lambda _: None

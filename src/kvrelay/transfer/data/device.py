@@ -5,9 +5,11 @@ import contextlib
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import torch
 
+from kvrelay.transfer.lifetime import Home
 from kvrelay.transfer.plan.overlap import Alias
 from kvrelay.transfer.pool import Pool
 from kvrelay.transfer.protocol.ports import Event
@@ -41,12 +43,22 @@ def on_side_stream(device: torch.device) -> Iterator[None]:
         stream.synchronize()
 
 
-def when_done(loop: asyncio.AbstractEventLoop, work: Event, then: Callable[[], None]) -> None:
-    """Call `then` on the loop, and never from inside this call."""
+def when_done(
+    loop: asyncio.AbstractEventLoop,
+    work: Event,
+    then: Callable[[], None],
+    on_error: Callable[[Exception], None],
+) -> None:
+    """Call one of the two on the loop, and never from inside this call."""
     spin_until = time.monotonic() + SPIN_SECONDS
 
     def poll() -> None:
-        if work.query():
+        try:
+            is_done = work.query()
+        except Exception as error:  # a kernel has failed, most likely
+            on_error(error)
+            return
+        if is_done:
             then()
         elif time.monotonic() < spin_until:
             loop.call_soon(poll)
@@ -59,7 +71,9 @@ def when_done(loop: asyncio.AbstractEventLoop, work: Event, then: Callable[[], N
 class CallerMemory:
     """Rank 0's pool, as the state machines see it."""
 
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: Pool, on_error: Callable[[int, Exception], None]) -> None:
+        """`on_error` is told of a job whose fence, or what follows it, has raised."""
+        self._on_error, self._home = on_error, Home()
         self.layout, self.check_unmoved = pool.layout, pool.check_unmoved
         self.itemsizes = [group.dtype.itemsize for group in pool.groups]
         self.aliases: Sequence[Alias] = pool.aliases
@@ -68,6 +82,7 @@ class CallerMemory:
         self._fences: dict[int, deque[tuple[Event | None, Callable[[], None]]]] = {}
 
     def check_thread(self) -> None:
+        self._home.check()
         try:
             is_elsewhere = asyncio.get_running_loop() is not self._loop
         except RuntimeError:
@@ -81,11 +96,14 @@ class CallerMemory:
     def after_kernels(self, job: int, event: Event | None, then: Callable[[], None]) -> None:
         if event is None and self._gpu is not None:
             stream = torch.accelerator.current_stream(self._gpu)  # quicker than torch.cuda's
-            event = None if stream.query() else stream.record_event()
+            try:
+                event = None if stream.query() else stream.record_event()
+            except RuntimeError:
+                event = stream  # it raises again, as a fence
         if job in self._fences:
             self._fences[job].append((event, then))
-        elif event is None or event.query():
-            then()
+        elif _has_passed(event):
+            self._call(job, then)
         else:
             self._fences[job] = deque([(event, then)])
             self._pass_fences(job)
@@ -94,12 +112,30 @@ class CallerMemory:
         fences = self._fences[job]
         while fences:
             event, then = fences[0]
-            if event is not None and not event.query():
-                when_done(self._loop, event, lambda: self._pass_fences(job))
+            if event is not None and not _has_passed(event):
+                resume, fail = partial(self._pass_fences, job), partial(self._fail, job)
+                when_done(self._loop, event, resume, fail)
                 return
             fences.popleft()
-            then()
+            self._call(job, then)
         del self._fences[job]
+
+    def _call(self, job: int, then: Callable[[], None]) -> None:
+        try:
+            then()
+        except Exception as error:
+            self._loop.call_soon(self._on_error, job, error)
+
+    def _fail(self, job: int, error: Exception) -> None:
+        del self._fences[job]
+        self._on_error(job, error)
+
+
+def _has_passed(event: Event | None) -> bool:
+    """One that raises is asked again by `when_done`, outside the call that brought it."""
+    with contextlib.suppress(Exception):
+        return event is None or event.query()
+    return False
 
 
 def event_for(pool: Pool, event: Event | None = None) -> Event | None:

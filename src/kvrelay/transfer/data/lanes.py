@@ -62,7 +62,12 @@ class Lanes:
                 target=self._run, args=[stop, lane], name="kvrelay-lane", daemon=True
             )
             self._threads[stop] = thread
-            thread.start()
+            try:
+                thread.start()
+            except RuntimeError as error:
+                if lane:
+                    lane.close()
+                self._on_unopened(stop, str(error))
 
     def submit(self, work: Work, *, first: bool = False) -> None:
         """With `first`, it goes ahead of all that waits."""
@@ -111,7 +116,7 @@ class Lanes:
             enter_device(self._device)
             lane = lane or self._open_lane(stop)
         except Exception as error:
-            self._on_unopened(stop, str(error))
+            self._on_unopened(stop, cause_of(error))
             return
         try:
             with contextlib.closing(lane):
@@ -177,5 +182,9 @@ def _outcome(step: Step, lane: Lane, on_progress: Callable[[], None]) -> str | N
         step(lane)
         on_progress()
     except Exception as error:  # whatever it was, the blocks must come back
-        return str(error) or type(error).__name__
+        return cause_of(error)
     return None
+
+
+def cause_of(error: Exception) -> str:
+    return str(error) or type(error).__name__

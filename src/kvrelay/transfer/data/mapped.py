@@ -106,7 +106,12 @@ class MappedReader:
                     copier.copy(chunk.theirs, chunk.ours, len(chunk.ours), chunk.skip)
         except Exception as error:  # whatever it was, the blocks must come back
             self._error = str(error)
-        when_done(self._loop, self._stream, self.finish)
+        when_done(self._loop, self._stream, self.finish, self._fail)
+
+    def _fail(self, error: Exception) -> None:
+        """CUDA has given the context up, so none of its kernels runs any more."""
+        self._error = str(error)
+        self.finish()
 
 
 def _located(group: Addressing, connection: IpcConnection) -> Addressing:

@@ -12,6 +12,7 @@ import torch
 from kvrelay.core.config import TransceiverConfig
 from kvrelay.core.network import check_bind
 from kvrelay.kernels import copy_cuda
+from kvrelay.kernels.cuda import keeping_context
 from kvrelay.transfer.data import requests
 from kvrelay.transfer.data.choice import choose_backend
 from kvrelay.transfer.data.device import enter_device
@@ -38,6 +39,7 @@ class Rank:
         self._closing: list[_Link] = []
         self._reports: deque[commands.Report] = deque()
         self._is_idle = True  # not in the middle of a command
+        self._is_stopped = False
 
     @classmethod
     async def start(
@@ -46,11 +48,13 @@ class Rank:
         """`words` is the lease table, on a sender's rank 0."""
         enter_device(pool.device)
         rank = cls(pool, config, host, words)
-        await asyncio.to_thread(rank._prepare)
+        await _off_the_loop(rank._prepare)
         return rank
 
     def do(self, command: commands.Command) -> None:
         """Reports follow later, never from inside this call."""
+        if self._is_stopped:
+            return
         was_idle, self._is_idle = self._is_idle, False
         try:
             self._do(command)
@@ -76,16 +80,25 @@ class Rank:
                 self._server = PoolServer(self._pool, terms, self._host, ports, self._words)
                 self._report(commands.Listening(requests.encode(self._server.description)))
 
+    def stop(self) -> None:
+        """Its threads end soon, whatever becomes of the event loop."""
+        self._is_stopped = True
+        if self._server:
+            self._server.stop()
+        for number in list(self._links):
+            self._close(number)
+
     async def shutdown(self) -> None:
-        self._close_links()
-        await asyncio.to_thread(self._join)
+        self.stop()
+        await _off_the_loop(self._join)
         self._finish()
 
     def abort(self) -> None:
-        """The same, for when the event loop is gone. It blocks."""
-        self._close_links()
-        self._join()
-        self._finish()
+        """The same, for when the event loop cannot be counted on. It blocks."""
+        with keeping_context():
+            self.stop()
+            self._join()
+            self._finish()
 
     def _prepare(self) -> None:
         enter_device(self._pool.device)
@@ -94,10 +107,6 @@ class Rank:
             for group in self._pool.groups:
                 copy_cuda.prepare(group.pages)
             torch.cuda.current_stream().synchronize()
-
-    def _close_links(self) -> None:
-        for number in list(self._links):
-            self._close(number)
 
     def _close(self, number: int) -> None:
         self._closing = [link for link in self._closing if link.thread.is_alive()]
@@ -108,7 +117,8 @@ class Rank:
         if self._server:
             self._server.close()
         for link in self._closing:
-            link.thread.join()
+            if link.thread.is_alive():
+                link.thread.join()
 
     def _finish(self) -> None:
         while self._closing:
@@ -132,6 +142,15 @@ class Rank:
             self.report(self._reports.popleft())
 
 
+async def _off_the_loop(work: Callable[[], None]) -> None:
+    try:
+        done = asyncio.get_running_loop().run_in_executor(None, work)
+    except RuntimeError:  # once the main thread has ended, no executor takes work
+        work()
+    else:
+        await done
+
+
 class _Link:
     """Its thread opens and closes its sources, so that one which blocks holds up no other link."""
 
@@ -147,7 +166,10 @@ class _Link:
         self._stops = {route.source: threading.Event() for route in command.routes}
         self._closed = threading.Event()
         self.thread = threading.Thread(target=self._run, name="kvrelay-link", daemon=True)
-        self.thread.start()
+        try:
+            self.thread.start()
+        except RuntimeError as error:
+            report(commands.Unreachable(command.link, str(error)))
 
     def cancel(self, job: int | None) -> None:
         for source in self.sources.values():

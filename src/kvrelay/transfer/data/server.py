@@ -41,6 +41,9 @@ class PoolServer:
             words=words.address if words else 0,
         )
 
+    def stop(self) -> None:
+        self._port.stop()
+
     def close(self) -> None:
         """Blocks."""
         self._port.close()

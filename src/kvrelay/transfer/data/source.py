@@ -14,7 +14,7 @@ import numpy as np
 from kvrelay.core.errors import TransferError
 from kvrelay.transfer.data.choice import Method, methods
 from kvrelay.transfer.data.lane import Lane
-from kvrelay.transfer.data.lanes import Lanes, Step, Work
+from kvrelay.transfer.data.lanes import Lanes, Step, Work, cause_of
 from kvrelay.transfer.data.mapped import MappedReader
 from kvrelay.transfer.data.probe import Probe
 from kvrelay.transfer.data.requests import SenderRank
@@ -101,8 +101,8 @@ class Source:
                 on_end(None)
             else:
                 self._submit(read.job, self._steps(route, chunk), on_end)
-        except TransferError as error:
-            on_end(str(error))
+        except Exception as error:  # whatever it was, the blocks must come back
+            on_end(cause_of(error))
 
     def check(self, check: commands.Check) -> None:
         (index, value), found = check.word, list[int]()
@@ -184,7 +184,10 @@ class Source:
             return
         parts = self._split(route, chunk, min(CHECKSUM_BYTES, self._terms.staging_bytes))
         steps = (partial(Lane.verify, route=route, chunk=part) for part in parts)
-        self._submit(job, steps, partial(self._on_end, job))
+        try:
+            self._submit(job, steps, partial(self._on_end, job))
+        except Exception as raised:  # this may be a lane's thread, where nobody would hear of it
+            self._on_end(job, cause_of(raised))
 
     def _split(self, route: Route, chunk: Chunk, nbytes: int) -> Iterator[Chunk]:
         theirs, ours = self._sender.groups[route.group], self._pool.groups[route.group]

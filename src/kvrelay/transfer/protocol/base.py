@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
+from functools import partial
 from typing import Any, ClassVar, Generic, TypeVar
 
 import msgspec
@@ -26,6 +27,7 @@ from kvrelay.transfer.protocol.ports import Memory
 
 log = logging.getLogger(__name__)
 
+SHUTTING_DOWN = "the worker is shutting down"
 _FAILURES_KEPT = 16
 
 
@@ -89,7 +91,7 @@ class BaseProtocol(ABC, Generic[T, L]):
         self.links: list[L] = []
         self.stats = Stats()
         self._failures: deque[tuple[float, str, str, str]] = deque(maxlen=_FAILURES_KEPT)
-        self.closed = False
+        self.closed: str | None = None  # why
         self._memory, self._ranks, self._clock = memory, ranks, clock
         self._config, self._secret = config, secret
         self._numbers = itertools.count(1)  # for jobs and links
@@ -133,9 +135,20 @@ class BaseProtocol(ABC, Generic[T, L]):
             link.wire.close()
             self._on_dropped(link, error)
 
-    def close(self) -> None:
-        self.closed = True
-        error = TransferError("the worker is shutting down")
+    def on_error(self, number: int, cause: Exception) -> None:
+        """Something that worked for the job or the link with that number has raised."""
+        log.error("a transfer's callback or background task failed", exc_info=cause)
+        error = TransferError(f"{type(cause).__name__}: {cause}")
+        for transfer in self.transfers():
+            if transfer.job == number:
+                self.fail(transfer, error)
+        for link in list(self.links):
+            if link.number == number:
+                self.drop(link, error)
+
+    def close(self, reason: str = SHUTTING_DOWN) -> None:
+        self.closed = self.closed or reason
+        error = TransferError(self.closed)
         for transfer in self.transfers():
             self.fail(transfer, error)
         for link in list(self.links):
@@ -243,12 +256,18 @@ class BaseProtocol(ABC, Generic[T, L]):
         self._failures.append((self._clock.time(), transfer.request_id, error.code, str(error)))
 
     def _hand_back(self, transfer: T) -> None:
-        """`free` is the caller's code. If it raises, the link's other transfers must still end."""
+        """`free` is the caller's code. If it raises, the link's other transfers must still end.
+
+        So even a request to end the program waits until this change of state is complete.
+        """
         try:
             if asyncio.iscoroutine(result := transfer.free()):
                 result.close()
                 raise TypeError("`free` returned a coroutine, which nobody will await")
-        except Exception:
+        except (KeyboardInterrupt, SystemExit) as request:
+            if not self._clock.is_closed():
+                self._clock.call_later(0, partial(_raise, request))
+        except BaseException:
             log.exception("`free` raised for transfer %s", transfer.transfer_id)
 
     def _describe(self, transfer: T, link: Link | None, moving: bool) -> LiveTransfer:
@@ -260,6 +279,10 @@ class BaseProtocol(ABC, Generic[T, L]):
             "blocks": sum(len(table.blocks) for table in transfer.tables),
             "age_ms": round(1000 * (self._clock.time() - transfer.born)),
         }
+
+
+def _raise(error: BaseException) -> None:
+    raise error
 
 
 def released() -> TransferCancelled:

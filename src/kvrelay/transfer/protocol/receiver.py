@@ -148,7 +148,7 @@ class ReceiverProtocol(BaseProtocol[Claim, ReceiverLink]):
     def claim(self, ticket: Ticket, request_id: str = "") -> Claim:
         self._memory.check_thread()
         if self.closed:
-            raise TransferError("the worker is shutting down")
+            raise TransferError(self.closed)
         if not ticket.is_authentic(self._secret):
             self.stats.failed += 1
             raise TransferError("the ticket's signature is wrong")

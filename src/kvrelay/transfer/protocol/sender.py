@@ -171,7 +171,7 @@ class SenderProtocol(BaseProtocol[Lease, Link]):
 
     def check(self, transfer_id: str) -> None:
         if self.closed:
-            raise TransferError("the worker is shutting down")
+            raise TransferError(self.closed)
         if transfer_id in self.leases:
             raise TransferError(f"the transfer id {transfer_id} is in use")
         if transfer_id in self._endings:
@@ -276,7 +276,7 @@ class SenderProtocol(BaseProtocol[Lease, Link]):
     def accept(self, wire: Wire, name: str) -> Link:
         self._add_link(link := Link(next(self._numbers), wire, name))
         if self.closed:  # it was already on its way in
-            self.drop(link, TransferError("the worker is shutting down"))
+            self.drop(link, TransferError(self.closed))
         return link
 
     def on_report(self, rank: int, report: commands.Report) -> None:

@@ -50,8 +50,10 @@ class _Descriptor(msgspec.Struct, array_like=True):
 class _Table:
     def __init__(self, descriptor: int) -> None:
         self._file, self._close_file = descriptor, weakref.finalize(self, os.close, descriptor)
+        self._close_file.atexit = False  # leases end later than that
         self._memory = mmap.mmap(descriptor, _SIZE)
         self._words = memoryview(self._memory)[:_KEYS].cast("q")
+        _tables.add(self)
 
     def holds(self, word: Word) -> bool:
         return word[0] < MAX_LEASES and self._words[word[0]] == word[1]
@@ -72,6 +74,18 @@ class _Table:
 
     def _set_lock(self, kind: int, word: Word) -> None:
         fcntl.fcntl(self._file, fcntl.F_OFD_SETLK, _FLOCK.pack(kind, os.SEEK_SET, word[1], 1, 0))
+
+
+_tables = weakref.WeakSet[_Table]()
+
+
+def _close_in_child() -> None:
+    """A forked child shares the memory and the locks, so it could end its parent's leases."""
+    for table in _tables:
+        table.close()
+
+
+os.register_at_fork(after_in_child=_close_in_child)
 
 
 class LeaseTable(_Table):

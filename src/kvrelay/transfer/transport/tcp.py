@@ -20,6 +20,7 @@ import msgspec
 import numpy as np
 
 from kvrelay.core.errors import ConfigError, TransferError
+from kvrelay.transfer.lifetime import keep_from_children
 from kvrelay.transfer.transport.interface import (
     COPYING_THREADS,
     MIB,
@@ -90,14 +91,18 @@ class TcpServer(Exposure):
         for listener in listeners:
             self._start(self._accept, listener)
 
-    def close(self) -> None:
-        """Blocks until no thread touches the exposed memory."""
+    def stop(self) -> None:
+        """Its threads end soon, and close their sockets."""
         with self._lock:
-            self._closed, threads = True, list(self._threads.values())
+            self._closed = True
             for sock in self._threads:
                 with contextlib.suppress(OSError):
                     sock.shutdown(socket.SHUT_RDWR)
-        for thread in threads:
+
+    def close(self) -> None:
+        """Blocks until no thread touches the exposed memory."""
+        self.stop()
+        for thread in list(self._threads.values()):
             thread.join()
 
     def _start(self, serve: Callable[[socket.socket], None], sock: socket.socket) -> None:
@@ -110,19 +115,20 @@ class TcpServer(Exposure):
                     with self._lock:
                         del self._threads[sock]
 
-        with self._lock:
-            if self._closed:
-                sock.close()
-            else:
-                self._threads[sock] = threading.Thread(target=run, name="kvrelay-port", daemon=True)
-                self._threads[sock].start()
+        with self._lock, contextlib.ExitStack() as unless_served:
+            keep_from_children(unless_served.enter_context(sock).fileno())
+            if not self._closed:
+                thread = threading.Thread(target=run, name="kvrelay-port", daemon=True)
+                thread.start()
+                self._threads[sock] = thread
+                unless_served.pop_all()
 
     def _accept(self, listener: socket.socket) -> None:
         while not self._closed:
             try:
                 self._start(self._serve, listener.accept()[0])
-            except OSError as error:
-                if not self._closed:  # out of descriptors, most likely, and that passes
+            except (OSError, RuntimeError) as error:
+                if not self._closed:  # out of descriptors or threads, and that passes
                     log.warning("cannot accept a connection for KV: %s", error)
                     _NEVER.wait(1)
 
@@ -165,6 +171,7 @@ class TcpConnection(Connection):
         self._stop, self._peer = stop, "{}:{}".format(*endpoint)
         try:
             self._sock = socket.create_connection(endpoint, CONNECT_SECONDS)
+            keep_from_children(self._sock.fileno())
             self._sock.sendall(token)
         except OSError as error:
             raise TransferError(f"cannot reach the KV port {self._peer}: {error}") from None
