@@ -68,6 +68,7 @@ class ClusterInfo(Struct, Generic[W], kw_only=True):
     version: str
     model: str
     schedule_style: str
+    max_retries: int | None = None
     problem: str | None
     etcd_reachable: bool | None
     discovery_problems: list[str] = []

@@ -75,6 +75,7 @@ class Reports:
             version=__version__,
             model=config.served_model_name or config.model,
             schedule_style=config.schedule_style,
+            max_retries=config.max_retries,
             problem=relay.problem,
             etcd_reachable=relay.fleet.discovery.etcd_reachable,
             discovery_problems=relay.fleet.discovery.problems,
@@ -83,7 +84,7 @@ class Reports:
             workers=[self._describe(member) for member in members],
         )
         if not _flag(http, "details"):
-            return json_response(asdict(info) | {"max_retries": config.max_retries})
+            return json_response(info)
         asking, outcomes = asyncio.gather(*map(_with_details, members, info.workers)), None
         with contextlib.suppress(KVRelayError):  # one of the processes does not answer
             outcomes = await self._outcomes(http)
@@ -141,6 +142,8 @@ class Reports:
             protocol=member.status.protocol,
             model=member.status.model,
             models=list(member.models),
+            weights=member.status.weights,
+            adapters=member.status.adapters,
             layout=member.status.layout,
         )
 
