@@ -10,11 +10,12 @@ groups:
         for: 30s
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.instance }} has no {{ $labels.role }} worker, and answers 503"
+          summary: "{{ $labels.instance }} has no {{ $labels.role }} worker that takes requests"
           description: >-
             `kvrelay status` says why each worker is out. Start those that are down, and send
-            DELETE /drain to any that were left draining. If they run and yet are down, check the
-            network, and that they have the coordinator's KVRELAY_CLUSTER_SECRET.
+            DELETE /drain to any that were left draining, or POST /resume to a vLLM server that was
+            left paused. If they run and yet are down, check the network, and that they have the
+            coordinator's KVRELAY_CLUSTER_SECRET.
 
       - alert: KvrelayRequestsFailing
         expr: |

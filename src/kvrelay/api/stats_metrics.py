@@ -2,14 +2,15 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from typing import get_args
 
 from msgspec import UNSET
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from kvrelay.core.events import WorkerState
 from kvrelay.core.stats import LiveTransfer, WorkerStats
 
-_STATES = "serving", "draining", "unhealthy"
 _OUTCOMES = "completed", "timed_out", "cancelled", "failed"
 
 
@@ -24,7 +25,7 @@ class StatsCollector(Collector):
         stats = self._stats()
         blocks, tokens, transfers = dict(stats.blocks), stats.tokens, stats.transfers
         total = blocks.pop("total")
-        states = {state: stats.state == state for state in _STATES}
+        states = {state: stats.state == state for state in get_args(WorkerState)}
 
         yield _gauge("worker_state", "1 for the state that it is in", states, "state")
         yield _gauge("blocks", "KV blocks by state", blocks, "state")

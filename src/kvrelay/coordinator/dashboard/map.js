@@ -4,6 +4,7 @@ import { empty, html, show, svg } from "./dom.js";
 import { count, duration, percent, rate, stateOf } from "./format.js";
 
 const ROW_PIXELS = 84;
+const LINE_PIXELS = 18;
 const MOST_LABELS = 6; // beyond this they would cover each other, and tooltips have to do
 
 let movedBefore = new Map();
@@ -11,7 +12,8 @@ let movedBefore = new Map();
 export function drawMap({ workers, links }) {
   if (!workers.length) return show("#map", empty("No worker has joined yet."));
   const [ctx, gen] = ["ctx", "gen"].map((role) => workers.filter((w) => w.role === role));
-  const height = ROW_PIXELS * Math.max(ctx.length, gen.length);
+  const row = ROW_PIXELS + (workers.some((worker) => worker.weights) ? LINE_PIXELS : 0);
+  const height = row * Math.max(ctx.length, gen.length);
   const level = (side, url) => (side.findIndex((w) => w.url === url) + 0.5) / side.length;
   const placed = links
     .map((link) => ({ ...link, from: level(ctx, link.ctx), to: level(gen, link.gen) }))
@@ -63,6 +65,7 @@ function node(worker) {
     html("b", {}, worker.url),
     html("span", { class: "muted" }, `${worker.role} · `, html("em", {}, state)),
     html("span", { class: "muted" }, activity(worker)),
+    worker.weights && html("span", { class: "muted" }, `weights ${worker.weights}`),
   );
 }
 
