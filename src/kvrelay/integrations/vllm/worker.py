@@ -148,11 +148,15 @@ class Leader:
             "faults": server.faults,
         }
         if "ctx" in settings.roles:
-            name = advertised_host(config)
             may_be_gen = "gen" in settings.roles and not shared["config"].control_port
             start = start_lending_sender if may_be_gen else Sender.start
-            listening = {"advertise": name, "allow_insecure_bind": config.allow_insecure_bind}
-            sender = await start(cache.pool, ranks=sockets["ctx"], **shared | listening)
+            sender = await start(
+                cache.pool,
+                advertise=advertised_host(config),
+                allow_insecure_bind=config.allow_insecure_bind,
+                ranks=sockets["ctx"],
+                **shared,
+            )
             started.push_async_callback(sender.shutdown)
             self._outbound = Outbound(sender, cache, self._sent.put)
             self._sides.append(self._outbound)
