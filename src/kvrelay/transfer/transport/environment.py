@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from kvrelay.core.network import is_loopback as is_loopback
+from kvrelay.core.network import is_loopback
 
 ADAPTERS = Path("/sys/class/infiniband")
 
