@@ -1,10 +1,11 @@
-import re
+import time
 
 import pytest
 
 from kvrelay.testing import wait_until
 from tests.caching.observe import wait_for_true_index
 from tests.operations.conftest import KEY
+from tests.operations.dashboard import find, stages
 
 MARKUP = '<img src=x onerror="document.title=1"><b>&amp;'
 
@@ -56,9 +57,11 @@ def test_it_follows_the_cluster_live(page, cluster):
 
     assert page.each("main img") == []
     assert "injected fault at ctx.send" in page.each("#failures .cause")[0]
-    times = page.each("#requests tbody tr:first-child .stages span")
-    stages = [re.fullmatch(r"(.+) [\d.]+ m?s", time)[1] for time in times]
-    assert stages[1:] == ["routing", "ctx queue", "prefill", "gen queue", "transfer", "decode"]
+    failed, *others = [
+        name for name in stages(page) if name not in ("coordinator queue", "routing", "on ctx")
+    ]
+    assert failed == "kv_transfer_failed"
+    assert others == ["ctx queue", "prefill", "gen queue", "hand-off", "transfer", "decode"]
 
 
 def test_one_held_block_can_be_seen(page, cluster):
@@ -100,6 +103,32 @@ def test_an_exact_id_comes_first_among_many_that_hold_it(page, cluster):
         assert (page.each("#requests td.id"), page.each("#matches")) == (["req-150"], [""])
     page.type("#search", "cmpl-req-1")
     assert page.each("#requests td.id")[0] == "req-1"
+
+
+def test_a_stream_is_found_while_it_runs_and_its_time_has_a_name_once_it_is_left(page, cluster):
+    page.log_in(KEY)
+    page.wait_for("#state", "serving")
+    cluster.inject("gen.decode", "drop")
+    call = cluster.coordinator.send(range(1, 100), request_id="Endless", stream=True)
+    assert find(page, next(call.events())["id"], "running") == "Endless"
+    time.sleep(0.5)
+    call.close()
+    assert find(page, "endless", "cancelled") == "Endless"
+    assert stages(page)["decode"] >= 500
+    assert cluster.coordinator.get("/perf_metrics?running=1").body == []
+
+
+@pytest.mark.parametrize(
+    ("point", "stream"), [("coordinator.handoff", False), ("gen.pull", True), ("ctx.send", False)]
+)
+def test_a_delay_of_the_hand_off_has_a_name(page, cluster, point, stream):
+    cluster.inject(point, "delay", ms=500)
+    cluster.complete(range(1, 100), request_id=point, stream=stream).ok()
+    page.log_in(KEY)
+    page.wait_for("#state", "serving")
+    find(page, point, "ok")
+    shown = stages(page)
+    assert shown["hand-off"] + shown["transfer"] >= 490
 
 
 def test_it_says_when_it_has_lost_the_coordinator_and_comes_back(page):

@@ -120,6 +120,48 @@ def test_every_failure_is_counted_once_however_few_are_kept(page, cluster):
     assert sum(name.startswith("lost-") for name in page.each("#failures td.id")) == 4
 
 
+@pytest.mark.parametrize(
+    ("role", "point", "end", "code"),
+    [
+        ("gen", "gen.decode", "kill", "kv_transfer_failed"),
+        ("ctx", "ctx.prefill", "kill", "kv_transfer_failed"),
+        ("gen", "gen.decode", "freeze", "kv_transfer_timeout"),
+    ],
+)
+def test_a_lost_worker_is_the_cause_whatever_the_code(
+    page, cluster, status, role, point, end, code
+):
+    victim = getattr(cluster, role)[0]
+    victim.inject(point, "drop")
+    call = cluster.coordinator.send("x", stream=True)
+    wait_until(lambda: victim.faults()[0]["fired"])
+    getattr(victim, end)()
+    assert call.reply().code == code
+    page.wait_for("#failures .cause", f"worker_lost {role} 127.0.0.1:{victim.port} ")
+    page.wait_for("#causes", "worker_lost 1")
+    assert "1 of 1 requests in the last minute failed (worker_lost: 1)" in status()[1]
+    assert 'failures_total{cause="worker_lost"} 1.0' in cluster.coordinator.get("/metrics").body
+
+
+def test_any_process_of_a_coordinator_answers_for_the_failures_and_requests_of_all(cluster):
+    coordinator = cluster.coordinator
+    coordinator.restart(num_workers=2)
+    try:
+        for _ in range(20):
+            assert cluster.complete("x", temperature=-1).status == 400
+        assert coordinator.get("/failures").body == {"invalid_request": 20}
+        serving = r'coordinator_workers\S*state="serving"} [12]'
+        wait_until(lambda: len(re.findall(serving, coordinator.get("/metrics").body)) == 4)
+        cluster.inject("gen.decode", "drop")
+        call = coordinator.send("x", stream=True)
+        next(call.events())
+        [running] = coordinator.get("/perf_metrics?running=1").body
+        assert (running["outcome"], running["stages"][-1]["name"]) == ("running", "decode")
+        call.close()
+    finally:
+        coordinator.restart(num_workers=1)
+
+
 def test_a_failure_outlasts_a_flood_of_bad_requests(page, cluster, status):
     cluster.inject("ctx.send", "error", count=1)
     assert cluster.complete("x", request_id="the real one").status == 502

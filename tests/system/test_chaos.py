@@ -60,7 +60,8 @@ def url(kvrelay_cluster, monkeypatch):
 
 def test_a_tenth_of_a_users_transfers_dropped_through_faults_alone(capsys, kvrelay_cluster, url):
     kvrelay_cluster.inject("gen.decode", "error", request_id="the user's own rule")
-    code, report = chaos(capsys, url, "--requests=40", "--kinds=ctx.send:drop", "--rate=0.1")
+    options = "--requests=40", "--kinds=ctx.send:drop", "--rate=0.1", "--concurrency=4", "--seed=1"
+    code, report = chaos(capsys, url, *options)
     assert (code, report["faults"], report["kinds"]["ctx.send:drop"]["requests"]) == (0, 4, 4)
     assert [len(server.faults()) for server in kvrelay_cluster.servers] == [0, 0, 1]
 

@@ -29,6 +29,9 @@ class Metrics:
             return Histogram(name, about, (), PREFIX, registry=registry, buckets=_SECONDS)
 
         self.retries = counter("retries", "Attempts that were followed by another", "cause")
+        self._failures = counter(
+            "failures", "Refusals and failed attempts, retried or not", "cause"
+        )
         self._requests = counter(
             "requests", "Choices by outcome: ok, cancelled or an error's code", "outcome"
         )
@@ -45,6 +48,8 @@ class Metrics:
         self._duration = histogram("request_seconds", "From arrival to the last token")
 
     def count(self, timeline: Timeline) -> None:
+        for failure in timeline.failures:
+            self._failures.labels(failure.cause).inc()
         if timeline.ttft_ms is not None:
             self._ttft.observe(timeline.ttft_ms / 1000)
         if timeline.outcome != "ok":

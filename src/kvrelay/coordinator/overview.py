@@ -55,18 +55,19 @@ def warnings(info: ClusterDetails) -> Iterator[str]:
 
 
 def _about_requests(outcomes: Outcomes) -> Iterator[str]:
-    def sentence(count: int, what: str, kind: str = "") -> str:
-        codes = [f"{code}: {n:,}" for code, n in outcomes.errors.items() if kind_of(code) == kind]
-        causes = f" ({', '.join(codes)})" if codes else ""
-        return f"{count:,} of {outcomes.total:,} requests in the last minute {what}{causes}"
+    def sentence(count: int, what: str, causes: dict[str, int] | None = None) -> str:
+        listed = ", ".join(f"{cause}: {n:,}" for cause, n in (causes or {}).items())
+        why = f" ({listed})" if listed else ""
+        return f"{count:,} of {outcomes.total:,} requests in the last minute {what}{why}"
 
     if outcomes.failed:
-        yield sentence(outcomes.failed, "failed", "failed")
+        yield sentence(outcomes.failed, "failed", outcomes.causes)
     if outcomes.refused:
         yield sentence(outcomes.refused, "got 429, because a queue or the coordinator was full")
     # A few of these are usual. When they are the rule, clients are not getting their answers.
     if 2 * outcomes.invalid > outcomes.total:
-        yield sentence(outcomes.invalid, "could not be accepted as sent", "invalid")
+        codes = {code: n for code, n in outcomes.errors.items() if kind_of(code) == "invalid"}
+        yield sentence(outcomes.invalid, "could not be accepted as sent", codes)
     if 2 * outcomes.cancelled > outcomes.total:
         yield sentence(outcomes.cancelled, "ended because the client left")
 

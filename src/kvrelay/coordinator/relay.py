@@ -5,6 +5,7 @@ import logging
 from time import monotonic
 
 from kvrelay.api.logs import current_request_id
+from kvrelay.coordinator.client import Disconnected
 from kvrelay.coordinator.engines.interface import Legs
 from kvrelay.coordinator.fleet import Fleet
 from kvrelay.coordinator.leases import Leases
@@ -83,9 +84,12 @@ class Relay:
         timeline, queue = legs.timeline, self.fleet.queue_for(legs.model)
         timeline.timings.routing_ms = timeline.elapsed_ms()  # each later step adds to it
         trace = self._tracer.begin(legs)
+        self.timelines.open(timeline)
         try:
             self.refuse_if_stopping()
+            timeline.clock.enter("coordinator queue")
             timeline.timings.coordinator_queue_ms = await queue.enter(self.queue_timeout)
+            timeline.clock.enter("routing")
             try:
                 await _Attempts(self, legs, trace).run()
             finally:
@@ -142,12 +146,13 @@ class _Attempts:
                     raise failure or error from None
             except KVRelayError as error:
                 failure = error
-                self._timeline.fail(error)
                 pair = [route.candidate for route in self._routes.values()]
-                self._retries.blame(error, self._routes[self._reached].candidate, pair)
+                reached = self._routes[self._reached].candidate
+                self._timeline.fail(error, _lost_worker(error, reached, pair))
+                self._retries.blame(error, reached, pair)
                 if self._retries.is_exhausted or not self._legs.can_retry:
                     raise
-                self._relay.metrics.retries.labels(error.code).inc()
+                self._relay.metrics.retries.labels(self._timeline.failures[-1].cause).inc()
                 log.warning("attempt %d failed: %s", self._timeline.attempts, error)
             finally:
                 self._end_attempt()
@@ -172,6 +177,7 @@ class _Attempts:
             return True
         if not tried.expects_worker:
             return False
+        self._timeline.clock.enter("coordinator queue")
         try:
             async with asyncio.timeout(self._relay.queue_timeout - self._waited):
                 await fleet.next_change()
@@ -181,6 +187,7 @@ class _Attempts:
             self._waited += monotonic() - started
             timings = self._timeline.timings
             timings.coordinator_queue_ms = (timings.coordinator_queue_ms or 0) + ms_since(started)
+        self._timeline.clock.enter("routing")
         return True
 
     async def _attempt(self, pairing: Pairing) -> None:
@@ -192,6 +199,7 @@ class _Attempts:
         if ctx and "gen" not in self._routes:  # only now, when the loads are freshest
             self._pick("gen", self._relay.fleet.gens_for(ctx, self._legs.model))
         self._reached, gen = "gen", self._routes["gen"].candidate
+        self._timeline.clock.enter("on gen")
         with self._trace.leg("gen", gen.url):
             await self._legs.decode(gen, leases, self._note_output)
         for route in self._routes.values():
@@ -200,6 +208,7 @@ class _Attempts:
     async def _prefill(self, ctx: Member) -> Leases | None:
         relay, self._reached = self._relay, "ctx"
         leases = self._leases = Leases(ctx, self._timeline.request_id, relay.transfer_timeout)
+        self._timeline.clock.enter("on ctx")
         with self._trace.leg("ctx", ctx.url):
             prefilled = await self._pull_and_prefill(ctx, leases)
         if not prefilled:
@@ -207,6 +216,8 @@ class _Attempts:
             self._routes.pop("ctx").finish(monotonic(), ok=False)
             self._timeline.ctx = None
             return None
+        self._timeline.clock.enter("hand-off")
+        self._timeline.clock.overlapped = self._legs.overlapped
         if not self._legs.overlapped:
             self._routes["ctx"].finish(monotonic())
         if relay.faults.rules:
@@ -239,6 +250,7 @@ class _Attempts:
         if self._has_output:
             return
         self._has_output = True
+        self._timeline.clock.enter("decode")
         if self._timeline.ttft_ms is None:
             self._timeline.ttft_ms = self._timeline.elapsed_ms()
         if route := self._routes.get("ctx"):  # an overlapped prefill is now over too
@@ -297,6 +309,13 @@ class _Attempts:
         if self._leases:
             self._leases.release()
         self._leases, self._has_output = None, False
+
+
+def _lost_worker(error: KVRelayError, reached: Member, pair: list[Member]) -> str | None:
+    """The name of the one whose death or silence failed an attempt, whichever leg told of it."""
+    if isinstance(error, Disconnected):
+        return reached.client.name
+    return next((worker.client.name for worker in pair if worker.state == "down"), None)
 
 
 def _with_room(workers: list[Member]) -> list[Member]:

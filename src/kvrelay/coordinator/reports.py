@@ -148,15 +148,17 @@ class Reports:
         )
 
     async def _perf_metrics(self, http: web.Request) -> web.Response:
-        kept, failed = self._relay.timelines, _flag(http, "failed")
-        timelines = kept.failed if failed else kept.recent
+        kept, failed, running = self._relay.timelines, _flag(http, "failed"), _flag(http, "running")
+        timelines = kept.running if running else kept.failed if failed else kept.recent
         if replies := await self._ask_all(http):
             pages = (msgspec.json.decode(reply, type=list[Timeline]) for reply in replies)
             timelines = chain.from_iterable(pages)
         if (wanted := http.query.get("request_id")) is not None:
             timelines = (timeline for timeline in timelines if timeline.request_id == wanted)
-        select = newest_of_each_cause if failed else newest
-        return json_response(select(timelines, self._config.perf_metrics_max_requests))
+        if not running:
+            select = newest_of_each_cause if failed else newest
+            timelines = select(timelines, self._config.perf_metrics_max_requests)
+        return json_response([each if replies else each.report() for each in timelines])
 
     async def _metrics(self, http: web.Request) -> web.Response:
         if replies := await self._ask_all(http):

@@ -7,11 +7,14 @@ from itertools import chain, islice, zip_longest
 from typing import TYPE_CHECKING
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from kvrelay.api import Timings, Usage
-from kvrelay.coordinator.outcomes import LastMinute
+from kvrelay.coordinator.outcomes import LastMinute, kind_of
+from kvrelay.coordinator.stages import Stage, StageClock
 from kvrelay.core.errors import KVRelayError
 
+WORKER_LOST = "worker_lost"
 _MESSAGE_CHARACTERS = 1000
 
 
@@ -19,8 +22,9 @@ class Failure(Struct):
     at_ms: float
     ctx: str | None
     gen: str | None
-    code: str
+    code: str  # what the client gets, unless a retry does better
     message: str
+    cause: str  # the same, or WORKER_LOST
 
 
 class PromptTokens(Struct):
@@ -37,7 +41,7 @@ class Timeline(Struct, dict=True):
     request_id: str
     choice: int
     started: float = 0.0  # Unix time
-    outcome: str = "cancelled"  # or "ok", or an error's code
+    outcome: str = "cancelled"  # or "ok", "running", or an error's code
     attempts: int = 0
     ctx: str | None = None
     gen: str | None = None
@@ -48,15 +52,19 @@ class Timeline(Struct, dict=True):
     failures: list[Failure] = []
     lender: str | None = None  # the worker that was asked for a cached prefix
     prompt_tokens: PromptTokens | None = None
+    reply_id: str | None = None  # from vLLM, which does not always make it of the request's
+    stages: list[Stage] = []  # only in a `report`
 
-    if TYPE_CHECKING:  # not a field, since it means nothing to another process
+    if TYPE_CHECKING:  # not fields, since they mean nothing to another process
         arrived: float = 0.0
+        clock: StageClock = StageClock(0)
+        prefilled: Usage | None = None  # ctx's counts, for a stream in which gen gives none
 
     @classmethod
     def begin(cls, request_id: str, choice: int, arrived: float) -> "Timeline":
         """`arrived` is by the monotonic clock."""
-        timeline = cls(request_id, choice)
-        timeline.arrived = arrived
+        timeline = cls(request_id, choice, time.time() - (time.monotonic() - arrived))
+        timeline.arrived, timeline.clock, timeline.prefilled = arrived, StageClock(arrived), None
         return timeline
 
     @property
@@ -66,18 +74,38 @@ class Timeline(Struct, dict=True):
     def elapsed_ms(self) -> float:
         return ms_since(self.arrived)
 
-    def fail(self, error: KVRelayError) -> None:
-        message = str(error)[:_MESSAGE_CHARACTERS].encode(errors="backslashreplace").decode()
-        self.failures.append(Failure(self.elapsed_ms(), self.ctx, self.gen, error.code, message))
+    @property
+    def cause(self) -> str:
+        """Of its outcome. A retry that fails after a worker was lost has that loss to blame."""
+        if self.failures and kind_of(self.outcome) == "failed":
+            return WORKER_LOST if WORKER_LOST in (f.cause for f in self.failures) else self.outcome
+        return self.outcome
+
+    def fail(self, error: KVRelayError, lost: str | None = None) -> None:
+        """`lost` names the worker whose loss the error comes from, if there is one."""
+        text = f"{lost} was lost: {error}" if lost and lost not in str(error) else str(error)
+        message = text[:_MESSAGE_CHARACTERS].encode(errors="backslashreplace").decode()
+        cause = WORKER_LOST if lost else error.code
+        self.clock.fail_attempt(cause)
+        self.failures.append(
+            Failure(self.elapsed_ms(), self.ctx, self.gen, error.code, message, cause)
+        )
 
     def succeed(self) -> None:
         self.outcome, self.total_ms = "ok", self.elapsed_ms()
-        if usage := self.usage:
+        if usage := self.usage or self.prefilled:
             cached = usage.cached_tokens
             pulled = min(cached, self.timings.pulled_tokens or 0)
             self.prompt_tokens = PromptTokens(cached - pulled, pulled, usage.prompt_tokens - cached)
         if self.ttft_ms is None:  # not streamed: only gen saw the first token
             self.ttft_ms = max(0.0, to_microsecond(self.total_ms - (self.timings.decode_ms or 0.0)))
+
+    def report(self) -> "Timeline":
+        """A copy with its stages. They are worked out late, since vLLM's timings come late."""
+        total_ms = self.total_ms or self.elapsed_ms()
+        outcome = self.outcome if self.total_ms else "running"
+        stages = self.clock.stages(total_ms, self.timings)
+        return replace(self, total_ms=total_ms, outcome=outcome, stages=stages)
 
     def __str__(self) -> str:
         tokens = ""
@@ -94,6 +122,7 @@ class Timelines:
 
     def __init__(self, size: int) -> None:
         self.recent: deque[Timeline] = deque(maxlen=size)
+        self._running: dict[int, Timeline] = {}  # by `id`
         self.last_minute = LastMinute()
         self.failure_counts = Counter[str]()  # by cause, of all that there have been
         self._failed: defaultdict[str, deque[Timeline]] = defaultdict(lambda: deque(maxlen=size))
@@ -102,17 +131,24 @@ class Timelines:
     def failed(self) -> Iterable[Timeline]:
         return chain.from_iterable(self._failed.values())
 
+    @property
+    def running(self) -> Iterable[Timeline]:
+        return self._running.values()
+
+    def open(self, timeline: Timeline) -> None:
+        """It is running until it is added."""
+        self._running[id(timeline)] = timeline
+
     def add(self, timeline: Timeline, *, routed: bool = True) -> None:
         """One that never reached routing has no stages to show, and is listed only as a failure."""
-        now = time.time()
+        self._running.pop(id(timeline), None)
         timeline.total_ms = timeline.total_ms or timeline.elapsed_ms()
-        timeline.started = now - timeline.total_ms / 1000
-        self.last_minute.count(timeline.outcome, timeline.attempts, now)
+        self.last_minute.count(timeline.outcome, timeline.attempts, time.time(), timeline.cause)
         if routed:
             self.recent.append(timeline)
         if timeline.failures:
-            self.failure_counts.update(failure.code for failure in timeline.failures)
-            self._failed[timeline.failures[0].code].append(timeline)
+            self.failure_counts.update(failure.cause for failure in timeline.failures)
+            self._failed[timeline.failures[0].cause].append(timeline)
 
 
 def newest(timelines: Iterable[Timeline], most: int) -> list[Timeline]:
@@ -124,7 +160,7 @@ def newest_of_each_cause(failed: Iterable[Timeline], most: int) -> list[Timeline
     """The causes take turns, so a rare one keeps its place beside a common one."""
     by_cause = defaultdict(list)
     for timeline in sorted(failed, key=lambda timeline: -timeline.ended):
-        by_cause[timeline.failures[0].code].append(timeline)
+        by_cause[timeline.failures[0].cause].append(timeline)
     in_turns = filter(None, chain.from_iterable(zip_longest(*by_cause.values())))
     return newest(islice(in_turns, most), most)
 

@@ -21,17 +21,17 @@ export function drawFailures(info, failed, counts, wanted) {
   const rank = ({ request }) => (wanted ? closeness(request, wanted) : 1);
   const inOrder = (a, b) => rank(b) - rank(a) || b.at - a.at;
   const all = [...failed.flatMap(ofRequest), ...told].filter(rank).sort(inOrder);
-  const causes = Object.entries(Object.groupBy(all, (failure) => failure.code));
+  const causes = Object.entries(Object.groupBy(all, (failure) => failure.cause));
   if (!all.length) return show("#failures", empty(wanted ? "None for this id." : "None."));
   const columns = { time: "muted", request: "id", where: "muted", cause: "grow", outcome: "" };
   const rows = causes
     .flatMap(([, failures]) => failures.slice(0, MOST_OF_A_CAUSE))
     .sort(inOrder)
-    .map(({ at, request, where, code, message, ending }) => [
+    .map(({ at, request, where, cause, message, ending }) => [
       clock(at),
       id(request),
       where,
-      html("span", { class: "cause" }, html("code", { class: "bad" }, code), " ", message),
+      html("span", { class: "cause" }, html("code", { class: "bad" }, cause), " ", message),
       ending,
     ]);
   show("#failures", table(columns, rows));
@@ -52,6 +52,7 @@ function ofWorker({ role, url, stats }, now) {
   return (stats?.failed_transfers ?? []).map((failure) => ({
     ...failure,
     request: failure,
+    cause: failure.code,
     at: now - failure.age_ms / 1000,
     where: `${role} ${address(url)}`,
     ending: pill("", "worker's report"),

@@ -23,7 +23,7 @@ export function drawFigures({ workers, last_minute }, recent) {
     figure("Refused", whole(refused), `last minute; ${whole(invalid)} invalid`, refused && "warn"),
     figure("Time to first token", ...spread((request) => request.ttft_ms)),
     figure("KV transfer", ...spread((request) => request.timings.transfer_ms)),
-    figure("Prompt tokens computed", ...promptTokens(recent)),
+    figure("Tokens computed", ...promptTokens(recent)),
   );
 }
 

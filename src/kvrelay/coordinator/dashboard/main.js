@@ -18,6 +18,7 @@ class Refused extends Error {}
 let paused = false;
 let heardAt = Date.now();
 let drawn = null; // the replies that are on the page, and when they came
+let running = null; // there can be thousands, so they are read only during a search
 
 async function read(path) {
   const key = sessionStorage.getItem(KEY);
@@ -33,9 +34,17 @@ async function read(path) {
   return reply.json();
 }
 
+const wanted = () => find("#search").value.trim();
+
+async function readRunning() {
+  running = wanted() ? await read("perf_metrics?running=1") : null;
+}
+
 async function follow() {
   let replies;
   try {
+    // Those that run come first, or one that ends in between would be in neither list.
+    if (!paused) await readRunning();
     replies = !paused && (await Promise.all(PATHS.map(read)));
   } catch (error) {
     if (error instanceof Refused) return askForKey();
@@ -60,9 +69,8 @@ function draw(info, recent, failed, causes) {
 }
 
 function drawLists() {
-  const wanted = find("#search").value.trim();
-  drawRequests(drawn.recent, drawn.failed, wanted);
-  drawFailures(drawn.info, drawn.failed, drawn.causes, wanted);
+  drawRequests({ ...drawn, running }, wanted());
+  drawFailures(drawn.info, drawn.failed, drawn.causes, wanted());
 }
 
 /** It has a timer of its own, because a frozen coordinator keeps `follow` waiting. */
@@ -103,7 +111,10 @@ find("#login").addEventListener("submit", (event) => {
   follow();
 });
 
-find("#search").addEventListener("input", drawLists);
+find("#search").addEventListener("input", () => {
+  drawLists();
+  if (!running) readRunning().then(drawLists, lose);
+});
 
 find("#pause").addEventListener("click", () => {
   paused = !paused;

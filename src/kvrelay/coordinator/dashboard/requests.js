@@ -6,16 +6,22 @@ import { search } from "./search.js";
 
 const MOST_REQUESTS = 8;
 const MOST_FOUND = 50;
-// Each stage's name in `timings`, and its colour.
-const CTX_STAGES = {
-  coordinator_queue: "queue",
-  routing: "routing",
-  pull: "transfer",
-  ctx_queue: "queue",
-  prefill: "prefill",
+// Each stage's colour, and its lane: above for what comes before the hand-off.
+const STAGES = {
+  "coordinator queue": "queue upper",
+  routing: "routing upper",
+  pull: "transfer upper",
+  "ctx queue": "queue upper",
+  prefill: "prefill upper",
+  "on ctx": "other upper",
+  "gen queue": "queue lower",
+  "hand-off": "hand-off lower",
+  transfer: "transfer lower",
+  "on gen": "other lower",
+  decode: "decode lower",
 };
-const GEN_STAGES = { gen_queue: "queue", transfer: "transfer", decode: "decode" };
 const OUTCOMES = {
+  running: ["", "running"],
   cancelled: ["", "cancelled"],
   overloaded: ["warn", "refused"],
   invalid_request: ["", "invalid"],
@@ -24,13 +30,14 @@ const OUTCOMES = {
   request_too_large: ["", "invalid"],
 };
 
-export function drawRequests(recent, failed, wanted) {
-  const found = wanted ? search([...failed, ...recent], wanted) : [];
+/** `running` is null until it has been read. */
+export function drawRequests({ recent, failed, running }, wanted) {
+  const found = wanted ? search([...(running ?? []), ...failed, ...recent], wanted) : [];
   const shown = wanted ? found.slice(0, MOST_FOUND) : recent.slice(-MOST_REQUESTS).reverse();
   show("#matches", others(found.length - 1));
   if (!shown.length) {
-    const absent = `No id has this in it, among the last ${recent.length} and the failures.`;
-    return show("#requests", empty(wanted ? absent : "No requests yet."));
+    const absent = `No id has this in it, among the last ${recent.length}, the failures and those still running.`;
+    return show("#requests", empty(!wanted ? "No requests yet." : running ? absent : "Searching…"));
   }
   // One timeout would flatten all the others, so a longer row gets a scale of its own.
   const smooth = shown.filter(({ outcome, attempts }) => outcome === "ok" && attempts === 1);
@@ -46,7 +53,7 @@ export function drawRequests(recent, failed, wanted) {
   const rows = shown.map((request) => [
     id(request),
     route(request),
-    request.usage ? `${request.usage.prompt_tokens} + ${request.usage.completion_tokens}` : NONE,
+    tokens(request),
     timeline(request, Math.max(usual, request.total_ms)),
     duration(request.total_ms),
     outcome(request),
@@ -71,19 +78,27 @@ export function outcome({ outcome, attempts }) {
   return pill(...(OUTCOMES[outcome] ?? ["bad", "failed"]));
 }
 
+/** vLLM counts a stream's output only for a client that asks. */
+function tokens({ usage, prompt_tokens }) {
+  if (usage) return `${usage.prompt_tokens} + ${usage.completion_tokens}`;
+  if (!prompt_tokens) return NONE;
+  return `${prompt_tokens.reused + prompt_tokens.pulled + prompt_tokens.computed} + ?`;
+}
+
 function timeline(request, scale) {
-  const bar = ({ kind, lane, start, ms }) =>
-    html("i", {
-      class: `${kind} ${lane}`,
-      style: { left: percent(Math.max(0, start) / scale), width: percent(ms / scale) },
-    });
-  const found = stages(request);
-  const line = { kind: "whole", lane: "", start: 0, ms: request.total_ms };
-  const times = found.map(({ name, ms }) => html("span", {}, `${name} ${duration(ms)}`));
+  const bar = (kind, start, ms) =>
+    html("i", { class: kind, style: { left: percent(start / scale), width: percent(ms / scale) } });
+  const bars = [bar("whole", 0, request.total_ms)];
+  let start = 0;
+  for (const { name, ms, failed } of request.stages) {
+    bars.push(bar(failed ? "lost" : STAGES[name], start, ms));
+    start += ms;
+  }
+  const times = request.stages.map(({ name, ms }) => html("span", {}, `${name} ${duration(ms)}`));
   return html(
     "div",
     {},
-    html("div", { class: "timeline" }, ...[line, ...found].map(bar)),
+    html("div", { class: "timeline" }, ...bars),
     html("div", { class: "stages" }, ...times),
     html("div", { class: "sources" }, sources(request)),
   );
@@ -96,31 +111,4 @@ function sources({ prompt_tokens, lender, timings }) {
   if (!reused && !pulled) return "";
   const from = pulled ? ` from ${address(lender)}` : "";
   return `${reused} tokens reused, ${pulled} pulled${from}, ${computed} computed`;
-}
-
-/**
- * Only the stages' lengths are known. So ctx's are laid forward from the last attempt's start, and
- * gen's backward from the end: they overlap under generation_first, as they did in fact.
- */
-function stages({ timings, failures, outcome, total_ms }) {
-  const found = [];
-  let start = 0;
-  for (const { code, at_ms } of failures) {
-    found.push({ kind: "lost", lane: "", name: code, start, ms: at_ms - start });
-    start = at_ms;
-  }
-  if (failures.length && outcome !== "ok") return found;
-
-  const lay = (lane, kinds) => {
-    for (const [key, kind] of Object.entries(kinds)) {
-      const ms = timings[`${key}_ms`];
-      if (ms != null) found.push({ kind, lane, name: key.replace("_", " "), start, ms });
-      start += ms ?? 0;
-    }
-  };
-  lay("upper", CTX_STAGES);
-  const onGen = Object.keys(GEN_STAGES).reduce((sum, key) => sum + (timings[`${key}_ms`] ?? 0), 0);
-  start = total_ms - onGen;
-  lay("lower", GEN_STAGES);
-  return found;
 }

@@ -49,6 +49,7 @@ class _Choice(Struct):
 class _Summary(Struct):
     """All that is read of a reply. The rest is skipped over."""
 
+    id: str | None = None
     choices: list[_Choice] = []
     usage: Counts | None = None
     prompt_token_ids: list[int] | None = None  # a chat's; a completion's are in its choice
@@ -70,6 +71,7 @@ _decode_summary = msgspec.json.Decoder(_Summary).decode
 
 class VllmLegs(Legs):
     _params: dict[str, Any]  # from ctx's connector to gen's, whichever connector that is
+    _prefilled: list[Usage]  # ctx's counts of each prompt
     _reply: Reply
     _gen: VllmMember  # the one that answered
 
@@ -110,7 +112,7 @@ class VllmLegs(Legs):
         if not shares and self._request.has_siblings:
             return False  # the connector would give one ticket to several sequences
         self.overlapped = self._style == "generation_first" and shares and not batch
-        started = monotonic()
+        started, self._prefilled = monotonic(), []
         try:
             if batch:
                 self._params = await self._prefill_batch(ctx, leases, batch)
@@ -191,11 +193,18 @@ class VllmLegs(Legs):
                 raise Interrupted(f"{server.client.name} was paused, or given other weights")
 
     def _count_prefill(self) -> None:
-        """The timeline tells what ctx had cached, and the client what either server had."""
-        if (usage := self.timeline.usage) and (cached := self._params.get("cached_tokens")):
-            self.timeline.usage = Usage.of(
-                usage.prompt_tokens, usage.completion_tokens, sum(cached)
-            )
+        """The timeline tells what ctx had cached, and the client what either server had.
+
+        Gen is never asked for counts that the client did not want, since its chunks would change.
+        """
+        timeline, prefilled = self.timeline, self._prefilled
+        cached = sum(
+            self._params.get("cached_tokens") or (each.cached_tokens for each in prefilled)
+        )
+        if usage := timeline.usage:
+            timeline.usage = Usage.of(usage.prompt_tokens, usage.completion_tokens, cached)
+        elif prefilled:
+            timeline.prefilled = Usage.of(sum(each.prompt_tokens for each in prefilled), 0, cached)
 
     async def _begin_prefill(self, ctx: VllmMember, transfer_id: str) -> dict[str, Any]:
         """Return once it has its blocks. If it fails later, gen learns of that from the lease."""
@@ -248,6 +257,8 @@ class VllmLegs(Legs):
             )
         if checks:
             self._routing.check(self.tokens, summary.prompt_tokens())
+        if summary.usage:
+            self._prefilled.append(summary.usage.as_usage())
         if ctx.shares_tickets:  # our connector counts for each prompt, and this would override it
             params.pop(_CACHED, None)
         elif summary.usage:  # or gen would count all that it loads as cached
@@ -292,14 +303,15 @@ class VllmLegs(Legs):
         timings: Callable[[], Awaitable[Timings]],
     ) -> None:
         request = self._request
-        stream = self._stream = self._stream or StreamRelay(request.http, self._endpoint)
+        stream = self._stream = self._stream or StreamRelay(
+            request.http, self._endpoint, self.timeline
+        )
         head.headers |= {"X-Request-Id": request.id, _ATTEMPTS: str(self.timeline.attempts)}
         stream.timings = timings if request.wants_timings else None
         try:
             await stream.relay(gen.client.name, head, response, on_output)
         finally:
             self.can_retry = stream.can_restart
-        self.timeline.usage = stream.usage
 
     async def _keep_whole(
         self, gen: Member, reply: Reply, timings: Callable[[], Awaitable[Timings]]
@@ -309,7 +321,7 @@ class VllmLegs(Legs):
         summary = _summarise(reply.body)
         if summary.is_aborted:
             raise Aborted(f"{gen.client.name} gave the request up", reply)
-        self._reply = reply
+        self._reply, self.timeline.reply_id = reply, summary.id
         if summary.usage:
             self.timeline.usage = summary.usage.as_usage()
         if self._request.wants_timings and summary.choices:

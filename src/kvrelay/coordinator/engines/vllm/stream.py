@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 import msgspec
 from aiohttp import web
 
-from kvrelay.api import Timings, Usage
+from kvrelay.api import Timings
 from kvrelay.api.errors import error_body
 from kvrelay.api.streams import EventStream
 from kvrelay.coordinator import sse
@@ -14,6 +14,7 @@ from kvrelay.coordinator.client import Disconnected, Response
 from kvrelay.coordinator.engines.vllm.reply import Aborted, ErrorReply, Reply, read_object, usage_of
 from kvrelay.coordinator.engines.vllm.request import Endpoint
 from kvrelay.coordinator.engines.vllm.resume import Transcript
+from kvrelay.coordinator.timelines import Timeline
 from kvrelay.core.errors import KVRelayError
 
 # vLLM sends these even if it could not load the prompt, so they wait for what follows.
@@ -33,8 +34,8 @@ _ENDINGS = (
 class StreamRelay:
     """The client's status is sent with the first output, so an earlier failure keeps its own."""
 
-    def __init__(self, http: web.Request, endpoint: Endpoint) -> None:
-        self.usage: Usage | None = None
+    def __init__(self, http: web.Request, endpoint: Endpoint, timeline: Timeline) -> None:
+        self._timeline = timeline
         self.timings: Callable[[], Awaitable[Timings]] | None = None  # for each choice's last chunk
         self._http = http
         self._names_events = endpoint.names_events
@@ -111,7 +112,7 @@ class StreamRelay:
         if "error" in chunk and (self._resuming or not _blames_request(chunk["error"])):
             raise _ErrorEvent
         if counts := chunk.get("usage"):
-            self.usage = usage_of(counts)
+            self._timeline.usage = usage_of(counts)
         choices = chunk.get("choices") or []
         if any(choice.get("finish_reason") == "abort" for choice in choices):
             if self._transcript.is_repeating:
@@ -120,6 +121,7 @@ class StreamRelay:
         news = list(filter(self._transcript.add, choices))
         if choices and not news:
             return None
+        self._timeline.reply_id = self._timeline.reply_id or chunk.get("id")
         self._created = self._created or chunk.get("created")
         if not (self._resuming or self.timings):
             return event
@@ -134,7 +136,11 @@ class StreamRelay:
             raise _ErrorEvent
         if event.startswith((b"event: message_delta\n", *_ENDINGS)):
             data = read_object(sse.data_of(event))
-            self.usage = usage_of(data.get("response", data).get("usage")) or self.usage
+            if usage := usage_of(data.get("response", data).get("usage")):
+                self._timeline.usage = usage
+        elif event.startswith((b"event: message_start\n", b"event: response.created\n")):
+            data = read_object(sse.data_of(event))
+            self._timeline.reply_id = (data.get("message") or data.get("response") or {}).get("id")
         return event
 
     def _error_event(self, error: KVRelayError) -> bytes:
