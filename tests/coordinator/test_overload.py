@@ -9,7 +9,7 @@ import pytest
 
 from kvrelay.api.sockets import max_open_requests
 from kvrelay.core.config import load_config
-from kvrelay.core.errors import BadRequest
+from kvrelay.core.errors import BadRequest, TransferError
 from kvrelay.core.events import Load
 from tests.coordinator.stage import hang, until
 
@@ -96,6 +96,24 @@ async def test_no_worker_gets_more_connections_than_it_takes(stage):
     await until(lambda: sum(task.done() for task in burst) == 7)
     go_on.set()
     assert Counter(answer.status for answer in await asyncio.gather(*burst)) == {200: 3, 429: 7}
+
+
+async def test_a_retry_goes_back_to_the_gen_that_failed_it_if_the_others_are_full(stage):
+    await stage.start(gen=[{"max_batch_size": 1, "max_queue_size": 0}, {}])
+    full, other = stage.gen
+    go_on, [occupant] = hold(full), send(stage, 1)
+    await until(lambda: full.jobs)
+
+    async def fail_once(job):
+        other.script.clear()
+        raise TransferError("lost")
+
+    other.script[0] = fail_once
+    answer = await stage.complete()
+
+    assert (answer.status, answer.attempts, len(other.jobs)) == (200, 2, 2)
+    go_on.set()
+    await occupant
 
 
 async def test_without_descriptors_releases_get_through_and_no_worker_is_blamed(stage, monkeypatch):

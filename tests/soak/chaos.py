@@ -29,7 +29,7 @@ def every_kind(scale, seed):
     requests = round(REQUESTS * scale / len(TRANSPORTS))
     with ThreadPoolExecutor() as threads:  # side by side, since each mostly waits out its faults
         reports = threads.map(
-            partial(run, requests, "--rate=0.27"), itertools.count(seed), TRANSPORTS.values()
+            partial(run, requests, "--rate=0.29"), itertools.count(seed), TRANSPORTS.values()
         )
     for transport, report in zip(TRANSPORTS, reports, strict=True):
         yield not report["problems"], f"{transport}: {report['problems'] or 'no problem'}"

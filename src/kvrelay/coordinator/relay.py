@@ -279,15 +279,17 @@ class _Attempts:
 
     def _pick(self, role: Role, candidates: list[Member]) -> Member:
         pairing = self._relay.fleet.pairing(self._legs.model)
-        candidates = self._retries.narrow(candidates, pairing)
-        if not candidates:
+        if not (preferred := self._retries.narrow(candidates, pairing)):
             raise _NoWorker(f"no live {role} worker can take the request")
-        if not (candidates := _with_room(candidates)):
+        if not (able := _with_room(preferred)):  # one that failed this request is better than none
+            others = [worker for worker in candidates if worker not in preferred]
+            able = _with_room(self._retries.narrow(others, pairing))
+        if not able:
             raise _AllFull(f"every {role} has all that it takes (max_batch_size + max_queue_size)")
         prompt, started = self._prompts[role], monotonic()
         pulls = role == "ctx" and self._relay.pulls_prefixes and self._legs.can_borrow
         lenders = pairing.lenders if pulls else ()
-        route = self._relay.routers[role].pick(candidates, prompt, started, lenders)
+        route = self._relay.routers[role].pick(able, prompt, started, lenders)
         self._routes[role] = route
         if role in self._relay.cache_aware:
             self._relay.metrics.count_hit(role, route.cached_tokens, prompt.length)
