@@ -27,6 +27,7 @@ class Site:
             "device": "cpu",
             "num_threads": 1,
             "hostname": "0.0.0.0",
+            "allow_insecure_bind": True,  # the coordinator has no API key
             "disagg_cluster": {"cluster_uri": f"etcd://{host.address}:2379"},
             "kv_cache_config": {"max_tokens": 8192, "poison_freed_blocks": True},
             "cache_transceiver_config": {

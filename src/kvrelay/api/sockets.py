@@ -1,12 +1,12 @@
 """Taking a port, with the checks that come before it."""
 
 import errno
-import ipaddress
 import resource
 import socket
 
 from kvrelay.core.config import ClusterConfig, ProcessConfig, WorkerConfig, api_key, cluster_secret
 from kvrelay.core.errors import ConfigError
+from kvrelay.core.network import check_bind
 
 BACKLOG = 4096
 _SPARE_DESCRIPTORS = 512  # for following workers, for releases and for saying no
@@ -18,8 +18,7 @@ def listen(config: ProcessConfig, port: int, *, shared: bool = False) -> socket.
     try:
         found = socket.getaddrinfo(config.hostname, port, type=socket.SOCK_STREAM)
         family, *_, bound = min(found, key=lambda entry: entry[0])  # IPv4, if the name has both
-        if not ipaddress.ip_address(bound[0]).is_loopback:
-            _require_credential(config, where)
+        _require_credential(config, str(bound[0]))
         listener = socket.create_server(bound, family=family, backlog=BACKLOG, reuse_port=shared)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
@@ -29,17 +28,14 @@ def listen(config: ProcessConfig, port: int, *, shared: bool = False) -> socket.
     return listener
 
 
-def _require_credential(config: ProcessConfig, where: str) -> None:
+def _require_credential(config: ProcessConfig, host: str) -> None:
     """The cluster secret guards a worker, but not the routes that a coordinator has for clients."""
     if isinstance(config, ClusterConfig):
         credential, kind, variable = api_key(), "an API key", "KVRELAY_API_KEY"
     else:
         credential, kind, variable = cluster_secret(), "a secret", "KVRELAY_CLUSTER_SECRET"
-    if not (credential or config.allow_insecure_bind):
-        raise ConfigError(
-            f"refusing to listen on {where}, beyond loopback, without {kind}: "
-            f"set {variable}, or allow_insecure_bind if the network is trusted"
-        )
+    is_allowed = bool(credential or config.allow_insecure_bind)
+    check_bind(host, is_allowed=is_allowed, credential=variable, kind=kind)
 
 
 def raise_file_limit() -> None:

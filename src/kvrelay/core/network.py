@@ -15,10 +15,10 @@ def is_loopback(host: str) -> bool:
     return all(ipaddress.ip_address(address[0]).is_loopback for *_, address in found)
 
 
-def check_bind(host: str, *, is_allowed: bool, credential: str) -> None:
+def check_bind(host: str, *, is_allowed: bool, credential: str, kind: str = "a secret") -> None:
     """`is_allowed` says that there is such a credential, or that `allow_insecure_bind` is set."""
     if not (is_allowed or is_loopback(host)):
         raise ConfigError(
-            f"refusing to listen on {host!r}, beyond loopback, without a secret: "
+            f"refusing to listen on {host!r}, beyond loopback, without {kind}: "
             f"set {credential}, or allow_insecure_bind if the network is trusted"
         )

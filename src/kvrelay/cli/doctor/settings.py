@@ -57,15 +57,15 @@ def _exposure(config: ClusterConfig) -> Iterator[Finding]:
     for process in config, config.context_servers, config.generation_servers:
         if _is_loopback(process.hostname):
             continue
-        if not cluster_secret():
+        level: Level = "warning" if process.allow_insecure_bind else "problem"
+        if process is config and not api_key():
+            text = f"{process.hostname} is beyond loopback, and there is no API key"
+            yield _finding(level, text, "set KVRELAY_API_KEY")
+        if process is not config and not (cluster_secret() or config.secret_variables()):
             text = f"{process.hostname} is beyond loopback, and there is no secret"
-            level: Level = "warning" if process.allow_insecure_bind else "problem"
             yield _finding(level, text, "set KVRELAY_CLUSTER_SECRET, the same for every process")
         if process.enable_fault_injection:
             yield _finding("warning", "enable_fault_injection is on beyond loopback")
-    if not _is_loopback(config.hostname) and not api_key():
-        text = "the API is open to whoever reaches the coordinator"
-        yield _finding("warning", text, "set KVRELAY_API_KEY")
 
 
 def _pairing(config: ClusterConfig) -> Iterator[Finding]:
