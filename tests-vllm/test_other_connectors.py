@@ -25,7 +25,10 @@ def wrapped(other, **outer):
 @pytest.mark.skipif(DEVICE != "cpu", reason="NCCL takes a GPU for each rank")
 def test_a_multiconnector_of_two_ranks():
     """vLLM's offloading needs a GPU. This one also has vLLM wait for every rank's word."""
-    other = {"kv_connector": "BystanderConnector", "kv_connector_module_path": "bystander"}
+    other = {
+        "kv_connector": "BystanderConnector",
+        "kv_connector_module_path": "tests-vllm.bystander",
+    }
     ctx = {"tensor_parallel_size": 2, **flags(*wrapped(other))}
     gen = {"tensor_parallel_size": 2, **flags(*wrapped(other, kv_load_failure_policy="recompute"))}
     with pair(ctx, gen, **BY_CACHE) as cluster:

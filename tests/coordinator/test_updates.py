@@ -132,3 +132,12 @@ async def test_a_gen_with_other_settings_serves_nothing_during_an_update_either(
     for fields in {}, {}, {"prompt_logprobs": 1}, {"prompt_logprobs": 1}:
         await stage.complete(**fields)
     assert [len(gen.legs) for gen in stage.gen] == [0, 4]
+
+
+async def test_an_adapter_that_only_a_gen_with_other_settings_has_is_not_served_by_it(stage):
+    await stage.start_vllm(gen=[YARN, {}])
+    [ctx], [misfit, gen] = stage.ctx, stage.gen
+    for server in misfit, ctx, gen:
+        server.load_adapter("sql")
+        assert (await stage.complete(model="sql")).status == 200
+    assert (loads(misfit), loads(gen)) == ([], [False, False, True])

@@ -14,7 +14,8 @@ class Pairing:
     partners: dict[Member, list[Member]] = field(default_factory=dict)
     unpaired: dict[Member, str] = field(default_factory=dict)  # and the field that differs
     gens: list[Member] = field(default_factory=list)  # those that may serve a request whole
-    loners: list[Member] = field(default_factory=list)  # gens that an update has left unpaired
+    loners: list[Member] = field(default_factory=list)  # of those, unpaired only by their weights
+    misfits: list[Member] = field(default_factory=list)  # gens that must not, given their settings
     paused_gens: list[Member] = field(default_factory=list)
     lenders: list[Member] = field(default_factory=list)  # of cached prefixes, draining or not
     expects_worker: bool = False  # one is paused, or is so new that nothing is known of it
@@ -25,10 +26,11 @@ class Pairing:
     def of(cls, members: list[Member], model: str | None = None) -> "Pairing":
         """Among those that have `model`, if one is named."""
         pairing = cls(expects_worker=any(member.is_new for member in members))
+        live = [member for member in members if member.state in ("serving", "paused")]
         members = [member for member in members if model is None or model in member.models]
         serving = [member for member in members if member.state == "serving"]
         pairing._pair(serving, model)
-        pairing._sort_gens([m for m in members if m.state in ("serving", "paused")])
+        pairing._sort_gens(live, model)
         pairing.max_seq_len = max((m.status.max_seq_len for m in serving), default=0)
         pairing.lenders = [
             m for m in members if m.status.lends_prefixes and m.state in ("serving", "draining")
@@ -56,12 +58,17 @@ class Pairing:
                         f"{member.mismatch(other, model)}"
                     )
 
-    def _sort_gens(self, live: list[Member]) -> None:
+    def _sort_gens(self, live: list[Member], model: str | None) -> None:
         """A gen whose settings suit no ctx would give other answers, so it is the last resort."""
         ctxs, gens = ([member for member in live if member.role == role] for role in ROLES)
-        suited = [
-            gen for gen in gens if gen in self.partners or not all(map(gen.lasting_mismatch, ctxs))
-        ]
+
+        def suits_a_ctx(gen: Member) -> bool:
+            same_model = (ctx for ctx in ctxs if ctx.base_model == gen.base_model)
+            return gen in self.partners or not all(map(gen.lasting_mismatch, same_model))
+
+        gens = [gen for gen in gens if model is None or model in gen.models]
+        suited = list(filter(suits_a_ctx, gens))
+        self.misfits = [gen for gen in gens if gen not in suited] if suited else []
         self.gens = [gen for gen in suited or gens if gen.state == "serving"]
         self.paused_gens = [gen for gen in suited or gens if gen.state == "paused"]
         self.loners = [gen for gen in self.gens if gen not in self.partners] if suited else []

@@ -4,6 +4,10 @@ Only `connector`, `offloading` and `watch` import vLLM, so the rest runs, and is
 """
 
 from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from kvrelay.integrations.vllm.connector import KVRelayConnector
 
 # The names that vLLM may look up here, and the module of each.
 _CONNECTORS = {
@@ -12,6 +16,7 @@ _CONNECTORS = {
     "SimpleCPUOffloadConnector": "offloading",
     "LMCacheMPConnector": "offloading",
 }
+__all__ = ["KVRelayConnector"]
 
 
 def __getattr__(name: str) -> object:

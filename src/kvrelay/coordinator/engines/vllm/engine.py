@@ -97,7 +97,7 @@ class VllmEngine(Engine):
             request = await self._read(http, admitted)
             style = self._config.schedule_style
             legs = VllmLegs(request, endpoint, self._routing, self._patience, style)
-            legs.model, hands_off = await self._models.resolve(request)
+            legs.model, hands_off = await self._models.resolve(request, self._relay.fleet)
             legs.hands_off = hands_off and request.gains_from_prefill(endpoint)
             if endpoint is RESPONSES and (previous := request.get("previous_response_id", str)):
                 legs.only_gen = await self._holder_of(previous, legs.model)
@@ -117,7 +117,7 @@ class VllmEngine(Engine):
                 holder = await self._holder_of(stored, None)
                 gens = [holder] if holder else self._gens(None)
             else:
-                gens = self._gens((await self._models.resolve(request)).model)
+                gens = self._gens((await self._models.resolve(request, self._relay.fleet)).model)
             body = request.body() if request.fields else b""
             for gen in gens[:-1]:
                 with contextlib.suppress(TransferError):

@@ -9,7 +9,7 @@ from msgspec import Raw
 
 from kvrelay.coordinator.engines.vllm.member import VllmMember
 from kvrelay.coordinator.engines.vllm.request import ClientRequest
-from kvrelay.coordinator.members import ROLES
+from kvrelay.coordinator.fleet import Fleet
 from kvrelay.core.errors import KVRelayError
 
 
@@ -35,18 +35,18 @@ class Models:
     def expire(self) -> None:
         self._names = None
 
-    async def resolve(self, request: ClientRequest) -> Target:
+    async def resolve(self, request: ClientRequest, fleet: Fleet) -> Target:
         if not (asked := request.get("model", str)):
             return Target(self._default())
-        if asked not in self._known() or self._is_on_one_side(asked):  # it may be loaded just now
-            await self.refresh([server for server in self._servers if server.takes_adapters])
-        if asked in self._known() and not self._is_on_one_side(asked):
+        if asked in self._known() and (not self._known()[asked] or fleet.pairing(asked).partners):
             return Target(asked)
+        # It may be an adapter that is being loaded just now.
+        await self.refresh([server for server in self._servers if server.takes_adapters])
         having = [server for server in self._servers if asked in server.models]
-        if any(server.role == "gen" for server in having):
-            return Target(asked, hands_off=False)
-        # It is for a gen to load on demand, or to refuse.
-        return Target(having[0].base_model if having else self._default(), hands_off=False)
+        base = having[0].base_model if having else self._default()
+        if any(s.role == "gen" and s not in fleet.pairing(base).misfits for s in having):
+            return Target(asked)
+        return Target(base, hands_off=False)  # for a gen to load on demand, or to refuse
 
     async def cards(self) -> list[Raw]:
         """Of all that a live gen has."""
@@ -67,11 +67,6 @@ class Models:
             self._names = {name: path for s in self._servers for name, path in s.models.items()}
             self._names |= self._former
         return self._names
-
-    def _is_on_one_side(self, name: str) -> bool:
-        """Whether it is an adapter that one role lacks."""
-        is_adapter = bool(self._known()[name])
-        return is_adapter and {s.role for s in self._servers if name in s.models} != set(ROLES)
 
     def _default(self) -> str | None:
         known = self._known()
