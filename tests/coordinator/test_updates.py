@@ -141,3 +141,12 @@ async def test_an_adapter_that_only_a_gen_with_other_settings_has_is_not_served_
         server.load_adapter("sql")
         assert (await stage.complete(model="sql")).status == 200
     assert (loads(misfit), loads(gen)) == ([], [False, False, True])
+
+
+async def test_a_gen_with_other_settings_serves_nothing_while_the_ctx_is_down(stage):
+    await stage.start_vllm(gen=[YARN, {}])
+    await stage.ctx[0].server.stop()
+    await stage.sees(stage.ctx[0], "down")
+    for _ in range(2):
+        await stage.complete(prompt_logprobs=1)
+    assert [len(gen.legs) for gen in stage.gen] == [0, 2]

@@ -17,7 +17,7 @@ CONTEXT_PARALLELISM = ["decode_context_parallel_size", "prefill_context_parallel
 
 def read(transfer=(), parallel=(), sleep=False, events=None, specs=None, outer=(), **others):
     usual = {"kv_role": "kv_consumer", "kv_port": 1, "kv_connector_extra_config": {}}
-    usual["kv_load_failure_policy"] = "fail"
+    usual |= {"kv_load_failure_policy": "fail", "kv_connector": "KVRelayConnector"}
     ranks = dict.fromkeys([*CONTEXT_PARALLELISM, "data_parallel_size"], 1)
     vllm_config = SimpleNamespace(
         kv_transfer_config=SimpleNamespace(**usual | dict(transfer)),

@@ -96,6 +96,39 @@ def test_an_adapter_that_is_replaced_in_place_shares_its_cache_with_the_old_one(
     assert weights.adapters == {"sql": "newest"}
 
 
+def test_an_adapter_that_is_loaded_in_place_also_changes_the_requests_for_its_old_path():
+    weights, old = server(model(0), {"/v1": "one", "/v2": "two"}), adapter("sql", "/v1")
+    before = weights.version_with(old)
+    weights.begin_step(**BUSY)
+
+    weights.note_adapter(adapter("sql", "/v2"))
+
+    assert (weights.adapters, weights.changes) == ({"sql": "two"}, 1)
+    assert weights.version_with(old) not in (before, weights.version_with(adapter("sql", "/v2")))
+
+
+def test_an_empty_pool_is_not_enough_while_another_connector_may_have_old_kv():
+    weights = server(model(0))
+    weights.begin_step(**BUSY)
+    weights.begin_step(**BUSY | {"is_empty": True})
+    update(weights, model(1))
+    weights.begin_step(**BUSY | {"is_empty": True})
+    assert "with a cache from" in weights.version
+
+
+def test_parameters_of_any_stride_can_be_digested():
+    odd = {"a": torch.ones(8)[::2], "b": torch.ones(1).expand(9), "c": torch.rand(64, 100).T}
+    before = Weights(None, odd.items, None, None).version
+    odd["c"][1, 2] += 1
+    assert Weights(None, odd.items, None, None).version != before
+
+
+def test_the_original_length_counts_for_a_rotary_embedding_that_ignores_the_present_one():
+    rope = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    short, long = (rope | {"original_max_position_embeddings": n} for n in (512, 1024))
+    assert settings_of(rope_parameters=short) != settings_of(rope_parameters=long)
+
+
 def settings_of(long_rope=False, **changes):
     from transformers import LlamaConfig
 

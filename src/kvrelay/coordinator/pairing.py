@@ -26,11 +26,11 @@ class Pairing:
     def of(cls, members: list[Member], model: str | None = None) -> "Pairing":
         """Among those that have `model`, if one is named."""
         pairing = cls(expects_worker=any(member.is_new for member in members))
-        live = [member for member in members if member.state in ("serving", "paused")]
+        ctxs = [member for member in members if member.role == "ctx"]
         members = [member for member in members if model is None or model in member.models]
         serving = [member for member in members if member.state == "serving"]
         pairing._pair(serving, model)
-        pairing._sort_gens(live, model)
+        pairing._sort_gens([m for m in members if m.role == "gen" and _is_live(m)], ctxs)
         pairing.max_seq_len = max((m.status.max_seq_len for m in serving), default=0)
         pairing.lenders = [
             m for m in members if m.status.lends_prefixes and m.state in ("serving", "draining")
@@ -58,18 +58,21 @@ class Pairing:
                         f"{member.mismatch(other, model)}"
                     )
 
-    def _sort_gens(self, live: list[Member], model: str | None) -> None:
+    def _sort_gens(self, gens: list[Member], ctxs: list[Member]) -> None:
         """A gen whose settings suit no ctx would give other answers, so it is the last resort."""
-        ctxs, gens = ([member for member in live if member.role == role] for role in ROLES)
-
-        def suits_a_ctx(gen: Member) -> bool:
-            same_model = (ctx for ctx in ctxs if ctx.base_model == gen.base_model)
-            return gen in self.partners or not all(map(gen.lasting_mismatch, same_model))
-
-        gens = [gen for gen in gens if model is None or model in gen.models]
-        suited = list(filter(suits_a_ctx, gens))
-        self.misfits = [gen for gen in gens if gen not in suited] if suited else []
-        self.gens = [gen for gen in suited or gens if gen.state == "serving"]
-        self.paused_gens = [gen for gen in suited or gens if gen.state == "paused"]
-        self.loners = [gen for gen in self.gens if gen not in self.partners] if suited else []
+        live = list(filter(_is_live, ctxs))
+        suited = [gen for gen in gens if gen in self.partners or _suits(gen, live or ctxs)] or gens
+        self.misfits = [gen for gen in gens if gen not in suited]
+        self.gens = [gen for gen in suited if gen.state == "serving"]
+        self.paused_gens = [gen for gen in suited if gen.state == "paused"]
+        self.loners = [gen for gen in self.gens if gen not in self.partners and _suits(gen, live)]
         self.expects_worker |= bool(self.paused_gens)
+
+
+def _is_live(member: Member) -> bool:
+    return member.state in ("serving", "paused")
+
+
+def _suits(gen: Member, ctxs: list[Member]) -> bool:
+    """Whether it would pair with one of them, given the same weights."""
+    return any(ctx.base_model == gen.base_model and not gen.lasting_mismatch(ctx) for ctx in ctxs)

@@ -8,7 +8,7 @@ def page_sums(weight: torch.Tensor) -> bytes:
 
     So every bit counts, and its place too, at the speed of the device's memory.
     """
-    data = weight.flatten().view(torch.uint8)
+    data = weight.contiguous().flatten().view(torch.uint8)
     whole = len(data) - len(data) % 4096
     if data.storage_offset() % 8:
         data = data.clone()

@@ -81,12 +81,17 @@ class _Supervisor:
         with contextlib.suppress(ProcessLookupError):
             if not exited.done():
                 os.kill(pid, signal.SIGTERM)
-                await asyncio.wait([exited], timeout=_EXIT_SECONDS)
+                await asyncio.wait([exited], timeout=self._exit_seconds)
             os.killpg(pid, signal.SIGKILL)  # also what a server that crashed has left
         code = os.waitstatus_to_exitcode((await exited)[1])
         if was_stopped and code in (-signal.SIGTERM, -signal.SIGKILL):
             return 0
         return code if code >= 0 else 128 - code  # as a shell reports a signal
+
+    @property
+    def _exit_seconds(self) -> float:
+        """A server that could not be drained may drain itself, under --shutdown-timeout."""
+        return _EXIT_SECONDS + (0 if self._admin_port else self._section.drain_timeout_ms / 1000)
 
     async def _register(self) -> None:
         if not self._membership:

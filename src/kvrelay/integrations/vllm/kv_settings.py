@@ -33,7 +33,7 @@ def kv_settings(vllm_config: Any, model: torch.nn.Module) -> dict[str, str]:
     config = vllm_config.model_config
     facts = dict(_flatten(config.hf_config.to_dict()))
     if _LENGTH_FREE_ROPE.issuperset(v for name, v in facts.items() if name.endswith("rope_type")):
-        facts = {k: v for k, v in facts.items() if not k.endswith("max_position_embeddings")}
+        facts = {k: v for k, v in facts.items() if k.split(".")[-1] != "max_position_embeddings"}
     facts |= {name: getattr(config, name) for name in _OF_MODEL}
     facts |= {name: getattr(config.multimodal_config, name, None) or None for name in _OF_MEDIA}
     facts["dtype"] = str(config.dtype)

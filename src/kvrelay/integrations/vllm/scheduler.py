@@ -153,7 +153,7 @@ class SchedulerSide:
         return False, None
 
     def note_reset(self) -> None:
-        """vLLM has tried to empty its cache."""
+        """vLLM has tried to empty its pool, and has every connector empty its own cache."""
         self._cache_was_reset |= self._stats().cache_is_empty
 
     def settled(self, keys: Iterable[str]) -> None:
@@ -168,7 +168,8 @@ class SchedulerSide:
     @property
     def needs_step(self) -> bool:
         """Only a step carries orders and news out, and the end of a lease back."""
-        return bool(self._orders or self._held) or self._stats() != self._reported
+        has_work = self._orders or self._held or self._cache_was_reset
+        return bool(has_work) or self._stats() != self._reported
 
     def step(self, scheduled: Mapping[str, int], preempted: Iterable[str] = ()) -> Step:
         self._steps += 1

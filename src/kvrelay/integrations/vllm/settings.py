@@ -53,6 +53,7 @@ class Settings:
     takes_adapters: bool = False
     stops_short: bool = False  # the prompt's last token is not handed off
     steps_with_others: bool = False  # data-parallel ranks that share experts wait for each other
+    has_other_cache: bool = False  # another connector may keep KV outside the pool
     lends: bool = False  # cached prefixes
     borrows: bool = False
 
@@ -98,6 +99,7 @@ def read_settings(vllm_config: Any, groups: Sequence[CacheGroup], outer: Any) ->
         takes_adapters=vllm_config.lora_config is not None,
         stops_short=any(group.kind is not Kind.FULL for group in groups),
         steps_with_others=parallel.data_parallel_size > 1,
+        has_other_cache=outer.kv_connector != CONNECTOR["kv_connector"],
         lends=lends,
         # Under the other policy, a pull that fails would fail its request.
         borrows=lends and "gen" in roles and outer.kv_load_failure_policy == "recompute",

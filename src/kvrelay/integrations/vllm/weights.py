@@ -4,6 +4,7 @@ A version is a digest of content, so it is the same for any path, parallelism an
 change weights and keep its cache. Until that is empty, the version names the earlier weights too.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from hashlib import sha256
@@ -55,6 +56,7 @@ class Weights:
         self._tensors: dict[str, int] = {}  # a digest of each
         self._sum = 0  # of those, since an update may come one tensor at a time
         self._adapters: dict[tuple[str, str], Version] = {}
+        self._keys = defaultdict[int, set[tuple[str, str]]](set)  # by vLLM's id of an adapter
         self._latest = Recent[str, Adapter](_ADAPTERS_IN_STATUS)  # to be loaded under each name
         self._cache_is_empty = True
         self._at_pause: tuple[str, int] | None = None
@@ -86,24 +88,26 @@ class Weights:
             yield name, tensor
 
     def note_adapter(self, adapter: Adapter) -> None:
-        """vLLM has read its files."""
-        key, content = _key(adapter), self._read_adapter(adapter)
-        before = self._adapters.get(key, Version(content))
-        self.changes += before.content != content
-        self._adapters[key] = before.followed_by(content, self._cache_is_empty)
+        """vLLM has read its files. Loaded in place, they also serve requests for an old path."""
+        content, keys = self._read_adapter(adapter), self._keys[adapter.adapter_id]
+        keys.add(_key(adapter))
+        for key in keys:
+            before = self._adapters.get(key, Version(content))
+            self.changes += before.content != content
+            self._adapters[key] = before.followed_by(content, self._cache_is_empty)
         named = self._latest.pop(adapter.lora_name, adapter)
         self._latest[adapter.lora_name] = max(adapter, named, key=lambda each: each.adapter_id)
         self._publish_adapters()
 
     def begin_step(self, *, is_paused: bool, was_empty: bool, is_empty: bool) -> None:
-        """The cache `was_empty` at some time since the last step, and `is_empty` in this one."""
+        """Every cache `was_empty` at some time since the last step, and the pool `is_empty` now."""
         self._look_for_direct_writes(is_paused)
         self.changes += self._stepped.content != self._content
         self._stepped = self._stepped.followed_by(self._content, self._cache_is_empty or was_empty)
         if was_empty and not self._cache_is_empty:
             self._adapters = {key: Version(old.content) for key, old in self._adapters.items()}
             self._publish_adapters()
-        self._cache_is_empty = is_empty
+        self._cache_is_empty = is_empty and (was_empty or self._cache_is_empty)
 
     @property
     def _content(self) -> str:
@@ -128,7 +132,9 @@ class Weights:
                 self._set(_UNNAMED, after)
 
     def _digest_parameters(self) -> int:
-        return sum(_digest_tensor(*each) for each in self._parameters() if _has_bytes(each[1]))
+        named = ((name, each) for name, each in self._parameters() if _has_bytes(each))
+        # In the order of its memory, since the GPU may have no room for a copy.
+        return sum(_digest_tensor(name, each.permute(each.dim_order())) for name, each in named)
 
 
 @dataclass(frozen=True)

@@ -89,7 +89,7 @@ class Leader:
     ) -> None:
         self._cache, self._weights = cache, identity.weights
         self._settings_digest = digest(sorted(identity.settings.items()))
-        self._weight_changes = 0
+        self._weight_changes, self._has_other_cache = 0, settings.has_other_cache
         self._fences: dict[int, Event | None] = {}  # behind each step, from the latest to return
         self._sent = queue.SimpleQueue[str]()
         self._loaded = queue.SimpleQueue[tuple[str, bool]]()
@@ -172,7 +172,7 @@ class Leader:
 
     def _follow_weights(self, step: Step) -> None:
         is_empty = step.stats.cache_is_empty
-        was_empty = is_empty or step.cache_was_reset
+        was_empty = step.cache_was_reset or (is_empty and not self._has_other_cache)
         self._weights.begin_step(
             is_paused=step.stats.is_paused, was_empty=was_empty, is_empty=is_empty
         )
