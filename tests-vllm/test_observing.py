@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
-from servers import BLOCK, fresh_prompt, pair
+from servers import BLOCK, fresh_prompt, pair, rotate
 
 from kvrelay.launch.polling import get
 from kvrelay.testing import wait_until
@@ -78,7 +78,9 @@ def test_a_stream_without_usage_is_counted_and_is_one_servers_own(cluster, style
         *chunks, done = reply.ok().events
         return list(chunks[0]), list(chunks[-1]), all(chunk["choices"] for chunk in chunks), done
 
+    rotate(cluster, *cluster.workers)  # a restarted coordinator is ready once it has them all
     cluster.use_style(style)
+    rotate(cluster, cluster.ctx[0], cluster.gen[0])
     prompt = fresh_prompt(2 * BLOCK + 5)
     alone, before = cluster.ctx[0].complete(prompt, stream=True), counted()
 

@@ -104,6 +104,8 @@ def test_the_reply_is_a_plain_servers(team, plain, policy, name, stream):
 def test_every_count_is_a_plain_servers_for_a_new_prompt_and_a_cached_one(
     team, plain, policy, name, stream
 ):
+    if name == "batch" and stream:
+        pytest.skip("vLLM gives the count of whichever prompt answers first")
     route_by(team, policy)
     body = KINDS[name].body | {"stream": stream, "cache_salt": f"counts {policy} {name} {stream}"}
     if stream and name not in ("messages", "responses"):
@@ -138,7 +140,9 @@ def test_an_image_whose_url_works_once(team, plain, policy):
 
 
 def test_a_reply_has_the_id_that_its_body_gave(team):
-    reply = team.coordinator.post(KINDS["tokens"].path, KINDS["tokens"].body).ok()
+    reply = team.coordinator.post(
+        KINDS["tokens"].path, KINDS["tokens"].body | {"cache_salt": "id"}
+    ).ok()
     assert reply.body["request_id"] == "generate-tokens-mine"
 
 

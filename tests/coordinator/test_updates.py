@@ -60,17 +60,19 @@ async def test_no_request_waits_longer_than_the_queue_allows(stage):
     assert (await stage.complete()).status == 503
 
 
-@pytest.mark.parametrize("cut", ["prefill", "load", "answer"])
-async def test_a_leg_that_an_update_cuts_short_costs_no_retry(stage, cut):
+@pytest.mark.parametrize(
+    ("role", "status"), [("ctx", 200), ("ctx", 503), ("gen", 200), ("gen", 500), ("gen", 503)]
+)
+async def test_a_leg_that_an_update_cuts_short_costs_no_retry(stage, role, status):
     await stage.start_vllm(max_retries=0)
     [ctx], [gen] = stage.ctx, stage.gen
-    server = ctx if cut == "prefill" else gen
+    server = ctx if role == "ctx" else gen
     gen.outcome = {"error": {"message": "other weights", "code": "kv_transfer_failed"}}
 
     async def update(request):
         server.pause()
         server.resume("v2")
-        return json_response(FAILURE, 500) if cut == "load" else json_response(ABORTED)
+        return json_response(ABORTED if status == 200 else FAILURE, status)
 
     server.answers = [update]
     answer = await stage.complete()

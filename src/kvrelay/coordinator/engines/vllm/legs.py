@@ -17,7 +17,7 @@ from kvrelay.api.server import failure_response
 from kvrelay.coordinator.client import Disconnected, Response
 from kvrelay.coordinator.engines.interface import Interrupted, Legs
 from kvrelay.coordinator.engines.vllm.loans import ask_for_loan, pull_timings
-from kvrelay.coordinator.engines.vllm.member import VllmMember
+from kvrelay.coordinator.engines.vllm.member import History, VllmMember
 from kvrelay.coordinator.engines.vllm.reply import (
     Aborted,
     Counts,
@@ -92,7 +92,7 @@ class VllmLegs(Legs):
         self._prefilling: asyncio.Task[dict[str, Any]] | None = None  # beside the decode leg
         self._stream: StreamRelay | None = None
         self._tokens_in_doubt = False
-        self._histories: dict[VllmMember, object] = {}  # of a hand-off's servers, at their legs
+        self._histories: dict[VllmMember, History] = {}  # of a hand-off's servers, at their legs
 
     async def find_tokens(self) -> None:
         found = await self._routing.find(self.model, self._endpoint, self._request)
@@ -144,11 +144,14 @@ class VllmLegs(Legs):
                     reply.body = await response.read_all()
                     await self._keep_whole(gen, reply, timings)
         except Aborted as aborted:
-            await self._raise_if_interrupted(gen)
+            if (await gen.history_now()).pauses != self._histories[gen].pauses:
+                raise Interrupted(f"{gen.client.name} was paused") from None
             if not await gen.takes_aborts():
                 raise Disconnected(str(aborted)) from None
             self._reply = aborted.reply
         except (ErrorReply, Disconnected) as error:
+            if isinstance(error, ErrorReply) and error.status >= 500:
+                await self._raise_if_interrupted(gen)
             if leases and error.status >= 500:  # to vLLM a failed load is an error like any other
                 await self._raise_if_load_failed(gen, leases)
             raise
@@ -184,12 +187,13 @@ class VllmLegs(Legs):
         for outcome in (await gen.outcomes(leases.ids)).values():
             if outcome.error:
                 if outcome.error.code != TransferTimeout.code:  # a silent server would not say
-                    await self._raise_if_interrupted(*self._histories)
+                    await self._raise_if_interrupted(*self._histories.keys() - {gen})
                 raise outcome.error.as_error(500) from None
 
     async def _raise_if_interrupted(self, *servers: VllmMember) -> None:
+        """A pause aborts a leg, and vLLM 0.36 also refuses new ones. An update fails a load."""
         for server in servers:
-            if await server.was_interrupted(self._histories[server]):
+            if await server.history_now() != self._histories[server]:
                 raise Interrupted(f"{server.client.name} was paused, or given other weights")
 
     def _count_prefill(self) -> None:
@@ -246,10 +250,12 @@ class VllmLegs(Legs):
         if checks:
             changes["return_token_ids"] = True
         with await self._send(ctx, self._request.prefill_body(changes)) as response:
-            body = await response.read_all()
-            if response.status != 200:
-                raise error_of(replace(Reply.head_of(response), body=body), ctx.client.name)
-        summary = _summarise(body)
+            reply = replace(Reply.head_of(response), body=await response.read_all())
+        if reply.status == 503:
+            await self._raise_if_interrupted(ctx)
+        if reply.status != 200:
+            raise error_of(reply, ctx.client.name)
+        summary = _summarise(reply.body)
         if not (params := summary.kv_transfer_params):
             await self._raise_if_interrupted(ctx)
             raise TransferError(

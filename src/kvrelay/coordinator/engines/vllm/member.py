@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from http import HTTPStatus
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Raw, Struct
@@ -43,6 +43,13 @@ class _Cards(Struct):
 
 class _Paused(Struct):
     is_paused: bool
+
+
+class History(NamedTuple):
+    """What operators have done to a server."""
+
+    pauses: int
+    versions: object  # of its weights and its adapters
 
 
 class _EngineIsDead(Disconnected):
@@ -101,19 +108,19 @@ class VllmMember(Member):
             self._call_back(len(self.after_settling))
 
     @property
-    def history(self) -> object:
-        """It changes with each pause, and with any weights."""
-        return self._pauses, self.status.weights, self.status.adapters
+    def history(self) -> History:
+        return History(self._pauses, (self.status.weights, self.status.adapters))
 
-    async def was_interrupted(self, history: object) -> bool:
-        """Whether it was paused or updated since it had this `history`. False if it is lost."""
+    async def history_now(self) -> History:
+        """It asks, where the last poll may be behind. For a server that is lost, that must do."""
         with suppress(KVRelayError):
             await self._read_status()
-            if self.history == history and await self._is_paused():  # its next step will say so
+            if self.state != "paused" and await self._is_paused():  # its next step will say so
+                self._pauses += 1
                 self._become("paused", self.epoch)
-                return True
-            await self._read_status()  # it may have resumed meanwhile
-        return self.history != history
+            else:
+                await self._read_status()  # it may have paused and resumed meanwhile
+        return self.history
 
     async def takes_aborts(self) -> bool:
         """Whether an `abort` was somebody's wish. vLLM also ends its requests so when it stops."""
