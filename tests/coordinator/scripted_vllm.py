@@ -28,8 +28,8 @@ class Received:
 class ScriptedVllm:
     """Each of `answers` is a response, a stream's events, or a coroutine function for either."""
 
-    def __init__(self, role, models=("base",), adapters=(), renders=True, settings=()):
-        self.settings = dict(settings)
+    def __init__(self, role, models=("base",), adapters=(), renders=True, settings=(), **engine):
+        self.settings, self.engine = dict(settings), engine
         self.role, self.renders, self.state = role, renders, "serving"
         self.cards = [{"id": name, "root": name} for name in models]
         for name in adapters:
@@ -73,7 +73,9 @@ class ScriptedVllm:
     def _status(self, http):
         identity = {"model": self.cards[0]["root"], "weights": self.weights}
         status = WorkerStatus(role=self.role, state=self.state, settings=self.settings, **identity)
-        return EngineStatus("epoch", status, None, shares_tickets=True, pauses=self.pauses)
+        return EngineStatus(
+            "epoch", status, None, shares_tickets=True, pauses=self.pauses, **self.engine
+        )
 
     async def _probe_aborts(self, http):
         return json_response({}, 405 if self.takes_aborts else 404)

@@ -323,6 +323,21 @@ async def test_a_request_is_never_renamed_and_a_gen_judges_a_name_that_it_lacks(
     assert [leg["model"] for leg in gen.legs] == ["sql"] * 3
 
 
+async def test_a_server_is_sent_no_more_legs_than_it_has_descriptors_for(stage):
+    await stage.start_vllm(gen=[{"max_legs": 3}])
+    go_on = asyncio.Event()
+
+    async def later(request):
+        await go_on.wait()
+
+    stage.gen[0].answers = [later] * 3
+    running = asyncio.gather(*(stage.complete() for _ in range(3)))
+    await until(lambda: len(stage.gen[0].legs) == 3)
+    assert (await stage.complete()).status == 429
+    go_on.set()
+    assert [answer.status for answer in await running] == [200] * 3
+
+
 async def test_a_stored_response_is_followed_to_its_gen(stage):
     await stage.start_vllm(gen=TWO)
 

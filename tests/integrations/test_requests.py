@@ -180,3 +180,12 @@ def test_usage_counts_as_cached_only_what_a_server_had(start, by_ctx, by_gen, co
     start("gen").admit(request("decode", 20, params, prefill_stats=stats), [1, 2], cached=by_gen)
 
     assert stats.num_cached_tokens == counted
+
+
+def test_an_order_that_raises_ends_the_engine_and_hangs_nobody(start, monkeypatch):
+    ctx = start("ctx")
+    monkeypatch.setattr("kvrelay.integrations.vllm.layout.Cache.tables", lambda *_: 1 / 0)
+    ctx.prefill(20, [1, 2])
+
+    with pytest.raises(ZeroDivisionError):
+        ctx.run()

@@ -56,9 +56,14 @@ def max_open_requests(config: ClusterConfig) -> tuple[int, str]:
 
 
 def max_open_legs(config: WorkerConfig) -> tuple[int, str]:
-    """A worker's limit, and what sets it. It leaves connections for events, releases and 429s."""
+    """A worker's limit, and what sets it."""
     wanted = config.max_batch_size + config.max_queue_size
-    return _lower(_max_files() // 2, wanted, "max_queue_size + max_batch_size")
+    return _lower(affordable_legs(), wanted, "max_queue_size + max_batch_size")
+
+
+def affordable_legs() -> int:
+    """It leaves descriptors for events, releases and 429s."""
+    return _max_files() // 2
 
 
 def _lower(affordable: int, wanted: int, setting: str) -> tuple[int, str]:

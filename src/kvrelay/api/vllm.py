@@ -25,6 +25,7 @@ class EngineStatus(Struct, frozen=True):
     shares_tickets: bool = False  # the connector knows `shared` in kv_transfer_params
     takes_adapters: bool = True  # so its list of models can change
     has_both_roles: bool = False  # so the coordinator's file says which it has
+    max_legs: int | None = None  # for which it has descriptors
     pauses: int = 0  # so far, which tells of one that has come and gone between two polls
 
 

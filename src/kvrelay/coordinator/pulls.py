@@ -8,6 +8,7 @@ from time import monotonic
 from msgspec.structs import replace
 
 from kvrelay.api.handoff import LoanRequest
+from kvrelay.coordinator.client import Silent
 from kvrelay.coordinator.engines.interface import Legs
 from kvrelay.coordinator.leases import Leases
 from kvrelay.coordinator.members import Member
@@ -44,7 +45,7 @@ class PrefixPull:
             async with asyncio.timeout(self._patience):
                 loan = await legs.ask_for_loan(self._lender, asked, self._patience)
             legs.loan = loan and replace(loan, patience_ms=math.ceil(1000 * self._patience))
-        except TimeoutError:
+        except (TimeoutError, Silent):  # the same patience, by whichever clock ran out first
             timings.pull_error = f"{self._lender.client.name} was too slow to lend"
         except KVRelayError as error:
             timings.pull_error = str(error)

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from kvrelay.api.sockets import affordable_legs
 from kvrelay.api.vllm import Publisher
 from kvrelay.core.config import Role, TransceiverConfig, WorkerConfig, load_config
 from kvrelay.core.errors import ConfigError
@@ -50,6 +51,7 @@ class Settings:
     max_seq_len: int = 0
     publisher: Publisher | None = None
     max_batch_size: int = 1
+    max_legs: int | None = None  # for which vLLM's HTTP server has descriptors
     takes_adapters: bool = False
     stops_short: bool = False  # the prompt's last token is not handed off
     steps_with_others: bool = False  # data-parallel ranks that share experts wait for each other
@@ -96,6 +98,7 @@ def read_settings(vllm_config: Any, groups: Sequence[CacheGroup], outer: Any) ->
         vllm_config.model_config.max_model_len,
         _publisher(vllm_config.kv_events_config, groups, rank),
         max_batch_size=vllm_config.scheduler_config.max_num_seqs,
+        max_legs=affordable_legs(),  # this process has inherited its limit
         takes_adapters=vllm_config.lora_config is not None,
         stops_short=any(group.kind is not Kind.FULL for group in groups),
         steps_with_others=parallel.data_parallel_size > 1,

@@ -118,6 +118,7 @@ class SidePort:
                 shares_tickets=True,
                 takes_adapters=self._settings.takes_adapters,
                 has_both_roles=len(self._settings.roles) > 1,
+                max_legs=self._settings.max_legs,
                 pauses=self._pauses,
             )
         )

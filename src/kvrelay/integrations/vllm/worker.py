@@ -81,6 +81,7 @@ class Leader:
     """
 
     blank_ticket: Ticket | None = None
+    _failure: Exception | None = None
     _outbound: Outbound | None = None
     _loan_desk: LoanDesk | None = None
 
@@ -105,6 +106,8 @@ class Leader:
             raise
 
     def begin_step(self, step: Step) -> None:
+        if self._failure:  # vLLM would wait for ever for the orders that it has left undone
+            raise self._failure
         self._follow_weights(step)
         fence = self._fence(step)
         if step.orders:
@@ -191,11 +194,14 @@ class Leader:
         return self._fences[step.returned]
 
     def _obey(self, orders: list[Order], fence: Event | None) -> None:
-        for order in orders:
-            for side in self._sides:
-                side.obey(order, fence)
-            if self._loan_desk:
-                self._loan_desk.obey(order)
+        try:
+            for order in orders:
+                for side in self._sides:
+                    side.obey(order, fence)
+                if self._loan_desk:
+                    self._loan_desk.obey(order)
+        except Exception as error:
+            self._failure = error
 
     def _hand_back(self, key: str, ok: bool) -> None:
         self._loaded.put((key, ok))

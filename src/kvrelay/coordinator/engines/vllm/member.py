@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from http import HTTPStatus
@@ -206,12 +207,13 @@ class VllmMember(Member):
                 engine = _decode(self.admin, await self._get(self.admin, "/status"), EngineStatus)
                 status, epoch = self._note_engine(engine), engine.epoch
             else:
-                status, epoch = WorkerStatus(role=self.role), None
+                status = WorkerStatus(role=self.role, max_queue_size=self._max_queue_size)
+                epoch = None
                 self.index.degraded = "admin_urls names no side port"
             if is_new := self.state == "down" or epoch != self.epoch:
                 self.renders, self._has_warned = True, False
             await self.read_models(since=monotonic() - (0 if is_new else _MODELS_SECONDS))
-            self._hear(replace(status, max_queue_size=self._max_queue_size), epoch)
+            self._hear(status, epoch)
 
     def _note_engine(self, engine: EngineStatus) -> WorkerStatus:
         status, self._pauses = engine.status, engine.pauses
@@ -221,7 +223,10 @@ class VllmMember(Member):
         replaced = {name for name, old in known if status.adapters.get(name, old) != old}
         if replaced and self._feed:
             self._feed.forget(replaced)
-        return replace(status, role=self.role) if engine.has_both_roles else status
+        legs = min(status.max_batch_size + self._max_queue_size, engine.max_legs or sys.maxsize)
+        batch = min(status.max_batch_size, legs)
+        role = self.role if engine.has_both_roles else status.role
+        return replace(status, role=role, max_batch_size=batch, max_queue_size=legs - batch)
 
     async def _is_paused(self) -> bool:
         """Only a server that can be paused has the route."""
