@@ -29,12 +29,7 @@ def released(name):
 @pytest.mark.parametrize(("module", "names"), released("names").items(), ids=released("names"))
 def test_names_are_importable_from_where_they_were(module, names):
     found = importlib.import_module(module)
-    try:
-        assert [name for name in names if not hasattr(found, name)] == []
-    except ModuleNotFoundError as error:
-        if error.name != "vllm":
-            raise
-        assert set(names) <= set(found.__all__)  # tests-vllm/ loads the connector itself
+    assert [name for name in names if not hasattr(found, name)] == []
 
 
 SIGNATURES = {

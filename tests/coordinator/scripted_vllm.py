@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 from aiohttp import web
 
-from kvrelay.api import Server, json_response, listen
-from kvrelay.api.vllm import EngineStatus
 from kvrelay.core.config import load_config
 from kvrelay.core.events import WorkerStatus
+from kvrelay.core.vllm import EngineStatus
+from kvrelay.http.server import Server, json_response
+from kvrelay.http.sockets import listen
 
 WHOLE = {"choices": [{"index": 0, "text": "abcd", "finish_reason": "length"}]}
 DONE = b"data: [DONE]\n\n"

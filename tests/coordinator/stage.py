@@ -12,14 +12,17 @@ import aiohttp
 import msgspec
 from aiohttp import web
 
-from kvrelay.api import Completions, ContextLeg, Delta, Server, Timings, Usage, listen
-from kvrelay.api.server import json_response
+from kvrelay.builtin.openai.completions import Completions
+from kvrelay.builtin.openai.replies import Delta, Usage
 from kvrelay.coordinator.service import Coordinator
 from kvrelay.core.config import load_config
 from kvrelay.core.events import Snapshot, Update, WorkerStatus
+from kvrelay.core.handoff import ContextLeg, Timings
 from kvrelay.core.hashing import HASH_VERSION, block_keys
 from kvrelay.core.layout import GroupLayout, KVLayout
 from kvrelay.core.ticket import Ticket, new_id
+from kvrelay.http.server import Server, json_response
+from kvrelay.http.sockets import listen
 from tests.coordinator.scripted_vllm import ScriptedVllm
 
 LAYOUT = KVLayout("float32", 4, (GroupLayout(2, 2, 8),))

@@ -1,7 +1,7 @@
 import asyncio
 import socket
 
-from kvrelay.api import admission, streams
+from kvrelay.http import admission, streams
 from tests.coordinator.stage import hang, until
 
 HEAD = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n"

@@ -4,8 +4,8 @@ import time
 
 import pytest
 
-from kvrelay.coordinator.client import Client, Disconnected, Silent, Unreachable
-from kvrelay.testing.host import reserve_port
+from kvrelay.http.client import Client, Disconnected, Silent, Unreachable
+from kvrelay.launch.host import reserve_port
 from tests.coordinator.stage import until
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nhi"
@@ -38,7 +38,7 @@ async def test_a_connection_is_reused_until_it_has_idled(answering, monkeypatch)
     client, connections = await answering(b"HTTP/1.1 102 Processing\r\n\r\n" + OK, OK, OK)
     assert [await client.fetch("GET", "/", 1) for _ in range(2)] == [(200, b"hi")] * 2
     assert len(connections) == 1
-    monkeypatch.setattr("kvrelay.coordinator.client.monotonic", lambda: time.monotonic() + 5)
+    monkeypatch.setattr("kvrelay.http.client.monotonic", lambda: time.monotonic() + 5)
     assert await client.fetch("GET", "/", 1) == (200, b"hi")
     assert len(connections) == 2
 

@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from kvrelay.coordinator.demand import Demand
-from kvrelay.coordinator.discovery import Discovery
+from kvrelay.coordinator.fleet.demand import Demand
+from kvrelay.coordinator.fleet.discovery import Discovery
 from kvrelay.core.config import load_config
 from kvrelay.core.config.load import amend_config
 from kvrelay.core.events import Load, WorkerStatus

@@ -3,7 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvrelay.coordinator.index import BlockIndex, Directory, EventFeed, Lookup, StreamError
+from kvrelay.coordinator.routing.index.blocks import BlockIndex, Lookup
+from kvrelay.coordinator.routing.index.directory import Directory
+from kvrelay.coordinator.routing.index.feed import EventFeed, StreamError
 from kvrelay.core.events import Cleared, Removed, Snapshot, Stored, Tier, Update, WorkerStatus
 from kvrelay.core.hashing import HASH_VERSION
 

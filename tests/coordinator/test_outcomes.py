@@ -1,4 +1,4 @@
-from kvrelay.coordinator.outcomes import LastMinute
+from kvrelay.coordinator.observe.outcomes import LastMinute
 
 
 def test_a_minute_is_counted_whole_and_then_forgotten():

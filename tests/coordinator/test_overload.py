@@ -7,10 +7,10 @@ from collections import Counter
 
 import pytest
 
-from kvrelay.api.sockets import max_open_requests
 from kvrelay.core.config import load_config
 from kvrelay.core.errors import BadRequest, TransferError
 from kvrelay.core.events import Load
+from kvrelay.http.sockets import max_open_requests
 from tests.coordinator.stage import hang, until
 
 SMALL = {"max_batch_size": 2, "max_queue_size": 18}

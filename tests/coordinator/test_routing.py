@@ -4,11 +4,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvrelay.coordinator.index import Directory
-from kvrelay.coordinator.routing import Candidate, Prompt, Router
+from kvrelay.coordinator.routing.candidate import Candidate
 from kvrelay.coordinator.routing.filters import contenders
+from kvrelay.coordinator.routing.index.directory import Directory
 from kvrelay.coordinator.routing.policies import MISS_COST
+from kvrelay.coordinator.routing.prompt import Prompt
 from kvrelay.coordinator.routing.query import Query
+from kvrelay.coordinator.routing.router import Router
 from kvrelay.coordinator.routing.traffic import Traffic
 from kvrelay.core.events import Load, Tier
 from kvrelay.core.hashing import block_keys

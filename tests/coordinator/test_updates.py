@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from kvrelay.api import json_response
+from kvrelay.http.server import json_response
 from tests.coordinator.scripted_vllm import DONE, WHOLE
 from tests.coordinator.stage import until
 from tests.coordinator.test_vllm import FAILURE, chunk

@@ -1,4 +1,4 @@
-"""The coordinator in front of scripted vLLM servers. tests-vllm/ has real ones."""
+"""The coordinator in front of scripted vLLM servers. tests/vllm/ has real ones."""
 
 import asyncio
 import json
@@ -7,7 +7,7 @@ import pytest
 from aiohttp import web
 from yarl import URL
 
-from kvrelay.api import json_response
+from kvrelay.http.server import json_response
 from tests.coordinator.scripted_vllm import DONE, WHOLE
 from tests.coordinator.stage import hang, until
 

@@ -7,12 +7,13 @@ import pytest
 import zmq
 import zmq.asyncio
 
-from kvrelay.api.vllm import Publisher
 from kvrelay.coordinator.engines.vllm import subscriber
 from kvrelay.coordinator.engines.vllm.events import VllmFeed
 from kvrelay.coordinator.engines.vllm.identity import media_token, routing_salt
-from kvrelay.coordinator.index import BlockIndex, Directory
+from kvrelay.coordinator.routing.index.blocks import BlockIndex
+from kvrelay.coordinator.routing.index.directory import Directory
 from kvrelay.core.hashing import block_keys
+from kvrelay.core.vllm import Publisher
 from tests.coordinator.stage import until
 
 TOKENS = list(range(12))

@@ -6,7 +6,8 @@ import signal
 import pytest
 import yaml
 
-from kvrelay.testing import launcher, wait_until
+from kvrelay.launch import launcher
+from kvrelay.testing import wait_until
 
 
 class Etcd:

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from kvrelay.testing import launcher, wait_until
+from kvrelay.launch import launcher
+from kvrelay.testing import wait_until
 
 _setns = ctypes.CDLL(None).setns
 

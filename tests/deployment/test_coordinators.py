@@ -8,8 +8,8 @@ import signal
 import psutil
 import pytest
 
+from kvrelay.launch.host import reserve_port
 from kvrelay.testing import wait_until
-from kvrelay.testing.host import reserve_port
 
 pytestmark = pytest.mark.kvrelay(ctx=2, context_servers={"router": {"type": "kv_cache_aware"}})
 

@@ -7,11 +7,10 @@ from pathlib import Path
 import aiohttp
 import pytest
 
-from kvrelay.api import stay_registered
-from kvrelay.api.etcd import check_credentials, watch_members
 from kvrelay.core.config import MembershipConfig, load_config
 from kvrelay.core.errors import ConfigError
-from kvrelay.testing.host import reserve_port
+from kvrelay.discovery.etcd import check_credentials, stay_registered, watch_members
+from kvrelay.launch.host import reserve_port
 from tests.coordinator.scripted_vllm import ScriptedVllm
 from tests.coordinator.stage import ScriptedWorker, Stage, until
 

@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from kvrelay.api import listen
 from kvrelay.core.config import ClusterConfig, ProcessConfig
 from kvrelay.core.errors import ConfigError
+from kvrelay.http.sockets import listen
 from kvrelay.testing import Call, wait_until
 
 KEY = "the-clients-key"

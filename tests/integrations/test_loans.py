@@ -6,8 +6,8 @@ from unittest.mock import Mock
 import msgspec
 import pytest
 
-from kvrelay.api.handoff import Loan
 from kvrelay.core.config import load_config
+from kvrelay.core.handoff import Loan
 from kvrelay.core.ticket import Ticket
 from kvrelay.integrations.vllm.orders import Abandon, Expect, Fetch, Lend, Offer, Quote
 from kvrelay.integrations.vllm.scheduler import SchedulerSide

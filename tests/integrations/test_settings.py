@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from kvrelay.api.vllm import Publisher
 from kvrelay.core.config import load_config
 from kvrelay.core.errors import ConfigError
+from kvrelay.core.vllm import Publisher
 from kvrelay.integrations.vllm import launch
 from kvrelay.integrations.vllm.settings import check_version, read_settings
 from tests.integrations.engines import cache_groups, spec

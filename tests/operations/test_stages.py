@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvrelay.api import Timings
-from kvrelay.coordinator.stages import StageClock, divide_attempt
+from kvrelay.coordinator.observe.stages import StageClock, divide_attempt
+from kvrelay.core.handoff import Timings
 
 PHASES = "coordinator queue", "routing", "on ctx", "hand-off", "on gen", "decode"
 MS = st.integers(0, 5000)
@@ -23,7 +23,7 @@ REPORTED = [name for name in Timings.__struct_fields__ if name.endswith("_ms")]
 def test_the_stages_add_up(steps, last, reported, overlapped):
     clock, total = StageClock(0), sum(ms for ms, _ in steps) + last
     clock.overlapped = overlapped
-    with patch("kvrelay.coordinator.stages.monotonic", return_value=0) as now:
+    with patch("kvrelay.coordinator.observe.stages.monotonic", return_value=0) as now:
         for ms, step in steps:
             now.return_value += ms / 1000
             (clock.fail_attempt if step == "failure" else clock.enter)(step)

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from rich.console import Console
 
 from kvrelay.cli.status.view import bar, view
-from kvrelay.coordinator import overview
-from kvrelay.coordinator.cluster_info import ClusterDetails
+from kvrelay.coordinator.observe import overview
+from kvrelay.coordinator.observe.cluster_info import ClusterDetails
+from kvrelay.launch.host import reserve_port
 from kvrelay.testing import wait_until
-from kvrelay.testing.host import reserve_port
 from tests.operations.conftest import KEY
 
 

@@ -6,10 +6,10 @@ import sys
 
 import pytest
 
-from kvrelay.api import json_response
 from kvrelay.core.config import load_config
 from kvrelay.core.errors import BadRequest, ConfigError, TransferError
-from kvrelay.testing.host import reserve_port
+from kvrelay.http.server import json_response
+from kvrelay.launch.host import reserve_port
 from tests.coordinator.stage import Stage, hang, until
 from tests.operations.receiver import Receiver
 
@@ -67,7 +67,7 @@ def test_a_request_is_one_trace_with_a_span_for_each_stage(cluster, receiver, st
     assert stages["prefill"].end <= stages["transfer"].end <= stages["decode"].start
     assert stages["decode"].end == gen.end <= request.end
     assert request.attributes["kvrelay.request_id"] == "mine"
-    assert f"http://{ctx.attributes['kvrelay.worker']}" == cluster.ctx[0].url
+    assert f"http://{ctx.attributes['kvrelay.builtin.worker']}" == cluster.ctx[0].url
     assert gen.attributes["gen_ai.usage.output_tokens"] == len(reply.tokens)
     assert receiver.services == {"kvrelay"}
     assert b"private" not in receiver.received
@@ -169,7 +169,7 @@ async def test_requests_are_served_without_a_receiver(stage, monkeypatch):
 
 
 async def test_without_the_extra_the_log_says_what_to_install(stage, receiver, monkeypatch, caplog):
-    monkeypatch.delitem(sys.modules, "kvrelay.coordinator.tracing.otlp", raising=False)
+    monkeypatch.delitem(sys.modules, "kvrelay.coordinator.observe.tracing.otlp", raising=False)
     monkeypatch.setitem(sys.modules, "opentelemetry", None)
     await stage.start(**sending_to(receiver.http_url))
     assert (await stage.complete()).status == 200
@@ -185,5 +185,5 @@ Coordinator(load_config(), [])
 print(*sys.modules)
 """
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
-    assert "kvrelay.coordinator.tracing" in loaded
+    assert "kvrelay.coordinator.observe.tracing" in loaded
     assert not {"opentelemetry", "grpc"} & set(loaded)

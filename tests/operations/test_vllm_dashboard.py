@@ -1,11 +1,11 @@
-"""The dashboard and the metrics in front of scripted vLLM servers. tests-vllm/ has real ones."""
+"""The dashboard and the metrics in front of scripted vLLM servers. tests/vllm/ has real ones."""
 
 import asyncio
 import json
 
 import pytest
 
-from kvrelay.api import json_response
+from kvrelay.http.server import json_response
 from tests.coordinator.scripted_vllm import DONE
 from tests.coordinator.stage import Stage
 from tests.operations.dashboard import find, stages

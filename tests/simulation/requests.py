@@ -1,8 +1,9 @@
 """A client and its coordinator in one, which acts only when the simulation lets it."""
 
-from kvrelay.api import ContextLeg, GenerationLeg, Job
-from kvrelay.api.requests import CompletionRequest
+from kvrelay.builtin.openai.jobs import Job
+from kvrelay.builtin.openai.requests import CompletionRequest
 from kvrelay.core.errors import KVRelayError
+from kvrelay.core.handoff import ContextLeg, GenerationLeg
 from tests.simulation.workers import reference
 
 

@@ -6,19 +6,20 @@ from functools import partial
 import msgspec
 from prometheus_client import CollectorRegistry
 
-from kvrelay.api import Tokenizer
-from kvrelay.cache import BlockManager, PoolSize
-from kvrelay.cache.pool import KVPool
+from kvrelay.builtin.cache.manager import BlockManager
+from kvrelay.builtin.cache.pool import KVPool
+from kvrelay.builtin.cache.quota import PoolSize
+from kvrelay.builtin.engine.engine import Engine
+from kvrelay.builtin.engine.scheduler import Scheduler
+from kvrelay.builtin.text.tokenizer import Tokenizer
+from kvrelay.builtin.worker.generate import Generator, ModelLimits
+from kvrelay.builtin.worker.handoff import Inbound, Outbound
+from kvrelay.builtin.worker.metrics import RequestMetrics
+from kvrelay.builtin.worker.ranks import transfer_pool
 from kvrelay.core.config import WorkerConfig
 from kvrelay.core.faults import Faults
 from kvrelay.core.layout import GroupLayout, KVLayout
 from kvrelay.core.sampling import SampledToken
-from kvrelay.engine.engine import Engine
-from kvrelay.engine.scheduler import Scheduler
-from kvrelay.worker.generate import Generator, ModelLimits
-from kvrelay.worker.handoff import Inbound, Outbound
-from kvrelay.worker.metrics import RequestMetrics
-from kvrelay.worker.ranks import transfer_pool
 from tests.transfer.simulation import Node, VirtualClock, World
 
 VOCABULARY = 251

@@ -11,13 +11,13 @@ from typing import NamedTuple
 import msgspec
 import psutil
 
-from kvrelay.api.requests import ChatRequest, parse_request
+from kvrelay.builtin.openai.requests import ChatRequest, parse_request
+from kvrelay.builtin.text.outputs import Outputs
+from kvrelay.builtin.text.transcript import Transcript
 from kvrelay.core.sampling import SamplingParams
 from kvrelay.core.ticket import new_id
 from kvrelay.testing import Cluster, default_model
-from kvrelay.worker.outputs import Outputs
-from kvrelay.worker.transcript import Transcript
-from tests.worker.vocabularies import byte_level, load
+from tests.builtin.worker.vocabularies import byte_level, load
 
 MIB = 1 << 20
 MEMORY_CAP = 1024 * MIB  # for each process, over what it has when it is warm

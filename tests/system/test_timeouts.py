@@ -4,7 +4,8 @@ import time
 
 import pytest
 
-from kvrelay.testing import launcher, wait_until
+from kvrelay.launch import launcher
+from kvrelay.testing import wait_until
 from tests.system.support import (
     count,
     fresh_prompt,

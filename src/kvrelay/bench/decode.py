@@ -12,18 +12,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 import msgspec
 import typer
 
+from kvrelay.builtin.model.batch import Batch, Row, Sample
 from kvrelay.core.config import WorkerConfig
 from kvrelay.core.errors import ConfigError
 from kvrelay.core.layout import BlockTable, blocks_for
 from kvrelay.core.sampling import SamplingParams
-from kvrelay.engine.batch import Batch, Row, Sample
 
 if TYPE_CHECKING:
     import torch
 
-    from kvrelay.engine.runner import Runner
+    from kvrelay.builtin.model.runner import Runner
 
-__all__ = ["command"]
 
 LLAMA_3_8B = {
     "model_type": "llama",
@@ -52,7 +51,7 @@ def command(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Time decode steps, with random weights, against one read of the weights and the KV."""
-    from kvrelay.engine.runner import Runner
+    from kvrelay.builtin.model.runner import Runner
 
     length = context + _WARM_UP_STEPS + steps
     pool_tokens = batch * blocks_for(length, _TOKENS_PER_BLOCK) * _TOKENS_PER_BLOCK

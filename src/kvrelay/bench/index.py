@@ -77,8 +77,10 @@ def _probes(stored: Iterator[Keys], workers: int) -> list[Probe]:
 
 
 def _measure_ours(stored: Callable[[], Iterator[Keys]], workers: int) -> dict[str, Any]:
-    from kvrelay.coordinator.index import Directory
-    from kvrelay.coordinator.routing import Candidate, Prompt, Router
+    from kvrelay.coordinator.routing.candidate import Candidate
+    from kvrelay.coordinator.routing.index.directory import Directory
+    from kvrelay.coordinator.routing.prompt import Prompt
+    from kvrelay.coordinator.routing.router import Router
 
     before, directory = _resident_mib(), Directory()
     candidates = [Candidate(str(number), directory) for number in range(workers)]

@@ -12,8 +12,6 @@ from kvrelay.cli import chaos, demo, doctor, plan, servers, status, up
 from kvrelay.cli.bench import bench, mount_benchmarks
 from kvrelay.core.errors import KVRelayError
 
-__all__ = ["main"]
-
 app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,

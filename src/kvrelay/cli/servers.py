@@ -46,7 +46,7 @@ def _worker_command(role: Role, summary: str) -> Callable[..., None]:
         advertised_host: AdvertisedHost = None,
         admin_port: AdminPort = None,
     ) -> None:
-        from kvrelay.api.etcd import check_credentials
+        from kvrelay.discovery.etcd import check_credentials
 
         flags = given(
             hostname=host,
@@ -66,7 +66,7 @@ def _worker_command(role: Role, summary: str) -> Callable[..., None]:
         if settings.section(role).engine == "vllm":
             _serve_vllm(settings, role, port, admin_port)
 
-        from kvrelay.worker import serve
+        from kvrelay.builtin.worker.process import serve
 
         serve(settings, role, port)
 
@@ -133,6 +133,6 @@ def coordinator(
     settings = load_config(config, flags)
     os.environ.update(settings.secret_variables())
 
-    from kvrelay.coordinator import serve
+    from kvrelay.coordinator.processes import serve
 
     serve(settings, (lambda: load_config(config, flags)) if config else None)

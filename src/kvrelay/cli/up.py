@@ -66,7 +66,7 @@ def up(
 
 def _check_ports(cluster: LocalCluster[ServerProcess]) -> None:
     """Before anything starts, or another cluster's healthy answers could pass for this one's."""
-    from kvrelay.api import listen
+    from kvrelay.http.sockets import listen
 
     listen(cluster.config, cluster.coordinator.port).close()
     for server in cluster.workers:

@@ -14,12 +14,13 @@ from typing import cast
 import uvloop
 from msgspec.structs import replace
 
-from kvrelay.api import address, configure_logging, listen
-from kvrelay.api.etcd import check_credentials
-from kvrelay.coordinator.members import ROLES
+from kvrelay.coordinator.fleet.members import ROLES
 from kvrelay.coordinator.service import Coordinator
 from kvrelay.core.config import ClusterConfig
 from kvrelay.core.errors import ConfigError, KVRelayError
+from kvrelay.discovery.etcd import check_credentials
+from kvrelay.http.logs import configure_logging
+from kvrelay.http.sockets import address, listen
 
 log = logging.getLogger(__name__)
 

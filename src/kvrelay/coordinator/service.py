@@ -7,18 +7,18 @@ from time import monotonic
 
 from aiohttp import web
 
-from kvrelay.api import Server, json_response
-from kvrelay.coordinator.client import Client
-from kvrelay.coordinator.dashboard import route_dashboard
 from kvrelay.coordinator.engines.builtin.engine import BuiltinEngine
 from kvrelay.coordinator.engines.vllm.engine import VllmEngine
-from kvrelay.coordinator.fleet import Fleet
-from kvrelay.coordinator.metrics import Metrics, StateCollector
-from kvrelay.coordinator.relay import Relay
-from kvrelay.coordinator.reports import Reports
-from kvrelay.coordinator.tracing import make_tracer
+from kvrelay.coordinator.fleet.fleet import Fleet
+from kvrelay.coordinator.observe.dashboard import route_dashboard
+from kvrelay.coordinator.observe.metrics import Metrics, StateCollector
+from kvrelay.coordinator.observe.reports import Reports
+from kvrelay.coordinator.observe.tracing import make_tracer
+from kvrelay.coordinator.relay.relay import Relay
 from kvrelay.core.config import ClusterConfig, api_key, cluster_secret
 from kvrelay.core.errors import Unavailable
+from kvrelay.http.client import Client
+from kvrelay.http.server import Server, json_response
 
 log = logging.getLogger(__name__)
 

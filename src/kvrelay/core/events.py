@@ -8,20 +8,6 @@ from msgspec import Struct
 from kvrelay.core.config import Role
 from kvrelay.core.layout import KVLayout, Positive
 
-__all__ = [
-    "HEARTBEAT_SECONDS",
-    "Cleared",
-    "Event",
-    "Load",
-    "Message",
-    "Removed",
-    "Snapshot",
-    "Stored",
-    "Tier",
-    "Update",
-    "WorkerStatus",
-]
-
 HEARTBEAT_SECONDS = 0.25
 
 WorkerState = Literal["serving", "paused", "draining", "unhealthy"]

@@ -5,16 +5,6 @@ from array import array
 from collections.abc import Iterable, Sequence
 from hashlib import sha256
 
-__all__ = [
-    "HASH_VERSION",
-    "block_digests",
-    "block_keys",
-    "key_of",
-    "prompt_digest",
-    "root_digest",
-    "v1_block_hashes",
-]
-
 # Raise this whenever a block's key changes, so that a router can tell that it differs.
 HASH_VERSION = 1
 

@@ -5,8 +5,6 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta
 
-__all__ = ["SampledToken", "SamplingParams"]
-
 Temperature = Annotated[float, Meta(ge=0, le=100)]
 TopK = Annotated[int, Meta(ge=-1, lt=2**31)]
 TopP = Annotated[float, Meta(gt=0, le=1)]

@@ -8,8 +8,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-__all__ = ["Operands", "Queries", "TorchAttention"]
-
 
 class Queries(NamedTuple):
     """Where a step's tokens belong. A row's tokens are adjacent, and one-token rows come first."""

@@ -12,8 +12,6 @@ from kvrelay.core.errors import ConfigError
 from kvrelay.kernels import cuda
 from kvrelay.kernels.attention import Operands, Queries
 
-__all__ = ["CudaAttention"]
-
 _ELEMENTS = {torch.float32: "FLOAT32", torch.float16: "FLOAT16", torch.bfloat16: "BFLOAT16"}
 _NO_WINDOW = 2**30
 _DECODE_THREADS = 256

@@ -13,8 +13,6 @@ import torch
 from kvrelay.core.errors import ConfigError
 from kvrelay.kernels import cuda
 
-__all__ = ["NO_PAGE", "expand", "reads_host_memory"]
-
 NO_PAGE = -1
 
 _THREADS = 128

@@ -29,8 +29,8 @@ import msgspec
 _PRELOAD = (
     "kvrelay.cli",
     "kvrelay.coordinator",
-    "kvrelay.engine.engine",
-    "kvrelay.engine.runner",
+    "kvrelay.builtin.engine.engine",
+    "kvrelay.builtin.model.runner",
     "kvrelay.transfer.transceiver",
     "transformers.models.auto.modeling_auto",
     "transformers.models.auto.tokenization_auto",

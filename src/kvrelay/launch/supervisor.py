@@ -15,10 +15,12 @@ from time import monotonic
 
 import aiohttp
 
-from kvrelay.api import address, authorization, configure_logging, stay_registered, stop_signal
-from kvrelay.api.sockets import advertised_host
 from kvrelay.core.config import ClusterConfig, Role
 from kvrelay.core.events import HEARTBEAT_SECONDS
+from kvrelay.discovery.etcd import stay_registered
+from kvrelay.http.logs import configure_logging
+from kvrelay.http.server import authorization, stop_signal
+from kvrelay.http.sockets import address, advertised_host
 from kvrelay.launch.placement import reachable
 
 log = logging.getLogger(__name__)

@@ -13,10 +13,12 @@ from functools import partial
 from typing import NamedTuple
 
 from kvrelay.bench.router.replay import Clock, simulated_pool
-from kvrelay.cache import Allocation
-from kvrelay.cache.log import as_event
-from kvrelay.coordinator.index import Directory
-from kvrelay.coordinator.routing import Candidate, Prompt, Route, Router
+from kvrelay.builtin.cache.allocation import Allocation
+from kvrelay.builtin.cache.log import as_event
+from kvrelay.coordinator.routing.candidate import Candidate
+from kvrelay.coordinator.routing.index.directory import Directory
+from kvrelay.coordinator.routing.prompt import Prompt
+from kvrelay.coordinator.routing.router import Route, Router
 from kvrelay.plan.profile import Profile
 from kvrelay.plan.traffic import Arrival, Traffic
 

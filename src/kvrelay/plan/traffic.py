@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 
 from kvrelay.bench.router.request import Request
 from kvrelay.bench.router.traces import TimeUnit, load_trace
-from kvrelay.coordinator.routing import Prompt
+from kvrelay.coordinator.routing.prompt import Prompt
 from kvrelay.core.errors import ConfigError
 from kvrelay.core.layout import blocks_for
 

@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-__all__ = ["FAMILIES", "reference_tokens", "tiny_model"]
-
 _SPECIAL_TOKENS = ["<|end|>", "<|start|>"]
 _EOS = 256
 _CHAT_TEMPLATE = (

@@ -8,7 +8,7 @@ import sys
 import time
 
 if {"ctx", "gen"} & set(sys.orig_argv):
-    from kvrelay.engine.runner import Runner
+    from kvrelay.builtin.model.runner import Runner
 
     unpaced = Runner.run
 

@@ -8,8 +8,6 @@ import typer
 
 from kvrelay.core.errors import ConfigError
 
-__all__ = ["command"]
-
 
 def command(
     vllm_router: Annotated[

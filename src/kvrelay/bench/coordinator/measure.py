@@ -13,12 +13,12 @@ from typing import Any
 import aiohttp
 import msgspec
 
-from kvrelay.api.sockets import raise_file_limit
 from kvrelay.bench.coordinator import mock, routers
 from kvrelay.bench.coordinator.mock import MockWorker
-from kvrelay.coordinator.client import Client
 from kvrelay.core.errors import KVRelayError, TransferError
 from kvrelay.core.hashing import block_keys
+from kvrelay.http.client import Client
+from kvrelay.http.sockets import raise_file_limit
 
 Json = dict[str, Any]
 

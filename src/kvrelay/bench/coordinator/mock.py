@@ -6,14 +6,14 @@ from typing import cast
 import httptools
 import msgspec
 
-from kvrelay.api.handoff import DisaggregatedParams, KVTransferParams, Timings
-from kvrelay.api.replies import Choice, Completion, Usage
-from kvrelay.api.vllm import EngineStatus, Outcome
+from kvrelay.builtin.openai.replies import Choice, Completion, Usage
 from kvrelay.core.config import Role
 from kvrelay.core.events import HEARTBEAT_SECONDS, Snapshot, Update, WorkerStatus
+from kvrelay.core.handoff import DisaggregatedParams, KVTransferParams, Timings
 from kvrelay.core.hashing import HASH_VERSION
 from kvrelay.core.layout import GroupLayout, KVLayout
 from kvrelay.core.ticket import PROTOCOL_VERSION, Ticket, new_id
+from kvrelay.core.vllm import EngineStatus, Outcome
 
 PROMPT = "The quick brown fox jumps over the lazy dog. " * 25
 PROMPT_TOKENS = list(range(1000, 1250))  # what a real ctx would make of it

@@ -14,9 +14,9 @@ import psutil
 import yaml
 
 from kvrelay.bench.coordinator.mock import MockWorker
-from kvrelay.coordinator.client import Client
 from kvrelay.core.config import Role
 from kvrelay.core.errors import KVRelayError, TransferError
+from kvrelay.http.client import Client
 from kvrelay.launch import launcher
 from kvrelay.launch.host import reserve_port
 

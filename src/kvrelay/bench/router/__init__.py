@@ -1,5 +1,3 @@
 """`kvrelay bench router`: hit rate and time to first token on a trace, beside other policies."""
 
-from kvrelay.bench.router.report import command
-
-__all__ = ["command"]
+from kvrelay.bench.router.report import command as command

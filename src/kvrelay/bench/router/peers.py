@@ -1,8 +1,10 @@
 """Other routers' formulas at their default weights, given the same index as ours."""
 
-from kvrelay.coordinator.routing import Candidate, Router, scorers
+from kvrelay.coordinator.routing import scorers
+from kvrelay.coordinator.routing.candidate import Candidate
 from kvrelay.coordinator.routing.policies import Policy
 from kvrelay.coordinator.routing.query import Query
+from kvrelay.coordinator.routing.router import Router
 
 
 def _cached_tokens(worker: Candidate, query: Query) -> float:

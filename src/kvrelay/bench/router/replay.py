@@ -12,10 +12,14 @@ from functools import partial
 from typing import NamedTuple
 
 from kvrelay.bench.router.request import Request
-from kvrelay.cache import Allocation, BlockManager, PoolSize
-from kvrelay.cache.log import as_event
-from kvrelay.coordinator.index import Directory
-from kvrelay.coordinator.routing import Candidate, Prompt, Route, Router
+from kvrelay.builtin.cache.allocation import Allocation
+from kvrelay.builtin.cache.log import as_event
+from kvrelay.builtin.cache.manager import BlockManager
+from kvrelay.builtin.cache.quota import PoolSize
+from kvrelay.coordinator.routing.candidate import Candidate
+from kvrelay.coordinator.routing.index.directory import Directory
+from kvrelay.coordinator.routing.prompt import Prompt
+from kvrelay.coordinator.routing.router import Route, Router
 from kvrelay.core.config import KVCacheConfig
 from kvrelay.core.events import HEARTBEAT_SECONDS, Load
 from kvrelay.core.layout import GroupLayout, KVLayout

@@ -18,7 +18,6 @@ from kvrelay.core.errors import ConfigError
 if TYPE_CHECKING:
     from rich.console import Console
 
-__all__ = ["doctor"]
 
 _STYLES = {"ok": "green", "note": "dim", "warning": "yellow", "problem": "bold red"}
 

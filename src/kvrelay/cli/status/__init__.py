@@ -17,9 +17,8 @@ from kvrelay.core.config import api_key, cluster_secret, load_config
 from kvrelay.core.errors import ConfigError, KVRelayError
 
 if TYPE_CHECKING:
-    from kvrelay.coordinator.cluster_info import ClusterDetails
+    from kvrelay.coordinator.observe.cluster_info import ClusterDetails
 
-__all__ = ["status"]
 
 Json = dict[str, Any]
 
@@ -101,7 +100,7 @@ def _read(url: str, patience: float) -> Json:
 
 
 def _typed(info: Json) -> "ClusterDetails":
-    from kvrelay.coordinator.cluster_info import ClusterDetails
+    from kvrelay.coordinator.observe.cluster_info import ClusterDetails
 
     try:
         return msgspec.convert(info, ClusterDetails)

@@ -8,7 +8,7 @@ from rich.filesize import decimal
 from rich.table import Column, Table
 from rich.text import Text
 
-from kvrelay.coordinator.cluster_info import ClusterDetails, Link, WorkerDetails
+from kvrelay.coordinator.observe.cluster_info import ClusterDetails, Link, WorkerDetails
 from kvrelay.core.errors import KVRelayError
 
 _BAR_CELLS = 16

@@ -4,17 +4,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Protocol
 
-from kvrelay.api import Server
-from kvrelay.api.handoff import Loan, LoanRequest
-from kvrelay.coordinator.index import Directory
-from kvrelay.coordinator.leases import Leases
-from kvrelay.coordinator.members import Member
-from kvrelay.coordinator.timelines import Timeline
+from kvrelay.coordinator.fleet.members import Member
+from kvrelay.coordinator.observe.timelines import Timeline
+from kvrelay.coordinator.relay.leases import Leases
+from kvrelay.coordinator.routing.index.directory import Directory
 from kvrelay.core.config import Role
 from kvrelay.core.errors import Unavailable
+from kvrelay.core.handoff import Loan, LoanRequest
+from kvrelay.http.server import Server
 
 if TYPE_CHECKING:
-    from kvrelay.coordinator.relay import Relay
+    from kvrelay.coordinator.relay.relay import Relay
 
 
 class Interrupted(Unavailable):

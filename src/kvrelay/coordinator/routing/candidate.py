@@ -5,7 +5,8 @@ from collections import Counter, deque
 from typing import TypeVar
 from weakref import WeakKeyDictionary
 
-from kvrelay.coordinator.index import BlockIndex, Directory, Lookup
+from kvrelay.coordinator.routing.index.blocks import BlockIndex, Lookup
+from kvrelay.coordinator.routing.index.directory import Directory
 from kvrelay.coordinator.routing.links import LinkCost
 from kvrelay.core.events import Load
 

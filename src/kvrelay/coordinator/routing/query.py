@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from kvrelay.coordinator.index import Lookup
 from kvrelay.coordinator.routing.candidate import C, Candidate
+from kvrelay.coordinator.routing.index.blocks import Lookup
 from kvrelay.coordinator.routing.links import ASSUMED_PRICE
 from kvrelay.coordinator.routing.prompt import Prompt
 from kvrelay.coordinator.routing.traffic import Traffic

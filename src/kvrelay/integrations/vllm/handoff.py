@@ -8,11 +8,11 @@ from functools import partial
 from hashlib import sha256
 from typing import Any
 
-from kvrelay.api.errors import ErrorDetail
-from kvrelay.api.handoff import Timings
-from kvrelay.api.vllm import Outcome
 from kvrelay.core.errors import KVRelayError, TransferCancelled, TransferError
+from kvrelay.core.handoff import Timings
 from kvrelay.core.recent import Recent
+from kvrelay.core.vllm import Outcome
+from kvrelay.http.errors import ErrorDetail
 from kvrelay.integrations.vllm.layout import Cache
 from kvrelay.integrations.vllm.orders import (
     Abandon,

@@ -4,10 +4,10 @@ import asyncio
 
 from aiohttp import web
 
-from kvrelay.api import Server, json_response
-from kvrelay.api.handoff import Loan, LoanReply
 from kvrelay.core.errors import NotFound
+from kvrelay.core.handoff import Loan, LoanReply
 from kvrelay.core.recent import Recent
+from kvrelay.http.server import Server, json_response
 from kvrelay.integrations.vllm.orders import Order, Quote
 from kvrelay.transfer import Sender
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import msgspec
 
-from kvrelay.api.handoff import Loan
 from kvrelay.core.config import cluster_secret
+from kvrelay.core.handoff import Loan
 from kvrelay.core.ticket import Id, Ticket
 from kvrelay.integrations.vllm.orders import Offer
 

@@ -7,11 +7,11 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from kvrelay.api.sockets import advertised_host, listen
 from kvrelay.core.config import Role, WorkerConfig, cluster_secret
 from kvrelay.core.errors import ConfigError
 from kvrelay.core.network import is_loopback
 from kvrelay.core.ticket import sign
+from kvrelay.http.sockets import advertised_host, listen
 from kvrelay.transfer.transport.environment import host_id
 
 log = logging.getLogger(__name__)

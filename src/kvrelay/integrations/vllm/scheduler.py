@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from kvrelay.api.handoff import Loan
 from kvrelay.core.events import Load
+from kvrelay.core.handoff import Loan
 from kvrelay.core.ticket import Ticket, new_id
 from kvrelay.integrations.vllm.lender import Lender
 from kvrelay.integrations.vllm.orders import (

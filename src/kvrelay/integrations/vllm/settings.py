@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kvrelay.api.sockets import affordable_legs
-from kvrelay.api.vllm import Publisher
 from kvrelay.core.config import Role, TransceiverConfig, WorkerConfig, load_config
 from kvrelay.core.errors import ConfigError
+from kvrelay.core.vllm import Publisher
+from kvrelay.http.sockets import affordable_legs
 from kvrelay.integrations.vllm.groups import CacheGroup, Kind
 
 log = logging.getLogger(__name__)

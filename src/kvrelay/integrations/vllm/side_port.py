@@ -7,19 +7,18 @@ from collections.abc import Sequence
 import msgspec
 from aiohttp import web
 
-from kvrelay.api import Server, json_response
-from kvrelay.api.admin import route_worker_admin
-from kvrelay.api.server import read_body
-from kvrelay.api.vllm import EngineStatus
 from kvrelay.core.errors import BadRequest, NotFound, Unavailable
 from kvrelay.core.events import WorkerState, WorkerStatus
 from kvrelay.core.stats import WorkerStats
 from kvrelay.core.ticket import PROTOCOL_VERSION
+from kvrelay.core.vllm import EngineStatus
+from kvrelay.http.server import Server, json_response, read_body
 from kvrelay.integrations.vllm.handoff import Inbound, Outbound
 from kvrelay.integrations.vllm.layout import Cache
 from kvrelay.integrations.vllm.orders import SchedulerStats
 from kvrelay.integrations.vllm.settings import Settings
 from kvrelay.integrations.vllm.weights import Identity
+from kvrelay.node.admin import route_worker_admin
 from kvrelay.transfer import Sender
 from kvrelay.transfer.protocol.base import Stats
 

@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
 from typing import Any
 
-from kvrelay.api import Server, listen
-from kvrelay.api.sockets import advertised_host
 from kvrelay.core.config import Role, WorkerConfig, cluster_secret
 from kvrelay.core.errors import TransferError
 from kvrelay.core.ticket import Ticket
+from kvrelay.http.server import Server
+from kvrelay.http.sockets import advertised_host, listen
 from kvrelay.integrations.vllm.handoff import Inbound, Outbound
 from kvrelay.integrations.vllm.layout import Cache
 from kvrelay.integrations.vllm.loan_desk import LoanDesk

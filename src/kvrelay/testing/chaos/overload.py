@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 
-from kvrelay.api.sockets import raise_file_limit
+from kvrelay.http.sockets import raise_file_limit
 from kvrelay.launch.polling import UNREACHABLE
 from kvrelay.testing.chaos.answers import Case, Outcome, judge, judge_any_answer
 from kvrelay.testing.server import Server

@@ -5,17 +5,19 @@ import logging
 import random
 from collections.abc import Callable
 
-from kvrelay.api import Completions, Emit, Job, Server
-from kvrelay.api.requests import Request
-from kvrelay.api.sockets import max_open_requests
+from kvrelay.builtin.openai.completions import Completions, Emit
+from kvrelay.builtin.openai.jobs import Job
+from kvrelay.builtin.openai.requests import Request
 from kvrelay.coordinator.engines.builtin.legs import BuiltinLegs, tokenize
 from kvrelay.coordinator.engines.builtin.member import BuiltinMember
 from kvrelay.coordinator.engines.interface import Engine, RequestCounts
-from kvrelay.coordinator.index import Directory
-from kvrelay.coordinator.members import Member
-from kvrelay.coordinator.relay import Relay
+from kvrelay.coordinator.fleet.members import Member
+from kvrelay.coordinator.relay.relay import Relay
+from kvrelay.coordinator.routing.index.directory import Directory
 from kvrelay.core.config import ClusterConfig, Role
 from kvrelay.core.errors import BadRequest, KVRelayError
+from kvrelay.http.server import Server
+from kvrelay.http.sockets import max_open_requests
 
 log = logging.getLogger(__name__)
 

@@ -7,20 +7,21 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from kvrelay.api import Delta, Emit, Job, Usage
-from kvrelay.api.errors import ErrorDetail
-from kvrelay.api.handoff import DisaggregatedParams
-from kvrelay.api.logs import current_request_id
-from kvrelay.api.replies import Choice
-from kvrelay.api.requests import PATHS, Request, StreamOptions
-from kvrelay.coordinator import sse
-from kvrelay.coordinator.client import Disconnected, Response, Unreachable
+from kvrelay.builtin.openai.completions import Emit
+from kvrelay.builtin.openai.jobs import Job
+from kvrelay.builtin.openai.replies import Choice, Delta, Usage
+from kvrelay.builtin.openai.requests import PATHS, Request, StreamOptions
 from kvrelay.coordinator.engines.interface import Legs
-from kvrelay.coordinator.leases import Leases
-from kvrelay.coordinator.members import Member
-from kvrelay.coordinator.timelines import Timeline
+from kvrelay.coordinator.fleet.members import Member
+from kvrelay.coordinator.observe.timelines import Timeline
+from kvrelay.coordinator.relay.leases import Leases
 from kvrelay.core.config import ScheduleStyle
 from kvrelay.core.errors import BadRequest, Overloaded, TransferError, Unavailable
+from kvrelay.core.handoff import DisaggregatedParams
+from kvrelay.http import sse
+from kvrelay.http.client import Disconnected, Response, Unreachable
+from kvrelay.http.errors import ErrorDetail
+from kvrelay.http.logs import current_request_id
 
 
 class _Reply(Struct):

@@ -2,10 +2,10 @@
 
 import asyncio
 
-from kvrelay.coordinator.client import Disconnected
-from kvrelay.coordinator.index import EventFeed
-from kvrelay.coordinator.members import Member
+from kvrelay.coordinator.fleet.members import Member
+from kvrelay.coordinator.routing.index.feed import EventFeed
 from kvrelay.core.errors import KVRelayError
+from kvrelay.http.client import Disconnected
 
 _RECONNECT_SECONDS = 0.2
 

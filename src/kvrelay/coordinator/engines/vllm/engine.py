@@ -9,13 +9,6 @@ from typing import cast
 
 from aiohttp import web
 
-from kvrelay.api import Server, json_response
-from kvrelay.api.admission import Admission, Admitted
-from kvrelay.api.server import client_has_left, read_body, reportable
-from kvrelay.api.sockets import max_open_requests
-from kvrelay.api.streams import EventStream
-from kvrelay.coordinator import sse
-from kvrelay.coordinator.client import Response
 from kvrelay.coordinator.engines.interface import Engine, RequestCounts
 from kvrelay.coordinator.engines.vllm.legs import VllmLegs
 from kvrelay.coordinator.engines.vllm.member import VllmMember
@@ -24,11 +17,17 @@ from kvrelay.coordinator.engines.vllm.reply import Reply, error_of
 from kvrelay.coordinator.engines.vllm.request import ENDPOINTS, RESPONSES, ClientRequest, Endpoint
 from kvrelay.coordinator.engines.vllm.stream import named_error_event
 from kvrelay.coordinator.engines.vllm.tokens import RoutingTokens
-from kvrelay.coordinator.index import Directory
-from kvrelay.coordinator.members import Member
-from kvrelay.coordinator.relay import Relay
+from kvrelay.coordinator.fleet.members import Member
+from kvrelay.coordinator.relay.relay import Relay
+from kvrelay.coordinator.routing.index.directory import Directory
 from kvrelay.core.config import ClusterConfig, Role
 from kvrelay.core.errors import KVRelayError, TransferError, Unavailable
+from kvrelay.http import sse
+from kvrelay.http.admission import Admission, Admitted
+from kvrelay.http.client import Response
+from kvrelay.http.server import Server, client_has_left, json_response, read_body, reportable
+from kvrelay.http.sockets import max_open_requests
+from kvrelay.http.streams import EventStream
 
 _RESPONSE_ID = "[A-Za-z0-9_-]{1,256}"  # nothing that could lead to another route
 _RESPONSE = f"/v1/responses/{{id:{_RESPONSE_ID}}}"

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Raw, Struct
 
-from kvrelay.api.token_ids import TokenId
 from kvrelay.coordinator.engines.vllm.identity import media_token, routing_salt
-from kvrelay.coordinator.index import BlockIndex
+from kvrelay.coordinator.routing.index.blocks import BlockIndex
 from kvrelay.core.hashing import block_digests, key_of, root_digest
+from kvrelay.http.token_ids import TokenId
 
 log = logging.getLogger(__name__)
 

@@ -11,10 +11,7 @@ import msgspec
 from aiohttp import web
 from msgspec import UNSET, Raw, Struct, UnsetType
 
-from kvrelay.api import Timings, Usage
-from kvrelay.api.handoff import Loan, LoanRequest
-from kvrelay.api.server import failure_response
-from kvrelay.coordinator.client import Disconnected, Response
+from kvrelay.builtin.openai.replies import Usage
 from kvrelay.coordinator.engines.interface import Interrupted, Legs
 from kvrelay.coordinator.engines.vllm.loans import ask_for_loan, pull_timings
 from kvrelay.coordinator.engines.vllm.member import History, VllmMember
@@ -29,11 +26,14 @@ from kvrelay.coordinator.engines.vllm.reply import (
 from kvrelay.coordinator.engines.vllm.request import COMPLETIONS, ClientRequest, Endpoint
 from kvrelay.coordinator.engines.vllm.stream import StreamRelay
 from kvrelay.coordinator.engines.vllm.tokens import RoutingTokens
-from kvrelay.coordinator.leases import Leases
-from kvrelay.coordinator.members import Member
-from kvrelay.coordinator.timelines import Timeline, ms_since
+from kvrelay.coordinator.fleet.members import Member
+from kvrelay.coordinator.observe.timelines import Timeline, ms_since
+from kvrelay.coordinator.relay.leases import Leases
 from kvrelay.core.config import ScheduleStyle
 from kvrelay.core.errors import BadRequest, KVRelayError, TransferError, TransferTimeout
+from kvrelay.core.handoff import Loan, LoanRequest, Timings
+from kvrelay.http.client import Disconnected, Response
+from kvrelay.http.server import failure_response
 
 _PREFILLS_AT_ONCE = 8  # of one request's prompts
 _ATTEMPTS = "X-Kvrelay-Attempts"

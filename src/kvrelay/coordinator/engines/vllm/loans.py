@@ -5,13 +5,12 @@ from dataclasses import replace
 
 import msgspec
 
-from kvrelay.api import Timings
-from kvrelay.api.handoff import Loan, LoanRequest
 from kvrelay.coordinator.engines.vllm.member import VllmMember
 from kvrelay.coordinator.engines.vllm.reply import Reply, error_of
 from kvrelay.coordinator.engines.vllm.request import COMPLETIONS, ClientRequest
-from kvrelay.coordinator.members import read_loan
+from kvrelay.coordinator.fleet.members import read_loan
 from kvrelay.core.errors import KVRelayError, TransferCancelled
+from kvrelay.core.handoff import Loan, LoanRequest, Timings
 
 
 async def ask_for_loan(

@@ -13,17 +13,17 @@ import msgspec
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
-from kvrelay.api import Timings
-from kvrelay.api.vllm import EngineStatus, Outcome
-from kvrelay.coordinator.client import Client, Disconnected, OutOfSockets, Unreachable
 from kvrelay.coordinator.engines.vllm.events import VllmFeed
 from kvrelay.coordinator.engines.vllm.subscriber import follow_events
-from kvrelay.coordinator.index import Directory
-from kvrelay.coordinator.leases import Leases
-from kvrelay.coordinator.members import Member
+from kvrelay.coordinator.fleet.members import Member
+from kvrelay.coordinator.relay.leases import Leases
+from kvrelay.coordinator.routing.index.directory import Directory
 from kvrelay.core.config import Role
 from kvrelay.core.errors import KVRelayError, TransferTimeout
 from kvrelay.core.events import HEARTBEAT_SECONDS, WorkerStatus
+from kvrelay.core.handoff import Timings
+from kvrelay.core.vllm import EngineStatus, Outcome
+from kvrelay.http.client import Client, Disconnected, OutOfSockets, Unreachable
 
 log = logging.getLogger(__name__)
 

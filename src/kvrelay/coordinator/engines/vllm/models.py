@@ -9,7 +9,7 @@ from msgspec import Raw
 
 from kvrelay.coordinator.engines.vllm.member import VllmMember
 from kvrelay.coordinator.engines.vllm.request import ClientRequest
-from kvrelay.coordinator.fleet import Fleet
+from kvrelay.coordinator.fleet.fleet import Fleet
 from kvrelay.core.errors import KVRelayError
 
 

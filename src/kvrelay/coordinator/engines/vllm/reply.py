@@ -7,9 +7,9 @@ import msgspec
 from aiohttp import web
 from msgspec import Struct
 
-from kvrelay.api import Usage
-from kvrelay.coordinator.client import Response
+from kvrelay.builtin.openai.replies import Usage
 from kvrelay.core.errors import BadRequest, KVRelayError, Overloaded, TransferError, Unavailable
+from kvrelay.http.client import Response
 
 _OUR_HEADERS = {
     *(b"connection", b"keep-alive", b"content-length", b"transfer-encoding"),

@@ -10,13 +10,13 @@ import msgspec
 from aiohttp import web
 from msgspec import Raw
 
-from kvrelay.api import json_limits
-from kvrelay.api.logs import current_request_id
-from kvrelay.api.requests import MAX_CHOICES
-from kvrelay.coordinator.client import Client, Response
+from kvrelay.builtin.openai.requests import MAX_CHOICES
 from kvrelay.coordinator.engines.vllm.media import Media, media_in
-from kvrelay.coordinator.tracing import current_traceparent
+from kvrelay.coordinator.observe.tracing import current_traceparent
 from kvrelay.core.errors import BadRequest
+from kvrelay.http import json_limits
+from kvrelay.http.client import Client, Response
+from kvrelay.http.logs import current_request_id
 
 
 @dataclass(frozen=True)

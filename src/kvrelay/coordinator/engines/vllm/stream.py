@@ -6,16 +6,16 @@ from collections.abc import Awaitable, Callable
 import msgspec
 from aiohttp import web
 
-from kvrelay.api import Timings
-from kvrelay.api.errors import error_body
-from kvrelay.api.streams import EventStream
-from kvrelay.coordinator import sse
-from kvrelay.coordinator.client import Disconnected, Response
 from kvrelay.coordinator.engines.vllm.reply import Aborted, ErrorReply, Reply, read_object, usage_of
 from kvrelay.coordinator.engines.vllm.request import Endpoint
 from kvrelay.coordinator.engines.vllm.resume import Transcript
-from kvrelay.coordinator.timelines import Timeline
+from kvrelay.coordinator.observe.timelines import Timeline
 from kvrelay.core.errors import KVRelayError
+from kvrelay.core.handoff import Timings
+from kvrelay.http import sse
+from kvrelay.http.client import Disconnected, Response
+from kvrelay.http.errors import error_body
+from kvrelay.http.streams import EventStream
 
 # vLLM sends these even if it could not load the prompt, so they wait for what follows.
 _OPENING = re.compile(

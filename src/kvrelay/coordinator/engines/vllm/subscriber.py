@@ -8,10 +8,11 @@ from urllib.parse import urlsplit
 import zmq
 import zmq.asyncio
 
-from kvrelay.api import address
-from kvrelay.api.vllm import Publisher
 from kvrelay.coordinator.engines.vllm.events import VllmFeed
-from kvrelay.coordinator.index import BlockIndex, StreamError
+from kvrelay.coordinator.routing.index.blocks import BlockIndex
+from kvrelay.coordinator.routing.index.feed import StreamError
+from kvrelay.core.vllm import Publisher
+from kvrelay.http.sockets import address
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,6 @@ from typing import NamedTuple, cast
 import msgspec
 from msgspec import Struct
 
-from kvrelay.api.token_ids import TokenId, decode_ids
 from kvrelay.coordinator.engines.vllm.identity import media_token, routing_salt
 from kvrelay.coordinator.engines.vllm.media import Media
 from kvrelay.coordinator.engines.vllm.member import VllmMember
@@ -18,8 +17,9 @@ from kvrelay.coordinator.engines.vllm.request import (
     ClientRequest,
     Endpoint,
 )
-from kvrelay.coordinator.fleet import Fleet
+from kvrelay.coordinator.fleet.fleet import Fleet
 from kvrelay.core.errors import KVRelayError
+from kvrelay.http.token_ids import TokenId, decode_ids
 
 _PROBLEM_SECONDS = 60  # for which one request's trouble shows in /cluster_info
 _REMEDY = "start vLLM with --enable-scale-out"

@@ -1,0 +1,1 @@
+"""Decides each step: which sequences get blocks, and what the model computes."""

@@ -1,0 +1,1 @@
+"""OpenAI's requests and replies, as the built-in worker reads and writes them."""

@@ -1,0 +1,127 @@
+"""A worker's life as a process: load, serve, drain on a signal, exit."""
+
+import asyncio
+import gc
+import itertools
+import logging
+import os
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import uvloop
+from aiohttp import web
+
+from kvrelay.builtin.text.tokenizer import Tokenizer
+from kvrelay.core.config import ClusterConfig, Role
+from kvrelay.core.errors import ConfigError, KVRelayError, Unavailable
+from kvrelay.core.tasks import spawn
+from kvrelay.http.logs import adopt_hugging_face_logs, configure_logging
+from kvrelay.http.server import Server, stop_signal
+from kvrelay.http.sockets import listen
+
+if TYPE_CHECKING:
+    from kvrelay.builtin.model.runner import Runner
+
+log = logging.getLogger(__name__)
+
+_PROGRESS_SECONDS = 15
+
+
+def serve(config: ClusterConfig, role: Role, port: int) -> None:
+    """Run a worker until SIGTERM or SIGINT has drained it. A second signal cuts the drain short."""
+    section = config.section(role)
+    if section.engine != "kvrelay":
+        raise ConfigError(f"the {role} workers have `engine: {section.engine}`: start them with it")
+    with listen(section, port) as listener:
+        configure_logging(section, f"{role}:{listener.getsockname()[1]}")
+        with ThreadPoolExecutor(1, "model") as thread:
+            uvloop.run(_serve(config, role, listener, thread))
+
+
+async def _serve(
+    cluster: ClusterConfig, role: Role, listener: socket.socket, thread: ThreadPoolExecutor
+) -> None:
+    loop, stop = asyncio.get_running_loop(), stop_signal()
+    placeholder = Server(cluster.section(role))
+    placeholder.route("*", "/{anything:.*}", _still_loading, "open")
+    await placeholder.start(listener.dup())
+    progress = asyncio.create_task(_report_loading(cluster.section(role).model))
+    try:
+        loading = loop.run_in_executor(thread, _load, cluster, role)
+        if not await _finishes_before(stop, loading):
+            _exit_now(0)
+        tokenizer, runner = loading.result()
+    finally:
+        progress.cancel()
+        await placeholder.stop()
+
+    from kvrelay.builtin.worker.worker import Worker
+
+    worker = Worker(cluster, role, tokenizer, runner, partial(loop.run_in_executor, thread))
+    try:
+        await worker.start(listener)
+        gc.freeze()  # or each full collection would walk all of torch and transformers
+        if not await _finishes_before(stop, worker.failure):
+            stop.clear()
+            await _finishes_before(stop, worker.failure, draining := spawn(worker.retire()))
+            draining.cancel()
+        if worker.failure.done():
+            raise worker.failure.result()
+    finally:
+        if not await worker.shutdown():
+            log.warning("exiting in the middle of a step that does not end")
+            _exit_now(int(worker.failure.done()))
+
+
+def _load(cluster: ClusterConfig, role: Role) -> "tuple[Tokenizer, Runner]":
+    """On the model's thread, imports too, so that the process answers probes and signals."""
+    from kvrelay.builtin.model.host import ranks_on_host
+    from kvrelay.builtin.model.runner import Runner
+    from kvrelay.builtin.worker.ranks import serve_transfers
+
+    config = cluster.section(role)
+    adopt_hugging_face_logs(config)
+    runner = Runner(
+        config,
+        host_ranks=ranks_on_host(cluster, role),
+        serve_rank=partial(serve_transfers, config),
+        on_rank_death=_end_with_rank,
+    )
+    try:
+        return Tokenizer.load(config), runner
+    except BaseException:
+        runner.shutdown()
+        raise
+
+
+async def _report_loading(model: str) -> None:
+    log.info("loading %s", model)
+    for seconds in itertools.count(_PROGRESS_SECONDS, _PROGRESS_SECONDS):
+        await asyncio.sleep(_PROGRESS_SECONDS)
+        log.info("still loading after %d s", seconds)
+
+
+async def _still_loading(http: web.Request) -> web.Response:
+    raise Unavailable("the model is still loading")
+
+
+async def _finishes_before(stop: asyncio.Event, *work: asyncio.Future[Any]) -> bool:
+    """Whether any of `work` does."""
+    stopping = asyncio.ensure_future(stop.wait())
+    await asyncio.wait([*work, stopping], return_when=asyncio.FIRST_COMPLETED)
+    stopping.cancel()
+    return any(each.done() for each in work)
+
+
+def _end_with_rank(error: KVRelayError) -> None:
+    # The other ranks may be stuck in a collective. Peers see the connections close, as for a crash.
+    log.error("%s", error)
+    _exit_now(1)
+
+
+def _exit_now(code: int) -> NoReturn:
+    """For when the model's thread cannot be interrupted, and an orderly exit would wait for it."""
+    logging.shutdown()
+    os._exit(code)

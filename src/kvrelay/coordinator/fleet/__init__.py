@@ -1,0 +1,1 @@
+"""The workers: which there are, which serve, and which can be paired."""

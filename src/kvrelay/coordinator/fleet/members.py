@@ -1,0 +1,226 @@
+"""One worker as the coordinator sees it, whatever its engine."""
+
+import asyncio
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from time import monotonic
+from typing import Literal
+
+import msgspec
+
+from kvrelay.coordinator.routing.candidate import Candidate
+from kvrelay.coordinator.routing.index.directory import Directory
+from kvrelay.core.config import Role
+from kvrelay.core.errors import KVRelayError
+from kvrelay.core.events import WorkerState, WorkerStatus
+from kvrelay.core.handoff import Loan, LoanReply, LoanRequest
+from kvrelay.core.layout import describe_mismatch
+from kvrelay.http.client import Client, Disconnected, OutOfSockets, Silent, Unreachable
+from kvrelay.http.server import authorization
+
+log = logging.getLogger(__name__)
+
+State = Literal[WorkerState, "down"]
+
+ROLES: tuple[Role, Role] = ("ctx", "gen")
+
+_NOT_REACHED = "not reached yet"
+_RELEASES_AT_ONCE = 8
+_RELEASE_RETRY_SECONDS = 0.05
+_ADMIN_IDLE_SECONDS = 3600  # so that a release finds a connection when none can be opened
+
+
+def workers_at(url: str, admin_url: str | None, ranks: int) -> dict[str, str | None]:
+    """Each data-parallel rank of a server is a worker, named `url#rank`, with its own side port."""
+    if ranks == 1:
+        return {url: admin_url}
+    host, _, port = (admin_url or "").rpartition(":")
+    return {f"{url}#{rank}": admin_url and f"{host}:{int(port) + rank}" for rank in range(ranks)}
+
+
+class Member(Candidate, ABC):
+    def __init__(
+        self,
+        url: str,
+        admin_url: str | None,
+        role: Role,
+        directory: Directory,
+        timeout: float,
+        changed: Callable[[], None],
+    ) -> None:
+        """`admin_url` is where /stats, /transfers and /faults are, if anywhere."""
+        super().__init__(url, directory)
+        self.role: Role = role
+        self.admin_url = admin_url
+        name = f"{role} {url}"
+        server, _, rank = url.partition("#")
+        headers = authorization() | ({"X-data-parallel-rank": rank} if rank else {})
+        self.client = Client(server, name, headers, timeout)
+        if admin_url != url:
+            name = f"the side port {admin_url} of {name}"
+        # Connections of its own, which requests cannot use up.
+        self.admin = Client(admin_url or server, name, headers, timeout, _ADMIN_IDLE_SECONDS)
+        # The names that it answers to, its model's first. An adapter's has the adapter's path.
+        self.models: dict[str, str | None] = {}
+        self.state: State = "down"
+        self.why_down = _NOT_REACHED
+        self.status = WorkerStatus(role=role)  # the last one heard
+        self.epoch: str | None = None
+        self.dismissed_at: float | None = None  # when it was taken off the list on purpose
+        self.has_left = False  # the fleet has forgotten it
+        self.releases: set[asyncio.Task[None]] = set()
+        self._release_turns = asyncio.Semaphore(_RELEASES_AT_ONCE)
+        self._timeout = timeout
+        self._changed = changed
+
+    @property
+    def base_model(self) -> str:
+        return next(iter(self.models), "")
+
+    @property
+    def is_new(self) -> bool:
+        """Whether the first attempt to reach it has yet to end."""
+        return self.why_down == _NOT_REACHED
+
+    @property
+    def capacity(self) -> int:
+        """The requests that it can run and queue, and so the most legs that it is sent at once."""
+        return self.status.max_batch_size + self.status.max_queue_size
+
+    @property
+    def room(self) -> int:
+        """The requests that are worth prefilling for a gen: those it runs, and their successors.
+
+        Once it is full, any more would only wait there, while holding blocks on ctx.
+        """
+        status = self.status
+        running = status.load.requests - status.waiting
+        if status.waiting or running >= status.max_batch_size:
+            room = max(1, running + running // 8)
+        else:
+            room = 2 * status.max_batch_size
+        return room + self.client.unread  # a client that is slow to read is no load on it
+
+    def version(self, model: str | None) -> tuple[str | None, ...]:
+        """Of the weights that answer for `model`."""
+        return self.status.model, self.status.weights, self.status.adapters.get(model or "")
+
+    def mismatch(self, other: "Member", model: str | None = None) -> str | None:
+        """Why the two cannot hand off now, or None."""
+        return self.lasting_mismatch(other) or describe_mismatch(self._weights(other, model or ""))
+
+    def lasting_mismatch(self, other: "Member") -> str | None:
+        """One that no update of their weights could mend."""
+        ours, theirs = self.status, other.status
+        return (
+            describe_mismatch(iter([("protocol version", ours.protocol, theirs.protocol)]))
+            # Before the model, whose fingerprint changes with its layout.
+            or (ours.layout and theirs.layout and ours.layout.mismatch(theirs.layout))
+            or describe_mismatch(iter([("model", ours.model, theirs.model)]))
+            or _settings_mismatch(ours.settings, theirs.settings)
+        )
+
+    def _weights(self, other: "Member", model: str) -> Iterator[tuple[str, object, object]]:
+        ours, theirs = self.status, other.status
+        yield "the version of the weights", ours.weights, theirs.weights
+        if model in ours.adapters and model in theirs.adapters:
+            yield f"the version of {model}", ours.adapters[model], theirs.adapters[model]
+        else:
+            yield f"the path of {model}", self.models.get(model), other.models.get(model)
+
+    def dismiss(self) -> None:
+        """Send it nothing new, whatever it says of itself. Its legs run to their end."""
+        self.dismissed_at = monotonic()
+        if self.state in ("serving", "paused"):
+            self._become("draining", self.epoch)
+
+    def can_pull_from(self, lender: Candidate) -> bool:
+        return (
+            self.status.borrows_prefixes
+            and isinstance(lender, Member)
+            and not self.mismatch(lender)
+        )
+
+    async def lend(self, request: LoanRequest, request_id: str, patience: float) -> Loan | None:
+        body = msgspec.json.encode(request)
+        return read_loan(
+            self, *await self.admin.fetch("POST", "/loans", patience, body, request_id)
+        )
+
+    def sweep(self, elapsed: float) -> None:
+        self.client.sweep(elapsed)
+        self.admin.sweep(elapsed)
+
+    def abort(self, reason: str) -> None:
+        self.client.abort(reason)
+        self.admin.abort(reason)
+
+    def release(self, transfer_id: str, request_id: str, timeout: float) -> None:
+        """In a task of its own, since the request's may be the one being cancelled."""
+        if self.admin_url:
+            task = asyncio.create_task(self._release(transfer_id, request_id, timeout))
+            self.releases.add(task)
+            task.add_done_callback(self.releases.discard)
+
+    async def _release(self, transfer_id: str, request_id: str, timeout: float) -> None:
+        """Try until the lease has ended anyway: with its process, or at its timeout."""
+        path, expiry = f"/transfers/{transfer_id}", monotonic() + timeout
+        async with self._release_turns:
+            while True:
+                try:
+                    await self.admin.fetch("DELETE", path, self._timeout, request_id=request_id)
+                    return
+                except KVRelayError as error:
+                    if isinstance(error, Unreachable) or self.has_left or monotonic() > expiry:
+                        log.info("transfer %s is left to its timeout: %s", transfer_id, error)
+                        return
+                await asyncio.sleep(_RELEASE_RETRY_SECONDS)
+
+    @abstractmethod
+    async def follow(self) -> None:
+        """Keep the state, the load and the index up to date, until cancelled."""
+
+    def _hear(self, status: WorkerStatus, epoch: str | None) -> None:
+        if status.role != self.role:
+            raise KVRelayError(f"it is listed as a {self.role} worker, but is a {status.role}")
+        before, self.status = self.status, status
+        if (status.weights, status.adapters) != (before.weights, before.adapters):
+            self._changed()
+        self.report(status.load)
+        is_dismissed = self.dismissed_at is not None and status.state != "unhealthy"
+        self._become("draining" if is_dismissed else status.state, epoch)
+
+    def _become(self, state: State, epoch: str | None) -> None:
+        if (state, epoch) != (self.state, self.epoch):
+            self.state, self.epoch, self.why_down = state, epoch, ""
+            log.info("%s is %s", self.client.name, self.state)
+            self._changed()
+
+    def _lose(self, error: KVRelayError) -> None:
+        if isinstance(error, OutOfSockets):
+            return
+        if isinstance(error, Silent):  # frozen or cut off: its legs will not end by themselves
+            self.abort(f"{self.client.name} stopped answering")
+        expected = isinstance(error, Disconnected | Silent) and self.state in ("down", "draining")
+        if self.why_down != str(error) and not expected:
+            log.warning("%s is down: %s", self.client.name, error)
+        is_news = self.state != "down" or self.is_new
+        self.state, self.why_down = "down", str(error)
+        if is_news:
+            self._changed()
+
+
+def _settings_mismatch(ours: dict[str, str], theirs: dict[str, str]) -> str | None:
+    """One flag may change several, so all are named."""
+    if ours == theirs:
+        return None
+    fields = ((name, ours.get(name), theirs.get(name)) for name in sorted(ours | theirs))
+    return "; ".join(filter(None, (describe_mismatch(iter([field])) for field in fields)))
+
+
+def read_loan(lender: Member, status: int, reply: bytes) -> Loan | None:
+    try:
+        return msgspec.json.decode(reply, type=LoanReply).loan
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        raise KVRelayError(f"{lender.admin.name} answered {status} when asked to lend") from None

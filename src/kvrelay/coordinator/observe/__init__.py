@@ -1,0 +1,1 @@
+"""What operators see: metrics, timelines, traces and the dashboard."""

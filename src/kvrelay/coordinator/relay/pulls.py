@@ -1,0 +1,77 @@
+"""One attempt's pull of a cached prefix: the loan that it asks for, and what it learns from it."""
+
+import asyncio
+import logging
+import math
+from time import monotonic
+
+from msgspec.structs import replace
+
+from kvrelay.coordinator.engines.interface import Legs
+from kvrelay.coordinator.fleet.members import Member
+from kvrelay.coordinator.observe.timelines import ms_since, to_microsecond
+from kvrelay.coordinator.relay.leases import Leases
+from kvrelay.coordinator.routing.router import Route
+from kvrelay.core.errors import KVRelayError
+from kvrelay.core.handoff import LoanRequest
+from kvrelay.http.client import Silent
+
+log = logging.getLogger(__name__)
+
+# A pull may take as long as computing its tokens would, and this much more to set its link up.
+_SETUP_SECONDS = 1.0
+_UNMEASURED_PACE = 5000  # tokens a second, for a ctx that has yet to finish a prefill
+
+
+class PrefixPull:
+    """Whatever goes wrong here costs the request a recompute, and nothing else."""
+
+    def __init__(self, route: Route[Member], legs: Legs, transfer_timeout: float) -> None:
+        assert route.pull
+        assert isinstance(route.pull.lender, Member)
+        self._route, self._legs, self._lender = route, legs, route.pull.lender
+        self._timeline = legs.timeline
+        self._leases = Leases(self._lender, self._timeline.request_id, transfer_timeout)
+        computing = route.pull.tokens / (route.candidate.pace or _UNMEASURED_PACE)
+        self._patience = min(_SETUP_SECONDS + computing, transfer_timeout)
+        self._started, self._asking_ms = monotonic(), 0.0
+
+    async def ask_for_loan(self) -> None:
+        """Before the context leg, which carries the loan."""
+        legs, timings = self._legs, self._timeline.timings
+        asked = LoanRequest(list(legs.tokens), legs.salt, self._leases.new())
+        self._timeline.lender = self._lender.url
+        try:
+            async with asyncio.timeout(self._patience):
+                loan = await legs.ask_for_loan(self._lender, asked, self._patience)
+            legs.loan = loan and replace(loan, patience_ms=math.ceil(1000 * self._patience))
+        except (TimeoutError, Silent):  # the same patience, by whichever clock ran out first
+            timings.pull_error = f"{self._lender.client.name} was too slow to lend"
+        except KVRelayError as error:
+            timings.pull_error = str(error)
+        if timings.pull_error:
+            log.warning("ctx will compute a prefix that was not lent: %s", timings.pull_error)
+        self._asking_ms = ms_since(self._started)
+
+    def end(self) -> str:
+        """Once the context leg has ended, in whatever way. Returns the outcome."""
+        timings = self._timeline.timings
+        timings.pull_ms = to_microsecond((timings.pull_ms or 0) + self._asking_ms)
+        if timings.pulled_tokens:
+            self._leases.forget()
+            if timings.pull_copy_ms is not None:
+                seconds = (self._asking_ms + timings.pull_copy_ms) / 1000
+                ended = self._started + timings.pull_ms / 1000
+                self._route.note_pull(timings.pulled_tokens, seconds, ended)
+            return "pulled"
+        self._leases.release()
+        if timings.pull_error:
+            self._route.note_failed_pull(monotonic())
+            return "failed"
+        return "skipped"
+
+
+def forget_pull(legs: Legs) -> None:
+    """An earlier attempt's loan and figures say nothing of the next one."""
+    timeline, unset = legs.timeline, dict.fromkeys(legs.timeline.timings.OF_PULL)
+    legs.loan, timeline.lender, timeline.timings = None, None, replace(timeline.timings, **unset)

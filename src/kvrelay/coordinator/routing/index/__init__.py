@@ -1,0 +1,1 @@
+"""The router's picture of the workers' caches."""

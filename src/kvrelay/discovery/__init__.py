@@ -1,0 +1,1 @@
+"""How workers and coordinators find each other."""

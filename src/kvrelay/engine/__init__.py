@@ -1,1 +1,0 @@
-"""Runs a model on the paged pool: the scheduler decides each step, and the runner computes it."""

@@ -1,0 +1,1 @@
+"""The HTTP server and client that workers and coordinators share."""

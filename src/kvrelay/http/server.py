@@ -1,0 +1,239 @@
+"""The HTTP server of every process: keys, request ids, errors, and the routes that all have."""
+
+import asyncio
+import hmac
+import logging
+import random
+import signal
+import socket
+from codecs import BOM_UTF8
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import nullcontext
+from itertools import filterfalse
+from typing import Literal, cast
+
+import msgspec
+from aiohttp import HttpVersion11, web
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+
+from kvrelay.core.config import ProcessConfig, api_key, cluster_secret
+from kvrelay.core.errors import BadRequest, KVRelayError, NotFound, TooLarge, Unauthorized
+from kvrelay.core.faults import FaultRule, Faults
+from kvrelay.http.errors import error_response
+from kvrelay.http.logs import current_request_id
+from kvrelay.http.site import KeepAlives, Site
+
+log = logging.getLogger(__name__)
+
+Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+Access = Literal["open", "client", "cluster"]
+
+API_ROUTES = "/v1/", "/inference/"  # how they begin
+MAX_REQUEST_ID = 256
+METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_BODY_SECONDS = 60
+
+
+class Server:
+    """Routes are added before `start`. Handlers raise KVRelayError, and are cancelled when their
+    client leaves."""
+
+    def __init__(self, config: ProcessConfig) -> None:
+        self.config = config
+        self.faults = Faults.configured(config.enable_fault_injection)
+        self.registry = CollectorRegistry()
+        ProcessCollector(namespace="kvrelay", registry=self.registry)
+        # Told of each error that the handler of an API route raises, and of each missing key there.
+        self.on_api_error: Callable[[KVRelayError], None] = lambda error: None
+        # Given the path and the handler of each POST route of the API, as the route is added.
+        self.wrap_api: Callable[[str, Handler], Handler] = lambda path, handler: handler
+        self._keep_alives = KeepAlives()
+        self._app = web.Application()
+        self._runner = web.AppRunner(
+            self._app, access_log=None, handler_cancellation=True, shutdown_timeout=0.5
+        )
+        self.route("GET", "/live", _live, "open")
+
+    def route(self, method: str, path: str, handler: Handler, access: Access = "cluster") -> None:
+        if method == "POST" and path.startswith(API_ROUTES):
+            handler = self.wrap_api(path, handler)
+        guarded = _guarded(handler, access, self._answer_error, self._keep_alives)
+        self._app.router.add_route(method, path, guarded)
+        if (method, access) == ("GET", "open"):  # some load balancers probe with HEAD
+            self.route("HEAD", path, handler, access)
+
+    def add_routes(self, routes: Iterable[web.RouteDef]) -> None:
+        for route in routes:
+            self.route(route.method, route.path, cast(Handler, route.handler))
+
+    def route_admin(self) -> None:
+        """Serve this process's own `/metrics` and `/faults`."""
+        self.route("GET", "/metrics", self.metrics)
+        for method in "GET", "POST", "DELETE":
+            self.route(method, "/faults", self.fault_rules)
+
+    def _answer_error(self, http: web.Request, error: Exception) -> web.Response:
+        failure = reportable(error)
+        if http.path.startswith(API_ROUTES):
+            self.on_api_error(failure)
+        return failure_response(failure)
+
+    async def start(self, *listeners: socket.socket) -> None:
+        known = {route.resource.canonical for route in self._app.router.routes() if route.resource}
+
+        async def unknown(http: web.Request) -> web.Response:
+            if http.path in known:
+                return error_response(f"{http.method} is not allowed here", 405, BadRequest.code)
+            raise NotFound(f"no route for {http.method} {http.rel_url.raw_path[:200]}")
+
+        self.route("*", "/{path:(?s:.*)}", unknown, "open")
+        await self._runner.setup()
+        for listener in listeners:
+            await Site(self._runner, listener, self._keep_alives).start()
+
+    async def stop(self) -> None:
+        """Close the port, and cancel the handlers that still run."""
+        await self._runner.cleanup()
+
+    async def metrics(self, http: web.Request) -> web.Response:
+        body = generate_latest(self.registry)
+        return web.Response(body=body, headers={"Content-Type": METRICS_TYPE})
+
+    async def fault_rules(self, http: web.Request) -> web.Response:
+        if not self.config.enable_fault_injection:
+            raise NotFound("fault injection is off: set enable_fault_injection")
+        if http.method == "POST":
+            body = await read_body(http, self.config.max_body_bytes)
+            try:
+                added = msgspec.json.decode(body, type=FaultRule | list[FaultRule])
+            except (msgspec.DecodeError, UnicodeDecodeError) as error:
+                raise BadRequest(f"invalid fault rule: {error}") from None
+            added = added if isinstance(added, list) else [added]
+            self.faults.add(*added)
+            return json_response({"rules": added})
+        wanted = http.query.get("request_id")
+
+        def is_selected(rule: FaultRule) -> bool:
+            return wanted is None or (
+                rule.request_id is not None and str(rule.request_id) == wanted
+            )
+
+        selected = list(filter(is_selected, self.faults.rules))
+        if http.method == "DELETE":
+            self.faults.rules[:] = filterfalse(is_selected, self.faults.rules)
+        return json_response({"rules": selected})
+
+
+def json_response(value: object, status: int = 200) -> web.Response:
+    body = msgspec.json.encode(value)
+    return web.Response(body=body, status=status, content_type="application/json")
+
+
+async def read_body(
+    http: web.Request, limit: int, admit: Callable[[int], None] = lambda size: None
+) -> bytes:
+    """`admit` hears of each piece before it is kept, and may refuse it."""
+    if (http.content_length or 0) > limit:
+        raise _too_large(limit)
+    content, body = http.content, bytearray()
+    try:
+        # Most bodies are here already, and need no timer.
+        async with nullcontext() if content.is_eof() else asyncio.timeout(_BODY_SECONDS):
+            while piece := await content.readany():
+                if len(body) + len(piece) > limit:
+                    raise _too_large(limit)
+                admit(len(piece))
+                body += piece
+    except TimeoutError:
+        raise BadRequest(f"the body did not arrive within {_BODY_SECONDS} s") from None
+    except web.RequestPayloadError:
+        raise BadRequest("the body's encoding is broken") from None
+    return bytes(body).removeprefix(BOM_UTF8)
+
+
+def _too_large(limit: int) -> TooLarge:
+    return TooLarge(f"the body is over the limit of {limit} bytes (max_body_bytes)")
+
+
+def client_has_left(http: web.Request) -> bool:
+    return http.transport is None or http.transport.is_closing()
+
+
+def authorization() -> dict[str, str]:
+    """The header by which one process of the cluster is known to another."""
+    secret = cluster_secret()
+    return {"Authorization": f"Bearer {secret}"} if secret else {}
+
+
+def stop_signal() -> asyncio.Event:
+    """An event that SIGTERM or SIGINT sets."""
+    event = asyncio.Event()
+    for number in signal.SIGTERM, signal.SIGINT:
+        asyncio.get_running_loop().add_signal_handler(number, event.set)
+    return event
+
+
+def failure_response(error: Exception) -> web.Response:
+    failure = reportable(error)
+    return error_response(str(failure), failure.status, failure.code)
+
+
+def reportable(error: Exception) -> KVRelayError:
+    """What a client may be told of an error. A bug's details go to the log alone."""
+    if isinstance(error, KVRelayError):
+        return error
+    log.error("unexpected failure", exc_info=error)
+    return KVRelayError(f"internal error ({type(error).__name__}): see the server's log")
+
+
+async def _live(http: web.Request) -> web.Response:
+    return json_response({"status": "live"})
+
+
+def _guarded(
+    handler: Handler,
+    access: Access,
+    answer_error: Callable[[web.Request, Exception], web.Response],
+    keep_alives: KeepAlives,
+) -> Handler:
+    """A closure and not aiohttp's middleware, which costs several times as much."""
+    key, secret = api_key(), cluster_secret()
+    needed = {"open": None, "client": key, "cluster": secret}[access]
+    name = "KVRELAY_API_KEY" if access == "client" else "KVRELAY_CLUSTER_SECRET"
+    accepted = [token.encode() for token in (needed, secret) if token]
+
+    async def guarded(http: web.Request) -> web.StreamResponse:
+        keep_alives.begin(http)
+        request_id = http.headers.get("X-Request-Id", "")
+        usable = len(request_id) <= MAX_REQUEST_ID and request_id.isprintable()
+        if not (request_id and usable):
+            request_id = random.randbytes(12).hex()
+        current_request_id.set(request_id)
+        try:
+            if needed and not _bears(http, accepted):
+                raise Unauthorized(f"this route needs {name} as a bearer token")
+            if not usable:
+                raise BadRequest(
+                    f"X-Request-Id must be {MAX_REQUEST_ID} printable characters at most"
+                )
+            response = await handler(http)
+        except Exception as error:
+            if isinstance(error, ConnectionError) and client_has_left(http):
+                raise asyncio.CancelledError from None
+            response = answer_error(http, error)
+        if not response.prepared:
+            response.headers["X-Request-Id"] = request_id
+        elif http.version < HttpVersion11:
+            response.force_close()  # without chunks nothing else ends a stream, but aiohttp waits
+        keep_alives.end(http, response)
+        return response
+
+    return guarded
+
+
+def _bears(http: web.Request, accepted: list[bytes]) -> bool:
+    scheme, _, token = http.headers.get("Authorization", "").partition(" ")
+    if scheme.lower() != "bearer":
+        token = http.headers.get("X-Api-Key", "")  # where Anthropic's clients put it
+    given = token.strip().encode(errors="surrogateescape")
+    return any(hmac.compare_digest(given, key) for key in accepted)

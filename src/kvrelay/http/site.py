@@ -1,0 +1,105 @@
+"""Accepts a server's connections, no faster than it can serve them and while it has descriptors."""
+
+import asyncio
+import socket
+from itertools import islice
+from time import monotonic
+from weakref import WeakKeyDictionary
+
+from aiohttp import web
+
+from kvrelay.http.sockets import max_connections
+
+_ACCEPTS_AT_ONCE = 64  # then the requests under way get a turn
+_PAUSE_SECONDS = 0.01
+_SPARE_AFTER_SECONDS = 1  # a connection that has been idle for less may be about to be used
+
+
+class KeepAlives:
+    """The connections between two requests. They give way when others wait to be accepted."""
+
+    def __init__(self) -> None:
+        self.others_wait = False
+        self._idle_since = WeakKeyDictionary[asyncio.Transport, float]()  # the oldest is first
+
+    def begin(self, http: web.Request) -> None:
+        if transport := http.transport:
+            self._idle_since.pop(transport, None)
+
+    def end(self, http: web.Request, response: web.StreamResponse) -> None:
+        if self.others_wait and not response.prepared:
+            response.force_close()
+        elif transport := http.transport:
+            self._idle_since[transport] = monotonic()
+
+    def close_spare(self) -> None:
+        for transport, since in list(islice(self._idle_since.items(), _ACCEPTS_AT_ONCE)):
+            if monotonic() - since > _SPARE_AFTER_SECONDS:
+                del self._idle_since[transport]
+                transport.close()
+
+
+class Site(web.BaseSite):
+    """uvloop's own server accepts until descriptors run out, and then drops whoever still waits.
+
+    Here they stay in the kernel's backlog until there is room.
+    """
+
+    def __init__(
+        self, runner: web.BaseRunner, listener: socket.socket, keep_alives: KeepAlives
+    ) -> None:
+        super().__init__(runner)
+        assert runner.server
+        self._http_server = runner.server
+        self._listener = listener
+        self._keep_alives = keep_alives
+        self._max_connections = max_connections()
+        self._adopting: set[asyncio.Task[None]] = set()
+        self._loop = asyncio.get_running_loop()
+
+    @property
+    def name(self) -> str:
+        return str(self._listener.getsockname())
+
+    async def start(self) -> None:
+        await super().start()
+        self._listener.setblocking(False)
+        self._resume()
+
+    async def stop(self) -> None:
+        self._loop.remove_reader(self._listener.fileno())
+        self._listener.close()
+        await asyncio.gather(*self._adopting)
+        await super().stop()
+
+    def _resume(self) -> None:
+        if (descriptor := self._listener.fileno()) >= 0:
+            self._loop.add_reader(descriptor, self._accept)
+
+    def _pause(self) -> None:
+        self._loop.remove_reader(self._listener.fileno())
+        self._loop.call_later(_PAUSE_SECONDS, self._resume)
+
+    def _accept(self) -> None:
+        room = self._max_connections - len(self._http_server.connections) - len(self._adopting)
+        self._keep_alives.others_wait = room <= 0
+        if room <= 0:
+            self._keep_alives.close_spare()
+            self._pause()
+        for _ in range(min(room, _ACCEPTS_AT_ONCE)):
+            try:
+                connection, _ = self._listener.accept()
+            except BlockingIOError:
+                return
+            except OSError:  # no descriptor after all, or a client that has already left
+                self._pause()
+                return
+            task = asyncio.create_task(self._adopt(connection))
+            self._adopting.add(task)
+            task.add_done_callback(self._adopting.discard)
+
+    async def _adopt(self, connection: socket.socket) -> None:
+        try:
+            await self._loop.connect_accepted_socket(self._http_server, connection)
+        except OSError:
+            connection.close()

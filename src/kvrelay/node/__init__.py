@@ -1,0 +1,1 @@
+"""What makes any engine a kvrelay worker."""
