@@ -15,7 +15,7 @@ import pytest
 import typer
 import yaml
 
-from kvrelay.cli import app, mount_benchmarks
+from kvrelay.cli import make_app
 from kvrelay.core.config import load_config
 from kvrelay.testing import Call
 
@@ -58,9 +58,9 @@ def test_calls_take_the_arguments_that_they_took(name):
 
 @pytest.mark.parametrize("line", released("commands"))
 def test_commands_have_their_flags(line):
-    mount_benchmarks()
-    command = typer.main.get_command(app)
-    for word in line.split()[1:]:
+    words = line.split()[1:]
+    command = typer.main.get_command(make_app(words))
+    for word in words:
         command = command.commands[word]
     flags = {flag for option in command.params for flag in (*option.opts, *option.secondary_opts)}
     assert set(released("commands")[line]) <= flags

@@ -12,9 +12,8 @@ import sys
 
 import pytest
 
-from kvrelay.launch.client import Call
-from kvrelay.launch.polling import UNREACHABLE
 from kvrelay.testing import wait_until
+from kvrelay.testing.client import UNREACHABLE, Call
 
 DYNAMO_PYTHON = os.environ.get("DYNAMO_PYTHON")
 ENDPOINTS = {"endpoint": "tcp://127.0.0.1:5557", "replay_endpoint": "tcp://127.0.0.1:5567"}

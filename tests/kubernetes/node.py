@@ -18,7 +18,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 
 from kvrelay.launch import launcher
-from kvrelay.launch.polling import UNREACHABLE, get
+from kvrelay.launch.server import get
 
 _NAME = "node"
 
@@ -143,8 +143,8 @@ class Pod:
             return not subprocess.run(command, env=self._env).returncode
         ports = {port["name"]: port["containerPort"] for port in self._container["ports"]}
         url = f"http://{self.host.address}:{ports[probe['httpGet']['port']]}"
-        with suppress(*UNREACHABLE):
-            return get(url + probe["httpGet"]["path"], None, probe["timeoutSeconds"])[0] < 400
+        with suppress(ConnectionError):
+            return get(url + probe["httpGet"]["path"], None, probe["timeoutSeconds"]).status < 400
         return False
 
     def _report(self, is_ready):

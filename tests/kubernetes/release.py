@@ -9,7 +9,7 @@ from pathlib import Path
 
 import yaml
 
-from kvrelay.launch.polling import bearer
+from kvrelay.core.network import bearer
 from kvrelay.testing import Call, default_model, wait_until
 
 ROOT = Path(__file__).parents[2]

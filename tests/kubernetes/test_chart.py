@@ -2,7 +2,7 @@ import subprocess
 
 import pytest
 
-from kvrelay.launch.polling import get
+from kvrelay.launch.server import get
 from tests.deployment.traffic import steady_traffic
 from tests.kubernetes.adapter import external_metrics
 from tests.kubernetes.release import CHART, IMAGES
@@ -107,7 +107,7 @@ def test_keda_and_prometheus_are_pointed_at_what_exists(node, release):
     token = monitor["spec"]["podMetricsEndpoints"][0]["authorization"]["credentials"]
     key = release.secret(token["key"], token["name"])
     for pod in release.pods:
-        assert "kvrelay_" in get(f"http://{pod.host.address}:8000/metrics", key, timeout=30)[1]
+        assert b"kvrelay_" in get(f"http://{pod.host.address}:8000/metrics", key, timeout=30).data
 
 
 def _definition(group, version, kind):

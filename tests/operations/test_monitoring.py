@@ -11,8 +11,8 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvrelay.launch.host import reserve_port
-from kvrelay.launch.polling import UNREACHABLE
 from kvrelay.testing import wait_until
+from kvrelay.testing.client import UNREACHABLE
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 GROUPS = yaml.safe_load((CONFIGS / "alerts.yaml").read_text())["groups"]

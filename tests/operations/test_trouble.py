@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from kvrelay.cli.status import _readings
+from kvrelay.cli.status.command import _readings
 from kvrelay.core.ticket import new_id
 from kvrelay.testing import Cluster, wait_until
 

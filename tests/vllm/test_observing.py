@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from kvrelay.launch.polling import get
+from kvrelay.launch.server import get
 from kvrelay.testing import wait_until
 from tests.operations.browser import CHROMIUM, Browser
 from tests.operations.dashboard import find, stages
@@ -53,7 +53,8 @@ def test_each_worker_serves_every_metric_that_the_alerts_name(traced):
     assert [group["labels"]["role"] for group in groups] == ["ctx", "gen"]
     for group in groups:
         secret = traced.coordinator.secret
-        pages = [get(f"http://{target}/metrics", secret, 30)[1] for target in group["targets"]]
+        urls = (f"http://{target}/metrics" for target in group["targets"])
+        pages = [get(url, secret, 30).data.decode() for url in urls]
         families = [family for page in pages for family in text_string_to_metric_families(page)]
         assert named <= {sample.name for family in families for sample in family.samples}
 

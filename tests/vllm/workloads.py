@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from http.client import HTTPException
 
-from kvrelay.launch.client import Reply
+from kvrelay.testing.client import Reply
 from tests.vllm.updates import load_adapter, unload_adapter, update
 
 ADAPTER = "tuned"

@@ -13,7 +13,7 @@ import msgspec
 
 from kvrelay.bench.router.request import Request
 from kvrelay.core.errors import KVRelayError
-from kvrelay.launch.polling import bearer
+from kvrelay.core.network import bearer
 
 _SILENCE_SECONDS = 600
 _TOKENS = range(32, 256)  # any vocabulary has these

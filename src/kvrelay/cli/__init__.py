@@ -1,29 +1,65 @@
-"""The `kvrelay` command. Each command imports what it needs when it runs, so --help is quick."""
+"""The `kvrelay` command. It imports only the subcommand that is run, or all to list them."""
 
 import io
+import pkgutil
 import sys
-from collections.abc import Sequence
-from typing import Annotated
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
 
 import typer
 
 from kvrelay import __version__
-from kvrelay.cli import chaos, demo, doctor, plan, servers, status, up
-from kvrelay.cli.bench import bench, mount_benchmarks
 from kvrelay.core.errors import KVRelayError
 
-app = typer.Typer(
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode="markdown",
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-for command in (up.up, servers.ctx, servers.gen, servers.coordinator):
-    app.command(rich_help_panel="Serve")(command)
-for check in (plan.plan, status.status, doctor.doctor, demo.demo, chaos.chaos):
-    app.command(rich_help_panel="Check")(check)
-app.add_typer(bench, name="bench", rich_help_panel="Check")
+# Each command's function. Its module imports torch and the like only when that is called.
+_SERVERS = {
+    "up": "cli.up:up",
+    "ctx": "cli.servers:ctx",
+    "gen": "cli.servers:gen",
+    "coordinator": "cli.servers:coordinator",
+}
+_CHECKS = {
+    "plan": "cli.plan:plan",
+    "status": "cli.status.command:status",
+    "doctor": "cli.doctor:doctor",
+    "demo": "cli.demo:demo",
+    "chaos": "cli.chaos:chaos",
+}
+_BENCHMARKS = {
+    "transfer": "bench.transfer:command",
+    "kernels": "bench.kernels:command",
+    "decode": "bench.decode:command",
+    "serve": "bench.serve:command",
+    "router": "bench.router:command",
+    "index": "bench.index:command",
+    "coordinator": "bench.coordinator:command",
+}
+
+
+def make_app(arguments: Sequence[str]) -> typer.Typer:
+    """With the commands that it takes to run `arguments`."""
+    app = typer.Typer(
+        callback=_options,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode="markdown",
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    bench = typer.Typer(no_args_is_help=True, help="Measure a part of kvrelay beside its peers.")
+    app.add_typer(bench, name="bench", rich_help_panel="Check")
+    if "bench" in arguments[:1]:
+        for name, command in _load(_BENCHMARKS, arguments[1:]).items():
+            bench.command(name)(command)
+    else:
+        for name, command in _load(_SERVERS | _CHECKS, arguments).items():
+            app.command(name, rich_help_panel="Serve" if name in _SERVERS else "Check")(command)
+    return app
+
+
+def _load(commands: Mapping[str, str], arguments: Sequence[str]) -> dict[str, Any]:
+    names = [name for name in arguments[:1] if name in commands] or commands
+    return {name: pkgutil.resolve_name(f"kvrelay.{commands[name]}") for name in names}
 
 
 def _print_version(asked: bool) -> None:
@@ -32,7 +68,6 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _options(
     version: Annotated[
         bool,
@@ -52,10 +87,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a model's text may not fit the terminal's codec
     arguments = sys.argv[1:] if arguments is None else arguments
-    if "bench" in arguments:  # a server has no use for their imports
-        mount_benchmarks()
     try:
-        app(arguments, prog_name="kvrelay")
+        make_app(arguments)(arguments, prog_name="kvrelay")
     except KVRelayError as error:
         print(f"kvrelay: error: {error}", file=sys.stderr)
         sys.exit(1)

@@ -9,10 +9,10 @@ import typer
 from kvrelay.cli.options import Device, Model, given, require_torch
 from kvrelay.core.config import load_config
 from kvrelay.core.errors import KVRelayError
-from kvrelay.launch.client import Call, text_of
+from kvrelay.core.network import bearer
 from kvrelay.launch.cluster import LocalCluster
-from kvrelay.launch.polling import bearer, get, wait_until
-from kvrelay.launch.server import ServerProcess
+from kvrelay.launch.server import ServerProcess, get_json, wait_until
+from kvrelay.testing.client import Call, text_of
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -95,7 +95,7 @@ def _post(url: str, body: dict[str, Any], key: str | None) -> Call:
 
 
 def _stats(worker: ServerProcess) -> Any:
-    return get(f"{worker.admin_url}/stats", worker.secret, _PATIENCE_SECONDS)[1]
+    return get_json(f"{worker.admin_url}/stats", worker.secret)
 
 
 def _answer(cluster: Cluster, console: "Console", ask: Ask, prompt: str) -> None:

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Annotated
 
 import typer
@@ -17,8 +16,10 @@ from kvrelay.cli.options import (
     given,
     require_torch,
 )
-from kvrelay.core.config import ClusterConfig, Role, WorkerConfig, load_config
+from kvrelay.core.config import Role, WorkerConfig, load_config
 from kvrelay.core.errors import ConfigError
+from kvrelay.core.urls import port_of
+from kvrelay.launch.engines import engine_of
 
 AdminPort = Annotated[
     int | None,
@@ -47,6 +48,7 @@ def _worker_command(role: Role, summary: str) -> Callable[..., None]:
         admin_port: AdminPort = None,
     ) -> None:
         from kvrelay.discovery.etcd import check_credentials
+        from kvrelay.launch.supervisor import fork_supervisor
 
         flags = given(
             hostname=host,
@@ -63,47 +65,13 @@ def _worker_command(role: Role, summary: str) -> Callable[..., None]:
         if admin_port and not settings.section(role).loads_connector:
             raise ConfigError("--admin-port is for `engine: vllm` with kvrelay's connector")
         require_torch()
-        if settings.section(role).engine == "vllm":
-            _serve_vllm(settings, role, port, admin_port)
-
-        from kvrelay.builtin.worker.process import serve
-
-        serve(settings, role, port)
+        if (engine := engine_of(settings)).is_supervised:
+            fork_supervisor(settings, role, port, admin_port)
+        engine.serve(settings, role, port)
 
     command.__name__ = role
     command.__doc__ = f"{summary}\n\n`--port` may be left out if the file lists one {role} worker."
     return command
-
-
-def _serve_vllm(settings: ClusterConfig, role: Role, port: int, admin_port: int | None) -> None:
-    from kvrelay.integrations.vllm import launch
-    from kvrelay.launch.host import reserve_ports
-    from kvrelay.launch.supervisor import fork_supervisor
-
-    section = settings.section(role)
-    ranks = section.data_parallel_size  # each has a side port
-    with ExitStack() as held:  # the supervisor holds its ports for as long as it runs
-        if section.loads_connector:
-            any_port = reserve_ports(ranks, held) if settings.disagg_cluster else None
-            admin_port = admin_port or _listed_admin_port(section, port) or any_port
-            if not admin_port:
-                raise ConfigError(
-                    f"give --admin-port: admin_urls names no one side port for {port}"
-                )
-            section.urls = [f"{section.hostname}:{port}"]
-            section.admin_urls = [f"{section.hostname}:{admin_port}"]
-        fork_supervisor(settings, role, port, admin_port)
-    launch.serve(section, role, port, settings.pulls_prefixes)
-
-
-def _listed_admin_port(section: WorkerConfig, port: int) -> int | None:
-    pairs = zip(section.urls, section.admin_urls, strict=False)
-    found = {_port_of(admin_url) for url, admin_url in pairs if _port_of(url) == port}
-    return found.pop() if len(found) == 1 else None
-
-
-def _port_of(url: str) -> int:
-    return int(url.rpartition(":")[2])
 
 
 def _only_port(section: WorkerConfig, role: Role) -> int:
@@ -111,7 +79,7 @@ def _only_port(section: WorkerConfig, role: Role) -> int:
         raise ConfigError(
             f"give --port: the configuration lists {len(section.urls)} {role} workers"
         )
-    return _port_of(section.urls[0])
+    return port_of(section.urls[0])
 
 
 ctx = _worker_command("ctx", "Run one prefill worker.")

@@ -20,6 +20,7 @@ from kvrelay.cli.options import (
     require_torch,
 )
 from kvrelay.core.config import ProcessConfig, cluster_secret, load_config
+from kvrelay.http.sockets import listen
 from kvrelay.launch.cluster import LocalCluster
 from kvrelay.launch.server import ServerProcess
 
@@ -66,8 +67,6 @@ def up(
 
 def _check_ports(cluster: LocalCluster[ServerProcess]) -> None:
     """Before anything starts, or another cluster's healthy answers could pass for this one's."""
-    from kvrelay.http.sockets import listen
-
     listen(cluster.config, cluster.coordinator.port).close()
     for server in cluster.workers:
         hostname = urlsplit(server.url).hostname or ""

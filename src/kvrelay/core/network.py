@@ -22,3 +22,8 @@ def check_bind(host: str, *, is_allowed: bool, credential: str, kind: str = "a s
             f"refusing to listen on {host!r}, beyond loopback, without {kind}: "
             f"set {credential}, or allow_insecure_bind if the network is trusted"
         )
+
+
+def bearer(key: str | None) -> dict[str, str]:
+    """The header that carries a credential."""
+    return {"Authorization": f"Bearer {key}"} if key else {}

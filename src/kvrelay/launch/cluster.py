@@ -4,17 +4,19 @@ import os
 import secrets
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any, Generic, Self
+from typing import Self
 
 from kvrelay.core.config import ClusterConfig
 from kvrelay.core.errors import KVRelayError
+from kvrelay.core.urls import server_url
+from kvrelay.launch.engines import engine_of
 from kvrelay.launch.host import gpus_of
-from kvrelay.launch.placement import Placement, S, Workers
-from kvrelay.launch.polling import UNREACHABLE, get, wait_until
-from kvrelay.launch.server import ServerProcess
+from kvrelay.launch.placement import Placement, Workers
+from kvrelay.launch.running import RunningCluster, S
+from kvrelay.launch.server import ServerProcess, wait_until
 
 
-class LocalCluster(Generic[S]):
+class LocalCluster(RunningCluster[S]):
     """As a context manager it starts its servers, which are of the class `kind`, and ends them.
 
     They get free ports, unless `keep_ports` asks for those in `config`. With `secure` they share a
@@ -43,7 +45,7 @@ class LocalCluster(Generic[S]):
             kind, self._resources, env, keep_ports=keep_ports, capture_logs=capture_logs
         )
         self.config = config
-        self.servers = place.lay_out(config, {"ctx": ctx, "gen": gen}, fork)
+        super().__init__(place.lay_out(config, {"ctx": ctx, "gen": gen}, fork))
 
     def __enter__(self) -> Self:
         return self.start()
@@ -69,34 +71,6 @@ class LocalCluster(Generic[S]):
                 if server.process:
                     server.kill()
 
-    @property
-    def coordinator(self) -> S:
-        return self.servers[0]
-
-    @property
-    def workers(self) -> list[S]:
-        return self.servers[1:]
-
-    @property
-    def ctx(self) -> list[S]:
-        return self._of("ctx")
-
-    @property
-    def gen(self) -> list[S]:
-        return self._of("gen")
-
-    @property
-    def url(self) -> str:
-        return self.coordinator.url
-
-    def members(self) -> list[dict[str, Any]]:
-        """The workers as the coordinator sees them."""
-        key = self.coordinator.secret or self.coordinator.api_key
-        status, body = get(f"{self.url}/cluster_info", key, timeout=60)
-        if status != 200:
-            raise KVRelayError(f"the coordinator answers {status}: {body}")
-        return list(body["workers"])
-
     def wait_ready(self, timeout: float = 60) -> None:
         """Wait until every worker is healthy, and then for the coordinator to know it."""
 
@@ -114,10 +88,10 @@ class LocalCluster(Generic[S]):
         def ready() -> bool:
             try:
                 members = self.members()
-            except UNREACHABLE:  # it may be restarting too
+            except ConnectionError:  # it may be restarting too
                 return False
-            urls = {with_scheme(m["url"]) for m in members}
-            urls -= {with_scheme(m["url"]) for m in members if m["state"] != "serving"}
+            urls = {server_url(m["url"]) for m in members}
+            urls -= {server_url(m["url"]) for m in members if m["state"] != "serving"}
             return all(worker.url in urls for worker in workers)
 
         names = ", ".join(worker.name for worker in workers)
@@ -133,21 +107,12 @@ class LocalCluster(Generic[S]):
         """A coordinator cannot run without both roles."""
         return self.servers if self.ctx and self.gen else self.workers
 
-    def _of(self, role: str) -> list[S]:
-        return [server for server in self.servers if server.role == role]
-
-
-def with_scheme(address: str) -> str:
-    """A worker's server, which its data-parallel siblings share."""
-    server = address.partition("#")[0]
-    return server if "://" in server else f"http://{server}"
-
 
 def _start(servers: Sequence[ServerProcess]) -> None:
-    """Start them all at once, but for vLLM servers that share a GPU, which take turns.
+    """Start them all at once, but for servers that profile a GPU that they share, which take turns.
 
-    vLLM sizes its cache by how much of the GPU's memory goes while it profiles itself, so it would
-    count a neighbour that is still loading as its own.
+    Such a server sizes its cache by how much of the GPU's memory goes meanwhile, so it would count
+    a neighbour that is still loading as its own.
     """
     while servers:
         taken: set[int] = set()
@@ -169,5 +134,6 @@ def _profiled_gpus(server: ServerProcess) -> set[int]:
     if server.launch is None or server.role == "coordinator":
         return set()
     section = server.launch.config.section("ctx" if server.role == "ctx" else "gen")
-    is_sized = any(arg.startswith("--kv-cache-memory-bytes") for arg in section.engine_args)
-    return set(gpus_of(section)) if section.engine == "vllm" and not is_sized else set()
+    flag = engine_of(server.launch.config).cache_size_flag
+    profiles = flag and not any(arg.startswith(flag) for arg in section.engine_args)
+    return set(gpus_of(section)) if profiles else set()

@@ -5,15 +5,17 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic
 
 from kvrelay.core.config import ClusterConfig, Role, WorkerConfig
 from kvrelay.core.config.load import amend_config
 from kvrelay.core.config.schema import DNS
+from kvrelay.core.urls import reachable
+from kvrelay.launch.engines import engine_of
 from kvrelay.launch.host import reserve_ports, share_host
-from kvrelay.launch.server import Launch, ServerProcess
+from kvrelay.launch.running import S
+from kvrelay.launch.server import Launch
 
-S = TypeVar("S", bound=ServerProcess)
 Workers = int | Sequence[Mapping[str, Any]]  # how many, or each one's own settings
 
 ROLES: tuple[Role, Role] = ("ctx", "gen")
@@ -44,7 +46,7 @@ class Placement(Generic[S]):
         """The coordinator and then the workers, not yet started. `config` gets their ports."""
         if {config.section(role).hostname for role in ROLES} <= {"127.0.0.1", "localhost"}:
             self._env.setdefault("UCX_NET_DEVICES", "lo")  # or UCX listens on every interface
-        if config.context_servers.engine == "vllm":  # killed, it leaves its sockets behind
+        if engine_of(config).is_supervised:  # killed, it leaves its sockets behind
             self._env["TMPDIR"] = str(self._folder)
         each = {r: [{}] * n if isinstance(n := workers[r], int) else n for r in ROLES}
         config.port = (self._keep_ports and config.port) or self._free_port()
@@ -89,9 +91,3 @@ class Placement(Generic[S]):
         for section in map(config.section, ROLES):
             admin = dict(zip(section.urls, section.admin_urls, strict=False)).get(address, admin)
         return self._kind(role, name, f"http://{address}", f"http://{admin}", *keys, launch)
-
-
-def reachable(hostname: str) -> str:
-    """How this host dials a server that listens on `hostname`."""
-    hostname = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(hostname, hostname)
-    return f"[{hostname}]" if ":" in hostname else hostname

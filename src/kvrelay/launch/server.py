@@ -1,24 +1,27 @@
-"""The process of one coordinator or worker."""
+"""The process of one coordinator or worker, and how code with no event loop asks after it."""
 
 import os
 import signal
 import sys
-from collections.abc import Mapping
-from contextlib import suppress
+import time
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from signal import Signals
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
-import psutil
+import urllib3
 import yaml
 
 from kvrelay.core.config import ClusterConfig
 from kvrelay.core.config.load import amend_config
 from kvrelay.core.errors import KVRelayError
+from kvrelay.core.network import bearer
+from kvrelay.core.urls import port_of
 from kvrelay.launch import launcher
-from kvrelay.launch.polling import UNREACHABLE, get, wait_until
+
+T = TypeVar("T")
 
 START_TIMEOUT = 1800.0  # a model may have to be downloaded
 
@@ -49,7 +52,7 @@ class ServerProcess:
 
     @property
     def port(self) -> int:
-        return int(self.url.rpartition(":")[2])
+        return port_of(self.url)
 
     @property
     def pid(self) -> int:
@@ -91,8 +94,8 @@ class ServerProcess:
 
     def is_healthy(self) -> bool:
         try:
-            return get(f"{self.url}/health", self.secret, timeout=5)[0] == 200
-        except UNREACHABLE:
+            return get(f"{self.url}/health", self.secret, timeout=5).status == 200
+        except ConnectionError:
             return False
 
     def wait_healthy(self, timeout: float = START_TIMEOUT) -> None:
@@ -121,26 +124,6 @@ class ServerProcess:
         self.signal(signal.SIGKILL)
         self.wait_exit()
 
-    def freeze(self) -> None:
-        self._signal_server(signal.SIGSTOP)
-
-    def thaw(self) -> None:
-        self._signal_server(signal.SIGCONT)
-
-    def restart(self, *, env: Mapping[str, str] | None = None, **settings: Any) -> None:
-        """Kill it if it is running, start it on the same port, and wait until it is healthy."""
-        self.kill()
-        self.start(env=env, **settings)
-        self.wait_healthy()
-
-    def _signal_server(self, number: Signals) -> None:
-        """A vLLM server is its supervisor's child, and leads a process group of its own."""
-        self.signal(number)
-        if self.running and self._launch.config.context_servers.engine == "vllm":
-            with suppress(psutil.NoSuchProcess, ProcessLookupError):
-                for child in psutil.Process(self.pid).children():
-                    os.killpg(child.pid, number)
-
     @property
     def _launch(self) -> Launch:
         if self.launch is None:
@@ -152,3 +135,32 @@ class ServerProcess:
         if self.process is None:
             raise KVRelayError(f"{self.name} has no process that was started here")
         return self.process
+
+
+def get(url: str, key: str | None, timeout: float) -> urllib3.BaseHTTPResponse:
+    """Raises ConnectionError if the server is dead or silent."""
+    headers = bearer(key) | {"Connection": "close"}  # an idle one would outlive its server
+    try:
+        return urllib3.request("GET", url, headers=headers, timeout=timeout, retries=False)
+    except urllib3.exceptions.HTTPError as error:
+        raise ConnectionError(error.__cause__ or error) from None
+
+
+def get_json(url: str, key: str | None) -> Any:
+    response = get(url, key, timeout=60)
+    if response.status != 200:
+        answer = response.data.decode(errors="replace")
+        raise KVRelayError(f"{url} answers {response.status}: {answer}")
+    return response.json()
+
+
+def wait_until(condition: Callable[[], T], what: str = "a condition", timeout: float = 30) -> T:
+    """Poll until `condition` gives something true, and return that."""
+    start = time.monotonic()
+    while True:
+        waited = time.monotonic() - start
+        if result := condition():
+            return result
+        if waited > timeout:
+            raise TimeoutError(f"waited {timeout:g} s for {what}")
+        time.sleep(min(0.05, 0.002 + waited / 20))

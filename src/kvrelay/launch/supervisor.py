@@ -1,6 +1,6 @@
-"""Stands beside a vLLM server, and does for it what a built-in worker does for itself.
+"""Stands beside another project's server, and does for it what a built-in worker does for itself.
 
-It keeps the server in etcd, and drains it on SIGTERM, at which vLLM would abort its requests.
+It keeps the server in etcd, and drains it on SIGTERM, at which the server would abort its requests.
 """
 
 import asyncio
@@ -15,40 +15,62 @@ from time import monotonic
 
 import aiohttp
 
-from kvrelay.core.config import ClusterConfig, Role
+from kvrelay.core.config import ClusterConfig, Role, WorkerConfig
+from kvrelay.core.errors import ConfigError
 from kvrelay.core.events import HEARTBEAT_SECONDS
+from kvrelay.core.urls import port_of, reachable
 from kvrelay.discovery.etcd import stay_registered
 from kvrelay.http.logs import configure_logging
 from kvrelay.http.server import authorization, stop_signal
 from kvrelay.http.sockets import address, advertised_host
-from kvrelay.launch.placement import reachable
+from kvrelay.launch.host import reserve_ports
 
 log = logging.getLogger(__name__)
 
 _FAILURES = aiohttp.ClientError, TimeoutError
 _POLL_SECONDS = 0.1
-# vLLM turns no request away while it drains, so every coordinator must have had time to notice.
+# A draining server turns no request away, so every coordinator must have had time to notice.
 _QUIET_SECONDS = 4 * HEARTBEAT_SECONDS
-_EXIT_SECONDS = 10  # vLLM never exits while a client waits for an engine that it has stopped
+_EXIT_SECONDS = 10  # it may never exit while a client waits for an engine that it has stopped
 
 
 def fork_supervisor(config: ClusterConfig, role: Role, port: int, admin_port: int | None) -> None:
-    """Return in a child, which is to become the server. The parent exits when that does."""
-    lifeline, held = os.pipe()
-    if not (pid := os.fork()):
-        os.setsid()
-        _end_with(lifeline)
-        os.close(held)
-        return
-    os.close(lifeline)
-    configure_logging(config.section(role), f"{role}:{port}")
-    sys.exit(asyncio.run(_Supervisor(config, role, port, admin_port).run(pid)))
+    """Return in a child, which is to become the server. The parent exits when that does.
+
+    The role's section is left listing this server and its side port alone.
+    """
+    section = config.section(role)
+    with contextlib.ExitStack() as held:  # the supervisor holds its ports for as long as it runs
+        if section.loads_connector:
+            admin_port = admin_port or _listed_admin_port(section, port)
+            if not (admin_port or config.disagg_cluster):
+                raise ConfigError(
+                    f"give --admin-port: admin_urls names no one side port for {port}"
+                )
+            admin_port = admin_port or reserve_ports(section.data_parallel_size, held)
+            section.urls = [f"{section.hostname}:{port}"]
+            section.admin_urls = [f"{section.hostname}:{admin_port}"]
+        lifeline, writer = os.pipe()
+        if not (pid := os.fork()):
+            os.setsid()
+            _end_with(lifeline)
+            os.close(writer)
+            return
+        os.close(lifeline)
+        configure_logging(section, f"{role}:{port}")
+        sys.exit(asyncio.run(_Supervisor(config, role, port, admin_port).run(pid)))
+
+
+def _listed_admin_port(section: WorkerConfig, port: int) -> int | None:
+    pairs = zip(section.urls, section.admin_urls, strict=False)
+    found = {port_of(admin_url) for url, admin_url in pairs if port_of(url) == port}
+    return found.pop() if len(found) == 1 else None
 
 
 def _end_with(lifeline: int) -> None:
     """Have the kernel kill this whole process group once the pipe's other end closes.
 
-    A parent's death signal would reach vLLM's first process alone, and leave its engine running.
+    A parent's death signal would reach only the server's first process, and not its engine.
     """
     os.set_inheritable(lifeline, True)
     fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())

@@ -9,15 +9,17 @@ from typing import Any, Self
 import msgspec
 import yaml
 
-from kvrelay.core.config import ClusterConfig, ScheduleStyle, api_key, cluster_secret, load_config
+from kvrelay.core.config import ClusterConfig, ScheduleStyle, load_config
 from kvrelay.core.config.load import amend_config
 from kvrelay.core.errors import KVRelayError
 from kvrelay.core.faults import Action, Point
 from kvrelay.core.ticket import new_id
-from kvrelay.launch.client import Json, Reply
-from kvrelay.launch.cluster import LocalCluster, with_scheme
+from kvrelay.launch.cluster import LocalCluster
+from kvrelay.launch.engines import engine_of
 from kvrelay.launch.placement import Workers
-from kvrelay.launch.polling import UNREACHABLE, wait_until
+from kvrelay.launch.running import find_cluster
+from kvrelay.launch.server import wait_until
+from kvrelay.testing.client import Json, Reply
 from kvrelay.testing.server import Prompt, Server
 from kvrelay.testing.tiny import default_model
 
@@ -54,7 +56,7 @@ class Cluster(LocalCluster[Server]):
     ) -> None:
         if config is None:
             config = load_config(None, _TEST_SETTINGS)
-            shape = {"head_dim": 64} if settings.get("engine") == "vllm" else {}  # for its kernels
+            shape = engine_of(amend_config(config, {"engine": settings.get("engine")})).tiny_model
             settings = {**settings, "model": str(settings.get("model") or default_model(**shape))}
         if isinstance(config, ClusterConfig):
             config = amend_config(config, settings)
@@ -75,20 +77,9 @@ class Cluster(LocalCluster[Server]):
     @classmethod
     def attach(cls, url: str, *, secret: str | None = None, key: str | None = None) -> Self:
         """A handle on a coordinator and its serving workers. Keys default to the environment's."""
-        url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-        secret, key = secret or cluster_secret(), key or api_key()
         self = cls.__new__(cls)
         self._resources = ExitStack()
-        self.servers = [Server("coordinator", "coordinator", url, url, secret, key)]
-        try:
-            workers = self.members()
-        except (*UNREACHABLE, KVRelayError, TypeError, KeyError, ValueError) as error:
-            raise KVRelayError(f"cannot read {url}/cluster_info: {error}") from None
-        for worker in (worker for worker in workers if worker["state"] == "serving"):
-            role, address = worker["role"], with_scheme(worker["url"])
-            admin_url = with_scheme(worker.get("admin_url") or address)
-            name = f"{role}{len(self._of(role))}"
-            self.servers.append(Server(role, name, address, admin_url, secret))
+        self.servers = find_cluster(Server, url, secret, key).servers
         return self
 
     def complete(self, prompt: Prompt, **fields: Any) -> Reply:
@@ -101,7 +92,7 @@ class Cluster(LocalCluster[Server]):
 
     def context_only(self, prompt: Prompt, on: Server | None = None, **fields: Any) -> Json:
         """Have a ctx prefill `prompt` and lease its blocks. Returns the ticket."""
-        if (ctx := on or self.ctx[0]).is_vllm:
+        if (ctx := on or self.ctx[0]).has_side_port:
             leg = {**fields, "max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}
         else:
             leg = {**fields, "disaggregated_params": {"request_type": "context_only"}}
@@ -110,7 +101,7 @@ class Cluster(LocalCluster[Server]):
     def generation_only(
         self, prompt: Prompt, ticket: Json, on: Server | None = None, **fields: Any
     ) -> Reply:
-        if (gen := on or self.gen[0]).is_vllm:
+        if (gen := on or self.gen[0]).has_side_port:
             leg = {"kv_transfer_params": {"do_remote_prefill": True, "tickets": [ticket]}}
         else:
             leg = {"disaggregated_params": {**ticket, "request_type": "generation_only"}}
@@ -157,7 +148,8 @@ class Cluster(LocalCluster[Server]):
             raise KVRelayError("the coordinator was started elsewhere, so its file is out of reach")
         section = launch.config.section("ctx" if workers[0].role == "ctx" else "gen")
         section.urls = [worker.url.removeprefix("http://") for worker in workers]
-        section.admin_urls = [w.admin_url.removeprefix("http://") for w in workers if w.is_vllm]
+        side_ports = (worker.admin_url for worker in workers if worker.has_side_port)
+        section.admin_urls = [url.removeprefix("http://") for url in side_ports]
         draft = launch.config_file.with_suffix(".new")  # it may still be reading the last one
         draft.write_text(yaml.safe_dump(msgspec.to_builtins(launch.config)))
         draft.replace(launch.config_file)

@@ -1,12 +1,18 @@
 """One coordinator or worker, as a test talks to it."""
 
+import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from signal import Signals
 from typing import Any
 
+import psutil
+
 from kvrelay.core.faults import Action, Point
-from kvrelay.launch.client import Call, Json, Reply
-from kvrelay.launch.polling import bearer
+from kvrelay.core.network import bearer
+from kvrelay.launch.engines import engine_of
 from kvrelay.launch.server import ServerProcess
+from kvrelay.testing.client import Call, Json, Reply
 
 Prompt = str | Sequence[int]
 
@@ -80,6 +86,26 @@ class Server(ServerProcess):
         return rules
 
     @property
-    def is_vllm(self) -> bool:
-        """With kvrelay's connector, which is what has a side port."""
+    def has_side_port(self) -> bool:
+        """Whether it is another project's server with kvrelay's connector."""
         return self.admin_url != self.url
+
+    def freeze(self) -> None:
+        self._signal_server(Signals.SIGSTOP)
+
+    def thaw(self) -> None:
+        self._signal_server(Signals.SIGCONT)
+
+    def restart(self, *, env: Mapping[str, str] | None = None, **settings: Any) -> None:
+        """Kill it if it is running, start it on the same port, and wait until it is healthy."""
+        self.kill()
+        self.start(env=env, **settings)
+        self.wait_healthy()
+
+    def _signal_server(self, number: Signals) -> None:
+        """A supervised server is its supervisor's child, and leads a process group of its own."""
+        self.signal(number)
+        if self.running and engine_of(self._launch.config).is_supervised:
+            with suppress(psutil.NoSuchProcess, ProcessLookupError):
+                for child in psutil.Process(self.pid).children():
+                    os.killpg(child.pid, number)

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from kvrelay.launch.host import reserve_port
-from kvrelay.launch.polling import UNREACHABLE
 from kvrelay.testing import Cluster, Server, wait_until
+from kvrelay.testing.client import UNREACHABLE
 from kvrelay.testing.models import tiny_model
 
 SAMPLED = {"temperature": 1, "seed": 3}

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from kvrelay.core.errors import KVRelayError, Overloaded
-from kvrelay.launch.client import Call, Json, Reply
-from kvrelay.launch.polling import UNREACHABLE
 from kvrelay.testing.chaos.traffic import Messages
+from kvrelay.testing.client import UNREACHABLE, Call, Json, Reply
 from kvrelay.testing.cluster import Cluster
 from kvrelay.testing.server import Server
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 
 from kvrelay.core.errors import KVRelayError
-from kvrelay.launch.polling import UNREACHABLE
 from kvrelay.testing.chaos.report import Report
 from kvrelay.testing.chaos.schedule import Fault
+from kvrelay.testing.client import UNREACHABLE
 from kvrelay.testing.cluster import Cluster
 
 

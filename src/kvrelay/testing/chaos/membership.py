@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from kvrelay.launch.cluster import with_scheme
-from kvrelay.launch.polling import UNREACHABLE, wait_until
+from kvrelay.core.urls import server_url
+from kvrelay.launch.server import wait_until
 from kvrelay.testing.chaos.outages import Outages
 from kvrelay.testing.cluster import Cluster
 from kvrelay.testing.server import Server
@@ -57,8 +57,8 @@ class Membership:
 
         def is_so() -> bool:
             try:
-                return holds({with_scheme(m["url"]): m["state"] for m in self._cluster.members()})
-            except UNREACHABLE:  # another fault has killed it
+                return holds({server_url(m["url"]): m["state"] for m in self._cluster.members()})
+            except ConnectionError:  # another fault has killed it
                 return False
 
         wait_until(is_so, what, 60 + self._cluster.config.worker_timeout_ms / 1000)

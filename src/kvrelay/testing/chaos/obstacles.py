@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from kvrelay.launch.client import Json
+from kvrelay.launch.engines import engine_of
 from kvrelay.testing.chaos.schedule import (
     FEW_DESCRIPTORS,
     LENDER_FAULTS,
@@ -11,6 +11,7 @@ from kvrelay.testing.chaos.schedule import (
     SLOW_LINK,
 )
 from kvrelay.testing.chaos.throttle import check_throttling
+from kvrelay.testing.client import Json
 from kvrelay.testing.cluster import Cluster
 
 
@@ -34,7 +35,7 @@ def _obstacles(cluster: Cluster, info: Json) -> Iterator[tuple[list[str], str]]:
     config = cluster.config
     if config.disagg_cluster:
         yield MEMBERSHIP, "the workers are listed in etcd, and not in the coordinator's file"
-    if config.context_servers.engine != "kvrelay":
+    if engine_of(config).is_supervised:
         yield FEW_DESCRIPTORS, "only a built-in worker can be started with few descriptors"
     sections = config.context_servers, config.generation_servers
     if not all(section.cache_transceiver_config.allow_tcp for section in sections):

@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 
 from kvrelay.http.sockets import raise_file_limit
-from kvrelay.launch.polling import UNREACHABLE
 from kvrelay.testing.chaos.answers import Case, Outcome, judge, judge_any_answer
+from kvrelay.testing.client import UNREACHABLE
 from kvrelay.testing.server import Server
 
 _LONG_PROMPTS = 32

@@ -7,7 +7,6 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from kvrelay.core.config import ScheduleStyle
 from kvrelay.core.errors import KVRelayError
 from kvrelay.core.ticket import new_id
-from kvrelay.launch.polling import UNREACHABLE
 from kvrelay.testing.chaos.answers import Case, Outcome, attempts_of, judge, make_cases
 from kvrelay.testing.chaos.audit import audit, check_injection
 from kvrelay.testing.chaos.obstacles import find_obstacles
@@ -17,6 +16,7 @@ from kvrelay.testing.chaos.report import NO_FAULT, FailedRequest, Report
 from kvrelay.testing.chaos.schedule import SIGNALLED, Fault, Schedule, make_schedule, select_kinds
 from kvrelay.testing.chaos.strike import Strike
 from kvrelay.testing.chaos.traffic import EDGES, Messages, Request
+from kvrelay.testing.client import UNREACHABLE
 from kvrelay.testing.cluster import Cluster
 
 # A restart wipes out the evidence of a leak, so the pools are audited all along.
@@ -49,7 +49,7 @@ def run_chaos(
     if not (cluster.ctx and cluster.gen):
         raise KVRelayError(f"{cluster.url} needs a ctx and a gen worker")
     owned = cluster.coordinator.launch is not None
-    info = cluster.coordinator.get("/cluster_info").ok().body
+    info = cluster.info()
     asked, obstacles = select_kinds(kinds, outages=owned), find_obstacles(cluster, info)
     kinds = select_kinds(asked, outages=owned, obstacles=obstacles)
     schedule = make_schedule(seed, requests, rate, kinds)

@@ -8,13 +8,12 @@ from concurrent.futures import Executor, Future
 from typing import TypeVar, cast
 
 from kvrelay.core.faults import Action, Point
-from kvrelay.launch.client import Call
-from kvrelay.launch.polling import UNREACHABLE
 from kvrelay.testing.chaos.handicaps import few_descriptors, slow_link
 from kvrelay.testing.chaos.membership import Membership
 from kvrelay.testing.chaos.outages import Outages
 from kvrelay.testing.chaos.overload import Overload
 from kvrelay.testing.chaos.schedule import BURST, DISCONNECT, HEAVY, SLOW_LINK, STARVE, Fault
+from kvrelay.testing.client import UNREACHABLE, Call
 from kvrelay.testing.cluster import Cluster
 from kvrelay.testing.server import Server
 

@@ -1,4 +1,8 @@
-"""A blocking HTTP client that can also leave a request in flight, or walk away from it."""
+"""A test's requests and their replies.
+
+They use http.client, since other blocking clients cannot leave a request in flight before its reply
+has begun, nor walk away from it then.
+"""
 
 import contextlib
 import http.client
@@ -7,12 +11,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from email.message import Message
 from typing import Any
+from urllib.parse import urlsplit
 
 import msgspec
 
-from kvrelay.launch.polling import connect, read_body
-
 Json = dict[str, Any]
+
+UNREACHABLE = (OSError, http.client.HTTPException)  # what a dead or silent server raises
 
 
 @dataclass
@@ -50,8 +55,8 @@ class Reply:
     @property
     def ticket(self) -> Json:
         """What a context-only request returns."""
-        vllm = self.ok().body.get("kv_transfer_params")
-        ticket: Json = vllm["tickets"][0] if vllm else self._choices[0]["disaggregated_params"]
+        params = self.ok().body.get("kv_transfer_params")
+        ticket: Json = params["tickets"][0] if params else self._choices[0]["disaggregated_params"]
         return ticket
 
     @property
@@ -85,14 +90,16 @@ class Call:
     def __init__(
         self, method: str, url: str, body: Any, headers: Mapping[str, str], timeout: float
     ) -> None:
-        self._connection, target = connect(url, timeout)
+        scheme, address, path, query, _ = urlsplit(url)
+        kind = http.client.HTTPSConnection if scheme == "https" else http.client.HTTPConnection
+        self._connection = kind(address, timeout=timeout)
         self._response: http.client.HTTPResponse | None = None
         self._events: list[Any] = []
         self.abandoned = False
         if body is not None and not isinstance(body, bytes):
             body = msgspec.json.encode(body)
         headers = {"Content-Type": "application/json", **headers}
-        self._connection.request(method, target, body, headers)
+        self._connection.request(method, f"{path}?{query}" if query else path, body, headers)
         self._socket: socket.socket = self._connection.sock
 
     @property
@@ -117,7 +124,9 @@ class Call:
                 for _ in self.events():
                     pass
                 return Reply(response.status, response.headers, events=self._events)
-            return Reply(response.status, response.headers, read_body(response))
+            data, is_json = response.read(), response.headers.get_content_subtype() == "json"
+            body = msgspec.json.decode(data) if is_json else data.decode(errors="replace")
+            return Reply(response.status, response.headers, body)
         finally:
             self.close()
 

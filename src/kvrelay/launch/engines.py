@@ -1,0 +1,44 @@
+"""The registry of engines: what it takes to run a worker of each, and to try it out."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from kvrelay.core.config import ClusterConfig, Role, ScheduleStyle
+
+
+class EngineTraits(NamedTuple):
+    serve: Callable[[ClusterConfig, Role, int], None]  # runs one worker on that port
+    usual_styles: tuple[ScheduleStyle, ...]
+    is_supervised: bool = False  # it is another project's server, which supervisor.py stands beside
+    cache_size_flag: str | None = None  # without which it profiles its GPU to size its cache
+    queue_metric: str | None = None  # its own histogram of how long requests wait for their KV
+    tiny_model: Mapping[str, int] = {}  # what its kernels ask of the tests' model
+
+
+def _serve_builtin(config: ClusterConfig, role: Role, port: int) -> None:
+    from kvrelay.builtin.worker.process import serve
+
+    serve(config, role, port)
+
+
+def _serve_vllm(config: ClusterConfig, role: Role, port: int) -> None:
+    from kvrelay.integrations.vllm.launch import serve
+
+    serve(config.section(role), role, port, config.pulls_prefixes)
+
+
+ENGINES = {
+    "kvrelay": EngineTraits(_serve_builtin, usual_styles=("context_first", "generation_first")),
+    "vllm": EngineTraits(
+        _serve_vllm,
+        usual_styles=("context_first",),
+        is_supervised=True,
+        cache_size_flag="--kv-cache-memory-bytes",
+        queue_metric="vllm:request_queue_time_seconds",
+        tiny_model={"head_dim": 64},
+    ),
+}
+
+
+def engine_of(config: ClusterConfig) -> EngineTraits:
+    return ENGINES[config.context_servers.engine]
