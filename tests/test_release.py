@@ -1,6 +1,6 @@
 """Programs and files written against the release keep working.
 
-The folder release/ records what the release offered. A later release may only add to it.
+The folder release/ records what the release's manual showed. A later release may only add to it.
 """
 
 import ast

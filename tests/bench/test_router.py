@@ -4,11 +4,13 @@ import lzma
 
 import pytest
 
-from kvrelay.bench import index, router
+from kvrelay.bench import index
+from kvrelay.bench.router.command import command
 from kvrelay.bench.router.peers import routers
 from kvrelay.bench.router.replay import rate_for_load, replay
-from kvrelay.bench.router.traces import Request, load_trace
 from kvrelay.core.errors import ConfigError
+from kvrelay.loadgen.request import TraceRequest
+from kvrelay.loadgen.traces import load_trace
 
 AZURE = "TIMESTAMP,ContextTokens,GeneratedTokens"
 BURSTGPT = "Timestamp,Model,Request tokens,Response tokens,Total tokens,Log Type"
@@ -23,13 +25,13 @@ def last_json(capsys):
 
 
 def test_a_replay_matches_a_worked_example():
-    trace = [Request(0, 1024, [1, 2]), Request(500, 2048, [1, 2, 3, 4])]
+    trace = [TraceRequest(0, 1024, [1, 2]), TraceRequest(500, 2048, [1, 2, 3, 4])]
     outcome = replay(trace, routers(32)["round_robin"], 1, 4096, rate=1024)
     assert outcome[:2] == pytest.approx((1 / 3, (1 + 1.5) / 2))
 
 
 def test_a_pull_takes_its_time_and_saves_the_prefill():
-    trace = [Request(0, 1024, [1, 2]), Request(2000, 2048, [1, 2, 3, 4])]
+    trace = [TraceRequest(0, 1024, [1, 2]), TraceRequest(2000, 2048, [1, 2, 3, 4])]
     outcome = replay(trace, routers(32)["round_robin"], 2, 4096, rate=1024, pull_rate=4096)
     assert (outcome.hit_rate, outcome.pulled) == (1 / 3, 1 / 3)
     assert outcome.ttft_mean_s == pytest.approx((1 + 0.25 + 1) / 2)
@@ -50,7 +52,7 @@ def test_a_hot_prefix_is_spread_and_a_cold_one_is_not():
 def test_reports_and_plots_a_trace_as_people_save_it(tmp_path, capsys):
     text = "\ufeff" + "\r\n".join([line(9000, 1, 2, 3), "", line(0, 1, 2), line(4000, 7)])
     (tmp_path / "t.jsonl.xz").write_bytes(lzma.compress(text.encode()))
-    router.command(str(tmp_path / "t.jsonl.xz"), 3, plot=tmp_path / "plot.png", as_json=True)
+    command(str(tmp_path / "t.jsonl.xz"), 3, plot=tmp_path / "plot.png", as_json=True)
     hit_rates = {row["policy"]: row["hit_rate"] for row in last_json(capsys)["rows"]}
     assert (hit_rates["round_robin"], hit_rates["kv_cache_aware"]) == (0, 1 / 3)
     assert hit_rates["round_robin + pulls"] == 1 / 3
@@ -64,7 +66,7 @@ def test_qwen_bailians_ids_are_of_16_tokens_and_its_times_are_seconds(tmp_path, 
         for chat, time, own in [(0, 0.0, range(100, 162)), (1, 61.5, range(200, 262))]
     ]
     (tmp_path / "t.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    router.command(str(tmp_path / "t.jsonl"), workers=1, as_json=True)
+    command(str(tmp_path / "t.jsonl"), workers=1, as_json=True)
     first, *_, last = capsys.readouterr().out.splitlines()
     assert first == "read 2 requests over 61.5 s, in blocks of 16 tokens"
     assert {row["hit_rate"] for row in json.loads(last)["rows"]} == {32 / 2048}
@@ -118,7 +120,7 @@ def test_azures_and_burstgpts_files_load_and_share_nothing(tmp_path, text):
 def test_a_bad_trace_is_refused_with_the_cause(tmp_path, lines, message):
     (tmp_path / "trace").write_text("\n".join(lines))
     with pytest.raises(ConfigError, match=message):
-        router.command(str(tmp_path / "trace"), capacity_tokens=1024)
+        command(str(tmp_path / "trace"), capacity_tokens=1024)
 
 
 def test_the_index_benchmark_checks_its_answers_and_counts_its_blocks(capsys):

@@ -6,10 +6,11 @@ import typer
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from kvrelay.bench import serve
-from kvrelay.bench.serve_load import Load, Sample, measure
-from kvrelay.bench.serve_report import Targets, summarize
+from kvrelay.bench.serve.command import command
+from kvrelay.bench.serve.report import summarize
 from kvrelay.cli import main
+from kvrelay.loadgen.client import ClientLoad, LatencySample, measure
+from kvrelay.loadgen.latency import LatencyTargets
 from kvrelay.testing import default_model
 
 
@@ -54,7 +55,7 @@ async def test_a_trace_is_replayed_at_its_times_with_its_lengths_and_prefixes(tm
         options = {"trace": str(tmp_path / "t"), "speed": 10, "ttft_ms": 60_000, "as_json": True}
         url = [f"127.0.0.1:{server.port}"]
         with pytest.raises(typer.Exit):
-            await asyncio.to_thread(serve.command, url=url, model="m", **options)
+            await asyncio.to_thread(command, url=url, model="m", **options)
     first, second = (next(b for b in seen if b["max_tokens"] == n)["prompt"] for n in (5, 7))
     assert (len(second), second[:32]) == (48, first)
     (row,) = json.loads(capsys.readouterr().out.splitlines()[-1])["rows"]
@@ -63,8 +64,13 @@ async def test_a_trace_is_replayed_at_its_times_with_its_lengths_and_prefixes(tm
 
 
 def test_goodput_counts_the_requests_that_meet_both_targets():
-    samples = [Sample(90, [10, 30], 3), Sample(110, [1], 2), Sample(90, [21], 2), Sample(error="x")]
-    row = summarize(samples, seconds=2, targets=Targets(ttft_ms=100, tpot_ms=20))
+    samples = [
+        LatencySample(90, [10, 30], 3),
+        LatencySample(110, [1], 2),
+        LatencySample(90, [21], 2),
+        LatencySample(error="x"),
+    ]
+    row = summarize(samples, seconds=2, targets=LatencyTargets(ttft=0.1, tpot=0.02))
     assert (row["within_targets"], row["goodput"]) == (0.25, 0.5)
 
 
@@ -87,15 +93,19 @@ async def test_a_server_that_has_only_openais_api():
     app = web.Application()
     app.add_routes([web.get("/v1/models", models), web.post("/v1/completions", completions)])
     async with TestServer(app) as server:
-        load = Load(requests=2, concurrency=2, input_tokens=5, output_tokens=3, extensions=False)
-        samples, _ = await measure([f"http://127.0.0.1:{server.port}"], None, load, lambda: None)
+        load = ClientLoad(
+            requests=2, concurrency=2, input_tokens=5, output_tokens=3, extensions=False
+        )
+        samples, _ = await measure([f"http://127.0.0.1:{server.port}"], None, load)
     assert [(s.error, s.tokens, len(s.gaps)) for s in samples] == [(None, 3, 2)] * 2
     assert all(sample.ttft >= 19 for sample in samples)
 
 
 def test_failed_requests_are_counted_and_not_timed():
     timings = {"after_prefill_ms": 2, "prefill_ms": 150, "ctx_queue_ms": 40}
-    row = summarize([Sample(200, [10, 30], 3, timings), Sample(error="503")], seconds=0.5)
+    row = summarize(
+        [LatencySample(200, [10, 30], 3, timings), LatencySample(error="503")], seconds=0.5
+    )
     assert (row["failed"], row["tokens_per_second"], row["gap_ms"]["p50"]) == (1, 6, 20)
     assert row["after_prefill_percent"] == {"p50": 1, "p99": 1}
     assert row["outside_prefill_ms"] == {"p50": 10, "p99": 10}

@@ -4,13 +4,15 @@ import statistics
 import msgspec
 import pytest
 
-from kvrelay.bench.router.request import Request
 from kvrelay.cli import main
-from kvrelay.plan.profile import Limits, Profile, PromptTime, StepTime, fit
+from kvrelay.loadgen.latency import LatencyTargets
+from kvrelay.loadgen.request import TraceRequest
+from kvrelay.plan.fit import Limits, PromptTime, StepTime, fit
+from kvrelay.plan.profile import Profile
 from kvrelay.plan.report import Plan
-from kvrelay.plan.search import Search, Targets
+from kvrelay.plan.search import Search
 from kvrelay.plan.simulation import Layout, Policies, simulate
-from kvrelay.plan.traffic import Traffic, from_description
+from kvrelay.plan.traffic import TrafficSample, from_description
 
 COSTS = Profile(
     pool_tokens=4096,
@@ -35,7 +37,9 @@ def costs(**changes):
 
 def served(requests, layout, **changes):
     """Each request's two times in ms, in the order in which they end."""
-    traffic = Traffic([Request(ms, size, ids, 16, output) for ms, size, output, ids in requests])
+    traffic = TrafficSample(
+        [TraceRequest(ms, size, ids, 16, output) for ms, size, output, ids in requests]
+    )
     latencies = simulate(traffic, traffic.rate, layout, costs(**changes), Policies())
     return [(round(1000 * ttft, 3), round(1000 * tpot, 3)) for ttft, tpot in latencies]
 
@@ -97,7 +101,7 @@ def test_a_fit_recovers_the_costs_and_makes_none_negative():
 @pytest.mark.parametrize(("tpot", "choice"), [(0.0101, "Disaggregate"), (1, "Serve plainly")])
 def test_the_search_finds_the_fewest_workers(tpot, choice):
     traffic = from_description(12, 100, 20, 0, 50, 1)
-    search = Search(traffic, 12, COSTS, Targets(0.5, tpot, 0.9), lambda _: None)
+    search = Search(traffic, 12, COSTS, LatencyTargets(0.5, tpot, 0.9), lambda _: None)
     found = Plan.find(search)
     assert found.verdict().startswith(choice)
     fewer = found.disaggregated.workers - 1

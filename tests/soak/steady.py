@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
+from kvrelay.console.progress import progress
 from kvrelay.testing import Cluster, wait_until
-from kvrelay.testing.progress import progress
 from tests.system.support import fresh_prompt, generation_leg
 
 REQUESTS = 10_000

@@ -8,7 +8,7 @@ from kvrelay.core.errors import KVRelayError
 from kvrelay.testing import Cluster
 from kvrelay.testing.chaos import KINDS, run_chaos
 from kvrelay.testing.chaos import run as chaos_run
-from kvrelay.testing.chaos.answers import Case, make_cases
+from kvrelay.testing.chaos.answers import ChaosCase, make_cases
 from kvrelay.testing.chaos.schedule import (
     LEAVES,
     LENDER_FAULTS,
@@ -155,7 +155,7 @@ def test_a_run_in_which_too_few_succeed_fails_and_prints_each_attempt(capsys, kv
 def test_a_wrong_token_is_noticed(kvrelay_cluster, monkeypatch):
     prompt = fresh_prompt(40)
     right = kvrelay_cluster.reference(prompt)
-    other = Case(prompt, [*right.tokens[:-1], right.tokens[-1] ^ 1], right.text)
+    other = ChaosCase(prompt, [*right.tokens[:-1], right.tokens[-1] ^ 1], right.text)
     monkeypatch.setattr(chaos_run, "make_cases", lambda *_: {(): other})
     report = run_chaos(kvrelay_cluster, requests=6, rate=0, concurrency=6)
     assert report.total("wrong") == report.total("requests") > 0

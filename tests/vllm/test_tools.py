@@ -5,7 +5,7 @@ import os
 import signal
 from contextlib import contextmanager
 
-from kvrelay.bench.serve_report import print_table
+from kvrelay.bench.serve.report import print_table
 from kvrelay.launch.host import reserve_port
 from kvrelay.testing import default_model
 from kvrelay.transfer.transport.environment import UCX_DEFAULTS

@@ -13,6 +13,7 @@ import msgspec
 import typer
 
 from kvrelay.builtin.model.batch import Batch, Row, Sample
+from kvrelay.console.options import require_torch
 from kvrelay.core.config import WorkerConfig
 from kvrelay.core.errors import ConfigError
 from kvrelay.core.layout import BlockTable, blocks_for
@@ -51,6 +52,7 @@ def command(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Time decode steps, with random weights, against one read of the weights and the KV."""
+    require_torch()
     from kvrelay.builtin.model.runner import Runner
 
     length = context + _WARM_UP_STEPS + steps

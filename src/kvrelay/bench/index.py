@@ -10,7 +10,16 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Annotated, Any
 
+import psutil
+import rich
 import typer
+from rich.table import Column, Table
+
+from kvrelay.console.options import AsJson
+from kvrelay.coordinator.routing.candidate import Candidate
+from kvrelay.coordinator.routing.index.directory import Directory
+from kvrelay.coordinator.routing.prompt import Prompt
+from kvrelay.coordinator.routing.router import Router
 
 BLOCK_TOKENS = 32
 PROBES = 200
@@ -33,16 +42,13 @@ def command(
         int, typer.Option(min=2, help="How many blocks each prompt has.")
     ] = 430,
     peer: Annotated[bool, typer.Option(help="Run Dynamo too, if it is installed.")] = True,
-    as_json: Annotated[bool, typer.Option("--json", help="End with one line of JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Time finding how much of a prompt each worker has cached, and measure the index's memory.
 
     Every worker has the start of every prompt, so none is ruled out early. The peer is
     dynamo.llm.RadixTree, from the package ai-dynamo-runtime.
     """
-    import rich
-    from rich.table import Column, Table
-
     stored = partial(_prompts, max(workers, blocks // prompt_blocks), prompt_blocks)
     result = {"workers": workers, **_measure_ours(stored, workers), "dynamo": None}
     if peer and importlib.util.find_spec("dynamo"):
@@ -77,11 +83,6 @@ def _probes(stored: Iterator[Keys], workers: int) -> list[Probe]:
 
 
 def _measure_ours(stored: Callable[[], Iterator[Keys]], workers: int) -> dict[str, Any]:
-    from kvrelay.coordinator.routing.candidate import Candidate
-    from kvrelay.coordinator.routing.index.directory import Directory
-    from kvrelay.coordinator.routing.prompt import Prompt
-    from kvrelay.coordinator.routing.router import Router
-
     before, directory = _resident_mib(), Directory()
     candidates = [Candidate(str(number), directory) for number in range(workers)]
     indexes = [candidate.index for candidate in candidates]
@@ -146,6 +147,4 @@ def _median_us(work: Callable[[Keys], object], probes: list[Probe]) -> float:
 
 
 def _resident_mib() -> float:
-    import psutil
-
     return psutil.Process().memory_info().rss / 2**20

@@ -8,6 +8,8 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
+from kvrelay.console.options import require_device
+
 
 class Shape(NamedTuple):
     """A pool of bfloat16, and what its blocks become."""
@@ -41,8 +43,6 @@ def command(
     as_json: Annotated[bool, typer.Option("--json", help="End with one JSON object.")] = False,
 ) -> None:
     """Time gather and scatter on scattered blocks, with and without a change of layout."""
-    from kvrelay.bench.devices import require_device
-
     require_device(device)
     rows = list(_rows(device, total_mib << 20, repeats))
     if as_json:

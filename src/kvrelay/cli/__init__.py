@@ -29,8 +29,8 @@ _BENCHMARKS = {
     "transfer": "bench.transfer:command",
     "kernels": "bench.kernels:command",
     "decode": "bench.decode:command",
-    "serve": "bench.serve:command",
-    "router": "bench.router:command",
+    "serve": "bench.serve.command:command",
+    "router": "bench.router.command:command",
     "index": "bench.index:command",
     "coordinator": "bench.coordinator:command",
 }

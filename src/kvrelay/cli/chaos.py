@@ -5,19 +5,23 @@ import random
 import shlex
 import sys
 import tempfile
-from enum import StrEnum
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Literal, get_args
 
 import typer
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
 
-from kvrelay.cli.options import AsJson, ConfigFile, Device, Model, given, require_torch
+from kvrelay.console.options import AsJson, ConfigFile, Device, Model, given, require_torch
+from kvrelay.console.progress import progress
 from kvrelay.core.config import ScheduleStyle
 from kvrelay.core.errors import ConfigError
+from kvrelay.testing import Cluster
+from kvrelay.testing.chaos import Report, chaos_cluster, run_chaos
+from kvrelay.testing.chaos.report import COLUMNS
+from kvrelay.testing.chaos.schedule import select_kinds
 
-if TYPE_CHECKING:
-    from rich.table import Table
-
-    from kvrelay.testing.chaos import Report
+Style = Literal[ScheduleStyle, "both"]
 
 _KINDS_HELP = """The kinds of fault to inject, separated by commas. Default: all. A kind is
 PLACE:ACTION. The actions drop, delay and error go with the places coordinator.handoff, ctx.prefill,
@@ -35,12 +39,6 @@ _PATIENCE_HELP = """A request that is silent for this many seconds counts as hun
 _STYLE_HELP = "context_first, generation_first or both. Default: the file's style, or both."
 _MARGIN_HELP = """Compare an answer only up to the first token whose logit leads the next best by
 less than this, since rounding may decide that token.""".replace("\n", " ")
-
-
-class Style(StrEnum):
-    context_first = "context_first"
-    generation_first = "generation_first"
-    both = "both"
 
 
 def chaos(
@@ -61,10 +59,7 @@ def chaos(
     burst: Annotated[
         int, typer.Option(min=1, help="How many requests each load:burst sends.")
     ] = 200,
-    style: Annotated[
-        Style | None,
-        typer.Option(metavar="NAME", help=_STYLE_HELP),
-    ] = None,
+    style: Annotated[Style | None, typer.Option(metavar="NAME", help=_STYLE_HELP)] = None,
     ctx: Annotated[
         int | None, typer.Option(min=1, help="How many prefill workers to start. Default: 2.")
     ] = None,
@@ -90,13 +85,6 @@ def chaos(
 
     `kvrelay chaos --url 127.0.0.1:8000 --kinds ctx.send:drop --rate 0.1`
     """
-    from rich.console import Console
-
-    from kvrelay.testing import Cluster
-    from kvrelay.testing.chaos import chaos_cluster, run_chaos
-    from kvrelay.testing.chaos.schedule import select_kinds
-    from kvrelay.testing.progress import progress
-
     own = given(ctx=ctx, gen=gen, max_retries=max_retries, model=model, device=device)
     if url and (clash := [*given(config=config, style=style), *own]):
         flag = "--" + clash[0].replace("_", "-")
@@ -104,6 +92,7 @@ def chaos(
     if not url:
         require_torch()
     chosen = select_kinds(kinds.replace(",", " ").split(), outages=not url)
+    style = style or (None if url or config else "both")
     replay = [*sys.argv[1:]]
     if seed is None:
         seed = random.randrange(1_000_000)
@@ -120,7 +109,7 @@ def chaos(
             seed=seed,
             rate=rate,
             kinds=chosen,
-            styles=_styles(style or (None if url or config else Style.both)),
+            styles=[each for each in get_args(ScheduleStyle) if style in (each, "both")],
             concurrency=concurrency,
             burst=burst,
             patience=patience or (600 if url or config else 60),
@@ -137,17 +126,7 @@ def chaos(
     raise typer.Exit(1 if report.problems() else 0)
 
 
-def _styles(style: Style | None) -> list[ScheduleStyle]:
-    styles: list[ScheduleStyle] = ["context_first", "generation_first"]
-    return [each for each in styles if style in (each, Style.both)]
-
-
-def _table(report: "Report") -> "Table":
-    from rich import box
-    from rich.table import Column, Table
-
-    from kvrelay.testing.chaos.report import COLUMNS
-
+def _table(report: Report) -> Table:
     titles = ("sent", "in copy", "ok", "429", "failed", "left", "wrong", "hung")
     columns = (Column(title, justify="right") for title in titles)
     table = Table(Column("fault", no_wrap=True), *columns, box=box.SIMPLE_HEAD, pad_edge=False)
@@ -159,7 +138,7 @@ def _table(report: "Report") -> "Table":
     return table
 
 
-def _conclude(report: "Report", logs: str) -> None:
+def _conclude(report: Report, logs: str) -> None:
     print(f"KV moved over {', '.join(sorted(report.transports)) or 'no link'}")
     for reason in dict.fromkeys(report.left_out.values()):
         kinds = [kind for kind, why in report.left_out.items() if why == reason]

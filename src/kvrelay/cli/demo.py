@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from kvrelay.cli.options import Device, Model, given, require_torch
+from kvrelay.console.options import Device, Model, given, require_torch
 from kvrelay.core.config import load_config
 from kvrelay.core.errors import KVRelayError
 from kvrelay.core.network import bearer

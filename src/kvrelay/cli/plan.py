@@ -2,15 +2,30 @@
 
 import json
 from contextlib import ExitStack
-from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
+from rich.console import Console
 
-from kvrelay.cli.options import AsJson, ConfigFile, Device, Model, given, require_torch
+from kvrelay.console.options import (
+    AsJson,
+    BlockTokens,
+    ConfigFile,
+    Device,
+    Model,
+    TraceUnit,
+    given,
+    require_torch,
+)
+from kvrelay.console.plots import check_plot
 from kvrelay.core.config import load_config
 from kvrelay.core.errors import ConfigError
+from kvrelay.loadgen.latency import LatencyTargets
+from kvrelay.plan import report
+from kvrelay.plan.profile import Profile
+from kvrelay.plan.search import Search
+from kvrelay.plan.traffic import from_description, from_trace
 
 _MOST_TOKENS = 10_000_000
 
@@ -59,13 +74,8 @@ def plan(
             "Traffic", "How many requests to simulate. Default: 1000 or more.", min=2, max=10**6
         ),
     ] = None,
-    block_tokens: Annotated[
-        int | None, _tokens("Tokens for each hash id. Default: what the trace shows.")
-    ] = None,
-    time_unit: Annotated[
-        Literal["ms", "s"] | None,
-        _option("Traffic", "The unit of the trace's times. Default: its format's."),
-    ] = None,
+    block_tokens: BlockTokens = None,
+    time_unit: TraceUnit = None,
     config: ConfigFile = None,
     model: Model = None,
     device: Device = None,
@@ -99,20 +109,10 @@ def plan(
     or describe the traffic with `--rate`, `--input-tokens` and `--output-tokens`. It exits with 1
     if no cluster meets the targets.
     """
-    require_torch()
-    from rich.console import Console
-
-    from kvrelay.plan import report
-    from kvrelay.plan.measure import compare, measure_profile, reach
-    from kvrelay.plan.profile import Profile
-    from kvrelay.plan.search import Search, Targets
-    from kvrelay.plan.traffic import from_description, from_trace
-
-    if plot and not find_spec("matplotlib"):
-        raise ConfigError("--plot needs matplotlib: pip install '.[plot]'")
+    check_plot(plot)
     if url and (model or device):
         raise ConfigError("--model and --device describe a cluster to start, so not with --url")
-    targets = Targets(ttft_ms / 1000, tpot_ms / 1000, share)
+    targets = LatencyTargets(ttft_ms / 1000, tpot_ms / 1000, share)
     if trace and not (input_tokens or output_tokens or prefix_tokens):
         traffic = from_trace(trace, max_requests, block_tokens, time_unit)
     elif not trace and rate and input_tokens and output_tokens:
@@ -130,6 +130,9 @@ def plan(
     with Console(stderr=True).status("starting the workers") as status:
         with ExitStack() as held:
             if check or not costs:
+                require_torch()
+                from kvrelay.plan.measure import compare, measure_profile, reach
+
                 cluster = held.enter_context(reach(url, settings, whole=check))
             costs = costs or measure_profile(cluster, settings, traffic, status.update)
             if save_profile:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from kvrelay.cli.options import (
+from kvrelay.console.options import (
     ConfigFile,
     Device,
     Host,

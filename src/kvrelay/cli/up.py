@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 import typer
 
-from kvrelay.cli.options import (
+from kvrelay.console.options import (
     ConfigFile,
     Device,
     Host,

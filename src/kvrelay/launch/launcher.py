@@ -41,7 +41,7 @@ _MAX_JOB_BYTES = 1 << 20
 _PR_SET_PDEATHSIG = 1
 
 
-class _Job(msgspec.Struct):
+class _Program(msgspec.Struct):
     function: str | None  # "module:name", to call in a fork; None to execute `arguments`
     arguments: list[Any]
     env: dict[str, str]
@@ -79,15 +79,15 @@ class Process:
 
 def execute(argv: Sequence[str], *, env: Mapping[str, str], output: int) -> Process:
     """Run a program, with both of its output streams on the descriptor `output`."""
-    return _submit(_Job(None, list(argv), dict(env), os.getcwd()), output)  # noqa: PTH109
+    return _submit(_Program(None, list(argv), dict(env), os.getcwd()), output)  # noqa: PTH109
 
 
 def fork(function: str, *arguments: Any, env: Mapping[str, str], output: int) -> Process:
     """Call "module:name" in a new process that has torch and transformers imported already."""
-    return _submit(_Job(function, list(arguments), dict(env), os.getcwd()), output)  # noqa: PTH109
+    return _submit(_Program(function, list(arguments), dict(env), os.getcwd()), output)  # noqa: PTH109
 
 
-def _submit(job: _Job, output: int) -> Process:
+def _submit(job: _Program, output: int) -> Process:
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     with theirs:
         socket.send_fds(_server()[0], [msgspec.json.encode(job)], [theirs.fileno(), output])
@@ -124,7 +124,7 @@ def _serve(owner: socket.socket) -> None:
             message, descriptors, _, _ = socket.recv_fds(owner, _MAX_JOB_BYTES, 2)
             if not message:
                 return
-            job = msgspec.json.decode(message, type=_Job)
+            job = msgspec.json.decode(message, type=_Program)
             channel, output = socket.socket(fileno=descriptors[0]), descriptors[1]
             if job.function:
                 _preload()
@@ -167,7 +167,7 @@ def _kill_group(pid: int) -> None:
         os.killpg(pid, signal.SIGKILL)
 
 
-def _become(job: _Job, output: int, inherited: list[socket.socket]) -> NoReturn:
+def _become(job: _Program, output: int, inherited: list[socket.socket]) -> NoReturn:
     code = 1
     try:
         os.setsid()

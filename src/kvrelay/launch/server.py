@@ -36,6 +36,11 @@ class Launch:
     env: dict[str, str]
     fork: bool
 
+    def write_config(self) -> None:
+        draft = self.config_file.with_suffix(".new")  # the server may be reading the last one
+        draft.write_text(yaml.safe_dump(msgspec.to_builtins(self.config)))
+        draft.replace(self.config_file)
+
 
 @dataclass(eq=False)
 class ServerProcess:
@@ -72,7 +77,7 @@ class ServerProcess:
         launch = self._launch
         launch.env.update(env or {})
         launch.config = amend_config(launch.config, settings)
-        launch.config_file.write_text(yaml.safe_dump(msgspec.to_builtins(launch.config)))
+        launch.write_config()
         arguments = [self.role, "-c", str(launch.config_file), "--port", str(self.port)]
         flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
         output = os.open(launch.log_file, flags, 0o644) if launch.log_file else os.dup(2)

@@ -2,41 +2,55 @@
 
 import statistics
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 
 import uvloop
 
-from kvrelay.bench.serve_load import Load, Sample, measure, replay
 from kvrelay.core.config import ClusterConfig
 from kvrelay.core.errors import KVRelayError
 from kvrelay.core.layout import blocks_for
-from kvrelay.plan.profile import Limits, Profile, PromptTime, StepTime, fit
-from kvrelay.plan.search import Comparison, Outcome, Search
-from kvrelay.plan.simulation import Latency, Layout, Policies
-from kvrelay.plan.traffic import Traffic
-from kvrelay.testing import Cluster, Server
+from kvrelay.launch.cluster import LocalCluster
+from kvrelay.launch.running import RunningCluster, find_cluster
+from kvrelay.launch.server import ServerProcess, get_json
+from kvrelay.loadgen.client import ClientLoad, LatencySample, measure, replay
+from kvrelay.plan.fit import Limits, PromptTime, StepTime, fit
+from kvrelay.plan.profile import Profile
+from kvrelay.plan.search import Comparison, LayoutOutcome, Search
+from kvrelay.plan.simulation import Layout, Policies
+from kvrelay.plan.traffic import TrafficSample
+
+Cluster = RunningCluster[ServerProcess]
 
 _SHORT = 16  # tokens
 _REPEATS = 4
 _TIMED_STEPS = 16
 
 
-def reach(url: str | None, config: ClusterConfig, *, whole: bool) -> Cluster:
+def reach(
+    url: str | None, config: ClusterConfig, *, whole: bool
+) -> AbstractContextManager[Cluster]:
     """The cluster at `url`, or one to start: all of the file's workers, or one of each role."""
     if url:
-        cluster = Cluster.attach(url)
+        cluster = find_cluster(ServerProcess, url)
         if not (cluster.ctx and cluster.gen):
             raise KVRelayError(f"{url} needs a ctx and a gen worker that are serving")
-        return cluster
+        return nullcontext(cluster)
     ctx, gen = config.context_servers, config.generation_servers
     ctx.enable_cuda_graphs = gen.enable_cuda_graphs  # a ctx decodes too, when it serves plainly
     config.disagg_cluster = None  # or these workers would join the real cluster
-    return Cluster(
-        config, ctx=ctx.num_to_start if whole else 1, gen=gen.num_to_start if whole else 1
+    return LocalCluster(
+        ServerProcess,
+        config,
+        ctx=ctx.num_to_start if whole else 1,
+        gen=gen.num_to_start if whole else 1,
+        fork=True,
+        keep_ports=False,
+        capture_logs=True,
     )
 
 
 def measure_profile(
-    cluster: Cluster, config: ClusterConfig, traffic: Traffic, say: Callable[[str], None]
+    cluster: Cluster, config: ClusterConfig, traffic: TrafficSample, say: Callable[[str], None]
 ) -> Profile:
     """The cluster must be idle."""
     gen = config.generation_servers
@@ -45,7 +59,7 @@ def measure_profile(
     prefills, hand_offs, steps = [], [], []
     for tokens in sorted({_SHORT, usual // 2 + 1, usual, traffic.input_quantile(0.95)}):
         say(f"measuring prompts of {tokens:,} tokens")
-        load = Load(_REPEATS, 1, tokens, 1)
+        load = ClientLoad(_REPEATS, 1, tokens, 1)
         alone = _run(cluster.ctx[0], load)
         prefills.append(PromptTime(tokens, statistics.fmean(s.ttft for s in alone) / 1000))
         handed_off = _run(cluster.coordinator, load)
@@ -61,7 +75,7 @@ def measure_profile(
 
 def compare(cluster: Cluster, search: Search, say: Callable[[str], None]) -> Iterator[Comparison]:
     """Serve the traffic for real and in simulation: with the hand-off, and then plainly."""
-    routing = cluster.coordinator.get("/cluster_info").ok().body["routing"]
+    routing = cluster.info()["routing"]
     policies = Policies(routing["ctx"]["policy"], routing["gen"]["policy"], "round_robin")
     traffic, layout = search.traffic, Layout(len(cluster.ctx), len(cluster.gen))
     for each, servers in (
@@ -73,20 +87,20 @@ def compare(cluster: Cluster, search: Search, say: Callable[[str], None]) -> Ite
         samples, _ = uvloop.run(replay(urls, key, traffic.requests, search.rate / traffic.rate))
         if error := next((sample.error for sample in samples if sample.error), None):
             raise KVRelayError(f"a request failed on {each}, so the check is void: {error}")
-        served = (Latency(s.ttft / 1000, s.tpot / 1000) for s in samples)
-        real = Outcome.of(served, search.rate, search.targets)
+        real = LayoutOutcome.of((sample.latency for sample in samples), search.rate, search.targets)
         yield Comparison(each, search.outcome(each, policies), real)
 
 
 def _pool_tokens(cluster: Cluster) -> int:
     gen = next(w for w in cluster.members() if (w["role"], w["state"]) == ("gen", "serving"))
     if not (layout := gen["layout"]):
-        raise KVRelayError("the workers must be kvrelay's, or vLLM servers with its connector")
-    blocks = cluster.gen[0].stats()["blocks"]["total"] // len(layout["groups"])
+        raise KVRelayError("the workers must be kvrelay's, or servers with its connector")
+    stats = get_json(f"{cluster.gen[0].admin_url}/stats", cluster.gen[0].secret)
+    blocks = stats["blocks"]["total"] // len(layout["groups"])
     return int(blocks * layout["tokens_per_block"])
 
 
-def _outside_prefill(sample: Sample) -> float:
+def _outside_prefill(sample: LatencySample) -> float:
     inside: float = sample.timings["prefill_ms"] + sample.timings.get("ctx_queue_ms", 0)
     return max(sample.ttft - inside, 0.001) / 1000
 
@@ -97,10 +111,10 @@ def _largest_batch(limits: Limits, tokens: int) -> int:
     return max(1, min(limits.max_batch_size, room // (tokens + 4 * _TIMED_STEPS)))
 
 
-def _time_steps(gen: Server, limits: Limits, batch: int, tokens: int) -> StepTime:
+def _time_steps(gen: ServerProcess, limits: Limits, batch: int, tokens: int) -> StepTime:
     """Times the middle of each reply, when all the prompts are in and no reply has ended."""
     margin = blocks_for(batch * tokens, limits.max_num_tokens) + 4
-    samples = _run(gen, Load(batch, batch, tokens, _TIMED_STEPS + 2 * margin))
+    samples = _run(gen, ClientLoad(batch, batch, tokens, _TIMED_STEPS + 2 * margin))
     gaps = [
         statistics.fmean(s.gaps[margin:-margin]) if len(s.gaps) == s.tokens - 1 else s.tpot
         for s in samples
@@ -109,10 +123,8 @@ def _time_steps(gen: Server, limits: Limits, batch: int, tokens: int) -> StepTim
     return StepTime(batch, batch * context, max(statistics.fmean(gaps), 0.001) / 1000)
 
 
-def _run(server: Server, load: Load) -> list[Sample]:
-    samples, _ = uvloop.run(
-        measure([server.url], server.secret or server.api_key, load, lambda: None)
-    )
+def _run(server: ServerProcess, load: ClientLoad) -> list[LatencySample]:
+    samples, _ = uvloop.run(measure([server.url], server.secret or server.api_key, load))
     if error := next((sample.error for sample in samples if sample.error), None):
         raise KVRelayError(
             f"{server.name} failed a prompt of {load.input_tokens:,} tokens: {error}"

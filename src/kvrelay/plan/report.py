@@ -6,23 +6,24 @@ from typing import Any, NamedTuple
 from rich import box
 from rich.table import Column, Table
 
-from kvrelay.core.errors import ConfigError
+from kvrelay.console.plots import drawing
+from kvrelay.loadgen.latency import LatencyTargets
 from kvrelay.plan.profile import Profile
-from kvrelay.plan.search import MAX_WORKERS, Comparison, Outcome, Search, Targets, ratios
+from kvrelay.plan.search import MAX_WORKERS, Comparison, LayoutOutcome, Search, ratios
 from kvrelay.plan.simulation import Layout
-from kvrelay.plan.traffic import Traffic
+from kvrelay.plan.traffic import TrafficSample
 
 
-class Row(NamedTuple):
+class PlanRow(NamedTuple):
     layout: Layout
-    outcome: Outcome  # at the traffic's rate
+    outcome: LayoutOutcome  # at the traffic's rate
     peak_rate: float
 
 
 class Plan(NamedTuple):
     disaggregated: Layout | None  # the fewest workers that meet the targets, at their best ratio
     plain: Layout | None
-    rows: list[Row]
+    rows: list[PlanRow]
 
     @classmethod
     def find(cls, search: Search) -> "Plan":
@@ -31,7 +32,7 @@ class Plan(NamedTuple):
             [*ratios(disaggregated), Layout(0, disaggregated.workers)] if disaggregated else []
         )
         layouts += [plain] if plain and plain not in layouts else []
-        rows = [Row(each, search.outcome(each), search.peak_rate(each)) for each in layouts]
+        rows = [PlanRow(each, search.outcome(each), search.peak_rate(each)) for each in layouts]
         splits = [row for row in rows if row.layout.ctx and search.meets(row.layout)]
         best = max(splits, key=lambda row: row.peak_rate).layout if splits else None
         return cls(best, plain, rows)
@@ -56,7 +57,7 @@ class Plan(NamedTuple):
         )
 
 
-def describe_inputs(traffic: Traffic, rate: float, profile: Profile, share: float) -> str:
+def describe_inputs(traffic: TrafficSample, rate: float, profile: Profile, share: float) -> str:
     long, usual = traffic.input_quantile(share), round(traffic.mean_input)
     hand_off = profile.hand_off + long * profile.per_moved_token
     lines = [
@@ -74,14 +75,14 @@ def describe_inputs(traffic: Traffic, rate: float, profile: Profile, share: floa
     return "\n".join(lines)
 
 
-def table(rows: list[Row], targets: Targets) -> Table:
+def table(rows: list[PlanRow], targets: LatencyTargets) -> Table:
     result = _table("workers", *_headings(targets), "peak rate")
     for layout, outcome, peak_rate in rows:
         result.add_row(str(layout), *_cells(outcome), f"{peak_rate:.3g}/s")
     return result
 
 
-def comparison(checks: list[Comparison], targets: Targets) -> Table:
+def comparison(checks: list[Comparison], targets: LatencyTargets) -> Table:
     result = _table("workers", "", *_headings(targets))
     for layout, predicted, real in checks:
         errors = (f"{p / r - 1:+.0%}" if r else "-" for p, r in zip(predicted, real, strict=True))
@@ -112,32 +113,25 @@ def _table(*headings: str) -> Table:
     return Table(headings[0], *columns, box=box.SIMPLE_HEAD, pad_edge=False)
 
 
-def _headings(targets: Targets) -> list[str]:
+def _headings(targets: LatencyTargets) -> list[str]:
     percentile = f"p{100 * targets.share:g}"
     return [f"TTFT {percentile}", f"TPOT {percentile}", "in targets", "goodput"]
 
 
-def _cells(outcome: Outcome) -> list[str]:
+def _cells(outcome: LayoutOutcome) -> list[str]:
     ttft, tpot, within, goodput = outcome
     return [f"{ttft:,.0f} ms", f"{tpot:,.1f} ms", f"{within:.1%}", f"{goodput:.3g}/s"]
 
 
-def draw(rows: list[Row], rate: float, path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(10, 3.6), layout="constrained")
+def draw(rows: list[PlanRow], rate: float, path: Path) -> None:
     names = [f"{ctx}:{gen}" if ctx else f"{gen}\nplain" for (ctx, gen), _, _ in rows]
     colours = ["tab:blue" if row.layout.ctx else "darkgray" for row in rows]
     panels = {
         f"Goodput at {rate:.3g} requests a second": [row.outcome.goodput for row in rows],
         "Peak rate that meets the targets": [row.peak_rate for row in rows],
     }
-    for axes, (title, values) in zip(figure.subplots(1, 2), panels.items(), strict=True):
-        axes.bar_label(axes.bar(names, values, color=colours), fmt="%.3g", padding=2)
-        axes.set(title=title, xlabel="ctx:gen workers", ylabel="requests a second")
-        axes.margins(y=0.12)
-        axes.spines[["top", "right"]].set_visible(False)
-    try:
-        figure.savefig(path, dpi=120)
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"cannot write {path}: {error}") from None
+    with drawing(path, 10, 3.6) as figure:
+        for axes, (title, values) in zip(figure.subplots(1, 2), panels.items(), strict=True):
+            axes.bar_label(axes.bar(names, values, color=colours), fmt="%.3g", padding=2)
+            axes.set(title=title, xlabel="ctx:gen workers", ylabel="requests a second")
+            axes.margins(y=0.12)

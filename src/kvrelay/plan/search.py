@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from kvrelay.core.errors import ConfigError
 from kvrelay.core.layout import blocks_for
+from kvrelay.loadgen.latency import Latency, LatencyTargets
 from kvrelay.plan.profile import Profile
-from kvrelay.plan.simulation import Latency, Layout, Policies, simulate
-from kvrelay.plan.traffic import Traffic, quantile
+from kvrelay.plan.simulation import Layout, Policies, simulate
+from kvrelay.plan.traffic import TrafficSample, quantile
 
 MAX_WORKERS = 128  # of one role
 _MOST_RATIOS = 5
@@ -17,18 +18,7 @@ _PRECISION = 1.05  # of a peak rate
 _DOUBLINGS = 6  # how far from the traffic's rate a peak is looked for
 
 
-class Targets(NamedTuple):
-    """In seconds. `share` of the requests must meet both."""
-
-    ttft: float
-    tpot: float
-    share: float
-
-    def are_met_by(self, latency: Latency) -> bool:
-        return latency.ttft <= self.ttft and latency.tpot <= self.tpot
-
-
-class Outcome(NamedTuple):
+class LayoutOutcome(NamedTuple):
     """The times are those that the targets' share of the requests stay within."""
 
     ttft_ms: float
@@ -37,7 +27,9 @@ class Outcome(NamedTuple):
     goodput: float  # requests a second that meet both targets
 
     @classmethod
-    def of(cls, latencies: Iterable[Latency], rate: float, targets: Targets) -> "Outcome":
+    def of(
+        cls, latencies: Iterable[Latency], rate: float, targets: LatencyTargets
+    ) -> "LayoutOutcome":
         served = list(latencies)
         within = sum(map(targets.are_met_by, served)) / len(served)
         ttft, tpot = (1000 * quantile(times, targets.share) for times in zip(*served, strict=True))
@@ -46,8 +38,8 @@ class Outcome(NamedTuple):
 
 class Comparison(NamedTuple):
     layout: Layout
-    predicted: Outcome
-    real: Outcome
+    predicted: LayoutOutcome
+    real: LayoutOutcome
 
 
 class Search:
@@ -55,10 +47,10 @@ class Search:
 
     def __init__(
         self,
-        traffic: Traffic,
+        traffic: TrafficSample,
         rate: float,
         profile: Profile,
-        targets: Targets,
+        targets: LatencyTargets,
         on_try: Callable[[str], None],
     ) -> None:
         needed = max(len(a.tokens) + a.output_tokens for a in traffic.arrivals)
@@ -71,9 +63,9 @@ class Search:
         self._on_try = on_try
         self._meets = functools.cache(self._try)
 
-    def outcome(self, layout: Layout, policies: Policies | None = None) -> Outcome:
+    def outcome(self, layout: Layout, policies: Policies | None = None) -> LayoutOutcome:
         served = simulate(self.traffic, self.rate, layout, self._profile, policies or Policies())
-        return Outcome.of(served, self.rate, self.targets)
+        return LayoutOutcome.of(served, self.rate, self.targets)
 
     def meets(self, layout: Layout) -> bool:
         return self._meets(layout, self.rate)

@@ -1,7 +1,4 @@
-"""Serves traffic on simulated workers, through the real router, index and block manager.
-
-It adds decoding and the hand-off to the simulation of `kvrelay bench router`.
-"""
+"""Serves traffic on simulated workers, through the real router, index and block manager."""
 
 import heapq
 import math
@@ -12,15 +9,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from kvrelay.bench.router.replay import Clock, simulated_pool
 from kvrelay.builtin.cache.allocation import Allocation
-from kvrelay.builtin.cache.log import as_event
-from kvrelay.coordinator.routing.candidate import Candidate
 from kvrelay.coordinator.routing.index.directory import Directory
 from kvrelay.coordinator.routing.prompt import Prompt
 from kvrelay.coordinator.routing.router import Route, Router
+from kvrelay.loadgen.latency import Latency
+from kvrelay.loadgen.simulation import SimulatedWorker, VirtualClock
 from kvrelay.plan.profile import Profile
-from kvrelay.plan.traffic import Arrival, Traffic
+from kvrelay.plan.traffic import Arrival, TrafficSample
 
 _LONGEST_RUN = 64  # decode steps that are taken to cost the same, though their contexts grow
 
@@ -45,13 +41,6 @@ class Policies(NamedTuple):
     plain: str = "kv_cache_aware"
 
 
-class Latency(NamedTuple):
-    """In seconds. `tpot`, the time per output token, is the mean of a reply's gaps."""
-
-    ttft: float
-    tpot: float
-
-
 @dataclass(eq=False, slots=True)
 class _Job:
     """One leg of a request, on one worker."""
@@ -67,16 +56,17 @@ class _Job:
         return False
 
 
-class _Worker(Candidate):
+class _Worker(SimulatedWorker):
     """Batches as both engines do: all decodes, and then chunks of prompts up to `max_num_tokens`.
 
     It reserves a reply's blocks at the start, where a real worker would preempt when they run out.
     """
 
-    def __init__(self, directory: Directory, clock: Clock, profile: Profile, block: int) -> None:
-        super().__init__("simulated", directory)
-        self._clock, self._profile = clock, profile
-        self._pool = simulated_pool(profile.pool_tokens, block)
+    def __init__(
+        self, directory: Directory, clock: VirtualClock, profile: Profile, block: int
+    ) -> None:
+        super().__init__(directory, clock, profile.pool_tokens, block)
+        self._profile = profile
         self._blocks: dict[_Job, Allocation] = {}
         self._waiting: deque[_Job] = deque()
         self._prefilling: deque[_Job] = deque()
@@ -85,10 +75,6 @@ class _Worker(Candidate):
         self._admitted = self._steps = self._context_tokens = 0
         self._link_free_at = -math.inf
         self._run: _Run | None = None
-
-    def publish_cache(self) -> None:
-        self._pool.log.listeners.append(lambda change: self.index.apply(as_event(change)))
-        self.index.restart(self._pool.layout.tokens_per_block)
 
     def submit(self, job: _Job) -> None:
         self._waiting.append(job)
@@ -208,7 +194,7 @@ class _Run(NamedTuple):
 
 class _Cluster:
     def __init__(self, layout: Layout, profile: Profile, block: int, policies: Policies) -> None:
-        self.clock, directory = Clock(), Directory()
+        self.clock, directory = VirtualClock(), Directory()
         self.finished: list[Latency] = []
         self._profile = profile
         workers = [_Worker(directory, self.clock, profile, block) for _ in range(layout.workers)]
@@ -264,7 +250,7 @@ class _Cluster:
 
 
 def simulate(
-    traffic: Traffic, rate: float, layout: Layout, profile: Profile, policies: Policies
+    traffic: TrafficSample, rate: float, layout: Layout, profile: Profile, policies: Policies
 ) -> Iterator[Latency]:
     """Each request's latency as it ends, when the traffic comes at `rate` requests a second."""
     with closing(_Cluster(layout, profile, traffic.block_tokens, policies)) as cluster:

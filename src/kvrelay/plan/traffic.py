@@ -7,11 +7,11 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
-from kvrelay.bench.router.request import Request
-from kvrelay.bench.router.traces import TimeUnit, load_trace
 from kvrelay.coordinator.routing.prompt import Prompt
 from kvrelay.core.errors import ConfigError
 from kvrelay.core.layout import blocks_for
+from kvrelay.loadgen.request import TimeUnit, TraceRequest
+from kvrelay.loadgen.traces import load_trace
 
 T = TypeVar("T", int, float)
 
@@ -29,8 +29,8 @@ class Arrival(NamedTuple):
     output_tokens: int
 
 
-class Traffic:
-    def __init__(self, requests: Sequence[Request]) -> None:
+class TrafficSample:
+    def __init__(self, requests: Sequence[TraceRequest]) -> None:
         """They are in order of arrival, and not all at one time."""
         self.requests = requests
         start = requests[0].timestamp
@@ -54,12 +54,12 @@ class Traffic:
 
 def from_trace(
     name: str, count: int | None, block_tokens: int | None, time_unit: TimeUnit | None
-) -> Traffic:
+) -> TrafficSample:
     limit = count or _REQUESTS
     requests = load_trace(name, block_tokens=block_tokens, time_unit=time_unit, limit=limit)
     if not any(request.output_length for request in requests):
         raise ConfigError(f"{name} does not say how long the replies are")
-    return Traffic([r._replace(output_length=r.output_length or 1) for r in requests])
+    return TrafficSample([r._replace(output_length=r.output_length or 1) for r in requests])
 
 
 def from_description(
@@ -69,7 +69,7 @@ def from_description(
     prefix_tokens: int,
     count: int | None,
     request_seconds: float,
-) -> Traffic:
+) -> TrafficSample:
     """Poisson arrivals with log-normal lengths of those means. All share their first tokens."""
     if prefix_tokens >= input_tokens:
         raise ConfigError("--prefix-tokens must be fewer than --input-tokens, which counts them")
@@ -89,8 +89,8 @@ def from_description(
     requests = []
     for time in times:
         prompt = prefix_tokens + length(input_tokens - prefix_tokens)
-        requests.append(Request(time * scale, prompt, prefix, block, length(output_tokens)))
-    return Traffic(requests)
+        requests.append(TraceRequest(time * scale, prompt, prefix, block, length(output_tokens)))
+    return TrafficSample(requests)
 
 
 def quantile(values: Sequence[T], share: float) -> T:

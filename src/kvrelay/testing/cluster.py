@@ -6,9 +6,6 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
 
-import msgspec
-import yaml
-
 from kvrelay.core.config import ClusterConfig, ScheduleStyle, load_config
 from kvrelay.core.config.load import amend_config
 from kvrelay.core.errors import KVRelayError
@@ -150,9 +147,7 @@ class Cluster(LocalCluster[Server]):
         section.urls = [worker.url.removeprefix("http://") for worker in workers]
         side_ports = (worker.admin_url for worker in workers if worker.has_side_port)
         section.admin_urls = [url.removeprefix("http://") for url in side_ports]
-        draft = launch.config_file.with_suffix(".new")  # it may still be reading the last one
-        draft.write_text(yaml.safe_dump(msgspec.to_builtins(launch.config)))
-        draft.replace(launch.config_file)
+        launch.write_config()
         self.coordinator.signal(signal.SIGHUP)
 
     def reset(self) -> None:

@@ -32,7 +32,7 @@ def command(
     import uvloop
 
     from kvrelay.bench.coordinator.measure import ROUNDS, measure
-    from kvrelay.testing.progress import progress
+    from kvrelay.console.progress import progress
 
     peer = shutil.which(vllm_router or "vllm-router")
     if vllm_router and not peer:

@@ -1,3 +1,1 @@
 """`kvrelay bench router`: hit rate and time to first token on a trace, beside other policies."""
-
-from kvrelay.bench.router.report import command as command

@@ -59,7 +59,7 @@ def command(
     as_json: Annotated[bool, typer.Option("--json", help="End with one JSON object.")] = False,
 ) -> None:
     """Time the hand-off from the pull to the receipt, beside NIXL and a plain copy."""
-    from kvrelay.bench.devices import require_device
+    from kvrelay.console.options import require_device
 
     require_device(device)
     if plot and not (importlib.util.find_spec("matplotlib") and plot.parent.is_dir()):

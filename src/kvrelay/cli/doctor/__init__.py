@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from kvrelay.cli.doctor.findings import Finding
-from kvrelay.cli.options import ConfigFile, InsecureBind, require_torch
+from kvrelay.console.options import ConfigFile, InsecureBind, require_torch
 from kvrelay.core.config import load_config
 from kvrelay.core.errors import ConfigError
 

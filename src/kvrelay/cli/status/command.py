@@ -13,8 +13,8 @@ import typer
 from rich.console import Console, RenderableType
 from rich.live import Live
 
-from kvrelay.cli.options import ConfigFile
 from kvrelay.cli.status.view import view
+from kvrelay.console.options import ConfigFile
 from kvrelay.coordinator.observe.cluster_info import ClusterDetails
 from kvrelay.core.config import api_key, cluster_secret, load_config
 from kvrelay.core.errors import ConfigError, KVRelayError

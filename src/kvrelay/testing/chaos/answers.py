@@ -18,7 +18,7 @@ _MAX_TOKENS = 16
 
 
 @dataclass(frozen=True)
-class Case:
+class ChaosCase:
     prompt: list[int]
     tokens: list[int]
     text: str
@@ -43,16 +43,16 @@ class Case:
 
 def make_cases(
     cluster: Cluster, prompts: Collection[Messages], margin: float
-) -> dict[Messages, Case]:
+) -> dict[Messages, ChaosCase]:
     """One worker's answers, each cut before the first token that rounding could change."""
-    cases: dict[Messages, Case] = {}
+    cases: dict[Messages, ChaosCase] = {}
     problems = []
 
     def is_clear(top: Json) -> bool:
         best = sorted(top.values(), reverse=True)
         return len(best) > 1 and best[0] - best[1] >= margin
 
-    def answer(messages: Messages) -> Case | str:
+    def answer(messages: Messages) -> ChaosCase | str:
         prompt: list[int] = []
         for turn, message in enumerate(messages):
             earlier = cases.get(messages[:turn])
@@ -67,13 +67,13 @@ def make_cases(
             return f"the top two logits are within {margin}"
         if clear < len(tops):
             reply = cluster.reference(prompt, max_tokens=clear, timeout=600)
-        return Case(prompt, reply.tokens, reply.text)
+        return ChaosCase(prompt, reply.tokens, reply.text)
 
     with ThreadPoolExecutor(8) as threads:
         for _, group in itertools.groupby(sorted(prompts, key=len), len):  # turn by turn
             alike = list(group)
             for messages, case in zip(alike, threads.map(answer, alike), strict=True):
-                if isinstance(case, Case):
+                if isinstance(case, ChaosCase):
                     cases[messages] = case
                 else:
                     problems.append(case)
@@ -82,7 +82,7 @@ def make_cases(
     return cases
 
 
-def judge(call: Call, case: Case) -> tuple[Outcome, str]:
+def judge(call: Call, case: ChaosCase) -> tuple[Outcome, str]:
     """Read the reply. Even one that fails must be right as far as it goes."""
     tokens: list[int] = []
     try:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 
 from kvrelay.http.sockets import raise_file_limit
-from kvrelay.testing.chaos.answers import Case, Outcome, judge, judge_any_answer
+from kvrelay.testing.chaos.answers import ChaosCase, Outcome, judge, judge_any_answer
 from kvrelay.testing.client import UNREACHABLE
 from kvrelay.testing.server import Server
 
@@ -46,7 +46,7 @@ class Overload:
     def __init__(
         self,
         coordinator: Server,
-        cases: Collection[Case],
+        cases: Collection[ChaosCase],
         burst: int,
         patience: float,
         tally: Callable[[str, Outcome, str], None],
@@ -66,7 +66,9 @@ class Overload:
     def send_long_prompts(self, name: str) -> None:
         self._send_all(name, self.longest, min(self._burst, _LONG_PROMPTS), None)
 
-    def _send_all(self, name: str, case: Case, count: int, then: Callable[[], None] | None) -> None:
+    def _send_all(
+        self, name: str, case: ChaosCase, count: int, then: Callable[[], None] | None
+    ) -> None:
         """Send them all before reading any reply."""
         raise_file_limit()
         calls = {}

@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from kvrelay.core.config import ScheduleStyle
 from kvrelay.core.errors import KVRelayError
 from kvrelay.core.ticket import new_id
-from kvrelay.testing.chaos.answers import Case, Outcome, attempts_of, judge, make_cases
+from kvrelay.testing.chaos.answers import ChaosCase, Outcome, attempts_of, judge, make_cases
 from kvrelay.testing.chaos.audit import audit, check_injection
 from kvrelay.testing.chaos.obstacles import find_obstacles
 from kvrelay.testing.chaos.outages import Outages
@@ -15,7 +15,7 @@ from kvrelay.testing.chaos.overload import Overload
 from kvrelay.testing.chaos.report import NO_FAULT, FailedRequest, Report
 from kvrelay.testing.chaos.schedule import SIGNALLED, Fault, Schedule, make_schedule, select_kinds
 from kvrelay.testing.chaos.strike import Strike
-from kvrelay.testing.chaos.traffic import EDGES, Messages, Request
+from kvrelay.testing.chaos.traffic import EDGES, ChaosRequest, Messages
 from kvrelay.testing.client import UNREACHABLE
 from kvrelay.testing.cluster import Cluster
 
@@ -59,7 +59,7 @@ def run_chaos(
     report = Report(seed, min_success, left_out={k: obstacles[k] for k in asked if k in obstacles})
     prompts = dict.fromkeys([*EDGES, *(request.messages for request, _ in schedule)])
     cases = make_cases(cluster, prompts, margin)
-    run = _Run(cluster, cases, report, burst, patience, info["max_retries"], on_progress)
+    run = _ChaosRun(cluster, cases, report, burst, patience, info["max_retries"], on_progress)
     size = min(_REQUESTS_PER_AUDIT, -(-requests // max(1, len(styles))))
     for start in range(0, requests, size):
         if styles:
@@ -78,11 +78,11 @@ def _can_recover(cluster: Cluster, kinds: Sequence[str], retries: int) -> bool:
     return retries > 1 and min(len(cluster.ctx), len(cluster.gen)) > 1
 
 
-class _Run:
+class _ChaosRun:
     def __init__(
         self,
         cluster: Cluster,
-        cases: Mapping[Messages, Case],
+        cases: Mapping[Messages, ChaosCase],
         report: Report,
         burst: int,
         patience: float,
@@ -140,7 +140,7 @@ class _Run:
 
     def _play_one(
         self,
-        request: Request,
+        request: ChaosRequest,
         fault: Fault | None,
         threads: ThreadPoolExecutor,
         leave: Callable[[], None],
@@ -168,7 +168,11 @@ class _Run:
             self._on_progress(self._report)
 
     def _ask(
-        self, request: Request, request_id: str, strike: Strike | None, threads: ThreadPoolExecutor
+        self,
+        request: ChaosRequest,
+        request_id: str,
+        strike: Strike | None,
+        threads: ThreadPoolExecutor,
     ) -> tuple[Outcome, str]:
         """A request dies with its coordinator, so the client then sends it again, as SDKs do."""
         cases = list(self._cases.values())  # another stands in for a prompt with no clear answer

@@ -8,7 +8,7 @@ from typing import cast, get_args
 
 from kvrelay.core.errors import ConfigError
 from kvrelay.core.faults import Point
-from kvrelay.testing.chaos.traffic import COMMON_SALTS, Request, make_traffic
+from kvrelay.testing.chaos.traffic import COMMON_SALTS, ChaosRequest, make_traffic
 
 INJECTED = [f"{p}:{action}" for p in get_args(Point) for action in ("drop", "delay", "error")]
 OUTAGES = [f"{role}:{what}" for role in ("ctx", "gen") for what in ("kill", "freeze", "restart")]
@@ -79,7 +79,7 @@ class Fault:
         return [self.role, "cluster"] if self.kind in ORDEALS else [self.role or "cluster"]
 
 
-Schedule = list[tuple[Request, Fault | None]]
+Schedule = list[tuple[ChaosRequest, Fault | None]]
 
 
 def select_kinds(

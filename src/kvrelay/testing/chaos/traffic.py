@@ -17,7 +17,7 @@ EDGES: list[Messages] = [(tuple(32 + i % 95 for i in range(n)),) for n in (1, 31
 
 
 @dataclass(frozen=True)
-class Request:
+class ChaosRequest:
     number: int
     messages: Messages
     salt: str | None
@@ -26,17 +26,17 @@ class Request:
     follows: int | None = None  # the request whose answer it waits for
 
 
-def make_traffic(rng: random.Random, count: int) -> list[Request]:
+def make_traffic(rng: random.Random, count: int) -> list[ChaosRequest]:
     """From a few dozen prompts, since each needs a reference. A new salt makes one cold again."""
     return list(itertools.islice(_requests(rng), count))
 
 
-def _requests(rng: random.Random) -> Iterator[Request]:
+def _requests(rng: random.Random) -> Iterator[ChaosRequest]:
     def text(shortest: int, longest: int) -> Message:
         return tuple(rng.choices(range(32, 127), k=rng.randint(shortest, longest)))
 
-    def request(messages: Messages, salt: str | None, **order: int) -> Request:
-        return Request(next(numbers), messages, salt, rng.random() < 0.5, **order)
+    def request(messages: Messages, salt: str | None, **order: int) -> ChaosRequest:
+        return ChaosRequest(next(numbers), messages, salt, rng.random() < 0.5, **order)
 
     prefixes = [text(100, _LONGEST - 40) for _ in range(2)]
     crowds = [[prefix + text(1, 40) for _ in range(_CROWD)] for prefix in prefixes]
@@ -45,7 +45,9 @@ def _requests(rng: random.Random) -> Iterator[Request]:
     lone += [(prefixes[0][: rng.randrange(100)] + text(1, 200),) for _ in range(6)]
 
     numbers = itertools.count()
-    talking: list[tuple[Request, Messages]] = []  # each open conversation's last turn, and script
+    talking: list[
+        tuple[ChaosRequest, Messages]
+    ] = []  # each open conversation's last turn, and script
     for salt in map(str, itertools.count()):
         draw = rng.random()
         if draw < 0.15:

@@ -1,17 +1,34 @@
-"""`kvrelay bench serve`: latency with the hand-off, beside the same workers used plainly."""
+"""The command, and the servers that stand behind each of its columns."""
 
 import json
 import math
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from functools import partial
-from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
+import uvloop
 
+from kvrelay.bench.serve.decoders import DecoderWaits
+from kvrelay.bench.serve.report import print_table, summarize
+from kvrelay.console.options import (
+    AsJson,
+    BlockTokens,
+    ConfigFile,
+    Device,
+    TraceUnit,
+    require_torch,
+)
+from kvrelay.console.progress import progress
 from kvrelay.core.config import ClusterConfig, api_key, load_config
 from kvrelay.core.errors import ConfigError
+from kvrelay.core.urls import base_url
+from kvrelay.launch.engines import engine_of
+from kvrelay.loadgen.client import ClientLoad, measure, replay
+from kvrelay.loadgen.latency import LatencyTargets
+from kvrelay.loadgen.traces import load_trace
+from kvrelay.testing import Cluster
 
 MODES = ("plain", "context_first", "generation_first", "no_pulls")
 
@@ -33,12 +50,10 @@ _TURNS_HELP = "How many turns a conversation has. Each adds --input-tokens to th
 
 
 def command(
-    config: Annotated[
-        Path | None, typer.Option("--config", "-c", help="The cluster to start.")
-    ] = None,
+    config: ConfigFile = None,
     url: Annotated[list[str] | None, typer.Option(help=_URL_HELP)] = None,
     model: Annotated[str | None, typer.Option(help="The model to start, or to ask for.")] = None,
-    device: Annotated[str | None, typer.Option(help="auto, cpu, cuda or cuda:N.")] = None,
+    device: Device = None,
     requests: Annotated[int | None, typer.Option(min=1, help=_REQUESTS_HELP)] = None,
     concurrency: Annotated[int, typer.Option(min=1, help="How many clients send at once.")] = 4,
     rate: Annotated[
@@ -57,21 +72,15 @@ def command(
     extensions: Annotated[
         bool, typer.Option(help="Send ignore_eos and return_timings, which OpenAI's API lacks.")
     ] = True,
-    as_json: Annotated[bool, typer.Option("--json", help="End with one line of JSON.")] = False,
+    as_json: AsJson = False,
     mode: Annotated[list[str] | None, typer.Option(help=_MODE_HELP)] = None,
     turns: Annotated[int, typer.Option(min=1, help=_TURNS_HELP)] = 1,
     trace: Annotated[str | None, typer.Option(help=_TRACE_HELP)] = None,
     speed: Annotated[
         float, typer.Option(min=0.001, help="Replay the trace this many times as fast.")
     ] = 1,
-    block_tokens: Annotated[
-        int | None,
-        typer.Option(min=1, help="Tokens for each hash id. Default: what the trace shows."),
-    ] = None,
-    time_unit: Annotated[
-        Literal["ms", "s"] | None,
-        typer.Option(help="The unit of the trace's times. Default: its format's."),
-    ] = None,
+    block_tokens: BlockTokens = None,
+    time_unit: TraceUnit = None,
     ttft_ms: Annotated[
         float | None, typer.Option(min=0.001, help="The target for the time to first token.")
     ] = None,
@@ -86,14 +95,6 @@ def command(
     wait in gen's queue. Given a target, it also reports goodput, which is the requests a second
     that meet every target.
     """
-    import uvloop
-
-    from kvrelay.bench.router.traces import load_trace
-    from kvrelay.bench.serve_load import Load, measure, replay
-    from kvrelay.bench.serve_report import Targets, print_table, summarize
-    from kvrelay.bench.serve_vllm import DecoderWaits
-    from kvrelay.testing.progress import progress
-
     if url and (config or device or mode):
         raise ConfigError("--config, --device and --mode are for a cluster to start, not for --url")
     if trace and (rate or turns > 1):
@@ -104,12 +105,16 @@ def command(
     if trace:
         recorded = load_trace(trace, block_tokens=block_tokens, time_unit=time_unit, limit=requests)
     count, asked_for = len(recorded) or requests or 16, model if url else None
-    load = Load(count, concurrency, input_tokens, output_tokens, rate, asked_for, extensions, turns)
-    targets = Targets(ttft_ms or math.inf, tpot_ms or math.inf) if ttft_ms or tpot_ms else None
+    load = ClientLoad(
+        count, concurrency, input_tokens, output_tokens, rate, asked_for, extensions, turns
+    )
+    limits = (ms / 1000 if ms else math.inf for ms in (ttft_ms, tpot_ms))
+    targets = LatencyTargets(*limits) if ttft_ms or tpot_ms else None
     columns: Generator[Column, None, None]
     if url:
         columns = (_given(option) for option in url)
     else:
+        require_torch()
         cluster = load_config(config, {"model": model, "device": device})
         mode = _modes(cluster, mode or (), shares_prefixes=bool(trace) or turns > 1)
         columns = _own_cluster(cluster, mode)
@@ -133,11 +138,7 @@ def command(
 
 def _given(option: str) -> Column:
     name, _, urls = option.rpartition("=")
-    return name or urls, [_base(url) for url in urls.split(",")], api_key()
-
-
-def _base(url: str) -> str:
-    return (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+    return name or urls, [base_url(url) for url in urls.split(",")], api_key()
 
 
 def _modes(config: ClusterConfig, wanted: Sequence[str], shares_prefixes: bool) -> list[str]:
@@ -145,17 +146,13 @@ def _modes(config: ClusterConfig, wanted: Sequence[str], shares_prefixes: bool) 
         raise ConfigError(f"there is no mode {unknown[0]!r}: choose from {', '.join(MODES)}")
     if "no_pulls" in wanted and not config.pulls_prefixes:
         raise ConfigError("--mode no_pulls needs pulls to turn off: route ctx by kv_cache_aware")
-    usual = ["plain", "context_first"]
-    if config.context_servers.engine != "vllm":
-        usual.append("generation_first")
+    usual = ["plain", *engine_of(config).usual_styles]
     if shares_prefixes and config.pulls_prefixes:
         usual.append("no_pulls")
     return list(wanted) or usual
 
 
 def _own_cluster(config: ClusterConfig, modes: Sequence[str]) -> Generator[Column, None, None]:
-    from kvrelay.testing import Cluster
-
     ctx, gen = config.context_servers.num_to_start, config.generation_servers.num_to_start
     if "plain" in modes:  # in which a ctx decodes too, so it must decode as quickly as a gen
         config.context_servers.enable_cuda_graphs = config.generation_servers.enable_cuda_graphs

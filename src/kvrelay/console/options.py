@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from kvrelay.core.errors import ConfigError
+from kvrelay.loadgen.request import TimeUnit
 
 ConfigFile = Annotated[
     Path | None, typer.Option("--config", "-c", metavar="FILE", help="The cluster's YAML file.")
@@ -27,6 +28,12 @@ InsecureBind = Annotated[
     ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="End the output with one line of JSON.")]
+BlockTokens = Annotated[
+    int | None, typer.Option(min=1, help="Tokens for each hash id. Default: what the trace shows.")
+]
+TraceUnit = Annotated[
+    TimeUnit | None, typer.Option(help="The unit of the trace's times. Default: its format's.")
+]
 
 
 def given(**flags: Any) -> dict[str, Any]:
@@ -38,3 +45,14 @@ def require_torch() -> None:
     """For the commands that an install of the coordinator alone cannot run."""
     if not find_spec("torch"):
         raise ConfigError("this command needs torch: install all of kvrelay, by `pip install .`")
+
+
+def require_device(device: str) -> None:
+    """The `--device` of a benchmark."""
+    require_torch()
+    import torch
+
+    if device not in ("cpu", "cuda"):
+        raise ConfigError(f"--device is cpu or cuda, not {device!r}")
+    if device == "cuda" and not torch.cuda.is_available():
+        raise ConfigError("--device cuda: torch finds no CUDA device")

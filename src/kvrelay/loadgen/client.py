@@ -4,23 +4,25 @@ import asyncio
 import itertools
 import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import aiohttp
 import msgspec
 
-from kvrelay.bench.router.request import Request
 from kvrelay.core.errors import KVRelayError
 from kvrelay.core.network import bearer
+from kvrelay.loadgen.latency import Latency
+from kvrelay.loadgen.request import TraceRequest
 
 _SILENCE_SECONDS = 600
 _TOKENS = range(32, 256)  # any vocabulary has these
 
 
 @dataclass(frozen=True)
-class Load:
+class ClientLoad:
     requests: int
     concurrency: int
     input_tokens: int
@@ -31,11 +33,11 @@ class Load:
     turns: int = 1  # of each request. A later turn has the talk so far, and `input_tokens` more
 
 
-_SMALL = Load(requests=1, concurrency=1, input_tokens=16, output_tokens=1)
+_SMALL = ClientLoad(requests=1, concurrency=1, input_tokens=16, output_tokens=1)
 
 
 @dataclass
-class Sample:
+class LatencySample:
     """One request. Times are in milliseconds."""
 
     ttft: float = 0
@@ -53,26 +55,28 @@ class Sample:
         """The time per output token, which is right even if several came in one event."""
         return sum(self.gaps) / max(1, self.tokens - 1)
 
+    @property
+    def latency(self) -> Latency:
+        return Latency(self.ttft / 1000, self.tpot / 1000)
+
 
 async def measure(
     urls: Sequence[str],
     key: str | None,
-    load: Load,
-    on_sample: Callable[[], None],
+    load: ClientLoad,
+    on_sample: Callable[[], None] = lambda: None,
     on_warm: Callable[[], None] = lambda: None,
-) -> tuple[list[Sample], float]:
+) -> tuple[list[LatencySample], float]:
     """Spread `load` evenly over `urls`, after a warm-up. Returns the samples and the seconds."""
-    async with _session(key) as session:
-        model = load.model or await _served_model(session, urls[0])
-        await _warm_up(session, urls, model, load)
+    async with _warmed_up(urls, key, load) as (session, load):
         on_warm()
         clients = asyncio.Semaphore(load.requests if load.rate else load.concurrency)
         prompts = [_random_prompt(load) for _ in range(load.requests)]
         arrivals = random.Random(0)
 
-        async def send(url: str, prompt: list[int]) -> list[Sample]:
+        async def send(url: str, prompt: list[int]) -> list[LatencySample]:
             async with clients:
-                samples = await _converse(session, url, model, load, prompt)
+                samples = await _converse(session, url, load, prompt)
             on_sample()
             return samples
 
@@ -88,32 +92,30 @@ async def measure(
 async def replay(
     urls: Sequence[str],
     key: str | None,
-    trace: Sequence[Request],
+    trace: Sequence[TraceRequest],
     speed: float = 1,
-    load: Load = _SMALL,
+    load: ClientLoad = _SMALL,
     on_sample: Callable[[], None] = lambda: None,
     on_warm: Callable[[], None] = lambda: None,
-) -> tuple[list[Sample], float]:
+) -> tuple[list[LatencySample], float]:
     """Send each request at its time, to `urls` in turn. Its prompt shares what the trace says.
 
     `load` gives the warm-up, the model, and the length of the replies that the trace leaves out.
     """
     run = random.randbytes(8)  # or a second replay would find its prompts cached
 
-    def prompt(request: Request) -> list[int]:
+    def prompt(request: TraceRequest) -> list[int]:
         blocks = (random.Random(run + b"%d" % id) for id in request.hash_ids)
         named = [t for block in blocks for t in block.choices(_TOKENS, k=request.block_tokens)]
         rest = random.choices(_TOKENS, k=max(0, request.input_length - len(named)))
         return named[: request.input_length] + rest
 
-    async with _session(key) as session:
-        model, tasks = load.model or await _served_model(session, urls[0]), []
-        await _warm_up(session, urls, model, load)
+    async with _warmed_up(urls, key, load) as (session, load):
         on_warm()
-        start = time.perf_counter()
+        start, tasks = time.perf_counter(), []
         for url, request in zip(itertools.cycle(urls), trace):
             own = replace(load, output_tokens=request.output_length or load.output_tokens)
-            body = _body(model, own, prompt(request))
+            body = _body(own, prompt(request))
             due = (request.timestamp - trace[0].timestamp) / 1000 / speed
             await asyncio.sleep(start + due - time.perf_counter())
             tasks.append(asyncio.create_task(_stream(session, url, body)))
@@ -121,24 +123,35 @@ async def replay(
         return await asyncio.gather(*tasks), time.perf_counter() - start
 
 
-async def _warm_up(
-    session: aiohttp.ClientSession, urls: Sequence[str], model: str, load: Load
-) -> None:
-    """Each server gets a second turn too, if the load has one, since that sets up other links."""
-    brief = replace(load, output_tokens=min(load.output_tokens, 128), turns=min(load.turns, 2))
-    for url in [*urls, *urls]:
-        for sample in await _converse(session, url, model, brief, _random_prompt(load)):
-            if sample.error:
-                raise KVRelayError(f"{url} failed the first request: {sample.error}")
+@asynccontextmanager
+async def _warmed_up(
+    urls: Sequence[str], key: str | None, load: ClientLoad
+) -> AsyncIterator[tuple[aiohttp.ClientSession, ClientLoad]]:
+    """A session that has been to each server, and `load` with its model.
+
+    Each server gets a second turn too, if the load has one, since that sets up other links.
+    """
+    async with aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0),
+        headers={"Content-Type": "application/json"} | bearer(key),
+        timeout=aiohttp.ClientTimeout(sock_read=_SILENCE_SECONDS, sock_connect=10),
+    ) as session:
+        load = replace(load, model=load.model or await _served_model(session, urls[0]))
+        brief = replace(load, output_tokens=min(load.output_tokens, 128), turns=min(load.turns, 2))
+        for url in [*urls, *urls]:
+            for sample in await _converse(session, url, brief, _random_prompt(load)):
+                if sample.error:
+                    raise KVRelayError(f"{url} failed the first request: {sample.error}")
+        yield session, load
 
 
 async def _converse(
-    session: aiohttp.ClientSession, url: str, model: str, load: Load, prompt: list[int]
-) -> list[Sample]:
+    session: aiohttp.ClientSession, url: str, load: ClientLoad, prompt: list[int]
+) -> list[LatencySample]:
     """A conversation stays with one server, and ends at its first failure."""
     samples = []
     for turn in range(load.turns):
-        samples.append(sample := await _stream(session, url, _body(model, load, prompt)))
+        samples.append(sample := await _stream(session, url, _body(load, prompt)))
         sample.turn = turn
         if load.turns > 1 and not (sample.error or sample.token_ids):
             sample.error = "a conversation needs the reply's tokens, but return_token_ids gave none"
@@ -148,17 +161,9 @@ async def _converse(
     return samples
 
 
-def _random_prompt(load: Load) -> list[int]:
+def _random_prompt(load: ClientLoad) -> list[int]:
     """Unseeded, or a second run would find its prompts cached."""
     return random.choices(_TOKENS, k=load.input_tokens)
-
-
-def _session(key: str | None) -> aiohttp.ClientSession:
-    return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0),
-        headers={"Content-Type": "application/json"} | bearer(key),
-        timeout=aiohttp.ClientTimeout(sock_read=_SILENCE_SECONDS, sock_connect=10),
-    )
 
 
 async def _served_model(session: aiohttp.ClientSession, url: str) -> str:
@@ -169,9 +174,9 @@ async def _served_model(session: aiohttp.ClientSession, url: str) -> str:
         raise KVRelayError(f"cannot read {url}/v1/models (--model skips that): {error}") from None
 
 
-def _body(model: str, load: Load, prompt: list[int]) -> bytes:
+def _body(load: ClientLoad, prompt: list[int]) -> bytes:
     body = {
-        "model": model,
+        "model": load.model,
         "prompt": prompt,
         "max_tokens": load.output_tokens,
         "temperature": 0,
@@ -185,25 +190,25 @@ def _body(model: str, load: Load, prompt: list[int]) -> bytes:
     return msgspec.json.encode(body)
 
 
-async def _stream(session: aiohttp.ClientSession, url: str, body: bytes) -> Sample:
-    sample, times = Sample(), [time.perf_counter()]
+async def _stream(session: aiohttp.ClientSession, url: str, body: bytes) -> LatencySample:
+    sample, times = LatencySample(), [time.perf_counter()]
     try:
         async with session.post(f"{url}/v1/completions", data=body) as response:
             if response.status != 200:
-                return Sample(error=f"{response.status} {(await response.text())[:300]}")
+                return LatencySample(error=f"{response.status} {(await response.text())[:300]}")
             async for line in response.content:
                 if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
                     _note(sample, times, msgspec.json.decode(data))
     except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError) as error:
-        return Sample(error=f"{type(error).__name__}: {error}")
+        return LatencySample(error=f"{type(error).__name__}: {error}")
     if len(times) == 1:
-        return Sample(error=sample.error or "the stream held no token")
+        return LatencySample(error=sample.error or "the stream held no token")
     sample.ttft, *sample.gaps = (1000 * (b - a) for a, b in itertools.pairwise(times))
     sample.tokens = sample.tokens or len(times) - 1
     return sample
 
 
-def _note(sample: Sample, times: list[float], event: dict[str, Any]) -> None:
+def _note(sample: LatencySample, times: list[float], event: dict[str, Any]) -> None:
     if "error" in event:
         sample.error = str(event["error"])
     if usage := event.get("usage"):

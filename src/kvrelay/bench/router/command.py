@@ -1,13 +1,20 @@
 """The router benchmark's command, table and plot."""
 
-import importlib.util
 import json
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
+import rich
 import typer
+from rich.table import Column, Table
 
+from kvrelay.bench.router.peers import routers
+from kvrelay.bench.router.replay import rate_for_load, replay, round_robin_hit_rate
+from kvrelay.console.options import AsJson, BlockTokens, TraceUnit
+from kvrelay.console.plots import check_plot, drawing
+from kvrelay.console.progress import progress
 from kvrelay.core.errors import ConfigError
+from kvrelay.loadgen.traces import load_trace
 
 _TRACE_HELP = (
     "A trace in Mooncake's or Qwen-Bailian's JSON lines, or in Azure's or BurstGPT's CSV, which "
@@ -38,15 +45,9 @@ def command(
         int, typer.Option(min=1, help="The block size that TensorRT-LLM's formula assumes.")
     ] = 32,
     plot: Annotated[Path | None, typer.Option(help="Draw the result in this image file.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="End with one line of JSON.")] = False,
-    block_tokens: Annotated[
-        int | None,
-        typer.Option(min=1, help="Tokens for each hash id. Default: what the trace shows."),
-    ] = None,
-    time_unit: Annotated[
-        Literal["ms", "s"] | None,
-        typer.Option(help="The unit of the trace's times. Default: its format's."),
-    ] = None,
+    as_json: AsJson = False,
+    block_tokens: BlockTokens = None,
+    time_unit: TraceUnit = None,
     max_requests: Annotated[
         int | None, typer.Option(min=2, help="Replay only this many requests, from the start.")
     ] = None,
@@ -59,13 +60,7 @@ def command(
     ] = None,
 ) -> None:
     """Replay a trace through the real index, allocator and policy, and through other policies."""
-    from kvrelay.bench.router.peers import routers
-    from kvrelay.bench.router.replay import rate_for_load, replay, round_robin_hit_rate
-    from kvrelay.bench.router.traces import load_trace
-    from kvrelay.testing.progress import progress
-
-    if plot and not importlib.util.find_spec("matplotlib"):
-        raise ConfigError("--plot needs matplotlib: pip install 'kvrelay[plot]'")
+    check_plot(plot)
     requests = load_trace(trace, block_tokens=block_tokens, time_unit=time_unit, limit=max_requests)
     block_tokens = requests[0].block_tokens
     seconds = (requests[-1].timestamp - requests[0].timestamp) / 1000
@@ -101,9 +96,6 @@ def command(
 
 
 def _print_table(rows: list[dict[str, Any]], title: str) -> None:
-    import rich
-    from rich.table import Column, Table
-
     columns = (Column(label, justify="right") for label in _COLUMNS.values())
     table = Table(Column("policy", no_wrap=True), *columns, title=title)
     for row in rows:
@@ -112,20 +104,13 @@ def _print_table(rows: list[dict[str, Any]], title: str) -> None:
 
 
 def _draw(rows: list[dict[str, Any]], title: str, path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(12, 1.2 + 0.32 * len(rows)), layout="constrained")
-    figure.suptitle(title)
     names = [row["policy"] for row in rows]
     colours = ["tab:blue" if name.startswith("kv_cache_aware") else "darkgray" for name in names]
-    panels = figure.subplots(1, len(_COLUMNS), sharey=True)
-    for axes, (key, label) in zip(panels, _COLUMNS.items(), strict=True):
-        bars = axes.barh(names, [row[key] for row in rows], color=colours)
-        axes.bar_label(bars, fmt="%.3g", padding=2)
-        axes.set_xlabel(label)
-        axes.margins(x=0.2)
-        axes.spines[["top", "right"]].set_visible(False)
-    try:
-        figure.savefig(path, dpi=120)
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"cannot write {path}: {error}") from None
+    with drawing(path, 12, 1.2 + 0.32 * len(rows)) as figure:
+        figure.suptitle(title)
+        panels = figure.subplots(1, len(_COLUMNS), sharey=True)
+        for axes, (key, label) in zip(panels, _COLUMNS.items(), strict=True):
+            bars = axes.barh(names, [row[key] for row in rows], color=colours)
+            axes.bar_label(bars, fmt="%.3g", padding=2)
+            axes.set_xlabel(label)
+            axes.margins(x=0.2)

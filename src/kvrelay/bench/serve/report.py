@@ -1,10 +1,14 @@
 """What `kvrelay bench serve` makes of its samples: one column of figures for each server."""
 
-import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from kvrelay.bench.serve_load import Sample
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+from kvrelay.loadgen.client import LatencySample
+from kvrelay.loadgen.latency import LatencyTargets, percentile
 
 _MEASURES = {
     "ttft_ms": "time to first token, ms",
@@ -19,21 +23,13 @@ _MEASURES = {
 _TRANSPORTS = {"transport": "transport", "pull_transport": "transport of pulls"}
 
 
-class Targets(NamedTuple):
-    ttft_ms: float = math.inf
-    tpot_ms: float = math.inf
-
-    def are_met_by(self, sample: Sample) -> bool:
-        return not sample.error and sample.ttft <= self.ttft_ms and sample.tpot <= self.tpot_ms
-
-
 def summarize(
-    samples: Sequence[Sample], seconds: float, targets: Targets | None = None
+    samples: Sequence[LatencySample], seconds: float, targets: LatencyTargets | None = None
 ) -> dict[str, Any]:
     """Each measure's median and 99th percentile, or None where the server does not report it."""
     good = [sample for sample in samples if not sample.error]
 
-    def having(key: str) -> list[tuple[Sample, Any]]:
+    def having(key: str) -> list[tuple[LatencySample, Any]]:
         return [(sample, sample.timings[key]) for sample in good if key in sample.timings]
 
     values = {
@@ -48,7 +44,7 @@ def summarize(
         ],
         "pull_ms": [ms for _, ms in having("pull_ms")],
     }
-    within = sum(map(targets.are_met_by, samples)) if targets else None
+    within = sum(targets.are_met_by(sample.latency) for sample in good) if targets else None
     return {
         **{measure: _percentiles(values[measure]) for measure in _MEASURES},
         "tokens_per_second": sum(sample.tokens for sample in good) / seconds,
@@ -61,7 +57,7 @@ def summarize(
     }
 
 
-def _prompt_tokens(samples: Sequence[Sample]) -> dict[str, int]:
+def _prompt_tokens(samples: Sequence[LatencySample]) -> dict[str, int]:
     """By where their KV came from. A server that does not say is taken to have computed them."""
     cached = sum(sample.cached_tokens for sample in samples)
     pulled = sum(sample.timings.get("pulled_tokens", 0) for sample in samples)
@@ -70,16 +66,10 @@ def _prompt_tokens(samples: Sequence[Sample]) -> dict[str, int]:
 
 
 def _percentiles(values: Sequence[float]) -> dict[str, float] | None:
-    import numpy
-
-    return {f"p{p}": float(numpy.percentile(values, p)) for p in (50, 99)} if values else None
+    return {f"p{p}": percentile(values, p) for p in (50, 99)} if values else None
 
 
 def print_table(rows: Sequence[dict[str, Any]]) -> None:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Column, Table
-
     columns = (Column(row["mode"], justify="right", overflow="fold") for row in rows)
     table = Table("p50 / p99", *columns, box=box.SIMPLE_HEAD, pad_edge=False)
     for measure, title in _MEASURES.items():

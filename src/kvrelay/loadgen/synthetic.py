@@ -5,8 +5,8 @@ import math
 import random
 from collections.abc import Callable, Iterator
 
-from kvrelay.bench.router.request import BLOCK_TOKENS, Request
 from kvrelay.core.layout import blocks_for
+from kvrelay.loadgen.request import BLOCK_TOKENS, TraceRequest
 
 HOUR_MS = 3_600_000
 _REQUESTS = 6000
@@ -14,7 +14,7 @@ _REQUESTS = 6000
 Ids = Iterator[int]
 
 
-def draw(name: str) -> list[Request]:
+def draw(name: str) -> list[TraceRequest]:
     drawn = WORKLOADS[name](random.Random(0), itertools.count())
     return list(itertools.islice((r for r in drawn if r.timestamp < HOUR_MS), _REQUESTS))
 
@@ -25,8 +25,8 @@ def _text(rng: random.Random, ids: Ids, median_tokens: int) -> list[int]:
     return list(itertools.islice(ids, blocks_for(int(tokens) + 1, BLOCK_TOKENS)))
 
 
-def _request(rng: random.Random, time: float, blocks: list[int]) -> Request:
-    return Request(time, len(blocks) * BLOCK_TOKENS + rng.randrange(1, BLOCK_TOKENS), blocks)
+def _request(rng: random.Random, time: float, blocks: list[int]) -> TraceRequest:
+    return TraceRequest(time, len(blocks) * BLOCK_TOKENS + rng.randrange(1, BLOCK_TOKENS), blocks)
 
 
 def _popular(rng: random.Random, texts: list[list[int]]) -> list[int]:
@@ -34,7 +34,7 @@ def _popular(rng: random.Random, texts: list[list[int]]) -> list[int]:
     return texts[int((len(texts) + 1) ** rng.random()) - 1]
 
 
-def _agents(rng: random.Random, ids: Ids) -> Iterator[Request]:
+def _agents(rng: random.Random, ids: Ids) -> Iterator[TraceRequest]:
     """Long sessions of quick turns, on a few long system prompts."""
     systems = [_text(rng, ids, 6000) for _ in range(10)]
     while True:
@@ -44,27 +44,27 @@ def _agents(rng: random.Random, ids: Ids) -> Iterator[Request]:
             yield _request(rng, time, blocks)
 
 
-def _documents(rng: random.Random, ids: Ids) -> Iterator[Request]:
+def _documents(rng: random.Random, ids: Ids) -> Iterator[TraceRequest]:
     """Single questions about long documents, some of them very popular."""
     documents = [_text(rng, ids, 12_000) for _ in range(3000)]
     while True:
         yield _request(rng, rng.uniform(0, HOUR_MS), _popular(rng, documents))
 
 
-def _hot(rng: random.Random, ids: Ids) -> Iterator[Request]:
+def _hot(rng: random.Random, ids: Ids) -> Iterator[TraceRequest]:
     """One long prefix for all, which tempts a router to use one worker."""
     prefix = list(itertools.islice(ids, 32))
     while True:
         yield _request(rng, rng.uniform(0, HOUR_MS), prefix + _text(rng, ids, 2000))
 
 
-def _unique(rng: random.Random, ids: Ids) -> Iterator[Request]:
+def _unique(rng: random.Random, ids: Ids) -> Iterator[TraceRequest]:
     """Nothing to reuse."""
     while True:
         yield _request(rng, rng.uniform(0, HOUR_MS), _text(rng, ids, 6000))
 
 
-WORKLOADS: dict[str, Callable[[random.Random, Ids], Iterator[Request]]] = {
+WORKLOADS: dict[str, Callable[[random.Random, Ids], Iterator[TraceRequest]]] = {
     "agents": _agents,
     "documents": _documents,
     "hot": _hot,

@@ -1,12 +1,14 @@
 """One request of a trace: when it comes, how long its prompt is, and what that shares."""
 
 from array import array
-from typing import NamedTuple
+from typing import Literal, NamedTuple
+
+TimeUnit = Literal["ms", "s"]
 
 BLOCK_TOKENS = 512  # Mooncake's, which the synthetic workloads use too
 
 
-class Request(NamedTuple):
+class TraceRequest(NamedTuple):
     timestamp: float  # milliseconds
     input_length: int
     hash_ids: list[int]  # one for each block: equal ids mean equal tokens

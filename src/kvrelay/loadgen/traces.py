@@ -10,18 +10,16 @@ import zlib
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
-from kvrelay.bench.router.request import BLOCK_TOKENS
-from kvrelay.bench.router.request import Request as Request
-from kvrelay.bench.router.workloads import WORKLOADS, draw
 from kvrelay.core.config.schema import Count
 from kvrelay.core.errors import ConfigError
 from kvrelay.core.layout import Positive, blocks_for
+from kvrelay.loadgen.request import BLOCK_TOKENS, TimeUnit, TraceRequest
+from kvrelay.loadgen.synthetic import WORKLOADS, draw
 
-TimeUnit = Literal["ms", "s"]
 Lines = Iterable[tuple[int, str]]  # with their numbers
 
 _MILLISECONDS = {"ms": 1, "s": 1000}
@@ -55,7 +53,7 @@ def load_trace(
     block_tokens: int | None = None,
     time_unit: TimeUnit | None = None,
     limit: int | None = None,
-) -> list[Request]:
+) -> list[TraceRequest]:
     """The first `limit` requests of a file, or of one of WORKLOADS, in order of arrival.
 
     `block_tokens` and `time_unit` are for a file whose rows do not show them.
@@ -71,7 +69,7 @@ def load_trace(
 
 def _read(
     path: Path, block_tokens: int | None, unit: TimeUnit | None, limit: int | None
-) -> list[Request]:
+) -> list[TraceRequest]:
     try:
         with _OPENERS.get(path.suffix, open)(path, "rt", encoding="utf-8-sig") as file:
             lines = ((number, line) for number, line in enumerate(file, 1) if line.strip())
@@ -87,7 +85,7 @@ def _read(
         raise ConfigError(f"{path}, {error}") from None
 
 
-def _from_json(lines: Lines, block_tokens: int | None, unit: TimeUnit | None) -> list[Request]:
+def _from_json(lines: Lines, block_tokens: int | None, unit: TimeUnit | None) -> list[TraceRequest]:
     rows = {}
     for number, line in lines:
         try:
@@ -106,7 +104,7 @@ def _from_json(lines: Lines, block_tokens: int | None, unit: TimeUnit | None) ->
             raise _BadLine(number, f"hash_ids must have an id for each {size} tokens")
         ids = [renumbered.setdefault(given, len(renumbered)) for given in row.hash_ids]
         requests.append(
-            Request(scale * row.timestamp, row.input_length, ids, size, row.output_length)
+            TraceRequest(scale * row.timestamp, row.input_length, ids, size, row.output_length)
         )
     return requests
 
@@ -132,7 +130,7 @@ def _block_size(rows: dict[int, _Row], usual: int) -> int:
     return usual if usual in sizes else sizes[0]
 
 
-def _from_csv(lines: Iterator[tuple[int, str]], unit: TimeUnit) -> Iterator[Request]:
+def _from_csv(lines: Iterator[tuple[int, str]], unit: TimeUnit) -> Iterator[TraceRequest]:
     """These traces say nothing of prefixes, so each prompt begins with a block of its own."""
     delimiter, header = _find_header(lines)
     length_column = next(name for name in _LENGTH_COLUMNS if name in header)
@@ -146,7 +144,7 @@ def _from_csv(lines: Iterator[tuple[int, str]], unit: TimeUnit) -> Iterator[Requ
         if length := _length(number, row[length_column]):  # some of BurstGPT's failures have none
             time = _milliseconds(number, row["timestamp"], unit)
             output = next((_length(number, row[c]) for c in _OUTPUT_COLUMNS if row.get(c)), 0)
-            yield Request(time, length, [number], output_length=output)
+            yield TraceRequest(time, length, [number], output_length=output)
 
 
 def _find_header(lines: Lines) -> tuple[str, list[str]]:

@@ -1,0 +1,1 @@
+"""`kvrelay bench serve`: latency with the hand-off, beside the same workers used plainly."""

@@ -1,0 +1,1 @@
+"""What commands and benchmarks share: options, progress and plots."""

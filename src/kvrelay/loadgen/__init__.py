@@ -1,0 +1,1 @@
+"""Load for real and simulated clusters: what `kvrelay plan` and the benchmarks share."""
