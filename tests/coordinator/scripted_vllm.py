@@ -1,14 +1,15 @@
 """A server that speaks as vLLM and its side port do, and answers from a script."""
 
 import asyncio
+import itertools
 import json
 from dataclasses import dataclass
 
+import msgspec
 from aiohttp import web
 
 from kvrelay.core.config import load_config
-from kvrelay.core.events import WorkerStatus
-from kvrelay.core.vllm import EngineStatus
+from kvrelay.core.events import Snapshot, Update, WorkerStatus
 from kvrelay.http.server import Server, json_response
 from kvrelay.http.sockets import listen
 
@@ -37,6 +38,7 @@ class ScriptedVllm:
             self.load_adapter(name)
         self.answers, self.received, self.released = [], [], []
         self.weights, self.pauses, self.takes_aborts = "v1", 0, False
+        self.serials = itertools.count()
         self.offers = True  # a prefill's ticket can be had before its end
         self.outcome = {"timings": {"transfer_ms": 2}}  # of every load
         self.tokens = {"/tokenize": [1, 2], "prefill": [1, 2]}
@@ -64,19 +66,34 @@ class ScriptedVllm:
             "DELETE /transfers/{id}": lambda http: self.released.append(http.match_info["id"]),
         }.items():
             server.route(*path.split(), _as_json(handler), "open")
+        server.route("GET", "/events", self._events, "open")
         server.route("POST", "/outcomes", self._outcomes, "open")
         server.route("GET", "/tickets/{id}", self._ticket, "open")
         server.route("GET", "/abort_requests", self._probe_aborts, "open")
         server.route("*", "/{other:.+}", self._serve, "open")
-        await server.start(listener := listen(server.config, 0))
-        self.url = f"127.0.0.1:{listener.getsockname()[1]}"
+        await server.start(*(listeners := [listen(server.config, 0) for _ in range(2)]))
+        self.url, self.side_port = (f"127.0.0.1:{each.getsockname()[1]}" for each in listeners)
 
     def _status(self, http):
         identity = {"model": self.cards[0]["root"], "weights": self.weights}
-        status = WorkerStatus(role=self.role, state=self.state, settings=self.settings, **identity)
-        return EngineStatus(
-            "epoch", status, None, shares_tickets=True, pauses=self.pauses, **self.engine
+        status = WorkerStatus(
+            serial=next(self.serials),
+            role=self.role,
+            state=self.state,
+            pauses=self.pauses,
+            settings=self.settings,
+            bounds_queue=False,
+            takes_adapters=True,
+            **identity | self.engine,
         )
+        return Update(epoch="epoch", next_id=0, status=status)
+
+    async def _events(self, http):
+        await (stream := web.StreamResponse()).prepare(http)
+        await stream.write(msgspec.msgpack.encode(Snapshot(epoch="epoch", tokens_per_block=16)))
+        while True:
+            await stream.write(msgspec.msgpack.encode(self._status(http)))
+            await asyncio.sleep(0.05)
 
     async def _probe_aborts(self, http):
         return json_response({}, 405 if self.takes_aborts else 404)

@@ -166,9 +166,8 @@ class Stage(AsyncExitStack):
             self.push_async_callback(lambda worker=worker: worker.server.stop())
         for name, workers in ("context_servers", self.ctx), ("generation_servers", self.gen):
             urls = [worker.url for worker in workers]
-            settings[name] = {"urls": urls, "admin_urls": urls * side_ports} | settings.get(
-                name, {}
-            )
+            sides = [worker.side_port for worker in workers] if side_ports else []
+            settings[name] = {"urls": urls, "admin_urls": sides} | settings.get(name, {})
         defaults = {"enable_fault_injection": True, "drain_timeout_ms": 1}
         config = load_config(None, defaults | {"worker_timeout_ms": 30_000} | settings)
         listener, self.stop = listen(config, 0), asyncio.Event()

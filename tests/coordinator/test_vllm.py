@@ -324,7 +324,7 @@ async def test_a_request_is_never_renamed_and_a_gen_judges_a_name_that_it_lacks(
 
 
 async def test_a_server_is_sent_no_more_legs_than_it_has_descriptors_for(stage):
-    await stage.start_vllm(gen=[{"max_legs": 3}])
+    await stage.start_vllm(gen=[{"max_batch_size": 2, "max_queue_size": 1}])
     go_on = asyncio.Event()
 
     async def later(request):

@@ -12,13 +12,14 @@ import torch
 from kvrelay.core.config import load_config
 from kvrelay.core.layout import heads_of
 from kvrelay.integrations.vllm.groups import read_groups
-from kvrelay.integrations.vllm.layers import describe_layers
-from kvrelay.integrations.vllm.layout import Cache
-from kvrelay.integrations.vllm.ranks import join_ranks
-from kvrelay.integrations.vllm.scheduler import SchedulerSide
+from kvrelay.integrations.vllm.scheduler.side import SchedulerSide
 from kvrelay.integrations.vllm.settings import Settings
-from kvrelay.integrations.vllm.weights import Identity, Weights
-from kvrelay.integrations.vllm.worker import Follower, Leader
+from kvrelay.integrations.vllm.worker.layers import describe_layers
+from kvrelay.integrations.vllm.worker.layout import Cache
+from kvrelay.integrations.vllm.worker.ranks import FollowingRank, LeadingRank
+from kvrelay.node.engine import Identity
+from kvrelay.node.ranks import join_ranks
+from kvrelay.node.weights import Weights
 
 LAYERS, BLOCKS = 4, 24
 
@@ -143,22 +144,23 @@ class Engine:
         joined = {role: join([config] * len(caches), role) for role in roles}
         sockets = [{role: joined[role][rank] for role in roles} for rank in range(len(caches))]
         self.followers = [
-            Follower(config, *own) for own in zip(caches[1:], sockets[1:], strict=True)
+            FollowingRank(config, *own) for own in zip(caches[1:], sockets[1:], strict=True)
         ]
-        settings = Settings(roles, config, 0, stops_short=bool(window))
+        settings = Settings(roles=roles, config=config, stops_short=bool(window))
         self.weights = Weights(checkpoint(0), list, lambda a: a.lora_path, lambda a: True)
         identity = Identity(f"model as {caches[0].format}", dict(kv_settings), self.weights)
-        self.leader = Leader(settings, caches[0], identity, sockets[0])
+        self.leader = LeadingRank(settings, caches[0], identity, sockets[0])
         self.is_paused, self._words = False, Counter()
         self.scheduler = SchedulerSide(settings, lambda: self.is_paused)
-        self.scheduler.blank_ticket = self.leader.blank_ticket
+        self.scheduler.offers.blank_ticket = self.leader.blank_ticket
         self.blocks = {}  # by request
-        self.scheduler.kv_cache_manager = SimpleNamespace(
+        manager = SimpleNamespace(
             get_block_ids=self.blocks.get,
             block_pool=SimpleNamespace(
                 num_gpu_blocks=BLOCKS, get_num_free_blocks=lambda: 0, cached_block_hash_to_block={}
             ),
         )
+        self.scheduler.bind(manager)
         self.results = []
 
     def shutdown(self):
@@ -233,7 +235,7 @@ def join(configs, role="ctx"):
             barrier.wait(30)
             return list(values)
 
-        return join_ranks(rank, gather, configs[rank], role)
+        return join_ranks(rank, gather, configs[rank], [role])[role]
 
     with ThreadPoolExecutor(len(configs)) as threads:
         return list(threads.map(join_as, range(len(configs))))

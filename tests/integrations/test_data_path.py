@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from kvrelay.core.layout import blocks_for
-from kvrelay.integrations.vllm import worker
+from kvrelay.integrations.vllm.worker import ranks as worker
 from kvrelay.testing import wait_until
 from tests.integrations.engines import BLOCKS, request
 
@@ -139,8 +139,8 @@ def test_a_prefill_that_is_preempted_fails_the_load_that_follows_it(start):
     ctx.step(preempted=["prefill"])
 
     assert gen.run() == [("decode", False)]
-    ctx.scheduler.finished(prefill, ([9, 10, 11, 12],))
-    assert ctx.run() == [("prefill", True)]
+    keeps_blocks, _ = ctx.scheduler.finished(prefill, ([9, 10, 11, 12],))
+    assert (keeps_blocks, ctx.run()) == (False, [])
 
 
 def test_a_cache_hit_is_not_granted_until_the_step_that_may_be_writing_it_has_returned(start):

@@ -9,9 +9,9 @@ import pytest
 from kvrelay.core.config import load_config
 from kvrelay.core.handoff import Loan
 from kvrelay.core.ticket import Ticket
-from kvrelay.integrations.vllm.orders import Abandon, Expect, Fetch, Lend, Offer, Quote
-from kvrelay.integrations.vllm.scheduler import SchedulerSide
+from kvrelay.integrations.vllm.scheduler.side import SchedulerSide
 from kvrelay.integrations.vllm.settings import Settings
+from kvrelay.node.orders import Abandon, Announce, Expect, Fetch, Finish, Offer
 from tests.integrations.engines import request
 
 LOAN = msgspec.to_builtins(Loan(Ticket("t", "e", "127.0.0.1", 1, 1000), 32))
@@ -21,10 +21,11 @@ HIT = SimpleNamespace(blocks=(["a", "b"],), get_block_ids=lambda: ([4, 5],))
 @pytest.fixture
 def side():
     config = load_config(None, {}).section("ctx")
-    settings = Settings(("ctx", "gen"), config, 0, lends=True, borrows=True)
+    settings = Settings(roles=("ctx", "gen"), config=config, lends=True, borrows=True)
     side = SchedulerSide(settings, lambda: False)
     pool = Mock(num_gpu_blocks=9, get_num_free_blocks=lambda: 0, cached_block_hash_to_block={})
-    side.kv_cache_manager = Mock(block_pool=pool, get_computed_blocks=lambda _: (HIT, 32, 0))
+    side.bind(Mock(block_pool=pool, get_computed_blocks=lambda _: (HIT, 32, 0)))
+    side.offers.blank_ticket = Ticket("blank", "e", "127.0.0.1", 1, 1000)
     return side
 
 
@@ -33,14 +34,14 @@ def orders(side, scheduled=()):
 
 
 def test_cached_blocks_are_lent_only_once_no_step_can_be_writing_them(side):
-    pool = side.kv_cache_manager.block_pool
+    pool = side.offers.kv_cache_manager.block_pool
     side.arrive(asking := request("r", 40, {"lend_prefix": True}))
-    assert (side.tokens_to_load(asking, 32), orders(side)) == (None, [Offer, Quote])
+    assert (side.tokens_to_load(asking, 32), orders(side)) == (None, [Offer, Announce])
     assert not pool.touch.called
     assert side.finished(asking, ([],)) == (True, None)
     assert orders(side) == []
     side.returned = 1
-    assert orders(side) == [Lend]
+    assert orders(side) == [Finish]
     assert not pool.free_blocks.called
     side.settled(["r"])
     assert list(pool.free_blocks.call_args.args[0]) == pool.touch.call_args.args[0][::-1]
@@ -48,9 +49,9 @@ def test_cached_blocks_are_lent_only_once_no_step_can_be_writing_them(side):
 
 def test_a_loan_whose_blocks_were_evicted_is_withdrawn(side):
     side.arrive(asking := request("r", 40, {"lend_prefix": True}))
-    side.kv_cache_manager.get_computed_blocks = lambda _: (HIT, 16, 0)
+    side.offers.kv_cache_manager.get_computed_blocks = lambda _: (HIT, 16, 0)
     assert side.finished(asking, ([],)) == (False, None)
-    assert orders(side) == [Offer, Quote, Abandon]
+    assert orders(side) == [Offer, Announce, Abandon]
 
 
 def test_an_idle_engine_with_no_room_gives_its_loan_up(side):

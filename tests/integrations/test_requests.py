@@ -15,7 +15,7 @@ def test_an_idle_engine_steps_until_an_uncollected_lease_has_ended(start):
     ctx.prefill(20, [1, 2])
 
     assert ctx.run() == [("prefill", True)]
-    assert ctx.scheduler.step({}).stats.blocks["held"] == 0
+    assert ctx.scheduler.step({}).counts.blocks["held"] == 0
 
 
 def test_a_lease_that_ends_during_prefill_is_handed_back_only_after_it(start):
@@ -183,8 +183,8 @@ def test_usage_counts_as_cached_only_what_a_server_had(start, by_ctx, by_gen, co
 
 
 def test_an_order_that_raises_ends_the_engine_and_hangs_nobody(start, monkeypatch):
+    monkeypatch.setattr("kvrelay.integrations.vllm.worker.layout.Cache.tables", lambda *_: 1 / 0)
     ctx = start("ctx")
-    monkeypatch.setattr("kvrelay.integrations.vllm.layout.Cache.tables", lambda *_: 1 / 0)
     ctx.prefill(20, [1, 2])
 
     with pytest.raises(ZeroDivisionError):

@@ -6,7 +6,6 @@ import pytest
 
 from kvrelay.core.config import load_config
 from kvrelay.core.errors import ConfigError
-from kvrelay.core.vllm import Publisher
 from kvrelay.integrations.vllm import launch
 from kvrelay.integrations.vllm.settings import check_version, read_settings
 from tests.integrations.engines import cache_groups, spec
@@ -15,7 +14,7 @@ EXAMPLE = Path(__file__).parents[2] / "configs/vllm.yaml"
 CONTEXT_PARALLELISM = ["decode_context_parallel_size", "prefill_context_parallel_size"]
 
 
-def read(transfer=(), parallel=(), sleep=False, events=None, specs=None, outer=(), **others):
+def read(transfer=(), parallel=(), sleep=False, specs=None, outer=(), **others):
     usual = {"kv_role": "kv_consumer", "kv_port": 1, "kv_connector_extra_config": {}}
     usual |= {"kv_load_failure_policy": "fail", "kv_connector": "KVRelayConnector"}
     ranks = dict.fromkeys([*CONTEXT_PARALLELISM, "data_parallel_size"], 1)
@@ -24,7 +23,7 @@ def read(transfer=(), parallel=(), sleep=False, events=None, specs=None, outer=(
         parallel_config=SimpleNamespace(**ranks | {"data_parallel_index": 0} | dict(parallel)),
         model_config=SimpleNamespace(enable_sleep_mode=sleep, max_model_len=100),
         scheduler_config=SimpleNamespace(max_num_seqs=8),
-        kv_events_config=events,
+        cache_config=SimpleNamespace(enable_prefix_caching=True),
         lora_config=None,
         speculative_config=others.get("speculation"),
         aux_output_config=SimpleNamespace(enabled=others.get("routed_experts")),
@@ -59,14 +58,12 @@ def test_the_failure_policy_that_counts_is_the_outer_one(inner, outer):
 
 
 def test_a_data_parallel_rank_has_its_own_ports_and_tells_of_its_full_layers():
-    endpoints = {"endpoint": "tcp://*:5557", "replay_endpoint": "ipc:///replay"}
-    events = SimpleNamespace(enable_kv_cache_events=True, publisher="zmq", **endpoints)
     specs = [spec("SlidingWindowSpec", sliding_window=8), spec(block_size=32)]
 
-    settings = read({"kv_port": 9000}, {"data_parallel_index": 2}, events=events, specs=specs)
+    settings = read({"kv_port": 9000}, {"data_parallel_index": 2}, specs=specs)
 
     assert settings.side_port == 9002
-    assert settings.publisher == Publisher("tcp://*:5559", "ipc:///replay_dp2", 32, group=1)
+    assert (settings.indexed_group, settings.indexed_block_size) == (1, 32)
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from kvrelay.integrations.vllm.kv_settings import kv_settings
-from kvrelay.integrations.vllm.weights import Weights
+from kvrelay.integrations.vllm.worker.kv_settings import kv_settings
+from kvrelay.node.weights import Weights
 from tests.integrations.engines import adapter
 
 BUSY = {"is_paused": False, "was_empty": False, "is_empty": False}

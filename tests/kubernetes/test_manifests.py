@@ -32,7 +32,7 @@ def pod_of(objects, role):
     return objects["Deployment", f"chat-{role}"]["spec"]["template"]["spec"]
 
 
-def test_each_rank_has_event_ports_of_its_own_and_is_scraped_with_the_secret(render):
+def test_no_rank_opens_an_event_socket_and_each_is_scraped_with_the_secret(render):
     objects = render(RANKS | {"podMonitor": {"enabled": True}})
     config = load_config(
         None, yaml.safe_load(objects["ConfigMap", "chat-config"]["data"]["cluster.yaml"])
@@ -42,9 +42,7 @@ def test_each_rank_has_event_ports_of_its_own_and_is_scraped_with_the_secret(ren
         for endpoint in objects["PodMonitor", "chat-metrics"]["spec"]["podMetricsEndpoints"]
     }
     for role, ranks in ("ctx", 2), ("gen", 3):
-        events = config.section(role).kv_cache_config.kv_events_config
-        firsts = [int(at.rpartition(":")[2]) for at in (events.endpoint, events.replay_endpoint)]
-        assert len({first + rank for first in firsts for rank in range(ranks)}) == 2 * ranks
+        assert not config.section(role).kv_cache_config.kv_events_config.enable_kv_cache_events
         ports = pod_of(objects, role)["containers"][0]["ports"]
         assert [port["containerPort"] for port in ports] == [8000, *range(9000, 9000 + ranks)]
         assert {scraped[port["name"]] for port in ports} == {"KVRELAY_CLUSTER_SECRET"}

@@ -62,12 +62,11 @@ def test_settings_that_choose_the_answers_reach_vllm():
     assert [flags[f"--{name}"] for name in names] == ["a", "b", "c", "vllm", "fp8"]
 
 
-def test_events_that_are_only_turned_on_can_be_subscribed_to(tmp_path, monkeypatch):
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    flags = flags_of(kv_cache_config={"kv_events_config": {"enable_kv_cache_events": True}})
-    events = json.loads(flags["--kv-events-config"])
-    assert events["endpoint"].startswith("ipc://")
-    assert events["replay_endpoint"].startswith("ipc://")
+def test_vllm_publishes_its_events_only_if_the_file_asks():
+    assert "--kv-events-config" not in flags_of()
+    asked = {"enable_kv_cache_events": True, "endpoint": "tcp://*:6000"}
+    flags = flags_of(kv_cache_config={"kv_events_config": asked})
+    assert json.loads(flags["--kv-events-config"]).items() >= asked.items()
 
 
 def test_servers_that_share_a_gpu_start_in_turn(tmp_path):
@@ -113,7 +112,7 @@ def test_the_connector_is_completed_inside_a_multiconnector_of_the_users():
     ours, theirs = outer["kv_connector_extra_config"]["connectors"]
     assert (outer["kv_role"], ours["kv_role"], ours["kv_port"]) == ("kv_both", "kv_producer", 2)
     assert ours["kv_connector_extra_config"].items() > {"staging_mib": 7}.items()
-    assert (theirs, flags["--seed"], "--kv-events-config" in flags) == (children[1], "1", True)
+    assert (theirs, flags["--seed"]) == (children[1], "1")
 
 
 @pytest.mark.parametrize(

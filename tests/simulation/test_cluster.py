@@ -82,7 +82,7 @@ class Cluster(RuleBasedStateMachine):
         for request in self._one_of([r for r in self.requests if r.is_open]):
             request.disconnect()
             if release and request.ctx.node.runs:
-                request.ctx.handoff.release(request.transfer_id)
+                request.ctx.transfers.release(request.transfer_id)
 
     @rule()
     def retry(self):

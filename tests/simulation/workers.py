@@ -7,19 +7,19 @@ import msgspec
 from prometheus_client import CollectorRegistry
 
 from kvrelay.builtin.cache.manager import BlockManager
-from kvrelay.builtin.cache.pool import KVPool
+from kvrelay.builtin.cache.pool import KVPool, transfer_pool
 from kvrelay.builtin.cache.quota import PoolSize
 from kvrelay.builtin.engine.engine import Engine
 from kvrelay.builtin.engine.scheduler import Scheduler
 from kvrelay.builtin.text.tokenizer import Tokenizer
 from kvrelay.builtin.worker.generate import Generator, ModelLimits
-from kvrelay.builtin.worker.handoff import Inbound, Outbound
+from kvrelay.builtin.worker.handoff import Arrivals, Prefills
 from kvrelay.builtin.worker.metrics import RequestMetrics
-from kvrelay.builtin.worker.ranks import transfer_pool
 from kvrelay.core.config import WorkerConfig
 from kvrelay.core.faults import Faults
 from kvrelay.core.layout import GroupLayout, KVLayout
 from kvrelay.core.sampling import SampledToken
+from kvrelay.node.handoff import Inbound, Outbound
 from tests.transfer.simulation import Node, VirtualClock, World
 
 VOCABULARY = 251
@@ -123,7 +123,8 @@ class Worker:
         self.engine = self.loop.inside(
             Engine, self.scheduler, self._begin_step, self.loop.unhandled.append, self.loop.time
         )
-        self.handoff = (Outbound if role == "ctx" else Inbound)(self.engine, self.side)
+        self.transfers = (Outbound if role == "ctx" else Inbound)(self.side)
+        self.handoff = (Prefills if role == "ctx" else Arrivals)(self.engine, self.transfers)
         limits, metrics = (
             ModelLimits(64, VOCABULARY, frozenset()),
             RequestMetrics(CollectorRegistry()),

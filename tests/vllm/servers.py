@@ -96,7 +96,7 @@ def with_plain_server(cluster):
     """Starts the cluster, and beside it a server with its first gen's flags but no connector."""
     gen = cluster.gen[0]
     section, log_file = gen.launch.config.generation_servers, gen.launch.log_file.with_stem("plain")
-    ours = "--kv-transfer", "--kv-events", "--port", "--middleware"
+    ours = "--kv-transfer", "--port", "--middleware"
     kept = [f for f in launch.arguments(section, "gen", gen.port) if not f.startswith(ours)]
     env = launch.environment(section) | gen.launch.env
     with reserve_port() as holder, log_file.open("w") as log:

@@ -1,4 +1,4 @@
-"""The coordinator's index follows vLLM's ZMQ events."""
+"""The coordinator's index follows each vLLM server's cache."""
 
 import pytest
 

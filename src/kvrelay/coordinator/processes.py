@@ -14,9 +14,8 @@ from typing import cast
 import uvloop
 from msgspec.structs import replace
 
-from kvrelay.coordinator.fleet.members import ROLES
 from kvrelay.coordinator.service import Coordinator
-from kvrelay.core.config import ClusterConfig
+from kvrelay.core.config import ROLES, ClusterConfig
 from kvrelay.core.errors import ConfigError, KVRelayError
 from kvrelay.discovery.etcd import check_credentials
 from kvrelay.http.logs import configure_logging

@@ -33,7 +33,7 @@ class Coordinator:
         self._server = server = Server(config)
         is_vllm = config.context_servers.engine == "vllm"
         engine = VllmEngine(config) if is_vllm else BuiltinEngine(config)
-        self._fleet = Fleet(config, engine)
+        self._fleet = Fleet(config)
         self._tracer = tracer = make_tracer(config)
         self._relay = Relay(config, self._fleet, server.faults, Metrics(server.registry), tracer)
         server.wrap_api = tracer.wrap

@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from kvrelay.core.config import Role
+from kvrelay.core.hashing import HASH_VERSION
 from kvrelay.core.layout import KVLayout, Positive
 
 HEARTBEAT_SECONDS = 0.25
@@ -42,16 +43,21 @@ class Load(Struct, frozen=True):
 
 
 class WorkerStatus(Struct, frozen=True, kw_only=True):
+    serial: int = 0  # rises with each, since they reach a coordinator by two routes
     role: Role
+    has_both_roles: bool = False  # so the coordinator's file says which it has
     state: WorkerState = "serving"
+    pauses: int = 0  # so far, which tells of one that has come and gone
     load: Load = Load()
     max_seq_len: int = 0
     # What it has room for. The defaults are for a worker that does not say.
     max_batch_size: int = 1024
     max_queue_size: int = 1024
+    bounds_queue: bool = True  # if not, the coordinator's file may lower `max_queue_size`
     waiting: int = 0  # of the load's requests, those that have no blocks yet
     lends_prefixes: bool = False
     borrows_prefixes: bool = False
+    takes_adapters: bool = False  # so its list of models can change
     # A ctx and a gen can be paired only if these agree.
     protocol: int = 0
     model: str = ""
@@ -65,9 +71,9 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
 class Snapshot(Struct, frozen=True, kw_only=True, tag="snapshot"):
     """The whole cache, as the events numbered below `next_id` left it."""
 
-    epoch: str
-    next_id: int
-    hash_version: int
+    epoch: str = ""
+    next_id: int = 0
+    hash_version: int = HASH_VERSION
     tokens_per_block: Positive
     reuse: bool = True
     window: Positive | None = None  # set if no layer attends to the whole prefix

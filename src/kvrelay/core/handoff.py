@@ -104,3 +104,15 @@ class Timings(Struct, omit_defaults=True):
         for name in self.__struct_fields__:
             if (value := getattr(other, name)) is not None:
                 setattr(self, name, value)
+
+
+class LoadFailure(Struct, frozen=True):
+    message: str
+    code: str
+
+
+class LoadOutcome(Struct, frozen=True):
+    """`GET /transfers/{id}`: how a load ended, which an engine's own reply may leave out."""
+
+    timings: Timings | None = None
+    error: LoadFailure | None = None

@@ -4,6 +4,7 @@ import sys
 from array import array
 from collections.abc import Iterable, Sequence
 from hashlib import sha256
+from zlib import crc32
 
 # Raise this whenever a block's key changes, so that a router can tell that it differs.
 HASH_VERSION = 1
@@ -41,6 +42,16 @@ def block_keys(tokens: Sequence[int], salt: str | None, tokens_per_block: int) -
 def prompt_digest(tokens: Sequence[int], salt: str | None) -> bytes:
     """The identity of a whole prompt, whatever the block size."""
     return sha256(root_digest(salt) + array("I", tokens).tobytes()).digest()
+
+
+def routing_salt(salt: str | None, adapter: str | None) -> str | None:
+    """An adapter sets blocks apart as a salt does. Its engine refuses a salt with a NUL."""
+    return f"{adapter}\0{salt or ''}" if adapter else salt
+
+
+def media_token(identifier: str) -> int:
+    """Takes the place of an image's first token, as all images have the same tokens."""
+    return crc32(identifier.rpartition(":")[2].encode())  # an adapter's name may come first
 
 
 # TensorRT-LLM's v1_block_key, which only its event format uses.

@@ -1,7 +1,6 @@
-"""What a worker of either engine tells operators, in `GET /stats` and `GET /transfers`.
+"""What a worker tells operators, in `GET /stats` and `GET /transfers`.
 
-The rows are dicts, because the transfer library gives them to its callers as such. A field that
-an older worker does not send needs a default, since workers of two versions may serve together.
+The rows are dicts, because the transfer library gives them to its callers as such.
 """
 
 from typing import Literal, NotRequired, TypedDict
@@ -17,7 +16,7 @@ class LinkStats(TypedDict):
     mapped: bool
     bytes: int
     gbps: float | None
-    sends: NotRequired[bool]  # on a vLLM server, which may have links in both directions
+    sends: NotRequired[bool]  # in a worker's, which may have links in both directions
 
 
 class LiveTransfer(TypedDict):
@@ -53,5 +52,5 @@ class WorkerStats(Struct, frozen=True, kw_only=True):
     links: list[LinkStats]
     loan_links: list[LinkStats] = []  # a ctx's to its lenders, and a gen's to its borrowers
     tokens: dict[str, int]
-    sequences: dict[str, int] | UnsetType = UNSET  # vLLM has metrics of its own for these two
+    sequences: dict[str, int] | UnsetType = UNSET  # unless the engine has metrics of its own
     preemptions: int | UnsetType = UNSET

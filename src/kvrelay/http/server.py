@@ -7,10 +7,10 @@ import random
 import signal
 import socket
 from codecs import BOM_UTF8
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
 from itertools import filterfalse
-from typing import Literal, cast
+from typing import Any, Literal
 
 import msgspec
 from aiohttp import HttpVersion11, web
@@ -62,10 +62,6 @@ class Server:
         if (method, access) == ("GET", "open"):  # some load balancers probe with HEAD
             self.route("HEAD", path, handler, access)
 
-    def add_routes(self, routes: Iterable[web.RouteDef]) -> None:
-        for route in routes:
-            self.route(route.method, route.path, cast(Handler, route.handler))
-
     def route_admin(self) -> None:
         """Serve this process's own `/metrics` and `/faults`."""
         self.route("GET", "/metrics", self.metrics)
@@ -95,6 +91,13 @@ class Server:
         """Close the port, and cancel the handlers that still run."""
         await self._runner.cleanup()
 
+    async def read_json(self, http: web.Request, kind: Any, what: str) -> Any:
+        body = await read_body(http, self.config.max_body_bytes)
+        try:
+            return msgspec.json.decode(body, type=kind)
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise BadRequest(f"invalid {what}: {error}") from None
+
     async def metrics(self, http: web.Request) -> web.Response:
         body = generate_latest(self.registry)
         return web.Response(body=body, headers={"Content-Type": METRICS_TYPE})
@@ -103,11 +106,7 @@ class Server:
         if not self.config.enable_fault_injection:
             raise NotFound("fault injection is off: set enable_fault_injection")
         if http.method == "POST":
-            body = await read_body(http, self.config.max_body_bytes)
-            try:
-                added = msgspec.json.decode(body, type=FaultRule | list[FaultRule])
-            except (msgspec.DecodeError, UnicodeDecodeError) as error:
-                raise BadRequest(f"invalid fault rule: {error}") from None
+            added = await self.read_json(http, FaultRule | list[FaultRule], "fault rule")
             added = added if isinstance(added, list) else [added]
             self.faults.add(*added)
             return json_response({"rules": added})

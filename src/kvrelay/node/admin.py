@@ -1,59 +1,100 @@
-"""The operator's routes, which a built-in worker and a vLLM server's side port both have."""
+"""The routes by which coordinators and operators follow and steer a worker of any engine."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 
-import msgspec
 from aiohttp import web
 
-from kvrelay.core.errors import BadRequest
+from kvrelay.core.errors import NotFound, Unavailable
 from kvrelay.core.handoff import Loan, LoanReply, LoanRequest
-from kvrelay.core.stats import LiveTransfer, LiveTransfers, WorkerStats
+from kvrelay.core.recent import Recent
+from kvrelay.core.stats import LiveTransfers
 from kvrelay.http.logs import current_request_id
-from kvrelay.http.server import Server, json_response, read_body
+from kvrelay.http.server import Server, json_response
 from kvrelay.node.metrics import StatsCollector
+from kvrelay.node.node import Node
+
+Lend = Callable[[LoanRequest, str], Awaitable[Loan | None]]  # also given the request's id
 
 
-def route_worker_admin(
-    server: Server,
-    *,
-    stats: Callable[[], WorkerStats],
-    transfers: Callable[[], list[LiveTransfer]],
-    release: Callable[[str], object],
-    drain: Callable[[bool], object],
-) -> None:
-    """`drain` is told whether to leave the rotation or come back, and returns what is left."""
+class AdminRoutes:
+    def __init__(self, server: Server, node: Node) -> None:
+        self._server, self._node = server, node
+        self._outcomes = node.inbound.outcomes if node.inbound else {}
+        self._announced = Recent[str, object]()  # by transfer id
+        self._announcing = asyncio.Event()
+        server.registry.register(StatsCollector(node.stats, node.transceivers.transfers))
+        server.route_admin()
+        server.route("GET", "/health", self._health, "open")
+        server.route("GET", "/events", node.events.serve)
+        server.route("GET", "/status", self._status)
+        server.route("GET", "/stats", self._stats)
+        server.route("POST", "/drain", self._drain)
+        server.route("DELETE", "/drain", self._drain)
+        server.route("GET", "/transfers", self._transfers)
+        server.route("GET", "/transfers/{id}", self._outcome)
+        server.route("DELETE", "/transfers/{id}", self._release)
+        server.route("POST", "/outcomes", self._many_outcomes)
+        server.route("GET", "/tickets/{id}", self._announcement)
+        server.route("GET", "/loans/{id}", self._announcement)
 
-    async def get_stats(http: web.Request) -> web.Response:
-        return json_response(stats())
+    def announce(self, transfer_id: str, answer: object) -> None:
+        """Give out a ticket or a loan before the request that asked for it has its reply."""
+        self._announced[transfer_id] = answer
+        self._announcing.set()
+        self._announcing.clear()
 
-    async def get_transfers(http: web.Request) -> web.Response:
-        return json_response(LiveTransfers(transfers()))
+    def take_loan_requests(self, lend: Lend) -> None:
+        """For an engine that can be asked directly. It lends also while it drains."""
 
-    async def delete_transfer(http: web.Request) -> web.Response:
-        release(transfer_id := http.match_info["id"])
+        async def post_loan(http: web.Request) -> web.Response:
+            request = await self._server.read_json(http, LoanRequest, "request for a loan")
+            return json_response(LoanReply(await lend(request, current_request_id.get())))
+
+        self._server.route("POST", "/loans", post_loan)
+
+    async def _health(self, http: web.Request) -> web.Response:
+        node = self._node
+        if reason := node.ailment() or (node.is_draining and "the worker is draining"):
+            raise Unavailable(reason)
+        return json_response({"status": "ok"})
+
+    async def _status(self, http: web.Request) -> web.Response:
+        return json_response(self._node.events.heartbeat())
+
+    async def _stats(self, http: web.Request) -> web.Response:
+        return json_response(self._node.stats())
+
+    async def _drain(self, http: web.Request) -> web.Response:
+        self._node.set_draining(http.method == "POST")
+        return json_response({"state": self._node.state, **self._node.work_left()})
+
+    async def _transfers(self, http: web.Request) -> web.Response:
+        return json_response(LiveTransfers(self._node.transceivers.transfers()))
+
+    async def _release(self, http: web.Request) -> web.Response:
+        self._node.release(transfer_id := http.match_info["id"])
         return json_response({"released": transfer_id})
 
-    async def set_draining(http: web.Request) -> web.Response:
-        return json_response(drain(http.method == "POST"))
+    async def _outcome(self, http: web.Request) -> web.Response:
+        if outcome := self._outcomes.get(http.match_info["id"]):
+            return json_response(outcome)
+        raise NotFound("no load with this transfer id has ended here lately")
 
-    server.registry.register(StatsCollector(stats, transfers))
-    server.route_admin()
-    server.route("GET", "/stats", get_stats)
-    server.route("GET", "/transfers", get_transfers)
-    server.route("DELETE", "/transfers/{id}", delete_transfer)
-    server.route("POST", "/drain", set_draining)
-    server.route("DELETE", "/drain", set_draining)
+    async def _many_outcomes(self, http: web.Request) -> web.Response:
+        ids = await self._server.read_json(http, list[str], "list of transfer ids")
+        return json_response({id: self._outcomes[id] for id in ids if id in self._outcomes})
 
-
-def route_loans(server: Server, lend: Callable[[LoanRequest, str], Awaitable[Loan | None]]) -> None:
-    """`lend` is also given the request's id."""
-
-    async def post_loan(http: web.Request) -> web.Response:
-        body = await read_body(http, server.config.max_body_bytes)
+    async def _announcement(self, http: web.Request) -> web.Response:
+        """It may overtake its request, and so waits for as long as that may queue."""
+        transfer_id, node = http.match_info["id"], self._node
+        if not node.outbound:
+            raise NotFound("this server lends no blocks")
+        patience_ms = node.abilities.config.cache_transceiver_config.queue_timeout_ms
         try:
-            request = msgspec.json.decode(body, type=LoanRequest)
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
-            raise BadRequest(f"invalid request for a loan: {error}") from None
-        return json_response(LoanReply(await lend(request, current_request_id.get())))
-
-    server.route("POST", "/loans", post_loan)
+            async with asyncio.timeout(patience_ms / 1000):
+                while transfer_id not in self._announced:
+                    await self._announcing.wait()
+        except TimeoutError:
+            raise NotFound("no request with this transfer id has begun here") from None
+        return json_response(self._announced[transfer_id])

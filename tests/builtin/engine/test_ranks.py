@@ -1,11 +1,8 @@
 """Tensor parallelism under the Runner, with real rank processes."""
 
 import ipaddress
-import json
-import os
 import queue
 import signal
-from dataclasses import dataclass
 
 import psutil
 import pytest
@@ -20,23 +17,11 @@ from kvrelay.testing.models import reference_tokens, tiny_model
 from tests.builtin.engine.driver import GREEDY, generate_ids, random_prompts, running, worker_config
 
 
-def report(pool, layout, sock, rank):
-    facts = {"pid": os.getpid(), "bytes": sum(t.untyped_storage().nbytes() for t in pool.tensors)}
-    sock.sendall(json.dumps(facts).encode())
-    sock.recv(1)
-
-
-@dataclass
-class ReportWithBudget:
+class SidesWithBudget(tuple):
     """Unpickled in a rank before it sizes its pool, which gives that rank a budget of its own."""
-
-    budget: int
 
     def __setstate__(self, state):
         rank_module.memory_budget = lambda *_: state["budget"]
-
-    def __call__(self, *args):
-        report(*args)
 
 
 def generate_with_reuse(runner, manager, prompt, count, chunk):
@@ -62,10 +47,10 @@ def test_no_rank_exceeds_a_budget_below_the_window_layers_floor(tmp_path, monkey
     monkeypatch.setattr(rank_module, "memory_budget", lambda *_: budgets[0])
     cache = {"max_tokens": None, "poison_freed_blocks": True}
     settings = {"tensor_parallel_size": 2, "max_num_tokens": 16, "cache": cache}
-    with running(model, hooks={"serve_rank": ReportWithBudget(budgets[1])}, **settings) as runner:
-        theirs = json.loads(runner.rank_sockets[0].recv(1000))["bytes"]
+    (sides := SidesWithBudget()).budget = budgets[1]
+    with running(model, hooks={"sides": sides}, **settings) as runner:
         ours = sum(tensor.untyped_storage().nbytes() for tensor in runner.pool.tensors)
-        assert 0.9 * min(budgets) < ours == theirs <= min(budgets)
+        assert 0.9 * min(budgets) < ours <= min(budgets)
         assert "keeping to the budget" in caplog.text
 
         config = worker_config(model, **settings).kv_cache_config
@@ -88,12 +73,12 @@ def ranks_alive():
 def test_a_model_without_a_plan_runs_on_loopback_until_a_rank_dies(tmp_path):
     model, prompts = tiny_model(tmp_path, "gpt2"), random_prompts(1, 30)
     deaths = queue.Queue()
-    hooks = {"serve_rank": report, "on_rank_death": deaths.put}
+    hooks = {"on_rank_death": deaths.put}
     with running(model, tensor_parallel_size=2, hooks=hooks) as runner:
         assert runner.pool.tensors[0].shape[3] == runner.layout.groups[0].heads // 2
         assert generate_ids(runner, prompts, 6) == reference_tokens(model, prompts, 6)
 
-        rank = psutil.Process(json.loads(runner.rank_sockets[0].recv(1000))["pid"])
+        rank = ranks_alive()[-1]  # the first is the one that has forked it
         addresses = [connection.laddr.ip for connection in rank.net_connections()]
         assert addresses
         assert all(ipaddress.ip_address(address).is_loopback for address in addresses)

@@ -37,7 +37,7 @@ labels: {{- include "kvrelay.labels" . | nindent 2 }}
 {{- if and (eq $config.engine "vllm") (or (not $namesOthers) (contains "KVRelayConnector" $arguments)) }}yes{{ end }}
 {{- end }}
 
-{{/* The data-parallel ranks of each of the role's workers. Each has its own side and event ports. */}}
+{{/* The data-parallel ranks of each of the role's workers. Each has its own side port. */}}
 {{- define "kvrelay.ranks" -}}
 {{- $config := (first .).Values.config }}
 {{- $section := eq (last .) "ctx" | ternary "context_servers" "generation_servers" }}
@@ -61,12 +61,6 @@ side{{ if . }}-{{ . }}{{ end }}
     {{- if $hasSidePort }}
       {{- $_ := set $section "admin_urls" (list (printf "dns://%s:9000" $host)) }}
     {{- end }}
-  {{- end }}
-  {{- if $hasSidePort }}
-    {{- /* By default vLLM's cache events go over Unix sockets, which no other pod can reach. */}}
-    {{- $replay := include "kvrelay.ranks" (list $ $role) | add 5557 | printf "tcp://*:%d" }}
-    {{- $events := dict "enable_kv_cache_events" true "endpoint" "tcp://*:5557" "replay_endpoint" $replay }}
-    {{- $_ := mergeOverwrite $section (dict "kv_cache_config" (dict "kv_events_config" $events)) }}
   {{- end }}
   {{- $_ := set $config $key $section }}
 {{- end }}

@@ -9,11 +9,10 @@ import msgspec
 from kvrelay.builtin.openai.replies import Choice, Completion, Usage
 from kvrelay.core.config import Role
 from kvrelay.core.events import HEARTBEAT_SECONDS, Snapshot, Update, WorkerStatus
-from kvrelay.core.handoff import DisaggregatedParams, KVTransferParams, Timings
+from kvrelay.core.handoff import DisaggregatedParams, KVTransferParams, LoadOutcome, Timings
 from kvrelay.core.hashing import HASH_VERSION
 from kvrelay.core.layout import GroupLayout, KVLayout
 from kvrelay.core.ticket import PROTOCOL_VERSION, Ticket, new_id
-from kvrelay.core.vllm import EngineStatus, Outcome
 
 PROMPT = "The quick brown fox jumps over the lazy dog. " * 25
 PROMPT_TOKENS = list(range(1000, 1250))  # what a real ctx would make of it
@@ -52,7 +51,7 @@ _VLLM_CTX_REPLY = _whole(
 )
 _GEN_REPLY = _whole(_completion(_GEN, 16))
 _MODELS = _whole(b'{"object": "list", "data": [{"id": "mock"}]}')
-_OUTCOME = msgspec.Raw(msgspec.json.encode(Outcome(_GEN.timings)))
+_OUTCOME = msgspec.Raw(msgspec.json.encode(LoadOutcome(_GEN.timings)))
 _TOKEN = _chunk(b"data: %b\n\n" % _completion(Choice(0, None, None, " and", token_ids=[1]), 0))
 
 
@@ -72,7 +71,6 @@ class MockWorker:
             max_batch_size=1 << 20,
         )
         epoch = new_id()
-        self.vllm_status = _whole(msgspec.json.encode(EngineStatus(epoch, status, None, True)))
         snapshot = Snapshot(
             epoch=epoch,
             next_id=0,
@@ -124,8 +122,6 @@ class _Connection(asyncio.Protocol):
         elif self._path == b"/events":
             write(_STREAM_HEAD % b"application/msgpack" + worker.snapshot)
             self._repeat(worker.heartbeat, HEARTBEAT_SECONDS)
-        elif self._path == b"/status":
-            write(worker.vllm_status)
         elif self._path == b"/v1/models":
             write(_MODELS)
         elif self._path == b"/outcomes":

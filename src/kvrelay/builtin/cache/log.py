@@ -1,4 +1,4 @@
-"""The one sequenced record of what a worker's prefix cache gains and loses."""
+"""The one record of what a worker's prefix cache gains and loses."""
 
 from collections.abc import Callable, Sequence
 
@@ -46,14 +46,12 @@ Change = BlocksStored | PartStored | BlocksMoved | BlocksRemoved | CacheCleared
 
 
 class EventLog:
-    """Numbers each change and tells the listeners, which must neither block nor raise."""
+    """Tells the listeners of each change. They must neither block nor raise."""
 
     def __init__(self) -> None:
-        self.next_id = 0
         self.listeners: list[Callable[[Change], None]] = []
 
     def append(self, change: Change) -> None:
-        self.next_id += 1
         for listener in self.listeners:
             listener(change)
 

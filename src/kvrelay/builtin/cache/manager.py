@@ -23,7 +23,8 @@ from kvrelay.builtin.cache.ops import Copy, PoolOp
 from kvrelay.builtin.cache.partial import PartialIndex, tail_digest
 from kvrelay.builtin.cache.quota import PoolSize, widest_group
 from kvrelay.core.config import KVCacheConfig
-from kvrelay.core.hashing import block_digests, root_digest
+from kvrelay.core.events import Snapshot
+from kvrelay.core.hashing import block_digests, key_of, root_digest
 from kvrelay.core.layout import BlockTable, KVLayout, blocks_for
 
 T = TypeVar("T")
@@ -234,6 +235,17 @@ class BlockManager:
             cached=sum(len(group.cached) for group in self._groups),
             active=sum(len(group.users) for group in self._groups) - held,
             held=held,
+        )
+
+    def snapshot(self) -> Snapshot:
+        """The cache as routers know it."""
+        group = self.logged_group
+        return Snapshot(
+            tokens_per_block=group.tokens_per_block,
+            reuse=self.reuse,
+            window=group.layout.window,
+            device=list(map(key_of, group.on_device)),
+            host=list(map(key_of, group.on_host)),
         )
 
     def check(self) -> None:

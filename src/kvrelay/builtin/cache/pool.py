@@ -15,6 +15,7 @@ from kvrelay.core.errors import ConfigError
 from kvrelay.core.layout import KVLayout
 from kvrelay.kernels import cuda
 from kvrelay.kernels.paged import allocate
+from kvrelay.transfer import Pool
 
 log = logging.getLogger(__name__)
 
@@ -147,3 +148,9 @@ def _paired_runs(sources: list[int], targets: list[int]) -> Iterator[tuple[slice
         if stop == len(sources) or (sources[stop], targets[stop]) != (source + 1, target + 1):
             yield slice(sources[first], source + 1), slice(targets[first], target + 1)
             first = stop
+
+
+def transfer_pool(pool: KVPool) -> Pool:
+    """The same memory, as the transfer sees it."""
+    groups = pool.layout.groups
+    return Pool(*pool.tensors, windows=[g.window for g in groups], heads=[g.heads for g in groups])

@@ -4,24 +4,22 @@ import contextlib
 import os
 import select
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
 import threading
 from collections.abc import Callable, Sequence
+from itertools import chain
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from msgspec.structs import replace
 
-from kvrelay.builtin.cache.pool import KVPool
-from kvrelay.core.config import WorkerConfig
+from kvrelay.core.config import Role, WorkerConfig
 from kvrelay.core.errors import KVRelayError
-from kvrelay.core.layout import KVLayout
-
-ServeRank = Callable[[KVPool, KVLayout, socket.socket, int], None]
+from kvrelay.node.ranks import Gather, RankSockets, join_ranks
 
 _EXIT_SECONDS = 5
 
@@ -31,28 +29,33 @@ class RankDied(KVRelayError):
         return f"tensor-parallel rank {self.args[0]} died"
 
 
-class Orders(NamedTuple):
+class Briefing(NamedTuple):
     """A follower's first message."""
 
     config: WorkerConfig
     threads: int
     rendezvous: str
-    serve_rank: ServeRank | None
+    sides: tuple[Role, ...]
+
+    def join_node(self, rank: int, gather: Gather) -> RankSockets:
+        """The ranks share a host, so they meet on loopback."""
+        local = replace(self.config, hostname="127.0.0.1", advertised_hostname=None)
+        return join_ranks(rank, gather, local, self.sides)
 
 
 class Followers:
     """The ranks above 0, of which there may be none."""
 
-    def __init__(self, config: WorkerConfig, threads: int, serve_rank: ServeRank | None) -> None:
-        self.sockets: list[socket.socket] = []  # for the transfer layer
+    def __init__(self, config: WorkerConfig, threads: int, sides: tuple[Role, ...]) -> None:
         self._lines: list[Connection[Any, Any]] = []
         self._stopping = False
         self._cleanup = contextlib.ExitStack()
+        self._briefing = Briefing(config, threads, "", sides)
         if config.tensor_parallel_size > 1:
             folder = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="kvrelay-"))
-            self._rendezvous = f"{folder}/ranks"
+            self._briefing = self._briefing._replace(rendezvous=f"{folder}/ranks")
             self._launch(config.tensor_parallel_size - 1)
-            self.send(Orders(config, threads, self._rendezvous, serve_rank))
+            self.send(self._briefing)
 
     def __bool__(self) -> bool:
         return bool(self._lines)
@@ -60,13 +63,21 @@ class Followers:
     def connect(self, device: torch.device) -> None:
         if self:
             self.least(0)  # a rank that could not load would never come to the rendezvous
-            join_group(self._rendezvous, 0, len(self._lines) + 1, device)
+            join_group(self._briefing.rendezvous, 0, len(self._lines) + 1, device)
             self._cleanup.callback(dist.destroy_process_group)
 
     def least(self, value: int) -> int:
-        value = min([value, *self.receive()])
-        self.send(value)
-        return value
+        return int(min(self._gather(value)))
+
+    def join_node(self) -> RankSockets:
+        sockets = self._briefing.join_node(0, self._gather)
+        for sock in chain(*sockets.values()):
+            self._cleanup.callback(sock.close)
+        return sockets
+
+    def _gather(self, value: object) -> list[Any]:
+        self.send(values := [value, *self.receive()])
+        return values
 
     def send(self, message: object) -> None:
         for rank, line in enumerate(self._lines, 1):
@@ -103,8 +114,6 @@ class Followers:
         if self._stopping or not self:
             return
         self._stopping = True
-        for sock in self.sockets:
-            sock.close()
         for line in self._lines:
             with contextlib.suppress(OSError):
                 line.send(None)
@@ -127,19 +136,10 @@ class Followers:
             descriptors = []
             for _ in range(count):
                 line, their_line = Pipe()
-                sock, their_sock = socket.socketpair()
                 self._lines.append(line)
-                self.sockets.append(sock)
                 descriptors.append(theirs.enter_context(their_line).fileno())
-                descriptors.append(theirs.enter_context(their_sock).fileno())
             self._launcher = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    "kvrelay.builtin.model.follower",
-                    *map(str, descriptors),
-                ],
+                [sys.executable, "-P", "-m", f"{__package__}.follower", *map(str, descriptors)],
                 stdin=subprocess.DEVNULL,
                 pass_fds=descriptors,
                 process_group=0,

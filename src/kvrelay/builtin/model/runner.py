@@ -10,9 +10,9 @@ from torch import Tensor
 from kvrelay.builtin.model.batch import Batch, Row, Sample
 from kvrelay.builtin.model.host import thread_share
 from kvrelay.builtin.model.rank import Rank, device_of
-from kvrelay.builtin.model.ranks import Followers, ServeRank
+from kvrelay.builtin.model.ranks import Followers
 from kvrelay.builtin.model.sampling import sample, score
-from kvrelay.core.config import WorkerConfig
+from kvrelay.core.config import Role, WorkerConfig
 from kvrelay.core.errors import KVRelayError
 from kvrelay.core.sampling import SampledToken, SamplingParams
 
@@ -28,9 +28,8 @@ class Runner:
     """Loads a model, sizes and owns its KV pool, and runs batches. Every call blocks.
 
     `host_ranks` model processes share this host's cores. With tensor parallelism, each rank above
-    0 calls `serve_rank(pool, layout, socket, rank)` on a thread, with the other end of its entry
-    in `rank_sockets`. If one dies, `on_rank_death` is called from another thread, and a `run` in
-    progress may never return.
+    0 takes part in the transfers of the node that is given `rank_sockets`, which has these `sides`.
+    If one dies, `on_rank_death` is called from another thread, and a `run` may never return.
     """
 
     def __init__(
@@ -38,22 +37,22 @@ class Runner:
         config: WorkerConfig,
         *,
         host_ranks: int = 1,
-        serve_rank: ServeRank | None = None,
+        sides: tuple[Role, ...] = (),
         on_rank_death: Callable[[KVRelayError], None] | None = None,
     ) -> None:
         self.device = device_of(config, 0)
         share = thread_share(max(host_ranks, config.tensor_parallel_size))
         threads = config.num_threads or min(share, torch.get_num_threads())
-        self._followers = Followers(config, threads, serve_rank)
+        self._followers = Followers(config, threads, sides)
         try:
             self._rank = rank = Rank(config, 0, threads, self._followers)
+            self.rank_sockets = self._followers.join_node()
             self._followers.receive()
         except BaseException:
             self._followers.shutdown(grace=0)
             raise
         if on_rank_death:
             self._followers.watch(on_rank_death)
-        self.rank_sockets = self._followers.sockets
         self.pool, self.layout, self.quota = rank.pool, rank.pool.layout, rank.quota
         self.max_seq_len, self.fingerprint = rank.max_seq_len, rank.model.fingerprint
         self.vocab_size, self.eos_token_ids = rank.model.vocab_size, rank.model.eos_token_ids

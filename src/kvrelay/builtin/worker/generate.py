@@ -19,7 +19,7 @@ from kvrelay.builtin.text.echo import prompt_deltas
 from kvrelay.builtin.text.outputs import Output, Outputs
 from kvrelay.builtin.text.tokenizer import Tokenizer
 from kvrelay.builtin.text.transcript import Transcript
-from kvrelay.builtin.worker.handoff import Inbound, Outbound, scores_fit
+from kvrelay.builtin.worker.handoff import Arrivals, Prefills, scores_fit
 from kvrelay.builtin.worker.loans import Borrower
 from kvrelay.builtin.worker.metrics import RequestMetrics
 from kvrelay.builtin.worker.watcher import Watcher
@@ -27,6 +27,7 @@ from kvrelay.core.config import WorkerConfig
 from kvrelay.core.errors import BadRequest, TransferError
 from kvrelay.core.handoff import ContextLeg, GenerationLeg, Timings
 from kvrelay.core.sampling import SamplingDefaults, SamplingParams
+from kvrelay.node.handoff import timings_of
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +60,7 @@ class Generator:
     limits: ModelLimits
     tokenizer: Tokenizer
     engine: Engine
-    handoff: Outbound | Inbound
+    handoff: Prefills | Arrivals
     metrics: RequestMetrics
     defaults: SamplingDefaults = field(default_factory=SamplingDefaults)
     borrower: Borrower | None = None
@@ -75,20 +76,20 @@ class Generator:
             self.refuse(job)
             raise
         match job.leg, self.handoff:
-            case ContextLeg() as leg, Outbound() as outbound:
-                last = await self._prefill(choice, leg, outbound)
+            case ContextLeg() as leg, Prefills() as prefills:
+                last = await self._prefill(choice, leg, prefills)
             case ContextLeg(), _:
                 raise BadRequest("this is a gen worker: send context_only requests to a ctx")
-            case GenerationLeg(), Outbound():
+            case GenerationLeg(), Prefills():
                 raise BadRequest("this is a ctx worker: send generation_only requests to a gen")
             case _ if choice.transcript.finish_reason:  # all that it resumes lacked was its end
                 self.refuse(job)
                 last = Delta(finish_reason=choice.transcript.finish_reason)
-            case GenerationLeg(), Inbound() if not _can_send_scores(job):
+            case GenerationLeg(), Arrivals() if not _can_send_scores(job):
                 self.refuse(job)
                 last = await self._compute(choice)
-            case GenerationLeg() as leg, Inbound() as inbound:
-                last = await self._collect(choice, leg, inbound)
+            case GenerationLeg() as leg, Arrivals() as arrivals:
+                last = await self._collect(choice, leg, arrivals)
             case _:
                 last = await self._compute(choice)
         last.usage = Usage.of(len(job.tokens), choice.transcript.num_tokens, choice.num_cached)
@@ -96,12 +97,12 @@ class Generator:
         log.info("%s", _summary(last))
         await emit(last)
 
-    async def _prefill(self, choice: _Choice, leg: ContextLeg, outbound: Outbound) -> Delta:
+    async def _prefill(self, choice: _Choice, leg: ContextLeg, prefills: Prefills) -> Delta:
         sequence = self._sequence(choice, Kind.CONTEXT)
         if leg.loan and self.borrower and not sequence.needs_scores:
             self.engine.scheduler.check(sequence)
             choice.timings = await self.borrower.borrow(sequence, leg.loan)
-        lease = await outbound.lease(sequence, leg)
+        lease = await prefills.lease(sequence, leg)
         choice.job.on_abandon = lease.release
         choice.num_cached = sequence.num_cached
         choice.timings.ctx_queue_ms = _ms(sequence.queue_seconds)
@@ -112,11 +113,11 @@ class Generator:
         last.finish_reason, last.ticket = "length", lease.ticket
         return last
 
-    async def _collect(self, choice: _Choice, leg: GenerationLeg, inbound: Inbound) -> Delta:
+    async def _collect(self, choice: _Choice, leg: GenerationLeg, arrivals: Arrivals) -> Delta:
         kind = Kind.RESAMPLED if leg.resample_first_token else Kind.INCOMING
         watcher = Watcher(self._sequence(choice, kind))
         try:
-            receipt, prefill = await inbound.receive(watcher, leg.ticket)
+            receipt, prefill = await arrivals.receive(watcher, leg.ticket)
         except TransferError as error:
             if self.config.cache_transceiver_config.kv_load_failure_policy == "fail":
                 raise
@@ -129,14 +130,9 @@ class Generator:
             return await self._compute(choice)
         watcher.sequence.prompt_scores = prefill.prompt_scores
         choice.num_cached = prefill.num_cached
-        choice.timings = Timings(
-            ctx_queue_ms=_ms(prefill.queue_seconds),
-            prefill_ms=_ms(prefill.seconds),
-            transfer_ms=_ms(receipt.seconds),
-            after_prefill_ms=_ms(receipt.seconds - receipt.hidden_seconds),
-            transfer_bytes=receipt.nbytes,
-            transport=receipt.transport,
-        )
+        choice.timings = timings_of(receipt)
+        choice.timings.ctx_queue_ms = _ms(prefill.queue_seconds)
+        choice.timings.prefill_ms = _ms(prefill.seconds)
         return await self._decode(choice, watcher)
 
     async def _compute(self, choice: _Choice) -> Delta:
@@ -235,7 +231,7 @@ class Generator:
 
     def refuse(self, job: Job) -> None:
         """Tell ctx if the job has a ticket, which will not be used."""
-        if isinstance(job.leg, GenerationLeg) and isinstance(self.handoff, Inbound):
+        if isinstance(job.leg, GenerationLeg) and isinstance(self.handoff, Arrivals):
             self.handoff.refuse(job.leg.ticket, job.request_id)
 
 

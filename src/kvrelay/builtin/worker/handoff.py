@@ -5,7 +5,6 @@ Blocks are lent to a transfer before it can touch them, and only the transfer gi
 
 import asyncio
 import logging
-from contextlib import suppress
 from functools import partial
 
 import msgspec
@@ -13,13 +12,14 @@ import msgspec
 from kvrelay.builtin.engine.engine import Engine
 from kvrelay.builtin.engine.sequence import Sequence, State
 from kvrelay.builtin.worker.watcher import Watcher
-from kvrelay.core.errors import BadRequest, KVRelayError, TransferCancelled, TransferError
+from kvrelay.core.errors import KVRelayError, TransferCancelled, TransferError
 from kvrelay.core.handoff import ContextLeg
 from kvrelay.core.hashing import prompt_digest
 from kvrelay.core.sampling import SampledToken
 from kvrelay.core.tasks import spawn
 from kvrelay.core.ticket import Ticket, new_id
-from kvrelay.transfer import Claim, Lease, Receipt, Receiver, Sender
+from kvrelay.node.handoff import Inbound, Outbound
+from kvrelay.transfer import Claim, Lease, Receipt
 
 log = logging.getLogger(__name__)
 
@@ -46,55 +46,41 @@ def scores_fit(num_tokens: int, alternatives: int) -> bool:
     return num_tokens * (23 + 15 * alternatives) <= 500_000
 
 
-class Outbound:
+class Prefills:
     """Ctx's side: prefills a prompt and leases its blocks."""
 
-    def __init__(self, engine: Engine, sender: Sender) -> None:
+    def __init__(self, engine: Engine, outbound: Outbound) -> None:
         self._engine = engine
-        self._sender = sender
-        self._unleased: dict[str, Sequence] = {}
+        self._outbound = outbound
 
     async def lease(self, sequence: Sequence, leg: ContextLeg) -> Lease:
         """Returns after the prefill, or under `generation_first` as soon as it has its blocks."""
         transfer_id = leg.transfer_id or new_id()
-        self._sender.check(transfer_id)
-        if transfer_id in self._unleased:
-            raise BadRequest(f"transfer {transfer_id} is already under way")
-        watcher = Watcher(sequence)
-        self._engine.add(sequence)
-        self._unleased[transfer_id] = sequence
-        try:
-            await watcher.leaves(State.WAITING)
-            if leg.style == "context_first":
-                await watcher.leaves(State.RUNNING)
-            return self._offer(watcher, transfer_id)
-        except BaseException:
-            self._end(sequence)
-            raise
-        finally:
-            del self._unleased[transfer_id]
-
-    def release(self, transfer_id: str) -> None:
-        """End a hand-off at whatever stage it is, even one that has yet to arrive."""
-        self._sender.release(transfer_id)
-        if sequence := self._unleased.get(transfer_id):
-            self._engine.remove(sequence, TransferCancelled(f"transfer {transfer_id} was released"))
+        released = TransferCancelled(f"transfer {transfer_id} was released")
+        with self._outbound.preparing(
+            transfer_id, partial(self._engine.remove, sequence, released)
+        ):
+            watcher = Watcher(sequence)
+            self._engine.add(sequence)
+            try:
+                await watcher.leaves(State.WAITING)
+                if leg.style == "context_first":
+                    await watcher.leaves(State.RUNNING)
+                return self._offer(watcher, transfer_id)
+            except BaseException:
+                self._end(sequence)
+                raise
 
     def _offer(self, watcher: Watcher, transfer_id: str) -> Lease:
         sequence = watcher.sequence
-        prefilled = sequence.state is State.PREFILLED
+        digest, free = prompt_digest(sequence.tokens, sequence.salt), partial(self._end, sequence)
         self._engine.lend(sequence)
-        lease = self._sender.offer(
-            sequence.tables if prefilled else None,
-            num_tokens=len(sequence.tokens),
-            digest=prompt_digest(sequence.tokens, sequence.salt),
-            free=partial(self._end, sequence),
-            payload=_encode(sequence) if prefilled else b"",
-            transfer_id=transfer_id,
-            request_id=sequence.request_id,
+        lease = self._outbound.offer(
+            transfer_id, sequence.request_id, len(sequence.tokens), digest, free
         )
-        lease.promise.add_done_callback(partial(_log_ending, sequence, transfer_id))
-        if not prefilled:
+        if sequence.state is State.PREFILLED:
+            lease.finish(sequence.tables, _encode(sequence))
+        else:
             spawn(_feed(lease, watcher))
         return lease
 
@@ -114,27 +100,22 @@ async def _feed(lease: Lease, watcher: Watcher) -> None:
     if sequence.state is State.PREFILLED:
         lease.finish(sequence.tables, _encode(sequence))
     else:
+        if sequence.error and not lease.promise.done():  # its request has been answered
+            log.warning("the prefill of transfer %s failed: %s", lease.transfer_id, sequence.error)
         lease.release()
 
 
-def _log_ending(sequence: Sequence, transfer_id: str, promise: asyncio.Future[Receipt]) -> None:
-    """By now the request has been answered, so nobody else would tell of a failure."""
-    if error := sequence.error or promise.exception():
-        level = logging.INFO if isinstance(error, TransferCancelled) else logging.WARNING
-        log.log(level, "freed the blocks of transfer %s: %s", transfer_id, error)
-
-
-class Inbound:
+class Arrivals:
     """Gen's side: queues a sequence, pulls its KV, and starts it decoding at the Commit."""
 
-    def __init__(self, engine: Engine, receiver: Receiver) -> None:
+    def __init__(self, engine: Engine, inbound: Inbound) -> None:
         self._engine = engine
-        self._receiver = receiver
+        self._inbound = inbound
 
     async def receive(self, watcher: Watcher, ticket: Ticket) -> tuple[Receipt, Prefill]:
         """Once this returns the sequence is the caller's to remove from the engine."""
         sequence = watcher.sequence
-        claim = self._receiver.claim(ticket, request_id=sequence.request_id)
+        claim = self._inbound.claim(ticket, sequence.request_id)
         claim.promise.add_done_callback(partial(self._settle, sequence))
         try:
             self._engine.scheduler.check(sequence)
@@ -151,12 +132,7 @@ class Inbound:
             raise
 
     def refuse(self, ticket: Ticket, request_id: str) -> None:
-        """Tell ctx that its lease will not be collected."""
-        with suppress(KVRelayError):  # a ticket that cannot be claimed has no lease to free
-            self._receiver.claim(ticket, request_id=request_id).release()
-
-    def release(self, transfer_id: str) -> None:
-        self._receiver.release(transfer_id)
+        self._inbound.decline(ticket, request_id)
 
     def _pull(self, claim: Claim, sequence: Sequence) -> None:
         self._engine.lend(sequence)

@@ -17,17 +17,18 @@ from kvrelay.core.config import Role
 from kvrelay.core.errors import TransferError
 from kvrelay.core.handoff import Loan, LoanRequest, Timings
 from kvrelay.core.hashing import prompt_digest
-from kvrelay.transfer import Claim, Receipt, Receiver, Sender
+from kvrelay.node.handoff import Inbound, Outbound
+from kvrelay.transfer import Claim, Receipt
 
 log = logging.getLogger(__name__)
 
 
 class Lender:
-    def __init__(self, engine: Engine, sender: Sender, role: Role, their_block_size: int) -> None:
+    def __init__(self, engine: Engine, outbound: Outbound, role: Role, their_size: int) -> None:
         self._engine = engine
         self._role = role
-        self._sender = sender
-        self._their_block_size = their_block_size
+        self._outbound = outbound
+        self._their_block_size = their_size
 
     async def lend(self, request: LoanRequest, request_id: str) -> Loan | None:
         """Lease the longest prefix of the prompt that is cached in either tier, if any is."""
@@ -36,19 +37,14 @@ class Lender:
         if not (blocks := self._engine.guarded(reserve, tokens, salt, self._their_block_size)):
             return None
         prefix = tokens[: blocks.num_cached]
+        digest, free = prompt_digest(prefix, salt), partial(self._engine.free, blocks)
         try:
             await self._engine.prepare(blocks)
-            lease = self._sender.offer(
-                blocks.tables,
-                num_tokens=blocks.num_cached,
-                digest=prompt_digest(prefix, salt),
-                free=partial(self._engine.free, blocks),
-                transfer_id=request.transfer_id,
-                request_id=request_id,
-            )
+            lease = self._outbound.offer(request.transfer_id, request_id, len(prefix), digest, free)
         except BaseException:
-            self._engine.free(blocks)
+            free()
             raise
+        lease.finish(blocks.tables)
         lease.promise.add_done_callback(partial(self._settle, prefix, salt))
         return Loan(lease.ticket, len(prefix))
 
@@ -61,9 +57,9 @@ class Lender:
 class Borrower:
     """Pulls a loan into the prefix cache, where the prompt's prefill then finds it."""
 
-    def __init__(self, engine: Engine, receiver: Receiver) -> None:
+    def __init__(self, engine: Engine, inbound: Inbound) -> None:
         self._engine = engine
-        self._receiver = receiver
+        self._inbound = inbound
         # One pull at a time of each prefix, so that a burst moves the one that it shares only once.
         self._turns = WeakValueDictionary[bytes, asyncio.Lock]()
 
@@ -83,7 +79,7 @@ class Borrower:
         return timings
 
     async def _borrow(self, sequence: Sequence, loan: Loan) -> Timings:
-        claim = self._receiver.claim(loan.ticket, request_id=sequence.request_id)
+        claim = self._inbound.claim(loan.ticket, sequence.request_id)
         try:
             await claim.connected()  # first, so that an unreachable lender holds no blocks here
             prefix = sequence.tokens[: loan.num_tokens]

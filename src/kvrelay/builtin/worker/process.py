@@ -23,6 +23,7 @@ from kvrelay.http.sockets import listen
 
 if TYPE_CHECKING:
     from kvrelay.builtin.model.runner import Runner
+    from kvrelay.node.engine import Abilities
 
 log = logging.getLogger(__name__)
 
@@ -52,14 +53,15 @@ async def _serve(
         loading = loop.run_in_executor(thread, _load, cluster, role)
         if not await _finishes_before(stop, loading):
             _exit_now(0)
-        tokenizer, runner = loading.result()
+        abilities, tokenizer, runner = loading.result()
     finally:
         progress.cancel()
         await placeholder.stop()
 
-    from kvrelay.builtin.worker.worker import Worker
+    from kvrelay.builtin.worker.worker import BuiltinWorker
 
-    worker = Worker(cluster, role, tokenizer, runner, partial(loop.run_in_executor, thread))
+    on_model_thread = partial(loop.run_in_executor, thread)
+    worker = BuiltinWorker(cluster, abilities, tokenizer, runner, on_model_thread)
     try:
         await worker.start(listener)
         gc.freeze()  # or each full collection would walk all of torch and transformers
@@ -75,22 +77,29 @@ async def _serve(
             _exit_now(int(worker.failure.done()))
 
 
-def _load(cluster: ClusterConfig, role: Role) -> "tuple[Tokenizer, Runner]":
+def _load(cluster: ClusterConfig, role: Role) -> "tuple[Abilities, Tokenizer, Runner]":
     """On the model's thread, imports too, so that the process answers probes and signals."""
     from kvrelay.builtin.model.host import ranks_on_host
     from kvrelay.builtin.model.runner import Runner
-    from kvrelay.builtin.worker.ranks import serve_transfers
+    from kvrelay.node.engine import Abilities
 
     config = cluster.section(role)
     adopt_hugging_face_logs(config)
+    abilities = Abilities(
+        config=config,
+        roles=(role,),
+        lends=cluster.pulls_prefixes,
+        borrows=cluster.pulls_prefixes and role == "ctx",
+        max_batch_size=config.max_batch_size,
+    )
     runner = Runner(
         config,
         host_ranks=ranks_on_host(cluster, role),
-        serve_rank=partial(serve_transfers, config),
+        sides=abilities.sides,
         on_rank_death=_end_with_rank,
     )
     try:
-        return Tokenizer.load(config), runner
+        return abilities, Tokenizer.load(config), runner
     except BaseException:
         runner.shutdown()
         raise

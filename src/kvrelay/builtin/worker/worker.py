@@ -5,37 +5,37 @@ import logging
 import socket
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 from aiohttp import web
 
+from kvrelay.builtin.cache.log import as_event
 from kvrelay.builtin.cache.manager import BlockManager
+from kvrelay.builtin.cache.pool import transfer_pool
 from kvrelay.builtin.engine.engine import Engine
 from kvrelay.builtin.engine.scheduler import Scheduler
 from kvrelay.builtin.model.runner import Runner
 from kvrelay.builtin.openai.completions import Completions, Emit
 from kvrelay.builtin.openai.jobs import Job
 from kvrelay.builtin.text.tokenizer import Tokenizer
-from kvrelay.builtin.worker.events.service import EventService, publisher_offset
+from kvrelay.builtin.worker.events.service import ForeignEvents, publisher_offset
 from kvrelay.builtin.worker.generate import Generator, ModelLimits
-from kvrelay.builtin.worker.handoff import Inbound, Outbound
+from kvrelay.builtin.worker.handoff import Arrivals, Prefills
 from kvrelay.builtin.worker.loans import Borrower, Lender
 from kvrelay.builtin.worker.metrics import RequestMetrics
-from kvrelay.builtin.worker.stats import take_stats
-from kvrelay.builtin.worker.transceivers import Transceivers
-from kvrelay.core.config import ClusterConfig, Role
+from kvrelay.core.config import ClusterConfig
 from kvrelay.core.errors import KVRelayError, Unavailable
-from kvrelay.core.events import Load, WorkerStatus
-from kvrelay.core.stats import WorkerStats
+from kvrelay.core.events import Load, Snapshot
 from kvrelay.core.tasks import callback_errors_to, cancel, spawn
-from kvrelay.core.ticket import PROTOCOL_VERSION
 from kvrelay.discovery.etcd import stay_registered
 from kvrelay.http.server import Server, json_response
 from kvrelay.http.sockets import address, advertised_host, max_open_legs
-from kvrelay.node.admin import route_loans, route_worker_admin
-from kvrelay.transfer import Receiver, Sender
+from kvrelay.node.admin import AdminRoutes
+from kvrelay.node.engine import Abilities, Activity, EngineCounts, Identity
+from kvrelay.node.node import Node
 
 log = logging.getLogger(__name__)
 
@@ -45,19 +45,17 @@ _DRAIN_POLL_SECONDS = 0.02
 _LAST_STEP_SECONDS = 5
 
 
-class Worker:
-    _handoff: Outbound | Inbound
-
+class BuiltinWorker:
     def __init__(
         self,
         cluster: ClusterConfig,
-        role: Role,
+        abilities: Abilities,
         tokenizer: Tokenizer,
         runner: Runner,
         on_model_thread: OnModelThread,
     ) -> None:
         """It owns `runner` from here on."""
-        self._cluster, self._role, self._config = cluster, role, cluster.section(role)
+        self._cluster, self._role, self._config = cluster, abilities.roles[0], abilities.config
         self._tokenizer, self._runner = tokenizer, runner
         self._on_model_thread = on_model_thread
         self._server = Server(self._config)
@@ -65,54 +63,42 @@ class Worker:
         # Slow readers have left the queue and the batch, but still hold their output.
         self._capacity, self._capacity_limit = max_open_legs(self._config)
         self._started = AsyncExitStack()
-        self._draining = self._retiring = False
         self.failure: asyncio.Future[KVRelayError] = asyncio.get_running_loop().create_future()
-        blocks = BlockManager(
+        self._blocks = BlockManager(
             runner.layout,
             runner.pool.size,
             self._config.kv_cache_config,
             max_chunk=self._config.max_num_tokens,
         )
-        self._scheduler = Scheduler(blocks, self._config, self._server.faults)
+        self._scheduler = Scheduler(self._blocks, self._config, self._server.faults)
         run = partial(on_model_thread, runner.run)
         self._engine = Engine(self._scheduler, run, self.failure.set_result)
+        abilities = replace(abilities, max_seq_len=runner.max_seq_len, max_legs=self._capacity)
+        self._node = Node(abilities, Identity(runner.fingerprint), transfer_pool(runner.pool), self)
 
     async def start(self, listener: socket.socket) -> None:
         """Each part is stopped by `shutdown` before those that it stands on."""
-        config, runner, port = self._config, self._runner, listener.getsockname()[1]
-        host = advertised_host(config)
-        self._started.enter_context(callback_errors_to(self._engine.fail))
-        self._transceivers = await Transceivers.start(
-            self._role, config, runner, self._server.faults, host, self._cluster.pulls_prefixes
-        )
-        self._started.push_async_callback(self._transceivers.shutdown)
-        side, engine = self._transceivers.for_handoffs, self._engine
-        self._handoff = (
-            Outbound(engine, side) if isinstance(side, Sender) else Inbound(engine, side)
-        )
+        config, runner, node, started = self._config, self._runner, self._node, self._started
+        port = listener.getsockname()[1]
+        started.enter_context(callback_errors_to(self._engine.fail))
+        started.push_async_callback(node.shutdown)
+        await node.start(runner.rank_sockets, self._server.faults)
+        self._blocks.log.listeners.append(lambda change: node.events.publish(as_event(change)))
+        foreign = ForeignEvents(self._server, self._blocks, config, runner.max_seq_len)
+        foreign.start(publisher_offset(self._cluster, self._role, port))
+        started.push_async_callback(foreign.shutdown)
 
         self._generator = self._make_generator()
-        self._events = EventService(
-            self._scheduler.blocks,
-            config.kv_cache_config,
-            epoch=side.epoch,
-            status=self._status,
-            faults=self._server.faults,
-            max_seq_len=runner.max_seq_len,
-            hostname=config.hostname,
-            port_offset=publisher_offset(self._cluster, self._role, port),
-        )
         self._add_routes()
-        await self._events.start()
         await self._server.start(listener)
-        self._started.push_async_callback(self._server.stop)
-        self._started.push_async_callback(self._events.shutdown)
+        started.push_async_callback(self._server.stop)
+        started.callback(node.events.close)
         # Also before the server, so that a request which waits on a peer still gets its error.
-        self._started.push_async_callback(self._transceivers.shutdown)
+        started.push_async_callback(node.shutdown)
 
         if membership := self._cluster.disagg_cluster:
-            task = spawn(stay_registered(membership, self._role, address(host, port)))
-            self._started.push_async_callback(cancel, task)
+            url = address(advertised_host(config), port)
+            started.push_async_callback(cancel, spawn(stay_registered(membership, self._role, url)))
         log.info(
             "serving %s on http://%s, with room for %d tokens",
             config.model,
@@ -124,11 +110,10 @@ class Worker:
 
     async def retire(self) -> None:
         """Take nothing new, and wait up to `drain_timeout_ms` for all streams and transfers."""
-        self._retiring = True
-        self._set_draining(True)
+        self._node.retire()
         try:
             async with asyncio.timeout(self._config.drain_timeout_ms / 1000):
-                while self._completions.open or self._transceivers.stats.in_flight:
+                while any(self._node.work_left().values()):
                     await asyncio.sleep(_DRAIN_POLL_SECONDS)
         except TimeoutError:
             log.warning("drain_timeout_ms has passed: ending %d requests", self._completions.open)
@@ -153,16 +138,23 @@ class Worker:
                 "(use_generation_config: false turns that off)",
                 ", ".join(f"{name}={value}" for name, value in changed.items()),
             )
-        receiver = self._transceivers.for_loans
+        engine, outbound, inbound = self._engine, self._node.outbound, self._node.inbound
+        handoff: Prefills | Arrivals
+        if self._role == "ctx":
+            assert outbound
+            handoff = Prefills(engine, outbound)
+        else:
+            assert inbound
+            handoff = Arrivals(engine, inbound)
         return Generator(
             self._config,
             ModelLimits(runner.max_seq_len, runner.vocab_size, eos),
             self._tokenizer,
-            self._engine,
-            self._handoff,
+            engine,
+            handoff,
             self._metrics,
             runner.sampling_defaults,
-            Borrower(self._engine, receiver) if isinstance(receiver, Receiver) else None,
+            Borrower(engine, inbound) if inbound and self._node.abilities.borrows else None,
         )
 
     def _add_routes(self) -> None:
@@ -176,81 +168,49 @@ class Worker:
             limit_name=self._capacity_limit,
             on_skipped=self._generator.refuse,
         )
-        route_worker_admin(
-            server,
-            stats=self._stats,
-            transfers=self._transceivers.transfers,
-            release=self._release,
-            drain=self._drain,
-        )
-        if self._cluster.pulls_prefixes and (sender := self._transceivers.sender):
+        server.route("POST", "/reset_prefix_cache", self._reset_cache)
+        admin = AdminRoutes(server, self._node)
+        if self._node.abilities.lends and (outbound := self._node.outbound):
             their_size = self._cluster.context_servers.kv_cache_config.tokens_per_block
-            lender = Lender(self._engine, sender, self._role, their_size)
-            route_loans(server, lender.lend)  # also while it drains
-        server.add_routes(self._events.routes())
-        server.route("GET", "/health", self._get_health, "open")
+            admin.take_loan_requests(Lender(self._engine, outbound, self._role, their_size).lend)
 
     async def _generate(self, job: Job, emit: Emit) -> None:
         with self._metrics.outcome():
-            if self._draining:
+            if self._node.is_draining:
                 raise Unavailable("the worker is draining")
             await self._generator.generate(job, emit)
 
-    def _release(self, transfer_id: str) -> None:
-        self._handoff.release(transfer_id)
-        if side := self._transceivers.for_loans:
-            side.release(transfer_id)
+    async def _reset_cache(self, http: web.Request) -> web.Response:
+        forgotten = self._blocks.counts().cached
+        self._blocks.reset()
+        return json_response({"freed_blocks": forgotten})
 
-    def _set_draining(self, draining: bool) -> None:
-        if draining != self._draining:
-            log.info("draining" if draining else "back in rotation")
-        self._draining = draining
-        self._events.notify()
+    # For the node.
 
-    def _ailment(self) -> str | None:
-        if self.failure.done():
-            return str(self.failure.result())
-        if self._generator.is_stalled:
-            return f"the engine has made no progress for {self._engine.stalled_for:.1f} s"
-        if stuck := self._transceivers.stuck:
-            total = sum(self._runner.pool.size.blocks)
-            if 2 * stuck >= total or self._scheduler.is_blocked:
-                return f"{stuck} of {total} blocks are stuck under transfers that will not end"
-        return None
-
-    def _state(self) -> Literal["serving", "draining", "unhealthy"]:
-        return "unhealthy" if self._ailment() else "draining" if self._draining else "serving"
-
-    def _status(self) -> WorkerStatus:
+    def activity(self) -> Activity:
         sequences = self._scheduler.sequences
         tokens = sum(s.num_pending if self._role == "ctx" else len(s.tokens) for s in sequences)
-        batch = min(self._config.max_batch_size, self._capacity)
-        return WorkerStatus(
-            role=self._role,
-            state=self._state(),
+        return Activity(
             load=Load(len(sequences), tokens),
-            protocol=PROTOCOL_VERSION,
-            model=self._runner.fingerprint,
-            layout=self._runner.layout,
-            max_seq_len=self._runner.max_seq_len,
-            max_batch_size=batch,
-            max_queue_size=self._capacity - batch,
             waiting=len(self._scheduler.waiting),
-            lends_prefixes=self._cluster.pulls_prefixes,
-            borrows_prefixes=self._cluster.pulls_prefixes and self._role == "ctx",
+            open_requests=self._completions.open,
+            stalled_for=self._engine.stalled_for,
+            failure=str(self.failure.result()) if self.failure.done() else None,
         )
 
-    def _stats(self) -> WorkerStats:
-        return take_stats(self._role, self._state(), self._scheduler, self._transceivers)
+    def counts(self) -> EngineCounts:
+        scheduler = self._scheduler
+        return EngineCounts(
+            blocks=msgspec.to_builtins(self._blocks.counts()),
+            tokens=msgspec.to_builtins(scheduler.tokens),
+            sequences={
+                "waiting": len(scheduler.waiting),
+                "receiving": len(scheduler.receiving),
+                "running": len(scheduler.running),
+            },
+            preemptions=scheduler.preemptions,
+            is_blocked=scheduler.is_blocked,
+        )
 
-    async def _get_health(self, http: web.Request) -> web.Response:
-        if reason := self._ailment() or (self._draining and "the worker is draining"):
-            raise Unavailable(reason)
-        return json_response({"status": "ok"})
-
-    def _drain(self, draining: bool) -> dict[str, object]:
-        if self._retiring and not draining:
-            raise Unavailable("the worker is shutting down")
-        self._set_draining(draining)
-        requests, transfers = self._completions.open, self._transceivers.stats.in_flight
-        return {"state": self._state(), "requests": requests, "transfers": transfers}
+    def cached(self) -> Snapshot:
+        return self._blocks.snapshot()

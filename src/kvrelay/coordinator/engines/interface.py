@@ -1,4 +1,4 @@
-"""What an engine provides: the clients' routes, a `Member` for each worker, and `Legs`."""
+"""What an engine provides: the clients' routes, and `Legs`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -7,8 +7,6 @@ from typing import TYPE_CHECKING, Protocol
 from kvrelay.coordinator.fleet.members import Member
 from kvrelay.coordinator.observe.timelines import Timeline
 from kvrelay.coordinator.relay.leases import Leases
-from kvrelay.coordinator.routing.index.directory import Directory
-from kvrelay.core.config import Role
 from kvrelay.core.errors import Unavailable
 from kvrelay.core.handoff import Loan, LoanRequest
 from kvrelay.http.server import Server
@@ -30,20 +28,6 @@ class RequestCounts(Protocol):
 
 
 class Engine(ABC):
-    @abstractmethod
-    def member(
-        self,
-        url: str,
-        admin_url: str | None,
-        role: Role,
-        directory: Directory,
-        changed: Callable[[], None],
-    ) -> Member:
-        """The worker at `url`. It calls `changed` whenever it may have to be paired anew."""
-
-    def forget(self, member: Member) -> None:  # noqa: B027
-        """The worker has left the cluster."""
-
     @abstractmethod
     def add_routes(self, server: Server, relay: "Relay") -> RequestCounts:
         """Serve the clients' routes, by handing `Legs` to `relay.run`."""

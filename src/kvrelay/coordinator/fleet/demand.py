@@ -6,8 +6,8 @@ It samples what the router knows anyway, a few times a second, so a request pays
 import math
 from collections.abc import Iterable
 
-from kvrelay.coordinator.fleet.members import ROLES, Member
-from kvrelay.core.config import ClusterConfig, Role
+from kvrelay.coordinator.fleet.members import Member
+from kvrelay.core.config import ROLES, ClusterConfig, Role
 
 
 class Demand:

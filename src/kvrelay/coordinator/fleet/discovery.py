@@ -7,8 +7,7 @@ import socket
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from kvrelay.coordinator.fleet.members import ROLES
-from kvrelay.core.config import ClusterConfig, Role
+from kvrelay.core.config import ROLES, ClusterConfig, Role
 from kvrelay.core.config.schema import DNS
 from kvrelay.discovery.etcd import Listing, watch_members
 from kvrelay.http.sockets import address

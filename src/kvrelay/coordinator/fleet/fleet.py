@@ -3,11 +3,12 @@
 import asyncio
 import logging
 from collections import defaultdict
+from itertools import chain
 from time import monotonic
 
-from kvrelay.coordinator.engines.interface import Engine
 from kvrelay.coordinator.fleet.demand import Demand
 from kvrelay.coordinator.fleet.discovery import Discovery
+from kvrelay.coordinator.fleet.follow import follow
 from kvrelay.coordinator.fleet.members import Member, workers_at
 from kvrelay.coordinator.fleet.pairing import Pairing
 from kvrelay.coordinator.relay.queues import RequestQueue
@@ -19,13 +20,15 @@ log = logging.getLogger(__name__)
 
 
 class Fleet:
-    def __init__(self, config: ClusterConfig, engine: Engine) -> None:
+    def __init__(self, config: ClusterConfig) -> None:
         self.members: dict[tuple[Role, str], Member] = {}
         self.discovery = Discovery(config, self._list)
         self.demand = Demand(config)
         self._linger = config.worker_timeout_ms / 1000
         self._config = config
-        self._engine = engine
+        # The models of workers that have left, without their adapters.
+        self._former_models: dict[str, None] = {}
+        self._models: dict[str, str | None] = {}
         self._directory = Directory()
         self._listed: Listing = {}
         self._following: dict[Member, asyncio.Task[None]] = {}
@@ -40,6 +43,11 @@ class Fleet:
         if model not in self._pairings:
             self._pairings[model] = Pairing.of(list(self.members.values()), model)
         return self._pairings[model]
+
+    def models(self) -> dict[str, str | None]:
+        """As `Member.models`. A name outlasts its worker, so that it never passes to another."""
+        self._refresh()
+        return self._models
 
     def gens_for(self, ctx: Member, model: str | None) -> list[Member]:
         """Also for a ctx that has left the rotation, as one that drains honours its leases."""
@@ -77,10 +85,17 @@ class Fleet:
             elif known:
                 known.dismissed_at = None
                 continue
-            member = self._engine.member(url, admin_url, role, self._directory, self._expire)
+            member = self._new_member(role, url, admin_url)
             self.members[role, url] = member
-            self._following[member] = self._tasks.create_task(member.follow())
+            self._following[member] = self._tasks.create_task(follow(member))
             self._expire()
+
+    def _new_member(self, role: Role, url: str, admin_url: str | None) -> Member:
+        section, timeout = self._config.section(role), self._config.worker_timeout_ms / 1000
+        node = url if section.is_builtin else admin_url
+        return Member(
+            url, node, role, self._directory, timeout, self._expire, section.max_queue_size
+        )
 
     def _workers_of(self, servers: Listing) -> Listing:
         workers: Listing = {}
@@ -95,7 +110,7 @@ class Fleet:
         member.has_left = True
         member.abort(f"{member.client.name} has left")
         del self.members[member.role, member.url]
-        self._engine.forget(member)
+        self._former_models |= {name: path for name, path in member.models.items() if path is None}
         self._expire()
 
     def _expire(self) -> None:
@@ -108,6 +123,8 @@ class Fleet:
         if self._stale:
             before, self._stale = self._pairings[None], False
             self._pairings = {None: (after := Pairing.of(list(self.members.values())))}
+            known = (member.models.items() for member in self.members.values())
+            self._models = dict(chain(*known)) | self._former_models
             for member in after.unpaired.keys() - before.unpaired.keys():
                 log.warning("%s", after.unpaired[member])
             self._fit_queues()

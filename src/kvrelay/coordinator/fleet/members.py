@@ -2,18 +2,20 @@
 
 import asyncio
 import logging
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from time import monotonic
-from typing import Literal
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import msgspec
+from msgspec import Raw, Struct
+from msgspec.structs import replace
 
+from kvrelay.coordinator.fleet.loads import LoadOutcomes
 from kvrelay.coordinator.routing.candidate import Candidate
 from kvrelay.coordinator.routing.index.directory import Directory
 from kvrelay.core.config import Role
-from kvrelay.core.errors import KVRelayError
-from kvrelay.core.events import WorkerState, WorkerStatus
+from kvrelay.core.errors import KVRelayError, TransferTimeout
+from kvrelay.core.events import Update, WorkerState, WorkerStatus
 from kvrelay.core.handoff import Loan, LoanReply, LoanRequest
 from kvrelay.core.layout import describe_mismatch
 from kvrelay.http.client import Client, Disconnected, OutOfSockets, Silent, Unreachable
@@ -23,7 +25,7 @@ log = logging.getLogger(__name__)
 
 State = Literal[WorkerState, "down"]
 
-ROLES: tuple[Role, Role] = ("ctx", "gen")
+T = TypeVar("T")
 
 _NOT_REACHED = "not reached yet"
 _RELEASES_AT_ONCE = 8
@@ -39,7 +41,28 @@ def workers_at(url: str, admin_url: str | None, ranks: int) -> dict[str, str | N
     return {f"{url}#{rank}": admin_url and f"{host}:{int(port) + rank}" for rank in range(ranks)}
 
 
-class Member(Candidate, ABC):
+class History(NamedTuple):
+    """What operators have done to a worker."""
+
+    pauses: int
+    versions: object  # of its weights and its adapters
+
+
+class NotServing(Disconnected):
+    """Its engine is starting or stopping, or has died."""
+
+
+class _Card(Struct):
+    id: str
+    root: str | None = None
+    parent: str | None = None  # only an adapter has one
+
+
+class _Cards(Struct):
+    data: list[Raw]
+
+
+class Member(Candidate):
     def __init__(
         self,
         url: str,
@@ -48,8 +71,12 @@ class Member(Candidate, ABC):
         directory: Directory,
         timeout: float,
         changed: Callable[[], None],
+        max_queue_size: int = 1024,
     ) -> None:
-        """`admin_url` is where /stats, /transfers and /faults are, if anywhere."""
+        """`admin_url` is its node's. A server with another connector has none.
+
+        It calls `changed` whenever it may have to be paired anew.
+        """
         super().__init__(url, directory)
         self.role: Role = role
         self.admin_url = admin_url
@@ -63,6 +90,8 @@ class Member(Candidate, ABC):
         self.admin = Client(admin_url or server, name, headers, timeout, _ADMIN_IDLE_SECONDS)
         # The names that it answers to, its model's first. An adapter's has the adapter's path.
         self.models: dict[str, str | None] = {}
+        self.cards: dict[str, Raw] = {}  # its /v1/models, by name
+        self.loads = LoadOutcomes(self.admin if admin_url else None, timeout)
         self.state: State = "down"
         self.why_down = _NOT_REACHED
         self.status = WorkerStatus(role=role)  # the last one heard
@@ -71,7 +100,9 @@ class Member(Candidate, ABC):
         self.has_left = False  # the fleet has forgotten it
         self.releases: set[asyncio.Task[None]] = set()
         self._release_turns = asyncio.Semaphore(_RELEASES_AT_ONCE)
-        self._timeout = timeout
+        self.timeout = timeout
+        self._max_queue_size = max_queue_size
+        self._models_read_at, self._reading_models = 0.0, asyncio.Lock()
         self._changed = changed
 
     @property
@@ -101,6 +132,10 @@ class Member(Candidate, ABC):
         else:
             room = 2 * status.max_batch_size
         return room + self.client.unread  # a client that is slow to read is no load on it
+
+    @property
+    def history(self) -> History:
+        return History(self.status.pauses, (self.status.weights, self.status.adapters))
 
     def version(self, model: str | None) -> tuple[str | None, ...]:
         """Of the weights that answer for `model`."""
@@ -169,7 +204,7 @@ class Member(Candidate, ABC):
         async with self._release_turns:
             while True:
                 try:
-                    await self.admin.fetch("DELETE", path, self._timeout, request_id=request_id)
+                    await self.admin.fetch("DELETE", path, self.timeout, request_id=request_id)
                     return
                 except KVRelayError as error:
                     if isinstance(error, Unreachable) or self.has_left or monotonic() > expiry:
@@ -177,11 +212,52 @@ class Member(Candidate, ABC):
                         return
                 await asyncio.sleep(_RELEASE_RETRY_SECONDS)
 
-    @abstractmethod
-    async def follow(self) -> None:
-        """Keep the state, the load and the index up to date, until cancelled."""
+    async def early_params(self, transfer_id: str, patience: float) -> dict[str, Any]:
+        """What a decoder needs to collect a prefill, as soon as that has its blocks."""
+        status, body = await self.admin.fetch("GET", f"/tickets/{transfer_id}", patience)
+        if status != 200:
+            raise TransferTimeout(f"{self.client.name} did not begin the prefill in time")
+        return decode_reply(self.admin, body, dict[str, Any])
 
-    def _hear(self, status: WorkerStatus, epoch: str | None) -> None:
+    async def get(self, client: Client, path: str) -> bytes:
+        status, body = await client.fetch("GET", path, self.timeout)
+        check_status(client, path, status)
+        return body
+
+    async def read_models(self, since: float) -> None:
+        """Learn its models, unless they were asked for after `since`. Callers share a reading."""
+        async with self._reading_models:
+            if self._models_read_at > since:
+                return
+            began, client = monotonic(), self.client
+            listed = decode_reply(client, await self.get(client, "/v1/models"), _Cards).data
+            cards = [decode_reply(client, card, _Card) for card in listed]
+            self._models_read_at = began
+            self.cards = {card.id: raw for card, raw in zip(cards, listed, strict=True)}
+            models = {card.id: card.parent and (card.root or card.id) for card in cards}
+            if models != self.models:
+                self.models = models
+                self._changed()
+
+    async def refresh(self) -> None:
+        """Ask for its status, where the last that it has sent may be behind."""
+        if self.admin_url:
+            update = decode_reply(self.admin, await self.get(self.admin, "/status"), Update)
+            if self.state != "down" and update.epoch == self.epoch:
+                self.hear(update.status, update.epoch)
+
+    def note_pause(self) -> None:
+        """Its server has told of one that its node will learn of only at the next step."""
+        self.hear(replace(self.status, state="paused", pauses=self.status.pauses + 1), self.epoch)
+
+    def hear(self, status: WorkerStatus, epoch: str | None) -> None:
+        if epoch == self.epoch and status.serial < self.status.serial:
+            return
+        if status.has_both_roles:
+            status = replace(status, role=self.role)
+        if not status.bounds_queue:
+            queue = min(status.max_queue_size, self._max_queue_size)
+            status = replace(status, max_queue_size=queue)
         if status.role != self.role:
             raise KVRelayError(f"it is listed as a {self.role} worker, but is a {status.role}")
         before, self.status = self.status, status
@@ -197,7 +273,7 @@ class Member(Candidate, ABC):
             log.info("%s is %s", self.client.name, self.state)
             self._changed()
 
-    def _lose(self, error: KVRelayError) -> None:
+    def lose(self, error: Exception) -> None:
         if isinstance(error, OutOfSockets):
             return
         if isinstance(error, Silent):  # frozen or cut off: its legs will not end by themselves
@@ -217,6 +293,22 @@ def _settings_mismatch(ours: dict[str, str], theirs: dict[str, str]) -> str | No
         return None
     fields = ((name, ours.get(name), theirs.get(name)) for name in sorted(ours | theirs))
     return "; ".join(filter(None, (describe_mismatch(iter([field])) for field in fields)))
+
+
+def check_status(client: Client, path: str, status: int) -> None:
+    if status == 401:
+        raise KVRelayError(f"{client.name} has another KVRELAY_CLUSTER_SECRET")
+    if status == 503:
+        raise NotServing(f"{client.name} is starting or stopping")
+    if status != 200:
+        raise KVRelayError(f"{client.name} answers GET {path} with {status}")
+
+
+def decode_reply(client: Client, body: bytes | Raw, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(body, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise KVRelayError(f"{client.name} sent a reply that cannot be read: {error}") from None
 
 
 def read_loan(lender: Member, status: int, reply: bytes) -> Loan | None:

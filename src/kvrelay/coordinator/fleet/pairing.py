@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from kvrelay.coordinator.fleet.members import ROLES, Member
-from kvrelay.core.config import Role
+from kvrelay.coordinator.fleet.members import Member
+from kvrelay.core.config import ROLES, Role
 
 
 @dataclass

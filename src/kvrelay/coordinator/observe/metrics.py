@@ -10,9 +10,9 @@ from prometheus_client.registry import Collector
 
 from kvrelay.coordinator.engines.interface import RequestCounts
 from kvrelay.coordinator.fleet.fleet import Fleet
-from kvrelay.coordinator.fleet.members import ROLES, State
+from kvrelay.coordinator.fleet.members import State
 from kvrelay.coordinator.observe.timelines import PromptTokens, Timeline
-from kvrelay.core.config import Role
+from kvrelay.core.config import ROLES, Role
 
 PREFIX = "kvrelay_coordinator"
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)

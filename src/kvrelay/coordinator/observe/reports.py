@@ -17,7 +17,7 @@ from prometheus_client.registry import Collector
 
 from kvrelay import __version__
 from kvrelay.coordinator.engines.interface import Engine
-from kvrelay.coordinator.fleet.members import ROLES, Member
+from kvrelay.coordinator.fleet.members import Member
 from kvrelay.coordinator.observe import overview
 from kvrelay.coordinator.observe.cluster_info import (
     ClusterDetails,
@@ -29,7 +29,7 @@ from kvrelay.coordinator.observe.cluster_info import (
 from kvrelay.coordinator.observe.outcomes import Outcomes
 from kvrelay.coordinator.observe.timelines import Timeline, newest, newest_of_each_cause
 from kvrelay.coordinator.relay.relay import Relay
-from kvrelay.core.config import ClusterConfig, Role, cluster_secret
+from kvrelay.core.config import ROLES, ClusterConfig, Role, cluster_secret
 from kvrelay.core.errors import KVRelayError
 from kvrelay.core.stats import LiveTransfers, WorkerStats
 from kvrelay.http.client import Client

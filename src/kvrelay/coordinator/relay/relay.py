@@ -6,7 +6,7 @@ from time import monotonic
 
 from kvrelay.coordinator.engines.interface import Legs
 from kvrelay.coordinator.fleet.fleet import Fleet
-from kvrelay.coordinator.fleet.members import ROLES, Member
+from kvrelay.coordinator.fleet.members import Member
 from kvrelay.coordinator.fleet.pairing import Pairing
 from kvrelay.coordinator.observe.metrics import Metrics
 from kvrelay.coordinator.observe.timelines import Timeline, Timelines, ms_since, to_microsecond
@@ -16,7 +16,7 @@ from kvrelay.coordinator.relay.pulls import PrefixPull, forget_pull
 from kvrelay.coordinator.relay.retries import RetryPolicy
 from kvrelay.coordinator.routing.prompt import Prompt
 from kvrelay.coordinator.routing.router import Route, Router
-from kvrelay.core.config import ClusterConfig, Role
+from kvrelay.core.config import ROLES, ClusterConfig, Role
 from kvrelay.core.errors import (
     BadRequest,
     KVRelayError,

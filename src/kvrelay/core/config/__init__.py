@@ -2,6 +2,7 @@
 
 from kvrelay.core.config.load import load_config
 from kvrelay.core.config.schema import (
+    ROLES,
     ClusterConfig,
     KVCacheConfig,
     KVEventsConfig,
@@ -16,6 +17,7 @@ from kvrelay.core.config.schema import (
 )
 
 __all__ = [
+    "ROLES",
     "ClusterConfig",
     "KVCacheConfig",
     "KVEventsConfig",

@@ -11,6 +11,7 @@ Positive = Annotated[int, Meta(gt=0)]
 Count = Annotated[int, Meta(ge=0)]
 Port = Annotated[int, Meta(ge=0, le=65535)]
 Role = Literal["ctx", "gen"]
+ROLES: tuple[Role, Role] = ("ctx", "gen")
 ScheduleStyle = Literal["context_first", "generation_first"]
 MIB = 1 << 20
 DNS = "dns://"  # before a name that stands for all its addresses
@@ -212,6 +213,11 @@ class WorkerConfig(ProcessConfig, kw_only=True):
         """Those of one server, each of which takes a GPU."""
         stages = self.pipeline_parallel_size if self.engine == "vllm" else 1
         return self.tensor_parallel_size * stages * self.data_parallel_size
+
+    @property
+    def is_builtin(self) -> bool:
+        """Then a worker's node answers on its own port, and it has no side port."""
+        return self.engine == "kvrelay"
 
     @property
     def loads_connector(self) -> bool:

@@ -1,7 +1,7 @@
 """vLLM's connector interface. vLLM builds one object in its scheduler and one in each worker."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import vllm
@@ -21,21 +21,23 @@ from vllm.v1.worker.worker_base import WorkerBase
 from kvrelay.core.errors import ConfigError
 from kvrelay.core.ticket import Ticket
 from kvrelay.integrations.vllm.groups import read_groups
-from kvrelay.integrations.vllm.kv_settings import kv_settings
-from kvrelay.integrations.vllm.orders import Blocks, Step
-from kvrelay.integrations.vllm.prompts import Request
-from kvrelay.integrations.vllm.scheduler import SchedulerSide
+from kvrelay.integrations.vllm.scheduler.prompts import VllmRequest
+from kvrelay.integrations.vllm.scheduler.side import SchedulerSide
 from kvrelay.integrations.vllm.settings import check_version, read_settings
-from kvrelay.integrations.vllm.watch import caller, watch_weights
-from kvrelay.integrations.vllm.weights import Identity
-
-if TYPE_CHECKING:  # it loads the transports, which only a worker needs
-    from kvrelay.integrations.vllm.worker import Follower, Leader
+from kvrelay.integrations.vllm.step import StepNews
+from kvrelay.integrations.vllm.watch import caller, watch_cache, watch_weights
+from kvrelay.integrations.vllm.worker.kv_settings import kv_settings
+from kvrelay.integrations.vllm.worker.layers import describe_layers
+from kvrelay.integrations.vllm.worker.layout import Cache
+from kvrelay.integrations.vllm.worker.ranks import FollowingRank, LeadingRank
+from kvrelay.node.engine import Identity
+from kvrelay.node.orders import Blocks
+from kvrelay.node.ranks import join_ranks
 
 
 @dataclass
 class _Metadata(KVConnectorMetadata):  # type: ignore[misc]
-    step: Step
+    step: StepNews
 
 
 @dataclass
@@ -52,7 +54,7 @@ class _Handshake(KVConnectorHandshakeMetadata):  # type: ignore[misc]
 
 
 class KVRelayConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
-    _rank: "Leader | Follower"  # only in a worker, once its cache is registered
+    _rank: LeadingRank | FollowingRank  # only in a worker, once its cache is registered
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
@@ -80,41 +82,42 @@ class KVRelayConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
-        self._scheduler.kv_cache_manager = kv_cache_manager
+        self._scheduler.bind(kv_cache_manager)
+        watch_cache(kv_cache_manager, self._scheduler.note_cache_events)
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, Any]) -> None:
         """Only a sender's rank 0 has one. A MultiConnector passes on each rank's first."""
         ours = [each for each in metadata.values() if isinstance(each, _Handshake)]
         if ours:
-            self._scheduler.blank_ticket = ours[0].blank_ticket
+            self._scheduler.offers.blank_ticket = ours[0].blank_ticket
         elif "ctx" in self._settings.roles:
             raise ConfigError("put kvrelay's connector first among the MultiConnector's")
 
-    def get_loaded_kv_cache_group_ids(self, request: Request) -> tuple[int, ...]:
+    def get_loaded_kv_cache_group_ids(self, request: VllmRequest) -> tuple[int, ...]:
         """vLLM must not zero their new blocks, as that could come after the load."""
         return tuple(range(len(self._groups)))
 
-    def on_new_request(self, request: Request) -> None:
+    def on_new_request(self, request: VllmRequest) -> None:
         self._scheduler.arrive(request)
 
     def get_num_new_matched_tokens(
-        self, request: Request, num_computed_tokens: int
+        self, request: VllmRequest, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
         tokens = self._scheduler.tokens_to_load(request, num_computed_tokens)
         return tokens, bool(tokens)
 
     def update_state_after_alloc(
-        self, request: Request, blocks: Any, num_external_tokens: int
+        self, request: VllmRequest, blocks: Any, num_external_tokens: int
     ) -> None:
         self._scheduler.allocated(request, blocks, num_external_tokens)
 
     def request_finished_all_groups(
-        self, request: Request, block_ids: Blocks
+        self, request: VllmRequest, block_ids: Blocks
     ) -> tuple[bool, dict[str, Any] | None]:
         return self._scheduler.finished(request, block_ids)
 
     def request_finished(
-        self, request: Request, block_ids: list[int]
+        self, request: VllmRequest, block_ids: list[int]
     ) -> tuple[bool, dict[str, Any] | None]:
         """For a MultiConnector that also holds a connector which knows only one cache group."""
         return self.request_finished_all_groups(request, (block_ids,))
@@ -138,25 +141,20 @@ class KVRelayConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     # In the workers.
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
-        from kvrelay.integrations.vllm.layers import describe_layers
-        from kvrelay.integrations.vllm.layout import Cache
-        from kvrelay.integrations.vllm.ranks import join_ranks
-        from kvrelay.integrations.vllm.worker import Follower, Leader
-
         settings, model = self._settings, self._owner.get_model()
         stage, pipeline = get_tp_group(), get_pp_group()
         rank = pipeline.rank_in_group * stage.world_size + stage.rank_in_group
         layers = _gather(list(describe_layers(self._vllm_config, self._groups, kv_caches)))
         blocks = self._kv_cache_config.num_blocks
         cache = Cache(kv_caches, layers, rank=rank, stages=pipeline.world_size, num_blocks=blocks)
-        sockets = {r: join_ranks(rank, _gather, settings.config, r) for r in settings.roles}
+        sockets = join_ranks(rank, _gather, settings.config, settings.sides)
         if rank:
-            self._rank = Follower(settings.config, cache, sockets)
+            self._rank = FollowingRank(settings.config, cache, sockets)
             self._drafts_out_of_sight = cache.has_drafter and not pipeline.is_first_rank
             return
         name = f"{type(model).__name__} as {cache.format}"
         identity = Identity(name, kv_settings(self._vllm_config, model), watch_weights(self._owner))
-        self._rank = Leader(settings, cache, identity, sockets)
+        self._rank = LeadingRank(settings, cache, identity, sockets)
         self._blank_ticket = self._rank.blank_ticket
 
     def get_handshake_metadata(self) -> _Handshake | None:

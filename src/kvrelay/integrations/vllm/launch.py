@@ -5,14 +5,13 @@ import importlib.util
 import json
 import os
 import sys
-import tempfile
 from typing import Any, NoReturn
 
 import msgspec
 
-from kvrelay.core.config import KVEventsConfig, Role, WorkerConfig, cluster_secret
+from kvrelay.core.config import Role, WorkerConfig, cluster_secret
 from kvrelay.core.errors import ConfigError
-from kvrelay.integrations.vllm.settings import CONNECTOR, PROCESS_KEYS, ROLES, TRANSCEIVER_KEYS
+from kvrelay.integrations.vllm.settings import CONNECTOR, KV_ROLES, PROCESS_KEYS, TRANSCEIVER_KEYS
 
 Json = dict[str, Any]
 
@@ -58,7 +57,8 @@ def arguments(config: WorkerConfig, role: Role, port: int, pulls: bool = False) 
         given, engine_args = _take_transfer_config(engine_args)
         ours = _transfer_config(config, role, port, pulls)
         flags["--kv-transfer-config"] = json.dumps(_completed(given, ours) if given else ours)
-        flags["--kv-events-config"] = json.dumps(_events_config(config, port))
+    if cache.kv_events_config.enable_kv_cache_events:  # for other routers
+        flags["--kv-events-config"] = msgspec.json.encode(cache.kv_events_config).decode()
     switches = {
         "--enable-prompt-tokens-details": True,
         "--enable-scale-out": True,  # for the routes that tell a router a request's tokens
@@ -103,7 +103,7 @@ def _transfer_config(config: WorkerConfig, role: Role, port: int, pulls: bool) -
     transceiver = config.cache_transceiver_config
     extra = {key: getattr(config, key) for key in PROCESS_KEYS}
     extra |= {key: getattr(transceiver, key) for key in TRANSCEIVER_KEYS}
-    kv_role = next(name for name, ours in ROLES.items() if ours == (role,))
+    kv_role = next(name for name, ours in KV_ROLES.items() if ours == (role,))
     policy = transceiver.kv_load_failure_policy
     if pulls and role == "ctx":  # it also receives prefixes, and must outlast a failed pull
         kv_role, policy = "kv_both", "recompute"
@@ -145,21 +145,3 @@ def _completed(given: Json, ours: Json) -> Json:
             f"{ours['kv_port']}: leave it out, and it is taken from admin_urls"
         )
     return ours | given | {"kv_connector_extra_config": ours["kv_connector_extra_config"] | extra}
-
-
-def _events_config(config: WorkerConfig, port: int) -> dict[str, object]:
-    """Unless the file names an endpoint, over Unix sockets: the events carry prompts.
-
-    vLLM would dial the built-in engine's default endpoint, and so nobody could subscribe.
-    """
-    events = config.kv_cache_config.kv_events_config
-    settings = {name: getattr(events, name) for name in events.__struct_fields__}
-    if events.enable_kv_cache_events and events.endpoint != KVEventsConfig().endpoint:
-        return settings
-    # vLLM gives each data-parallel rank a socket of its own only if the name has "inproc" in it.
-    path = f"ipc://{tempfile.mkdtemp(prefix=f'kvrelay-vllm-{port}-inproc-')}"
-    return settings | {
-        "enable_kv_cache_events": True,
-        "endpoint": f"{path}/events",
-        "replay_endpoint": f"{path}/replay",
-    }

@@ -7,13 +7,13 @@ from typing import Any
 
 from kvrelay.core.config import Role, TransceiverConfig, WorkerConfig, load_config
 from kvrelay.core.errors import ConfigError
-from kvrelay.core.vllm import Publisher
 from kvrelay.http.sockets import affordable_legs
 from kvrelay.integrations.vllm.groups import CacheGroup, Kind
+from kvrelay.node.engine import Abilities
 
 log = logging.getLogger(__name__)
 
-ROLES: dict[str, tuple[Role, ...]] = {
+KV_ROLES: dict[str, tuple[Role, ...]] = {
     "kv_producer": ("ctx",),
     "kv_consumer": ("gen",),
     "kv_both": ("ctx", "gen"),
@@ -43,21 +43,15 @@ TESTED_VERSIONS = ("0.32", "0.36")
 _CONTEXT_PARALLELISM = ("decode_context_parallel_size", "prefill_context_parallel_size")
 
 
-@dataclass(frozen=True)
-class Settings:
-    roles: tuple[Role, ...]
-    config: WorkerConfig
-    side_port: int
-    max_seq_len: int = 0
-    publisher: Publisher | None = None
-    max_batch_size: int = 1
-    max_legs: int | None = None  # for which vLLM's HTTP server has descriptors
-    takes_adapters: bool = False
+@dataclass(frozen=True, kw_only=True)
+class Settings(Abilities):
+    side_port: int = 0
+    reuses_blocks: bool = True
+    indexed_group: int = 0  # the cache group whose events tell which prefixes the server has
+    indexed_block_size: int = 16
     stops_short: bool = False  # the prompt's last token is not handed off
     steps_with_others: bool = False  # data-parallel ranks that share experts wait for each other
     has_other_cache: bool = False  # another connector may keep KV outside the pool
-    lends: bool = False  # cached prefixes
-    borrows: bool = False
 
 
 def read_settings(vllm_config: Any, groups: Sequence[CacheGroup], outer: Any) -> Settings:
@@ -81,8 +75,10 @@ def read_settings(vllm_config: Any, groups: Sequence[CacheGroup], outer: Any) ->
             "a hand-off does not carry the prompt's experts, which "
             "--enable-return-routed-experts would have the decoder report"
         )
-    roles, rank = ROLES[transfer.kv_role], parallel.data_parallel_index
-    if not set(roles) <= set(ROLES[outer.kv_role]):  # by that, vLLM keeps blocks safe for transfers
+    roles, rank = KV_ROLES[transfer.kv_role], parallel.data_parallel_index
+    if not set(roles) <= set(
+        KV_ROLES[outer.kv_role]
+    ):  # by that, vLLM keeps blocks safe for transfers
         raise ConfigError(
             f"kvrelay's connector is a {transfer.kv_role} inside a {outer.kv_connector} that is "
             f"a {outer.kv_role}: make that one kv_both"
@@ -91,14 +87,18 @@ def read_settings(vllm_config: Any, groups: Sequence[CacheGroup], outer: Any) ->
     if config.cache_transceiver_config.control_port:
         config.cache_transceiver_config.control_port += rank
     lends = "ctx" in roles and all(group.kind is not Kind.STATE for group in groups)
+    indexed = next((index for index, group in enumerate(groups) if group.kind is Kind.FULL), 0)
     return Settings(
-        roles,
-        config,
-        transfer.kv_port + rank,
-        vllm_config.model_config.max_model_len,
-        _publisher(vllm_config.kv_events_config, groups, rank),
+        config=config,
+        roles=roles,
+        side_port=transfer.kv_port + rank,
+        reuses_blocks=vllm_config.cache_config.enable_prefix_caching,
+        indexed_group=indexed,
+        indexed_block_size=groups[indexed].block_size,
+        max_seq_len=vllm_config.model_config.max_model_len,
         max_batch_size=vllm_config.scheduler_config.max_num_seqs,
         max_legs=affordable_legs(),  # this process has inherited its limit
+        bounds_queue=False,
         takes_adapters=vllm_config.lora_config is not None,
         stops_short=any(group.kind is not Kind.FULL for group in groups),
         steps_with_others=parallel.data_parallel_size > 1,
@@ -116,24 +116,6 @@ def check_version(version: str) -> None:
             version,
             " and ".join(TESTED_VERSIONS),
         )
-
-
-def _publisher(events: Any, groups: Sequence[CacheGroup], rank: int) -> Publisher | None:
-    if not (events and events.enable_kv_cache_events and events.publisher == "zmq"):
-        return None
-    index = next((index for index, group in enumerate(groups) if group.kind is Kind.FULL), 0)
-    replay = events.replay_endpoint and _endpoint_of(rank, events.replay_endpoint)
-    return Publisher(_endpoint_of(rank, events.endpoint), replay, groups[index].block_size, index)
-
-
-def _endpoint_of(rank: int, endpoint: str) -> str:
-    """As vLLM derives a data-parallel rank's from the one that it is given."""
-    if not rank:
-        return endpoint
-    address, _, port = endpoint.rpartition(":")
-    if "inproc" in endpoint or not port.isdecimal():
-        return f"{endpoint}_dp{rank}"
-    return f"{address}:{int(port) and int(port) + rank}"
 
 
 def _worker_config(extra: Mapping[str, Any], role: Role) -> WorkerConfig:

@@ -1,4 +1,4 @@
-"""What vLLM tells no connector: that it is paused, and what it loads into its model.
+"""What vLLM tells no connector: that it is paused, what it caches, and what weights it loads.
 
 This is the only code that reaches past the connector interface. It runs at start-up, so a version
 of vLLM that lacks one of these names fails there.
@@ -6,6 +6,7 @@ of vLLM that lacks one of these names fails there.
 
 import functools
 import inspect
+from collections.abc import Callable
 from copy import copy
 from hashlib import file_digest
 from pathlib import Path
@@ -16,7 +17,7 @@ from vllm.lora.utils import get_adapter_absolute_path
 from vllm.model_executor.model_loader import get_model_loader
 
 from kvrelay.core.errors import ConfigError
-from kvrelay.integrations.vllm.weights import Adapter, NamedTensors, Weights, digest
+from kvrelay.node.weights import NamedTensors, Weights, digest
 
 # The load formats that read a whole checkpoint, each with one in which a single rank can read it.
 _READ_ALONE_AS = {
@@ -36,6 +37,18 @@ def caller(kind: type) -> Any:
     raise ConfigError(f"kvrelay's connector must be built by vLLM's {kind.__name__}")
 
 
+def watch_cache(manager: Any, note: Callable[[list[Any]], None]) -> None:
+    """`note` gets the pool's KV events, whether or not vLLM is to publish them itself."""
+    manager.block_pool.enable_kv_cache_events = True
+    take_events = manager.take_events
+
+    def take_and_note() -> Any:
+        note(events := take_events())
+        return events
+
+    manager.take_events = take_and_note
+
+
 def watch_weights(worker: Any) -> Weights:
     """Follows every update that passes through the model's `load_weights`, and every adapter."""
     config, model = worker.vllm_config, worker.get_model()
@@ -52,7 +65,7 @@ def watch_weights(worker: Any) -> Weights:
     if adapters:
         load = adapters._load_adapter
 
-        def load_adapter(adapter: Adapter) -> Any:
+        def load_adapter(adapter: Any) -> Any:
             loaded = load(adapter)
             watched.note_adapter(adapter)
             return loaded
@@ -80,7 +93,7 @@ def _check_unreplaced(folder: Path) -> None:
         raise ConfigError(f"the weights in {folder} changed while vLLM loaded them: start it again")
 
 
-def _digest_adapter(lora_config: Any, adapter: Adapter) -> str:
+def _digest_adapter(lora_config: Any, adapter: Any) -> str:
     files = sorted(Path(get_adapter_absolute_path(adapter.lora_path)).glob("adapter_*"))
     content = [_digest_file(file, file.stat().st_ctime_ns) for file in files if file.is_file()]
     settings = (

@@ -1,13 +1,12 @@
 from contextlib import AsyncExitStack
 
+import aiohttp
 import pytest
-from aiohttp import web
-from aiohttp.test_utils import TestClient, TestServer
 
-from kvrelay.builtin.worker.events.service import EventService
-from kvrelay.core.config import KVCacheConfig
-from kvrelay.core.events import WorkerStatus
-from kvrelay.core.faults import Faults
+from kvrelay.builtin.worker.events.service import ForeignEvents
+from kvrelay.core.config import KVCacheConfig, WorkerConfig
+from kvrelay.http.server import Server
+from kvrelay.http.sockets import listen
 
 
 @pytest.fixture
@@ -15,20 +14,14 @@ async def serve_events():
     """Serves a manager's events on loopback, and gives the service and a client."""
     async with AsyncExitStack() as stack:
 
-        async def start(manager, status=lambda: WorkerStatus(role="ctx"), **config):
-            service = EventService(
-                manager,
-                KVCacheConfig(**config),
-                epoch="epoch",
-                status=status,
-                faults=Faults(),
-                max_seq_len=4096,
-            )
-            await service.start()
-            app = web.Application()
-            app.add_routes(service.routes())
-            client = await stack.enter_async_context(TestClient(TestServer(app)))
+        async def start(manager, **settings):
+            config = WorkerConfig(kv_cache_config=KVCacheConfig(**settings))
+            service = ForeignEvents(server := Server(config), manager, config, 4096)
+            service.start(port_offset=0)
             stack.push_async_callback(service.shutdown)
-            return service, client
+            await server.start(listener := listen(config, 0))
+            stack.push_async_callback(server.stop)
+            client = aiohttp.ClientSession(f"http://127.0.0.1:{listener.getsockname()[1]}")
+            return service, await stack.enter_async_context(client)
 
         yield start

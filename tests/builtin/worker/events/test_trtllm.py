@@ -26,7 +26,7 @@ async def test_events_have_tensorrt_llms_shape_and_are_given_once(serve_events):
     manager = manager_of(blocks=2, host_blocks=1)
     _, client = await serve_events(manager, event_buffer_max_size=16)
     serve(manager, [1, 2, 3, 4, 5]), serve(manager, [0] * 7, reuse=False)
-    await client.post("/reset_prefix_cache")
+    manager.reset()
     block_hash = 924206229973855
     block = {
         "type": "stored_block",

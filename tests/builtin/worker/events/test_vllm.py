@@ -67,10 +67,11 @@ async def test_events_have_vllms_shape(serve_events, context, config):
 async def test_part_of_a_block_is_in_neither_outside_format(serve_events, context, config):
     manager, tokens = manager_of(blocks=2, host_blocks=1, windows=(4,)), prompt(0, 6)
     _, client = await serve_events(manager, kv_events_config=config, event_buffer_max_size=9)
+    manager.log.listeners.append((changes := []).append)
     for salt in "abc":  # so that the first part is offloaded, and then removed
         allocation = manager.reserve_incoming(tokens, salt)
         manager.advance(allocation, tokens, 6), manager.free(allocation)
-    assert manager.log.next_id == 6
+    assert len(changes) == 6
     assert await replay(context, config, 0) == []
     assert len(await (await client.post("/kv_cache_events")).json()) == 1
 
@@ -78,14 +79,15 @@ async def test_part_of_a_block_is_in_neither_outside_format(serve_events, contex
 async def test_a_subscriber_can_replay_what_it_missed(serve_events, context, config):
     manager = manager_of()
     await serve_events(manager, kv_events_config=config)
+    manager.log.listeners.append((changes := []).append)
     with context.socket(zmq.SUB) as socket:
         socket.connect(config.endpoint), socket.subscribe(b"kv@")
-        while manager.log.next_id < 5 or not await socket.poll(10):
+        while len(changes) < 5 or not await socket.poll(10):
             manager.reset()
             await asyncio.sleep(0)
         topic, _, payload = await socket.recv_multipart()
     assert (topic, msgpack.unpackb(payload)[1:]) == (b"kv@a@b", [[{"type": "AllBlocksCleared"}], 0])
-    last = manager.log.next_id - 1
+    last = len(changes) - 1
     assert [n for n, _ in await replay(context, config, 0)] == [last - 2, last - 1, last]
     assert [n for n, _ in await replay(context, config, last)] == [last]
 

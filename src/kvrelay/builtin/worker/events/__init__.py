@@ -1,1 +1,1 @@
-"""Tells routers what a worker has cached: ours on a stream, and others in their own formats."""
+"""Tells other projects' routers what a worker has cached, in their own formats."""

@@ -3,18 +3,14 @@
 import asyncio
 import logging
 import random
-from collections.abc import Callable
 
 from kvrelay.builtin.openai.completions import Completions, Emit
 from kvrelay.builtin.openai.jobs import Job
 from kvrelay.builtin.openai.requests import Request
 from kvrelay.coordinator.engines.builtin.legs import BuiltinLegs, tokenize
-from kvrelay.coordinator.engines.builtin.member import BuiltinMember
 from kvrelay.coordinator.engines.interface import Engine, RequestCounts
-from kvrelay.coordinator.fleet.members import Member
 from kvrelay.coordinator.relay.relay import Relay
-from kvrelay.coordinator.routing.index.directory import Directory
-from kvrelay.core.config import ClusterConfig, Role
+from kvrelay.core.config import ClusterConfig
 from kvrelay.core.errors import BadRequest, KVRelayError
 from kvrelay.http.server import Server
 from kvrelay.http.sockets import max_open_requests
@@ -28,17 +24,6 @@ class BuiltinEngine(Engine):
     def __init__(self, config: ClusterConfig) -> None:
         self._config = config
         self._tokenizing = asyncio.Semaphore(_TOKENIZING_AT_ONCE)
-
-    def member(
-        self,
-        url: str,
-        admin_url: str | None,
-        role: Role,
-        directory: Directory,
-        changed: Callable[[], None],
-    ) -> Member:
-        timeout = self._config.worker_timeout_ms / 1000
-        return BuiltinMember(url, url, role, directory, timeout, changed)
 
     def add_routes(self, server: Server, relay: Relay) -> RequestCounts:
         self._relay = relay

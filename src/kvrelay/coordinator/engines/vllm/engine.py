@@ -3,15 +3,12 @@
 import asyncio
 import contextlib
 import re
-from collections.abc import Callable
 from functools import partial
-from typing import cast
 
 from aiohttp import web
 
 from kvrelay.coordinator.engines.interface import Engine, RequestCounts
 from kvrelay.coordinator.engines.vllm.legs import VllmLegs
-from kvrelay.coordinator.engines.vllm.member import VllmMember
 from kvrelay.coordinator.engines.vllm.models import Models
 from kvrelay.coordinator.engines.vllm.reply import Reply, error_of
 from kvrelay.coordinator.engines.vllm.request import ENDPOINTS, RESPONSES, ClientRequest, Endpoint
@@ -19,8 +16,7 @@ from kvrelay.coordinator.engines.vllm.stream import named_error_event
 from kvrelay.coordinator.engines.vllm.tokens import RoutingTokens
 from kvrelay.coordinator.fleet.members import Member
 from kvrelay.coordinator.relay.relay import Relay
-from kvrelay.coordinator.routing.index.directory import Directory
-from kvrelay.core.config import ClusterConfig, Role
+from kvrelay.core.config import ClusterConfig
 from kvrelay.core.errors import KVRelayError, TransferError, Unavailable
 from kvrelay.http import sse
 from kvrelay.http.admission import Admission, Admitted
@@ -48,36 +44,13 @@ class VllmEngine(Engine):
     def __init__(self, config: ClusterConfig) -> None:
         self._config = config
         self._timeout = config.worker_timeout_ms / 1000
-        self._servers: list[VllmMember] = []
-        self._models = Models(self._servers, config.served_model_name or config.model)
         self._admission = Admission(*max_open_requests(config), config.max_body_bytes)
         self._query_turns = asyncio.Semaphore(_QUERIES_AT_ONCE)
         self._reading = asyncio.Lock()
 
-    def member(
-        self,
-        url: str,
-        admin_url: str | None,
-        role: Role,
-        directory: Directory,
-        changed: Callable[[], None],
-    ) -> Member:
-        def on_change() -> None:
-            self._models.expire()
-            changed()
-
-        section = self._config.section(role)
-        server = VllmMember(
-            url, admin_url, role, directory, self._timeout, on_change, section.max_queue_size
-        )
-        self._servers.append(server)
-        return server
-
-    def forget(self, member: Member) -> None:
-        self._models.forget(cast(VllmMember, member))
-
     def add_routes(self, server: Server, relay: Relay) -> RequestCounts:
         self._relay = relay
+        self._models = Models(relay.fleet, self._config.served_model_name or self._config.model)
         # vLLM gives no sign of progress from its queue. A dead server shows in its health instead.
         self._patience = relay.patience + relay.queue_timeout
         self._routing = RoutingTokens(relay.fleet, relay.patience)
@@ -96,7 +69,7 @@ class VllmEngine(Engine):
             request = await self._read(http, admitted)
             style = self._config.schedule_style
             legs = VllmLegs(request, endpoint, self._routing, self._patience, style)
-            legs.model, hands_off = await self._models.resolve(request, self._relay.fleet)
+            legs.model, hands_off = await self._models.resolve(request)
             legs.hands_off = hands_off and request.gains_from_prefill(endpoint)
             if endpoint is RESPONSES and (previous := request.get("previous_response_id", str)):
                 legs.only_gen = await self._holder_of(previous, legs.model)
@@ -116,7 +89,7 @@ class VllmEngine(Engine):
                 holder = await self._holder_of(stored, None)
                 gens = [holder] if holder else self._gens(None)
             else:
-                gens = self._gens((await self._models.resolve(request, self._relay.fleet)).model)
+                gens = self._gens((await self._models.resolve(request)).model)
             body = request.body() if request.fields else b""
             for gen in gens[:-1]:
                 with contextlib.suppress(TransferError):

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
 from time import monotonic
-from typing import Any, cast
+from typing import Any
 
 import msgspec
 from aiohttp import web
@@ -14,7 +14,7 @@ from msgspec import UNSET, Raw, Struct, UnsetType
 from kvrelay.builtin.openai.replies import Usage
 from kvrelay.coordinator.engines.interface import Interrupted, Legs
 from kvrelay.coordinator.engines.vllm.loans import ask_for_loan, pull_timings
-from kvrelay.coordinator.engines.vllm.member import History, VllmMember
+from kvrelay.coordinator.engines.vllm.pauses import history_now, takes_aborts
 from kvrelay.coordinator.engines.vllm.reply import (
     Aborted,
     Counts,
@@ -26,13 +26,14 @@ from kvrelay.coordinator.engines.vllm.reply import (
 from kvrelay.coordinator.engines.vllm.request import COMPLETIONS, ClientRequest, Endpoint
 from kvrelay.coordinator.engines.vllm.stream import StreamRelay
 from kvrelay.coordinator.engines.vllm.tokens import RoutingTokens
-from kvrelay.coordinator.fleet.members import Member
+from kvrelay.coordinator.fleet.members import History, Member
 from kvrelay.coordinator.observe.timelines import Timeline, ms_since
 from kvrelay.coordinator.relay.leases import Leases
 from kvrelay.core.config import ScheduleStyle
 from kvrelay.core.errors import BadRequest, KVRelayError, TransferError, TransferTimeout
-from kvrelay.core.handoff import Loan, LoanRequest, Timings
+from kvrelay.core.handoff import LoadOutcome, Loan, LoanRequest, Timings
 from kvrelay.http.client import Disconnected, Response
+from kvrelay.http.errors import ErrorDetail
 from kvrelay.http.server import failure_response
 
 _PREFILLS_AT_ONCE = 8  # of one request's prompts
@@ -73,7 +74,7 @@ class VllmLegs(Legs):
     _params: dict[str, Any]  # from ctx's connector to gen's, whichever connector that is
     _prefilled: list[Usage]  # ctx's counts of each prompt
     _reply: Reply
-    _gen: VllmMember  # the one that answered
+    _gen: Member  # the one that answered
 
     def __init__(
         self,
@@ -92,7 +93,7 @@ class VllmLegs(Legs):
         self._prefilling: asyncio.Task[dict[str, Any]] | None = None  # beside the decode leg
         self._stream: StreamRelay | None = None
         self._tokens_in_doubt = False
-        self._histories: dict[VllmMember, History] = {}  # of a hand-off's servers, at their legs
+        self._histories: dict[Member, History] = {}  # of a hand-off's servers, at their legs
 
     async def find_tokens(self) -> None:
         found = await self._routing.find(self.model, self._endpoint, self._request)
@@ -103,11 +104,10 @@ class VllmLegs(Legs):
     async def ask_for_loan(
         self, lender: Member, asked: LoanRequest, patience: float
     ) -> Loan | None:
-        return await ask_for_loan(cast(VllmMember, lender), asked, self._request, patience)
+        return await ask_for_loan(lender, asked, self._request, patience)
 
     async def prefill(self, ctx: Member, leases: Leases) -> bool:
-        ctx = cast(VllmMember, ctx)
-        self._histories, shares = {ctx: ctx.history}, ctx.shares_tickets
+        self._histories, shares = {ctx: ctx.history}, bool(ctx.admin_url)
         batch = self._request.batch if self._endpoint is COMPLETIONS else None
         if not shares and self._request.has_siblings:
             return False  # the connector would give one ticket to several sequences
@@ -131,7 +131,7 @@ class VllmLegs(Legs):
     async def decode(
         self, gen: Member, leases: Leases | None, on_output: Callable[[], None]
     ) -> None:
-        gen, request = cast(VllmMember, gen), self._request
+        request = self._request
         body = request.body(kv_transfer_params=self._params) if leases else request.body()
         self._histories = (self._histories if leases else {}) | {gen: gen.history}
         timings = partial(self._timings_so_far, gen, leases, started := monotonic())
@@ -144,9 +144,9 @@ class VllmLegs(Legs):
                     reply.body = await response.read_all()
                     await self._keep_whole(gen, reply, timings)
         except Aborted as aborted:
-            if (await gen.history_now()).pauses != self._histories[gen].pauses:
+            if (await history_now(gen)).pauses != self._histories[gen].pauses:
                 raise Interrupted(f"{gen.client.name} was paused") from None
-            if not await gen.takes_aborts():
+            if not await takes_aborts(gen):
                 raise Disconnected(str(aborted)) from None
             self._reply = aborted.reply
         except (ErrorReply, Disconnected) as error:
@@ -158,11 +158,19 @@ class VllmLegs(Legs):
         self.timeline.timings.decode_ms = ms_since(started)
         if leases:
             self._count_prefill()
-            gen.settle_later(leases, self.timeline.timings)
+            leases = leases.take()
+            gen.loads.later(leases.ids, partial(self._note_loads, leases))
         self._gen = gen
 
     def when_timed(self, callback: Callable[[], None]) -> None:
-        self._gen.after_settling.append(callback)
+        self._gen.loads.later([], lambda _: callback())
+
+    def _note_loads(self, leases: Leases, outcomes: dict[str, LoadOutcome]) -> None:
+        """Release what gen has left."""
+        loaded = {id: outcome.timings for id, outcome in outcomes.items() if outcome.timings}
+        leases.release(but=loaded)
+        if leases.ids:
+            self.timeline.timings.update(loaded[leases.ids[0]])
 
     def close(self) -> None:
         """Hang up on a prefill that is still running, which makes vLLM abort it."""
@@ -183,17 +191,19 @@ class VllmLegs(Legs):
             response.headers[_ATTEMPTS] = str(self.timeline.attempts)
         return response
 
-    async def _raise_if_load_failed(self, gen: VllmMember, leases: Leases) -> None:
-        for outcome in (await gen.outcomes(leases.ids)).values():
+    async def _raise_if_load_failed(self, gen: Member, leases: Leases) -> None:
+        for outcome in (await gen.loads.now(leases.ids)).values():
             if outcome.error:
                 if outcome.error.code != TransferTimeout.code:  # a silent server would not say
                     await self._raise_if_interrupted(*self._histories.keys() - {gen})
-                raise outcome.error.as_error(500) from None
+                raise ErrorDetail(outcome.error.message, code=outcome.error.code).as_error(
+                    500
+                ) from None
 
-    async def _raise_if_interrupted(self, *servers: VllmMember) -> None:
+    async def _raise_if_interrupted(self, *servers: Member) -> None:
         """A pause aborts a leg, and vLLM 0.36 also refuses new ones. An update fails a load."""
         for server in servers:
-            if await server.history_now() != self._histories[server]:
+            if await history_now(server) != self._histories[server]:
                 raise Interrupted(f"{server.client.name} was paused, or given other weights")
 
     def _count_prefill(self) -> None:
@@ -210,7 +220,7 @@ class VllmLegs(Legs):
         elif prefilled:
             timeline.prefilled = Usage.of(sum(each.prompt_tokens for each in prefilled), 0, cached)
 
-    async def _begin_prefill(self, ctx: VllmMember, transfer_id: str) -> dict[str, Any]:
+    async def _begin_prefill(self, ctx: Member, transfer_id: str) -> dict[str, Any]:
         """Return once it has its blocks. If it fails later, gen learns of that from the lease."""
 
         def note_end(task: asyncio.Task[dict[str, Any]]) -> None:
@@ -229,7 +239,7 @@ class VllmLegs(Legs):
         return (asking if asking.done() else self._prefilling).result()
 
     async def _prefill_one(
-        self, ctx: VllmMember, transfer_id: str, prompt: Raw | None = None
+        self, ctx: Member, transfer_id: str, prompt: Raw | None = None
     ) -> dict[str, Any]:
         asked: dict[str, object] = {
             "do_remote_decode": True,
@@ -265,14 +275,14 @@ class VllmLegs(Legs):
             self._routing.check(self.tokens, summary.prompt_tokens())
         if summary.usage:
             self._prefilled.append(summary.usage.as_usage())
-        if ctx.shares_tickets:  # our connector counts for each prompt, and this would override it
+        if ctx.admin_url:  # our connector counts for each prompt, and this would override it
             params.pop(_CACHED, None)
         elif summary.usage:  # or gen would count all that it loads as cached
             params.setdefault(_CACHED, summary.usage.cached)
         return params
 
     async def _prefill_batch(
-        self, ctx: VllmMember, leases: Leases, prompts: list[Raw]
+        self, ctx: Member, leases: Leases, prompts: list[Raw]
     ) -> dict[str, Any]:
         """The leases that it has wait for the others, which may be waiting for their blocks.
 
@@ -336,12 +346,10 @@ class VllmLegs(Legs):
                 choice["timings"] = measured
             reply.body = msgspec.json.encode(whole)
 
-    async def _timings_so_far(
-        self, gen: VllmMember, leases: Leases | None, started: float
-    ) -> Timings:
+    async def _timings_so_far(self, gen: Member, leases: Leases | None, started: float) -> Timings:
         timings = self.timeline.timings
         timings.decode_ms = ms_since(started)
-        for outcome in (await gen.outcomes(leases.ids[:1] if leases else [])).values():
+        for outcome in (await gen.loads.now(leases.ids[:1] if leases else [])).values():
             timings.update(outcome.timings or Timings())
         return timings
 

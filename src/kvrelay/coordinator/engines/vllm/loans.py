@@ -5,16 +5,15 @@ from dataclasses import replace
 
 import msgspec
 
-from kvrelay.coordinator.engines.vllm.member import VllmMember
 from kvrelay.coordinator.engines.vllm.reply import Reply, error_of
 from kvrelay.coordinator.engines.vllm.request import COMPLETIONS, ClientRequest
-from kvrelay.coordinator.fleet.members import read_loan
+from kvrelay.coordinator.fleet.members import Member, read_loan
 from kvrelay.core.errors import KVRelayError, TransferCancelled
 from kvrelay.core.handoff import Loan, LoanRequest, Timings
 
 
 async def ask_for_loan(
-    lender: VllmMember, asked: LoanRequest, request: ClientRequest, patience: float
+    lender: Member, asked: LoanRequest, request: ClientRequest, patience: float
 ) -> Loan | None:
     """The connector holds a request for the prompt back, and lends once we have hung up on it."""
     params = {"lend_prefix": True, "transfer_id": asked.transfer_id, "request_id": request.id}
@@ -48,10 +47,10 @@ async def ask_for_loan(
                 task.exception()  # or asyncio would log the second of two errors
 
 
-async def pull_timings(ctx: VllmMember, loan: Loan, pulled_tokens: int) -> Timings:
+async def pull_timings(ctx: Member, loan: Loan, pulled_tokens: int) -> Timings:
     """For a pull that ctx says it has tried."""
     transfer_id = loan.ticket.transfer_id
-    outcome = (await ctx.outcomes([transfer_id])).get(transfer_id)
+    outcome = (await ctx.loads.now([transfer_id])).get(transfer_id)
     if pulled_tokens:
         load = (outcome and outcome.timings) or Timings()
         return Timings(

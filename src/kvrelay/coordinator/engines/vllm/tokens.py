@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 from time import monotonic
-from typing import NamedTuple, cast
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import msgspec
 from msgspec import Struct
 
-from kvrelay.coordinator.engines.vllm.identity import media_token, routing_salt
 from kvrelay.coordinator.engines.vllm.media import Media
-from kvrelay.coordinator.engines.vllm.member import VllmMember
 from kvrelay.coordinator.engines.vllm.request import (
     CHAT,
     COMPLETIONS,
@@ -18,7 +17,9 @@ from kvrelay.coordinator.engines.vllm.request import (
     Endpoint,
 )
 from kvrelay.coordinator.fleet.fleet import Fleet
+from kvrelay.coordinator.fleet.members import Member
 from kvrelay.core.errors import KVRelayError
+from kvrelay.core.hashing import media_token, routing_salt
 from kvrelay.http.token_ids import TokenId, decode_ids
 
 _PROBLEM_SECONDS = 60  # for which one request's trouble shows in /cluster_info
@@ -62,6 +63,7 @@ class RoutingTokens:
         self._fleet = fleet
         self._patience = patience
         self._turn = 0
+        self._cannot_render = WeakKeyDictionary[Member, str | None]()  # and in which epoch
         self._problem = ""
         self._problem_until = 0.0
 
@@ -75,7 +77,7 @@ class RoutingTokens:
         if not servers or endpoint.one_token is None or request.media is Media.REMOTE:
             return Found([], None, False)
         self._turn += 1
-        server = cast(VllmMember, servers[self._turn % len(servers)])
+        server = servers[self._turn % len(servers)]
         adapter = model if server.models.get(model or "") else None
         tokens, in_doubt = await self._ask_for_tokens(server, endpoint, request)
         salt = routing_salt(request.get("cache_salt", str), adapter)
@@ -86,7 +88,7 @@ class RoutingTokens:
             self._report(f"/tokenize gave other tokens than a ctx prefilled: {_REMEDY}")
 
     async def _ask_for_tokens(
-        self, server: VllmMember, endpoint: Endpoint, request: ClientRequest
+        self, server: Member, endpoint: Endpoint, request: ClientRequest
     ) -> tuple[list[int], bool]:
         if endpoint is GENERATE:
             return decode_ids(request.fields.get("token_ids", msgspec.Raw())) or [], False
@@ -95,14 +97,14 @@ class RoutingTokens:
         try:
             if prompt and (tokens := decode_ids(prompt)):
                 return tokens, False
-            if server.renders:
+            if self._cannot_render.get(server, "") != server.epoch:
                 body = request.body(mm_payload="none", **first)
                 status, reply = await self._ask(server, f"{endpoint.path}/render", body, request)
                 if status == 200:
                     return _with_media(reply), False
                 if status not in (403, 404) or b"does not exist" in reply:  # the request is bad
                     return [], False
-                server.renders = False
+                self._cannot_render[server] = server.epoch
             return await self._tokenize(server, endpoint, request, first), True
         except (KVRelayError, ValueError, LookupError, RecursionError) as error:
             self._report(f"{server.client.name} did not give a prompt's tokens: {error}")
@@ -110,7 +112,7 @@ class RoutingTokens:
 
     async def _tokenize(
         self,
-        server: VllmMember,
+        server: Member,
         endpoint: Endpoint,
         request: ClientRequest,
         changes: dict[str, msgspec.Raw],
@@ -127,7 +129,7 @@ class RoutingTokens:
         return msgspec.json.decode(reply, type=_Tokenized).tokens if status == 200 else []
 
     async def _ask(
-        self, server: VllmMember, path: str, body: bytes, request: ClientRequest
+        self, server: Member, path: str, body: bytes, request: ClientRequest
     ) -> tuple[int, bytes]:
         status, reply = await server.client.fetch("POST", path, self._patience, body, request.id)
         if status >= 500:

@@ -4,10 +4,10 @@ from typing import Any
 
 from kvrelay.core.hashing import prompt_digest
 
-Request = Any  # vLLM's
+VllmRequest = Any
 
 
-def digest_of(request: Request, num_tokens: int | None = None) -> bytes:
+def digest_of(request: VllmRequest, num_tokens: int | None = None) -> bytes:
     """Equal tokens have other KV under another adapter, or where they stand for other media."""
     context = (
         request.cache_salt or None,
@@ -18,11 +18,11 @@ def digest_of(request: Request, num_tokens: int | None = None) -> bytes:
     return prompt_digest((request.prompt_token_ids or ())[:num_tokens], ascii(context))
 
 
-def prompt_left(request: Request) -> int:
+def prompt_left(request: VllmRequest) -> int:
     return int(max(0, request.num_prompt_tokens - request.num_computed_tokens))
 
 
-def count_as_cached(request: Request, tokens: int) -> None:
+def count_as_cached(request: VllmRequest, tokens: int) -> None:
     """Have `usage` count only these, and the local ones, where vLLM would count all that it loads.
 
     It takes the rest of the prompt to be newly written to the cache, as one server would.
@@ -31,7 +31,7 @@ def count_as_cached(request: Request, tokens: int) -> None:
         stats.num_cached_tokens = max(stats.num_local_cached_tokens, tokens)
 
 
-def stop_before_last_token(request: Request) -> None:
+def stop_before_last_token(request: VllmRequest) -> None:
     """Have vLLM prefill all but the last token, and then stop.
 
     A decoder computes that token for its logits. It needs the recurrent state and the windows as

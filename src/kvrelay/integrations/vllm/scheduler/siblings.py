@@ -4,10 +4,10 @@ All siblings get the same `kv_transfer_params`, and the reply carries those of o
 """
 
 import re
+from typing import Any
 
 from kvrelay.core.recent import Recent
 from kvrelay.core.ticket import Ticket
-from kvrelay.integrations.vllm.orders import Offer
 
 # vLLM's ids are [CHOICE_]cmpl-ID-PROMPT-RANDOM for completions, and [CHOICE_]ID-RANDOM otherwise.
 _CHOICE = re.compile(r"\d+_(.+)", re.DOTALL)
@@ -21,13 +21,13 @@ def is_later_prompt(key: str) -> bool:
 
 class Siblings:
     def __init__(self) -> None:
-        self._offers = Recent[str, Offer]()  # by the id that a request's choices share
+        self._replies = Recent[str, dict[str, Any]]()  # by the id that a request's choices share
         self._collectors = Recent[str, str]()  # by transfer id
 
-    def first_offer(self, offer: Offer) -> Offer:
-        """The one that stands for all choices of this prompt."""
-        choice = _CHOICE.fullmatch(offer.key)
-        return self._offers.setdefault(choice[1], offer) if choice else offer
+    def first(self, key: str, reply: dict[str, Any]) -> dict[str, Any]:
+        """The `kv_transfer_params` that stand for all choices of this prompt."""
+        choice = _CHOICE.fullmatch(key)
+        return self._replies.setdefault(choice[1], reply) if choice else reply
 
     def collector(self, ticket: Ticket, key: str) -> str:
         """The request that answers for the ticket: this one, unless another has come first."""

@@ -2,17 +2,15 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import msgspec
 from aiohttp import web
+from msgspec.structs import replace
 
-from kvrelay.builtin.cache.log import Change, as_event
-from kvrelay.builtin.cache.manager import BlockManager
 from kvrelay.core import events
 from kvrelay.core.events import HEARTBEAT_SECONDS, Snapshot, Update, WorkerStatus
 from kvrelay.core.faults import FaultRule, Faults
-from kvrelay.core.hashing import HASH_VERSION, key_of
 
 # A reader that falls further behind than this gets a snapshot instead.
 MAX_BACKLOG_KEYS = 1 << 16
@@ -28,23 +26,37 @@ class Reader:
         self.backlog_keys = 0
         self.delayed: list[tuple[float, bytes]] = []  # by an injected fault, until a loop time
 
-    def add(self, event: events.Event) -> None:
-        self.backlog_keys += 1 if isinstance(event, events.Cleared) else len(event.keys)
+    def add(self, changes: Sequence[events.Event]) -> None:
+        for event in changes:
+            self.backlog_keys += 1 if isinstance(event, events.Cleared) else len(event.keys)
         if self.backlog is not None and self.backlog_keys <= MAX_BACKLOG_KEYS:
-            self.backlog.append(event)
+            self.backlog += changes
         else:
             self.backlog = None
         self.due.set()
 
 
-class EventStream:
+class EventOutlet:
     def __init__(
-        self, manager: BlockManager, epoch: str, status: Callable[[], WorkerStatus], faults: Faults
+        self,
+        epoch: str,
+        cached: Callable[[], Snapshot],
+        status: Callable[[], WorkerStatus],
+        faults: Faults,
     ) -> None:
-        self._manager, self._epoch, self._status, self._faults = manager, epoch, status, faults
+        self._epoch, self._cached, self._status, self._faults = epoch, cached, status, faults
+        self._next_id = 0
         self._readers: set[Reader] = set()
         self._open = True
-        manager.log.listeners.append(self._record)
+
+    def publish(self, *changes: events.Event) -> None:
+        """They go out with the worker's status, which is sent now even if there are none."""
+        self._next_id += len(changes)
+        for reader in self._readers:
+            reader.add(changes)
+
+    def heartbeat(self) -> Update:
+        return Update(epoch=self._epoch, next_id=self._next_id, status=self._status())
 
     async def serve(self, request: web.Request) -> web.StreamResponse:
         response = web.StreamResponse(headers={"Content-Type": "application/vnd.msgpack"})
@@ -61,35 +73,23 @@ class EventStream:
             self._readers.remove(reader)
         return response
 
-    def wake(self) -> None:
-        for reader in self._readers:
-            reader.due.set()
-
     def close(self) -> None:
         self._open = False
-        self.wake()
+        self.publish()
         for reader in self._readers:
             if reader.transport.get_write_buffer_size():  # it has stopped reading
                 reader.transport.abort()
-
-    def _record(self, change: Change) -> None:
-        if self._readers:
-            event = as_event(change)
-            for reader in self._readers:
-                reader.add(event)
 
     async def _send(self, reader: Reader, response: web.StreamResponse) -> bool:
         """Bring the reader up to date. False if the stream is to end."""
         reader.due.clear()
         backlog, reader.backlog, reader.backlog_keys = reader.backlog, [], 0
-        heartbeat = Update(
-            epoch=self._epoch, next_id=self._manager.log.next_id, status=self._status()
-        )
+        heartbeat = self.heartbeat()
         messages: list[events.Message] = [heartbeat]
         if backlog is None:
-            messages.insert(0, snapshot_of(self._manager, self._epoch))
+            messages.insert(0, replace(self._cached(), epoch=self._epoch, next_id=self._next_id))
         elif backlog:
-            messages = [msgspec.structs.replace(heartbeat, events=backlog)]
+            messages = [replace(heartbeat, events=backlog)]
         data = b"".join(map(msgspec.msgpack.encode, messages))
 
         # A fault takes the news and spares the heartbeat: the worker itself is well.
@@ -103,17 +103,3 @@ class EventStream:
             data = reader.delayed.pop(0)[1] + data
         await response.write(data)
         return not (rule and rule.action == "error")
-
-
-def snapshot_of(manager: BlockManager, epoch: str) -> Snapshot:
-    group = manager.logged_group
-    return Snapshot(
-        epoch=epoch,
-        next_id=group.log.next_id,
-        hash_version=HASH_VERSION,
-        tokens_per_block=group.tokens_per_block,
-        reuse=manager.reuse,
-        window=group.layout.window,
-        device=list(map(key_of, group.on_device)),
-        host=list(map(key_of, group.on_host)),
-    )

@@ -9,8 +9,9 @@ import torch
 from kvrelay.core.errors import ConfigError
 from kvrelay.core.layout import blocks_for
 from kvrelay.integrations.vllm.groups import Kind
-from kvrelay.integrations.vllm.layers import Form, Layer
-from kvrelay.integrations.vllm.orders import NULL_BLOCK, Blocks
+from kvrelay.integrations.vllm.step import NULL_BLOCK
+from kvrelay.integrations.vllm.worker.layers import Form, Layer
+from kvrelay.node.orders import Blocks
 from kvrelay.transfer import BlockTable, Pool
 
 

@@ -1,26 +1,34 @@
 """The version of a server's weights, and of each adapter's. KV moves only between equal versions.
 
-A version is a digest of content, so it is the same for any path, parallelism and back end. vLLM can
-change weights and keep its cache. Until that is empty, the version names the earlier weights too.
+A version is a digest of content, so it is the same for any path, parallelism and back end. An
+engine can change weights and keep its cache. Until that is empty, the version names the earlier
+weights too.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from hashlib import sha256
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 from kvrelay.core.recent import Recent
 from kvrelay.kernels.checksum import page_sums
 
-Adapter = Any  # vLLM's LoRARequest
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
 
 _ADAPTERS_IN_STATUS = 256
 _DIGITS = 16
 _UNNAMED = ""  # stands for weights that no checkpoint describes
+
+
+class Adapter(Protocol):
+    """The engine's own description of a LoRA adapter."""
+
+    lora_name: str
+    lora_path: str
+    adapter_id: int
 
 
 @dataclass(frozen=True)
@@ -39,14 +47,14 @@ class Version:
 
 
 class Weights:
-    """Only vLLM's thread changes it. Any thread may read `version` and `adapters`."""
+    """Only the engine's thread changes it. Any thread may read `version` and `adapters`."""
 
     def __init__(
         self,
         checkpoint: NamedTensors | None,
         parameters: Callable[[], NamedTensors],
-        read_adapter: Callable[[Adapter], str],
-        has_adapter: Callable[[Adapter], bool],
+        read_adapter: Callable[[Any], str],
+        has_adapter: Callable[[Any], bool],
     ) -> None:
         """`parameters` are this rank's own, which are equal only on a server of the same layout."""
         self.adapters: dict[str, str] = {}  # the versions of the latest, by name
@@ -56,7 +64,7 @@ class Weights:
         self._tensors: dict[str, int] = {}  # a digest of each
         self._sum = 0  # of those, since an update may come one tensor at a time
         self._adapters: dict[tuple[str, str], Version] = {}
-        self._keys = defaultdict[int, set[tuple[str, str]]](set)  # by vLLM's id of an adapter
+        self._keys = defaultdict[int, set[tuple[str, str]]](set)  # by adapter id
         self._latest = Recent[str, Adapter](_ADAPTERS_IN_STATUS)  # to be loaded under each name
         self._cache_is_empty = True
         self._at_pause: tuple[str, int] | None = None
@@ -74,7 +82,7 @@ class Weights:
         if adapter is None:
             return self.version
         if _key(adapter) not in self._adapters or not self._has_adapter(adapter):
-            self.note_adapter(adapter)  # vLLM is about to read it
+            self.note_adapter(adapter)  # the engine is about to read it
         return f"{self.version} and {self._adapters[_key(adapter)]}"
 
     def loading(self, tensors: NamedTensors) -> Iterator[tuple[str, torch.Tensor]]:
@@ -88,7 +96,7 @@ class Weights:
             yield name, tensor
 
     def note_adapter(self, adapter: Adapter) -> None:
-        """vLLM has read its files. Loaded in place, they also serve requests for an old path."""
+        """Its files have been read. Loaded in place, they also serve requests for an old path."""
         content, keys = self._read_adapter(adapter), self._keys[adapter.adapter_id]
         keys.add(_key(adapter))
         for key in keys:
@@ -137,21 +145,12 @@ class Weights:
         return sum(_digest_tensor(name, each.permute(each.dim_order())) for name, each in named)
 
 
-@dataclass(frozen=True)
-class Identity:
-    """All that decides what KV a server computes."""
-
-    model: str  # its architecture, and what the bytes of its cache mean
-    settings: dict[str, str]
-    weights: Weights
-
-
 def digest(*facts: object) -> str:
     return sha256(repr(facts).encode()).hexdigest()[:_DIGITS]
 
 
 def _key(adapter: Adapter) -> tuple[str, str]:
-    """By this, vLLM's cache tells adapters apart."""
+    """By this, the engine's cache tells adapters apart."""
     return adapter.lora_name, adapter.lora_path
 
 

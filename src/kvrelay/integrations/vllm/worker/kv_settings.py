@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from kvrelay.integrations.vllm.weights import digest
+from kvrelay.node.weights import digest
 
 # Any other key of a model's config.json counts, so one that nobody here has heard of does.
 _LEAVE_KV_UNCHANGED = {

@@ -1,13 +1,36 @@
 import asyncio
+from contextlib import AsyncExitStack
 
-from kvrelay.builtin.cache.log import BlocksRemoved
-from kvrelay.builtin.worker.events import stream
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestClient, TestServer
+
+from kvrelay.builtin.cache.log import BlocksRemoved, as_event
 from kvrelay.coordinator.routing.index.blocks import BlockIndex
 from kvrelay.coordinator.routing.index.directory import Directory
 from kvrelay.coordinator.routing.index.feed import EventFeed
 from kvrelay.core.events import Load, Tier, WorkerStatus
+from kvrelay.core.faults import Faults
 from kvrelay.core.hashing import block_keys, key_of
+from kvrelay.node import events
 from tests.builtin.cache.managers import manager_of, prompt, serve
+
+
+@pytest.fixture
+async def serve_events():
+    """Serves a manager's events on loopback, and gives the outlet and a client."""
+    async with AsyncExitStack() as stack:
+
+        async def start(manager, status=lambda: WorkerStatus(role="ctx")):
+            outlet = events.EventOutlet("epoch", manager.snapshot, status, Faults())
+            manager.log.listeners.append(lambda change: outlet.publish(as_event(change)))
+            app = web.Application()
+            app.router.add_get("/events", outlet.serve)
+            client = await stack.enter_async_context(TestClient(TestServer(app)))
+            stack.callback(outlet.close)
+            return outlet, client
+
+        yield start
 
 
 async def follow(client):
@@ -33,7 +56,7 @@ async def test_a_late_reader_gets_a_snapshot_and_then_changes(serve_events):
     serve(manager, prompt(200, 16))
     group = manager.logged_group
     await until(lambda _: index.keys == set(map(key_of, [*group.on_device, *group.on_host])))
-    assert await (await client.post("/reset_prefix_cache")).json() == {"freed_blocks": 4}
+    manager.reset()
     await until(lambda _: not index.keys)
     assert index.degraded is None
 
@@ -46,11 +69,11 @@ async def test_an_idle_stream_carries_the_load(serve_events):
 
 
 async def test_a_reader_that_stops_costs_bounded_memory_and_catches_up(serve_events, monkeypatch):
-    monkeypatch.setattr(stream, "MAX_BACKLOG_KEYS", 20_000)
+    monkeypatch.setattr(events, "MAX_BACKLOG_KEYS", 20_000)
     manager = manager_of()
     service, client = await serve_events(manager)
     index, until = await follow(client)
-    (reader,) = service._stream._readers
+    (reader,) = service._readers
     noise = BlocksRemoved([b"\xff" * 32] * 10_000, Tier.DEVICE)
     while reader.backlog is not None or not reader.backlog_keys:  # until the sockets are full
         assert reader.backlog_keys <= 20_000

@@ -5,10 +5,8 @@ from typing import Any
 
 import msgspec
 
-from kvrelay.core.config import cluster_secret
 from kvrelay.core.handoff import Loan
 from kvrelay.core.ticket import Id, Ticket
-from kvrelay.integrations.vllm.orders import Offer
 
 
 class Params:
@@ -54,15 +52,19 @@ class Params:
             return None
 
 
-def decode_params(offer: Offer, blank_ticket: Ticket) -> dict[str, Any]:
-    """Those with which a decoder collects the offer."""
-    ticket = msgspec.structs.replace(blank_ticket, transfer_id=offer.transfer_id)
+def decode_params(
+    ticket: Ticket, digest: bytes, request_id: str, cached_tokens: int, pulled_tokens: int | None
+) -> dict[str, Any]:
+    """Those with which a decoder collects a lease.
+
+    `pulled_tokens` are among the cached ones: 0 if a pull has failed, and None if none was tried.
+    """
     return {
         "do_remote_decode": False,
         "do_remote_prefill": True,
-        "tickets": [msgspec.to_builtins(ticket.signed(cluster_secret()))],
-        "digests": [offer.digest.hex()],
-        "cached_tokens": [offer.cached_tokens],
+        "tickets": [msgspec.to_builtins(ticket)],
+        "digests": [digest.hex()],
+        "cached_tokens": [cached_tokens],
         "shared": True,
-        "request_id": offer.request_id,
-    } | ({} if offer.pulled_tokens is None else {"pulled_tokens": offer.pulled_tokens})
+        "request_id": request_id,
+    } | ({} if pulled_tokens is None else {"pulled_tokens": pulled_tokens})

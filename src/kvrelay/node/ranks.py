@@ -1,10 +1,12 @@
 """Joins an engine's ranks to its rank 0 by TCP, whether they are on its host or on others."""
 
+import asyncio
 import logging
 import secrets
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 from kvrelay.core.config import Role, WorkerConfig, cluster_secret
@@ -12,19 +14,45 @@ from kvrelay.core.errors import ConfigError
 from kvrelay.core.network import is_loopback
 from kvrelay.core.ticket import sign
 from kvrelay.http.sockets import advertised_host, listen
+from kvrelay.transfer import Pool, serve_rank
+from kvrelay.transfer.blocking import LoopThread
 from kvrelay.transfer.transport.environment import host_id
 
 log = logging.getLogger(__name__)
 
-# Every rank calls it with a value, and gets all ranks' values in order. vLLM carries them.
+# Every rank calls it with a value, and gets all ranks' values with rank 0's first.
 Gather = Callable[[Any], list[Any]]
+# For each side: rank 0's sockets to the other ranks in order, or another's one socket to rank 0.
+RankSockets = Mapping[Role, Sequence[socket.socket]]
 
 _JOIN_SECONDS = 120
 _PROOF_SECONDS = 5
 
 
-def join_ranks(rank: int, gather: Gather, config: WorkerConfig, role: Role) -> list[socket.socket]:
-    """Every rank calls it. Rank 0 gets the others' sockets in order, and they get its."""
+def join_ranks(
+    rank: int, gather: Gather, config: WorkerConfig, sides: Iterable[Role]
+) -> RankSockets:
+    """Every rank calls it."""
+    return {side: _join(rank, gather, config, side) for side in sides}
+
+
+def follow_rank_0(config: WorkerConfig, pool: Pool, sockets: RankSockets) -> Future[None]:
+    """Move this rank's share of each transfer, on a thread, until rank 0 shuts down."""
+
+    async def serve() -> None:
+        settings = config.cache_transceiver_config
+        async with asyncio.TaskGroup() as sides:
+            for (sock,) in sockets.values():
+                host = _own_host(sock, config)
+                sides.create_task(serve_rank(pool, sock, config=settings, host=host))
+
+    thread = LoopThread()
+    following = asyncio.run_coroutine_threadsafe(serve(), thread.loop)
+    following.add_done_callback(lambda _: thread.stop())
+    return following
+
+
+def _join(rank: int, gather: Gather, config: WorkerConfig, role: Role) -> list[socket.socket]:
     hosts = gather(host_id())
     if len(hosts) == 1:
         return []
@@ -45,9 +73,10 @@ def join_ranks(rank: int, gather: Gather, config: WorkerConfig, role: Role) -> l
         ) from None
 
 
-def own_host(rank_0: socket.socket, config: WorkerConfig) -> str:
+def _own_host(rank_0: socket.socket, config: WorkerConfig) -> str:
     """Where a rank above 0 listens for KV: on the address by which it has reached rank 0."""
-    return config.hostname if is_loopback(config.hostname) else rank_0.getsockname()[0]
+    used: str = rank_0.getsockname()[0]
+    return config.hostname if is_loopback(config.hostname) or is_loopback(used) else used
 
 
 def _proof(nonce: str, role: Role, rank: int) -> bytes:
