@@ -72,8 +72,7 @@ autoscaling:
   kind: none
   scaleDownSeconds: 300  # how long fewer workers must have been wanted before one is removed
 
-# Lets only this release's pods reach the workers, whose traffic is not encrypted. Nothing else
-# guards the cache events of vLLM workers, which hold prompts and salts.
+# Lets only this release's pods reach the workers, whose traffic is not encrypted.
 networkPolicy:
   enabled: true
   alsoFrom: []  # NetworkPolicy peers, such as Prometheus's namespace
