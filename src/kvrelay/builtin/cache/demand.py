@@ -9,7 +9,7 @@ from kvrelay.builtin.cache.group import BlockGroup
 from kvrelay.core.layout import blocks_for
 
 
-class Demand(NamedTuple):
+class BlockDemand(NamedTuple):
     """The blocks that cover a sequence from token `start`: reused ones, and then fresh ones."""
 
     start: int
@@ -47,15 +47,15 @@ def cached_prefix(
         stop = hole
 
 
-def to_compute(group: BlockGroup, digests: list[bytes], position: int, length: int) -> Demand:
+def to_compute(group: BlockGroup, digests: list[bytes], position: int, length: int) -> BlockDemand:
     """For prefill from `position`. Part-way through a block, both it and a fresh one are needed."""
     size, start = group.tokens_per_block, group.layout.first_needed(position)
     fresh = blocks_for(length, size) - position // size
     reused = digests[start // size : blocks_for(position, size)]
-    return Demand(start, reused, min(fresh, group.ring or fresh))
+    return BlockDemand(start, reused, min(fresh, group.ring or fresh))
 
 
-def to_receive(group: BlockGroup, digests: list[bytes], length: int, room: int) -> Demand:
+def to_receive(group: BlockGroup, digests: list[bytes], length: int, room: int) -> BlockDemand:
     """For a prompt that a transfer brings. Each group lacks what it lacks, whatever the others."""
     size, start = group.tokens_per_block, group.layout.first_needed(length - 1)
     wanted, head = digests[start // size :], None
@@ -65,21 +65,21 @@ def to_receive(group: BlockGroup, digests: list[bytes], length: int, room: int) 
         head = wanted[0] = sha256(b"from %d of %b" % (start, wanted[0])).digest()
     reused = list(takewhile(group.__contains__, wanted))
     fresh = blocks_for(length + room, size) - start // size - len(reused)
-    return Demand(start, reused, fresh, None if reused else head)
+    return BlockDemand(start, reused, fresh, None if reused else head)
 
 
-def to_lend(group: BlockGroup, digests: list[bytes], length: int, their_size: int) -> Demand:
+def to_lend(group: BlockGroup, digests: list[bytes], length: int, their_size: int) -> BlockDemand:
     """All that `to_borrow` will ask for, on a worker whose blocks have `their_size` tokens."""
     size, start = group.tokens_per_block, _window_start(group, length, their_size)
-    return Demand(start, digests[start // size : blocks_for(length, size)], 0)
+    return BlockDemand(start, digests[start // size : blocks_for(length, size)], 0)
 
 
-def to_borrow(group: BlockGroup, digests: list[bytes], length: int) -> Demand:
+def to_borrow(group: BlockGroup, digests: list[bytes], length: int) -> BlockDemand:
     """For a prefix that a transfer brings. A prefill can reuse only whole blocks of it."""
     size = group.tokens_per_block
     start = _window_start(group, len(digests) * size, size)
     reused = list(takewhile(group.__contains__, digests[start // size :]))
-    return Demand(start, reused, blocks_for(length, size) - start // size - len(reused))
+    return BlockDemand(start, reused, blocks_for(length, size) - start // size - len(reused))
 
 
 def _window_start(group: BlockGroup, position: int, unit: int) -> int:

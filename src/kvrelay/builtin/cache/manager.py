@@ -9,7 +9,7 @@ from msgspec import Struct
 from kvrelay.builtin.cache.allocation import Allocation, Span
 from kvrelay.builtin.cache.allocator import runs
 from kvrelay.builtin.cache.demand import (
-    Demand,
+    BlockDemand,
     cached_prefix,
     to_borrow,
     to_compute,
@@ -278,7 +278,7 @@ class BlockManager:
         yield cached, digests
         yield 0, digests
 
-    def _acquire(self, demands: list[Demand]) -> list[Span] | None:
+    def _acquire(self, demands: list[BlockDemand]) -> list[Span] | None:
         self._adopt_orphans()
         if not all(g.can_supply(d.reused, d.fresh) for g, d in self._by_group(demands)):
             return None
@@ -289,7 +289,7 @@ class BlockManager:
         return spans
 
     def _hold_for_transfer(
-        self, demands: list[Demand], length: int, salt: str | None, digests: list[bytes]
+        self, demands: list[BlockDemand], length: int, salt: str | None, digests: list[bytes]
     ) -> Allocation | None:
         if (spans := self._acquire(demands)) is None:
             return None

@@ -12,7 +12,7 @@ from kvrelay.builtin.cache.log import BlocksRemoved, BlocksStored, CacheCleared,
 from kvrelay.core.hashing import root_digest
 
 
-class _Block(NamedTuple):
+class _IndexedBlock(NamedTuple):
     tokens: "array[int]"
     digest: bytes
 
@@ -30,8 +30,8 @@ class PartialIndex:
 
     def __init__(self, tokens_per_block: int) -> None:
         self._block_size = tokens_per_block
-        self._children: dict[bytes, list[_Block]] = {}
-        self._blocks: dict[bytes, tuple[bytes, _Block]] = {}  # by digest, with the parent
+        self._children: dict[bytes, list[_IndexedBlock]] = {}
+        self._blocks: dict[bytes, tuple[bytes, _IndexedBlock]] = {}  # by digest, with the parent
 
     def __len__(self) -> int:
         return len(self._blocks)
@@ -39,13 +39,13 @@ class PartialIndex:
     def best_match(self, parent: bytes, tokens: Sequence[int]) -> tuple[int, bytes]:
         """How many of `tokens` a block after `parent` begins with, and that block's digest."""
         children, wanted = self._children.get(parent, []), array("I", tokens)
-        place = bisect_left(children, _Block(wanted, b""))
+        place = bisect_left(children, _IndexedBlock(wanted, b""))
         neighbours = children[max(0, place - 1) : place + 1]
         matches = ((sum(takewhile(bool, map(eq, b.tokens, wanted))), b.digest) for b in neighbours)
         return max(matches, default=(0, b""))
 
     def add(self, parent: bytes, tokens: Sequence[int], digest: bytes) -> None:
-        block = _Block(array("I", tokens), digest)
+        block = _IndexedBlock(array("I", tokens), digest)
         insort(self._children.setdefault(parent, []), block)
         self._blocks[digest] = parent, block
 

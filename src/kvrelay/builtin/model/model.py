@@ -17,7 +17,7 @@ from kvrelay.kernels.attention import Operands
 ATTENTION = "kvrelay"
 
 
-class Call(NamedTuple):
+class AttentionCall(NamedTuple):
     """One layer's call for attention."""
 
     operands: Operands  # of this rank's heads
@@ -26,7 +26,7 @@ class Call(NamedTuple):
     extras: dict[str, Any]
 
 
-Attend = Callable[[Call], Tensor]
+Attend = Callable[[AttentionCall], Tensor]
 
 
 class Model:
@@ -96,9 +96,9 @@ def attention(
     operands = Operands(query, key, value, scale, softcap, s_aux)
     kv_heads = shard.kv_heads.get(module, key.shape[1])
     if shard.ranks == 1:
-        output = attend(Call(operands, kv_heads, attention_mask, extras))
+        output = attend(AttentionCall(operands, kv_heads, attention_mask, extras))
     else:
-        call = Call(shard.own_heads(module, operands), kv_heads, attention_mask, extras)
+        call = AttentionCall(shard.own_heads(module, operands), kv_heads, attention_mask, extras)
         output = shard.expected_heads(module, attend(call))
     return output[None, :, :, :value_dim].contiguous(), None
 

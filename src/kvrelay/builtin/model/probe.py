@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from kvrelay.builtin.model.model import ATTENTION, Call, Model, attention
+from kvrelay.builtin.model.model import ATTENTION, AttentionCall, Model, attention
 from kvrelay.core.config import KVCacheConfig
 from kvrelay.core.errors import ConfigError
 from kvrelay.core.layout import GroupLayout, KVLayout
@@ -75,17 +75,17 @@ def longest_sequence(model: Model, wanted: int | None) -> int:
     return longest
 
 
-def without_context(call: Call) -> Tensor:
+def without_context(call: AttentionCall) -> Tensor:
     """A stand-in for attention in which each token's output depends on that token alone."""
     query, key, value = call.operands[:3]
     return torch.tanh(query + (key + value).repeat_interleave(query.shape[1] // key.shape[1], 1))
 
 
-def _probe(model: Model) -> list[Call]:
+def _probe(model: Model) -> list[AttentionCall]:
     _check_settings(model.settings)
-    calls: list[Call] = []
+    calls: list[AttentionCall] = []
 
-    def record(call: Call) -> Tensor:
+    def record(call: AttentionCall) -> Tensor:
         _check(call)
         calls.append(call)
         return without_context(call)
@@ -125,7 +125,7 @@ def _check_settings(settings: Any) -> None:
         raise ValueError("attn_temperature_tuning ignores position_ids")
 
 
-def _check(call: Call) -> None:
+def _check(call: AttentionCall) -> None:
     query, key, value = call.operands[:3]
     if len(key) != len(query) or key.shape != value.shape or query.shape[2] != key.shape[2]:
         raise ValueError("its keys and values are not one pair for each token and head")

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kvrelay.builtin.cache.pool import KVPool
 from kvrelay.builtin.model.batch import Row
-from kvrelay.builtin.model.model import Call, Model
+from kvrelay.builtin.model.model import AttentionCall, Model
 from kvrelay.builtin.model.probe import LayerPlace
 from kvrelay.core.layout import blocks_for
 from kvrelay.kernels import page_table
@@ -77,7 +77,7 @@ class PagedModel:
             )
         ]
 
-        def attend(call: Call) -> Tensor:
+        def attend(call: AttentionCall) -> Tensor:
             group, layer = next(places)
             return groups[group](layer, call.operands)
 
