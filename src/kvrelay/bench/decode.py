@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import msgspec
 import typer
 
-from kvrelay.builtin.model.batch import Batch, Row, Sample
+from kvrelay.builtin.model.batch import Batch, Row, TokenRequest
 from kvrelay.console.options import require_torch
 from kvrelay.core.config import WorkerConfig
 from kvrelay.core.errors import ConfigError
@@ -86,7 +86,7 @@ class _Sequence:
         self._tables = [BlockTable(blocks) for blocks in tables]
 
     def row(self, start: int, end: int) -> Row:
-        sample = Sample(SamplingParams(), self.tokens, self._prompt_length)
+        sample = TokenRequest(SamplingParams(), self.tokens, self._prompt_length)
         return Row(
             self.tokens[start:end], start, self._tables, sample if end >= len(self.tokens) else None
         )

@@ -19,7 +19,9 @@ from kvrelay.console.options import (
 from kvrelay.core.config import Role, WorkerConfig, load_config
 from kvrelay.core.errors import ConfigError
 from kvrelay.core.urls import port_of
+from kvrelay.discovery.etcd import check_credentials
 from kvrelay.launch.engines import engine_of
+from kvrelay.launch.supervisor import fork_supervisor
 
 AdminPort = Annotated[
     int | None,
@@ -47,9 +49,6 @@ def _worker_command(role: Role, summary: str) -> Callable[..., None]:
         advertised_host: AdvertisedHost = None,
         admin_port: AdminPort = None,
     ) -> None:
-        from kvrelay.discovery.etcd import check_credentials
-        from kvrelay.launch.supervisor import fork_supervisor
-
         flags = given(
             hostname=host,
             advertised_hostname=advertised_host,

@@ -2,7 +2,7 @@
 
 import os
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Self
 
@@ -85,17 +85,27 @@ class LocalCluster(RunningCluster[S]):
             self.wait_in_rotation(*self.workers, timeout=timeout)
 
     def wait_in_rotation(self, *workers: S, timeout: float = 60) -> None:
-        def ready() -> bool:
-            try:
-                members = self.members()
-            except ConnectionError:  # it may be restarting too
-                return False
-            urls = {server_url(m["url"]) for m in members}
-            urls -= {server_url(m["url"]) for m in members if m["state"] != "serving"}
-            return all(worker.url in urls for worker in workers)
+        def all_serve(states: Mapping[str, str]) -> bool:
+            return all(states.get(worker.url) == "serving" for worker in workers)
 
         names = ", ".join(worker.name for worker in workers)
-        wait_until(ready, f"the coordinator to take in {names}", timeout)
+        self.wait_for_states(all_serve, f"the coordinator to take in {names}", timeout)
+
+    def wait_for_states(
+        self, holds: Callable[[Mapping[str, str]], bool], what: str, timeout: float
+    ) -> None:
+        """`holds` is given the state of each server that the coordinator knows, by its URL."""
+
+        def is_so() -> bool:
+            try:
+                members = self.members()
+            except ConnectionError:  # it may be restarting
+                return False
+            # A server is serving only if all its data-parallel ranks are, so the others come last.
+            members.sort(key=lambda member: member["state"] != "serving")
+            return holds({server_url(member["url"]): member["state"] for member in members})
+
+        wait_until(is_so, what, timeout)
 
     def logs(self, lines: int = 60) -> str:
         """The end of each server's log."""

@@ -61,7 +61,7 @@ def find_cluster(
         raise KVRelayError(f"cannot read {url}/cluster_info: {error}") from None
     for worker in (worker for worker in workers if worker["state"] == "serving"):
         role, address = worker["role"], server_url(worker["url"])
-        admin_url = server_url(worker.get("admin_url") or address)
+        admin_url = server_url(worker["admin_url"] or address)
         name = f"{role}{len(cluster._of(role))}"
         cluster.servers.append(kind(role, name, address, admin_url, secret))
     return cluster

@@ -15,10 +15,10 @@ from time import monotonic
 
 import aiohttp
 
-from kvrelay.core.config import ClusterConfig, Role, WorkerConfig
+from kvrelay.core.config import ClusterConfig, Role
 from kvrelay.core.errors import ConfigError
 from kvrelay.core.events import HEARTBEAT_SECONDS
-from kvrelay.core.urls import port_of, reachable
+from kvrelay.core.urls import reachable
 from kvrelay.discovery.etcd import stay_registered
 from kvrelay.http.logs import configure_logging
 from kvrelay.http.server import authorization, stop_signal
@@ -42,7 +42,7 @@ def fork_supervisor(config: ClusterConfig, role: Role, port: int, admin_port: in
     section = config.section(role)
     with contextlib.ExitStack() as held:  # the supervisor holds its ports for as long as it runs
         if section.loads_connector:
-            admin_port = admin_port or _listed_admin_port(section, port)
+            admin_port = admin_port or section.side_port_of(port)
             if not (admin_port or config.disagg_cluster):
                 raise ConfigError(
                     f"give --admin-port: admin_urls names no one side port for {port}"
@@ -59,12 +59,6 @@ def fork_supervisor(config: ClusterConfig, role: Role, port: int, admin_port: in
         os.close(lifeline)
         configure_logging(section, f"{role}:{port}")
         sys.exit(asyncio.run(_Supervisor(config, role, port, admin_port).run(pid)))
-
-
-def _listed_admin_port(section: WorkerConfig, port: int) -> int | None:
-    pairs = zip(section.urls, section.admin_urls, strict=False)
-    found = {port_of(admin_url) for url, admin_url in pairs if port_of(url) == port}
-    return found.pop() if len(found) == 1 else None
 
 
 def _end_with(lifeline: int) -> None:

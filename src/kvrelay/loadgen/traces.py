@@ -14,9 +14,8 @@ from typing import Any
 
 import msgspec
 
-from kvrelay.core.config.schema import Count
 from kvrelay.core.errors import ConfigError
-from kvrelay.core.layout import Positive, blocks_for
+from kvrelay.core.layout import Count, Positive, blocks_for
 from kvrelay.loadgen.request import BLOCK_TOKENS, TimeUnit, TraceRequest
 from kvrelay.loadgen.synthetic import WORKLOADS, draw
 

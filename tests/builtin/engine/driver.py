@@ -6,7 +6,7 @@ import random
 import msgspec
 
 from kvrelay.builtin.cache.ops import Poison
-from kvrelay.builtin.model.batch import Batch, Row, Sample
+from kvrelay.builtin.model.batch import Batch, Row, TokenRequest
 from kvrelay.builtin.model.runner import Runner
 from kvrelay.core.config import WorkerConfig
 from kvrelay.core.layout import BlockTable, blocks_for
@@ -53,7 +53,7 @@ def generate(runner, prompts, count, *, chunk=13, params=GREEDY):
             position, computed[i] = computed[i], min(computed[i] + chunk, len(tokens[i]))
             firsts = [group.first_needed(position) // size for group in groups]
             tables = [BlockTable(b[n:], n * size) for b, n in zip(held[i], firsts, strict=True)]
-            sample = Sample(params, tokens[i], len(prompts[i]))
+            sample = TokenRequest(params, tokens[i], len(prompts[i]))
             if computed[i] == len(tokens[i]):
                 sampled.append(i)
             part = tokens[i][position : computed[i]]

@@ -9,7 +9,7 @@ import pytest
 
 from kvrelay.builtin.cache.manager import BlockManager
 from kvrelay.builtin.model import rank as rank_module
-from kvrelay.builtin.model.batch import Batch, Row, Sample
+from kvrelay.builtin.model.batch import Batch, Row, TokenRequest
 from kvrelay.core.errors import ConfigError, KVRelayError
 from kvrelay.core.layout import BlockTable
 from kvrelay.testing import wait_until
@@ -30,7 +30,7 @@ def generate_with_reuse(runner, manager, prompt, count, chunk):
     while len(tokens) < len(prompt) + count:
         end = min(position + chunk, len(tokens))
         assert manager.grow(allocation, end)
-        sample = Sample(GREEDY, tokens, len(prompt)) if end == len(tokens) else None
+        sample = TokenRequest(GREEDY, tokens, len(prompt)) if end == len(tokens) else None
         row = Row(tokens[position:end], position, allocation.tables, sample)
         tokens += [token.token_id for token in runner.run(Batch([row], manager.take_ops()))]
         manager.ops_done()
@@ -93,7 +93,9 @@ def test_a_model_without_a_plan_runs_on_loopback_until_a_rank_dies(tmp_path):
 
 def test_a_step_that_fails_on_rank_0_ends_the_ranks_it_has_left_behind(tmp_path, monkeypatch):
     def step(*tokens):
-        return Batch([Row(list(tokens), 0, [BlockTable([0])], Sample(GREEDY, list(tokens), 3))])
+        return Batch(
+            [Row(list(tokens), 0, [BlockTable([0])], TokenRequest(GREEDY, list(tokens), 3))]
+        )
 
     def run_out_of_memory(*_):
         raise MemoryError
@@ -102,7 +104,7 @@ def test_a_step_that_fails_on_rank_0_ends_the_ranks_it_has_left_behind(tmp_path,
     hooks = {"on_rank_death": deaths.put}
     with running(tiny_model(tmp_path), tensor_parallel_size=2, hooks=hooks) as runner:
         with monkeypatch.context() as patch:
-            patch.setattr(rank_module.Rank, "step", run_out_of_memory)
+            patch.setattr(rank_module.ModelRank, "step", run_out_of_memory)
             with pytest.raises(MemoryError):
                 runner.run(step(1, 2, 3))
         # Rank 1 would add its half of that prompt to rank 0's half of this one.

@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from kvrelay.builtin.model.batch import Batch, Row, Sample, Score
+from kvrelay.builtin.model.batch import Batch, Row, Score, TokenRequest
 from kvrelay.core.layout import BlockTable, GroupLayout
 from kvrelay.core.sampling import SamplingParams
 from kvrelay.testing.models import FAMILIES, reference_tokens, tiny_model
@@ -144,7 +144,7 @@ def test_prompts_are_scored_in_a_batch_with_rows_that_are_not(llama, device):
 
     def row(index, start, end, scored):
         tokens, table = prompts[index], BlockTable([2 * index, 2 * index + 1], 0)
-        sample = Sample(GREEDY, tokens, len(tokens)) if end == len(tokens) else None
+        sample = TokenRequest(GREEDY, tokens, len(tokens)) if end == len(tokens) else None
         score = Score(tokens[start + 1 : end + 1], 1) if scored else None
         return Row(tokens[start:end], start, [table], sample, score)
 

@@ -11,7 +11,7 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from kvrelay.builtin.model.batch import Sample
+from kvrelay.builtin.model.batch import TokenRequest
 from kvrelay.builtin.model.sampling import sample
 from kvrelay.core.sampling import SampledToken, SamplingParams
 
@@ -21,7 +21,7 @@ DRAWS = 8000
 
 
 def pick(device, logits=LOGITS, prompt=(7,), output=(), **settings):
-    request = Sample(SamplingParams(**settings), [*prompt, *output], len(prompt))
+    request = TokenRequest(SamplingParams(**settings), [*prompt, *output], len(prompt))
     return sample(torch.tensor([logits], device=device), [request], {EOS})[0]
 
 
@@ -75,7 +75,7 @@ def test_draws_follow_transformers_distribution(device, settings, warpers):
         scores = warper(torch.tensor([tokens]), scores)
     expected = scores.softmax(-1)[0]
     params = [SamplingParams(temperature=1.5, seed=seed, **settings) for seed in range(DRAWS)]
-    found = frequencies(device, [Sample(each, tokens, 2) for each in params])
+    found = frequencies(device, [TokenRequest(each, tokens, 2) for each in params])
     torch.testing.assert_close(found, expected, atol=0.02, rtol=0)
     assert not found[expected == 0].any()
 
@@ -83,7 +83,7 @@ def test_draws_follow_transformers_distribution(device, settings, warpers):
 @pytest.mark.parametrize("seed", [0, -1, 2**64 + 5, None])
 def test_successive_positions_draw_independently(device, seed):
     params = SamplingParams(temperature=1.0, seed=seed)
-    requests = [Sample(params, range(n if seed is not None else 1), 0) for n in range(DRAWS)]
+    requests = [TokenRequest(params, range(n if seed is not None else 1), 0) for n in range(DRAWS)]
     expected = torch.tensor(LOGITS).softmax(-1)
     torch.testing.assert_close(frequencies(device, requests), expected, atol=0.04, rtol=0)
 
@@ -102,7 +102,7 @@ def test_a_row_is_sampled_alike_alone_on_the_cpu_and_in_any_batch(device):
         "logit_bias": [{}, {3: 2.0, 1: -1.0}],
     }
     requests = [
-        Sample(
+        TokenRequest(
             SamplingParams(seed=seed, **{key: rng.choice(of) for key, of in choices.items()}),
             rng.choices(range(50), k=rng.randrange(5, 40)),
             5,
@@ -120,7 +120,7 @@ def test_logprobs_are_the_models_own(device):
     assert (token.token_id, token.logprob) == (4, pytest.approx(-total))
     assert token.top_logprobs == ((0, pytest.approx(3 - total)), (1, pytest.approx(2.5 - total)))
 
-    requests = [Sample(SamplingParams(logprobs=n), [1], 1) for n in (None, 0, 20)]
+    requests = [TokenRequest(SamplingParams(logprobs=n), [1], 1) for n in (None, 0, 20)]
     none, own, every = sample(torch.tensor([LOGITS] * 3, device=device), requests, {EOS})
     assert none == SampledToken(0)
     assert (own.logprob, own.top_logprobs) == (pytest.approx(3 - total), ())
@@ -133,11 +133,11 @@ def test_a_constraint_binds_its_own_row_and_outranks_min_tokens(device):
         return SimpleNamespace(allowed=lambda *_: mask)
 
     requests = [
-        Sample(SamplingParams(), [7], 1),
-        Sample(SamplingParams(logit_bias={1: 100}), [7], 1, only(4, 6)),
-        Sample(SamplingParams(temperature=9, top_k=2, top_p=0.5), [7], 1, only(7)),
-        Sample(SamplingParams(min_tokens=5), [7], 1, only(EOS, 5)),
-        Sample(SamplingParams(min_tokens=5, temperature=0.01), [7], 1, only(EOS)),
+        TokenRequest(SamplingParams(), [7], 1),
+        TokenRequest(SamplingParams(logit_bias={1: 100}), [7], 1, only(4, 6)),
+        TokenRequest(SamplingParams(temperature=9, top_k=2, top_p=0.5), [7], 1, only(7)),
+        TokenRequest(SamplingParams(min_tokens=5), [7], 1, only(EOS, 5)),
+        TokenRequest(SamplingParams(min_tokens=5, temperature=0.01), [7], 1, only(EOS)),
     ]
     logits = torch.tensor([LOGITS], device=device).expand(len(requests), -1)
     assert [token.token_id for token in sample(logits, requests, {EOS})] == [0, 4, 7, 5, EOS]

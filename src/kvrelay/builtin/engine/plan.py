@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 
 from kvrelay.builtin.engine.sequence import Sequence
-from kvrelay.builtin.model.batch import Row, Sample, Score
+from kvrelay.builtin.model.batch import Row, Score, TokenRequest
 from kvrelay.core.faults import FaultRule, Faults, Point
 
 _SCORED_PER_STEP = 256  # each takes a row of logits, which is most of a megabyte
@@ -28,7 +28,7 @@ class StepPlan:
         end = min(len(tokens), start + budget)
         sample = score = None
         if end == len(tokens):
-            sample = Sample(
+            sample = TokenRequest(
                 sequence.params, tokens, sequence.num_prompt_tokens, sequence.constraint
             )
         if sequence.needs_scores and (targets := tokens[start + 1 : end + 1]):

@@ -29,7 +29,7 @@ class Score(msgspec.Struct, frozen=True):
     alternatives: int
 
 
-class Sample(msgspec.Struct, frozen=True):
+class TokenRequest(msgspec.Struct, frozen=True):
     """A request for the token that follows `tokens`, which are read but never copied or kept."""
 
     params: SamplingParams
@@ -48,7 +48,7 @@ class Row(msgspec.Struct, frozen=True):
     tokens: Sequence[int]
     position: int  # of tokens[0]; the KV of the tokens before it is in the pool
     tables: Sequence[BlockTable]
-    sample: Sample | None = None
+    sample: TokenRequest | None = None
     score: Score | None = None
 
     @property

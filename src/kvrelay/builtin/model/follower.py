@@ -14,7 +14,7 @@ import torch.distributed as dist
 from transformers.utils.logging import disable_progress_bar
 
 from kvrelay.builtin.cache.pool import transfer_pool
-from kvrelay.builtin.model.rank import Rank
+from kvrelay.builtin.model.rank import ModelRank
 from kvrelay.builtin.model.ranks import Briefing, join_group, wait_for_hangup
 from kvrelay.core.errors import KVRelayError
 from kvrelay.node.ranks import follow_rank_0
@@ -51,7 +51,7 @@ def follow(index: int, line: "Connection[Any, Any]") -> None:
     leader = LineToRank0(line, index)
     briefing = leader.briefing
     try:
-        rank = Rank(briefing.config, index, briefing.threads, leader)
+        rank = ModelRank(briefing.config, index, briefing.threads, leader)
         sockets = briefing.join_node(index, leader.gather)
     except KVRelayError as error:
         line.send(error)

@@ -29,7 +29,7 @@ class Peers(Protocol):
     def least(self, value: int) -> int: ...
 
 
-class Rank:
+class ModelRank:
     def __init__(self, config: WorkerConfig, index: int, threads: int, peers: Peers) -> None:
         torch.set_num_threads(threads)
         self.device = device_of(config, index)

@@ -7,9 +7,9 @@ import msgspec
 import torch
 from torch import Tensor
 
-from kvrelay.builtin.model.batch import Batch, Row, Sample
+from kvrelay.builtin.model.batch import Batch, Row, TokenRequest
 from kvrelay.builtin.model.host import thread_share
-from kvrelay.builtin.model.rank import Rank, device_of
+from kvrelay.builtin.model.rank import ModelRank, device_of
 from kvrelay.builtin.model.ranks import Followers
 from kvrelay.builtin.model.sampling import sample, score
 from kvrelay.core.config import Role, WorkerConfig
@@ -45,7 +45,7 @@ class Runner:
         threads = config.num_threads or min(share, torch.get_num_threads())
         self._followers = Followers(config, threads, sides)
         try:
-            self._rank = rank = Rank(config, 0, threads, self._followers)
+            self._rank = rank = ModelRank(config, 0, threads, self._followers)
             self.rank_sockets = self._followers.join_node()
             self._followers.receive()
         except BaseException:
@@ -60,7 +60,7 @@ class Runner:
         self.weight_bytes = rank.model.weight_bytes()
         with rank.working():
             logits = torch.zeros((1, self.vocab_size), device=self.device)
-            sample(logits, [Sample(_WARM_UP, [0], 1)], self.eos_token_ids)
+            sample(logits, [TokenRequest(_WARM_UP, [0], 1)], self.eos_token_ids)
 
     def run(self, batch: Batch) -> list[SampledToken]:
         """Each row's scores and then its token, if it asks. By then all ranks have the KV."""

@@ -13,13 +13,15 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from kvrelay.builtin.model.batch import Sample, Score
+from kvrelay.builtin.model.batch import Score, TokenRequest
 from kvrelay.core.sampling import SampledToken, SamplingParams
 
 _COLDEST = 1e-5  # below this temperature, dividing by it could overflow
 
 
-def sample(logits: Tensor, samples: Sequence[Sample], eos: Collection[int]) -> list[SampledToken]:
+def sample(
+    logits: Tensor, samples: Sequence[TokenRequest], eos: Collection[int]
+) -> list[SampledToken]:
     """Pick one token for each row of `logits`."""
     scores = logits.to(torch.float32, copy=True)
     _bias(scores, [s.params for s in samples])
@@ -46,7 +48,7 @@ def _bias(scores: Tensor, params: Sequence[SamplingParams]) -> None:
         scores[_cells(scores, [p.logit_bias for p in params])] += scores.new_tensor(biases)
 
 
-def _penalize(scores: Tensor, samples: Sequence[Sample]) -> None:
+def _penalize(scores: Tensor, samples: Sequence[TokenRequest]) -> None:
     repetition = [s.params.repetition_penalty for s in samples]
     if any(penalty != 1 for penalty in repetition):
         seen = _cells(
@@ -62,7 +64,9 @@ def _penalize(scores: Tensor, samples: Sequence[Sample]) -> None:
         scores -= presence * counts.sign() + frequency * counts
 
 
-def _forbid_early_stops(scores: Tensor, samples: Sequence[Sample], eos: Collection[int]) -> None:
+def _forbid_early_stops(
+    scores: Tensor, samples: Sequence[TokenRequest], eos: Collection[int]
+) -> None:
     stops = [
         [*eos, *s.params.stop_token_ids]
         if len(s.tokens) - s.num_prompt_tokens < s.params.min_tokens
@@ -74,7 +78,7 @@ def _forbid_early_stops(scores: Tensor, samples: Sequence[Sample], eos: Collecti
         scores[_cells(scores, stops)] = torch.finfo(scores.dtype).min
 
 
-def _constrain(scores: Tensor, samples: Sequence[Sample]) -> None:
+def _constrain(scores: Tensor, samples: Sequence[TokenRequest]) -> None:
     masks = {
         row: np.frombuffer(s.constraint.allowed(s.tokens, s.num_prompt_tokens), np.uint8)
         for row, s in enumerate(samples)
@@ -105,7 +109,7 @@ def _truncate(scores: Tensor, params: Sequence[SamplingParams]) -> Tensor:
     return scores.scatter_(1, order, ranked)
 
 
-def _gumbel(like: Tensor, samples: Sequence[Sample]) -> Tensor:
+def _gumbel(like: Tensor, samples: Sequence[TokenRequest]) -> Tensor:
     seeds = [random.getrandbits(64) if s.params.seed is None else s.params.seed for s in samples]
     key = _mix(torch.tensor([_signed(seed) for seed in seeds]))
     key = _mix(key + torch.tensor([len(s.tokens) for s in samples])).to(like.device)

@@ -7,8 +7,9 @@ from urllib.parse import urlsplit
 
 from msgspec import Meta, Struct, field
 
-Positive = Annotated[int, Meta(gt=0)]
-Count = Annotated[int, Meta(ge=0)]
+from kvrelay.core.layout import Count, Positive
+from kvrelay.core.urls import port_of
+
 Port = Annotated[int, Meta(ge=0, le=65535)]
 Role = Literal["ctx", "gen"]
 ROLES: tuple[Role, Role] = ("ctx", "gen")
@@ -207,6 +208,12 @@ class WorkerConfig(ProcessConfig, kw_only=True):
     def num_to_start(self) -> int:
         """How many of these workers a cluster on one host has."""
         return sum(not url.startswith(DNS) for url in self.urls) or self.num_instances or 1
+
+    def side_port_of(self, port: int) -> int | None:
+        """That of the server on `port`, unless `admin_urls` lists none, or several."""
+        pairs = zip(self.urls, self.admin_urls, strict=False)
+        found = {port_of(admin_url) for url, admin_url in pairs if port_of(url) == port}
+        return found.pop() if len(found) == 1 else None
 
     @property
     def num_ranks(self) -> int:

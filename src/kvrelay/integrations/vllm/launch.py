@@ -96,9 +96,7 @@ def visible_gpus(config: WorkerConfig) -> dict[str, str]:
 
 
 def _transfer_config(config: WorkerConfig, role: Role, port: int, pulls: bool) -> Json:
-    pairs = zip(config.urls, config.admin_urls, strict=False)
-    side_ports = {admin.rpartition(":")[2] for url, admin in pairs if url.endswith(f":{port}")}
-    if len(side_ports) != 1:
+    if not (side_port := config.side_port_of(port)):
         raise ConfigError(f"urls and admin_urls must give port {port} exactly one side port")
     transceiver = config.cache_transceiver_config
     extra = {key: getattr(config, key) for key in PROCESS_KEYS}
@@ -111,7 +109,7 @@ def _transfer_config(config: WorkerConfig, role: Role, port: int, pulls: bool) -
         kv_role, extra["control_port"] = "kv_both", 0
     return CONNECTOR | {
         "kv_role": kv_role,
-        "kv_port": int(side_ports.pop()),
+        "kv_port": side_port,
         "kv_load_failure_policy": policy,
         "kv_connector_extra_config": extra,
     }

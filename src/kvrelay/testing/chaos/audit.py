@@ -47,7 +47,7 @@ def _audit_pools(cluster: Cluster, report: Report, patience: float) -> None:
         report.findings.append(f"leaked: {leak}")
     for worker in (worker for worker in cluster.workers if worker.running):
         stats = worker.stats()
-        blocks, links = stats["blocks"], stats.get("links", ())
+        blocks, links = stats["blocks"], stats["links"]
         report.transports.update(str(link["transport"]) for link in links if link["bytes"])
         if missing := abs(blocks["total"] - blocks["free"] - blocks["cached"]):
             report.leaked_blocks += missing

@@ -1,11 +1,9 @@
 """Changes which workers the coordinator lists, by its file and SIGHUP, as an operator would."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from kvrelay.core.urls import server_url
-from kvrelay.launch.server import wait_until
 from kvrelay.testing.chaos.outages import Outages
 from kvrelay.testing.cluster import Cluster
 from kvrelay.testing.server import Server
@@ -52,13 +50,6 @@ class Membership:
         with self._outages.replacing_coordinator:  # SIGHUP would end one that is only starting
             self._cluster.list_only(*workers)
 
-    def _wait_for(self, holds: Callable[[dict[str, str]], bool], what: str) -> None:
-        """`holds` is given the state of each worker that the coordinator knows, by its URL."""
-
-        def is_so() -> bool:
-            try:
-                return holds({server_url(m["url"]): m["state"] for m in self._cluster.members()})
-            except ConnectionError:  # another fault has killed it
-                return False
-
-        wait_until(is_so, what, 60 + self._cluster.config.worker_timeout_ms / 1000)
+    def _wait_for(self, holds: Callable[[Mapping[str, str]], bool], what: str) -> None:
+        timeout = 60 + self._cluster.config.worker_timeout_ms / 1000
+        self._cluster.wait_for_states(holds, what, timeout)
