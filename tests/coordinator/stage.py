@@ -13,7 +13,7 @@ import msgspec
 from aiohttp import web
 
 from kvrelay.builtin.openai.completions import Completions
-from kvrelay.builtin.openai.replies import Delta, Usage
+from kvrelay.builtin.openai.replies import Delta
 from kvrelay.coordinator.service import Coordinator
 from kvrelay.core.config import load_config
 from kvrelay.core.events import Snapshot, Update, WorkerStatus
@@ -21,8 +21,10 @@ from kvrelay.core.handoff import ContextLeg, Timings
 from kvrelay.core.hashing import HASH_VERSION, block_keys
 from kvrelay.core.layout import GroupLayout, KVLayout
 from kvrelay.core.ticket import Ticket, new_id
+from kvrelay.core.usage import Usage
 from kvrelay.http.server import Server, json_response
 from kvrelay.http.sockets import listen
+from tests.coordinator.counting_vllm import CountingVllm, cut_off
 from tests.coordinator.scripted_vllm import ScriptedVllm
 
 LAYOUT = KVLayout("float32", 4, (GroupLayout(2, 2, 8),))
@@ -53,7 +55,7 @@ class ScriptedWorker:
     async def start(self):
         config = load_config().section(self.status.role)
         self.server = Server(config)
-        Completions(self.server, self._generate, self._tokenize, accept_legs=True, max_open=9999)
+        Completions(self.server, self._generate, self._tokenize, max_open=9999)
         self.server.route("GET", "/events", self._events)
         self.server.route("DELETE", "/transfers/{id}", self._release)
         listener = listen(config, self.port)
@@ -62,10 +64,17 @@ class ScriptedWorker:
         await self.server.start(listener)
 
     async def die(self, *_):
-        for connection in self.server._runner.server.connections:
-            connection.transport.abort()
-        for site in list(self.server._runner.sites):
-            await site.stop()
+        await cut_off(self.server)
+
+    @property
+    def transfers(self):
+        """The transfer id of each leg, or None for a request that it served alone."""
+        legs = (job.leg for job in self.jobs)
+        return [leg and getattr(leg, "ticket", leg).transfer_id for leg in legs]
+
+    @property
+    def request_ids(self):
+        return [job.request_id for job in self.jobs]
 
     def become(self, **status):
         self.status = msgspec.structs.replace(self.status, **status)
@@ -75,7 +84,8 @@ class ScriptedWorker:
             raise self.tokenizer_errors.pop()
         self.tokenized += 1
         await self.may_tokenize.wait()
-        return list(request.prompt.encode())
+        text = request.messages[-1]["content"] if hasattr(request, "messages") else request.prompt
+        return list(text.encode())
 
     async def _generate(self, job, emit):
         self.jobs.append(job)
@@ -129,6 +139,9 @@ class ScriptedWorker:
             await asyncio.sleep(0.01)
 
 
+COUNTING_WORKERS = {"kvrelay": ScriptedWorker, "vllm": CountingVllm}
+
+
 @dataclass
 class Answer:
     status: int
@@ -150,10 +163,14 @@ class Answer:
 
 
 class Stage(AsyncExitStack):
+    engine = "kvrelay"
+
     async def start(self, ctx=({},), gen=({},), **settings):
-        self.ctx = [ScriptedWorker("ctx", **own) for own in ctx]
-        self.gen = [ScriptedWorker("gen", **own) for own in gen]
-        return await self._start_all(settings)
+        """With workers of `engine` that count."""
+        kind = COUNTING_WORKERS[self.engine]
+        self.ctx = [kind("ctx", **own) for own in ctx]
+        self.gen = [kind("gen", **own) for own in gen]
+        return await self._start_all(settings | {"engine": self.engine}, kind is CountingVllm)
 
     async def start_vllm(self, ctx=({},), gen=({},), side_ports=True, **settings):
         self.ctx = [ScriptedVllm("ctx", **own) for own in ctx]

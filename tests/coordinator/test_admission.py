@@ -40,7 +40,7 @@ async def test_a_body_counts_once_for_each_leg_that_will_copy_it(stage, monkeypa
     assert (await stage.complete(user="x" * 3000, n=3)).status == 200
     assert (await stage.complete(user="x" * 3000, n=4)).status == 429
     assert (await stage.complete(["x" * 2000] * 4)).status == 200
-    assert (await stage.complete(["x"] * 4, model="x" * 8000)).status == 400
+    assert (await stage.complete(["x"] * 4, user="x" * 3000)).status == 429
 
 
 async def test_a_reader_that_stops_holds_up_its_gen_and_is_then_dropped(stage, monkeypatch):

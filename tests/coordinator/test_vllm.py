@@ -78,27 +78,6 @@ async def test_a_client_can_neither_set_a_hand_off_nor_reach_another_route(stage
     assert not stage.ctx[0].received + stage.gen[0].received
 
 
-@pytest.mark.parametrize(
-    ("fields", "cause"),
-    [
-        ({"x": [[]] * 330_000}, "too many values"),
-        ({"x": json.loads("[" * 70 + "]" * 70)}, "nested deeper"),
-        (dict.fromkeys(map(str, range(2000))), "1024 fields"),
-        ({"prompt": "\ud800"}, "lone surrogate"),
-    ],
-)
-async def test_a_body_that_cannot_be_passed_on_is_refused_with_the_cause(stage, fields, cause):
-    await stage.start_vllm()
-    assert cause in (await stage.post(CHAT, fields)).error["message"]
-
-
-async def test_a_large_body_keeps_its_request_id(stage):
-    await stage.start_vllm()
-    await stage.complete("x" * 300_000, headers={"X-Request-Id": "large"})
-    [leg] = stage.gen[0].legs
-    assert (leg.headers["X-Request-Id"], len(leg["prompt"])) == ("large", 300_000)
-
-
 @pytest.mark.parametrize(("status", "attempts"), [(400, 1), (422, 1), (429, 1), (500, 2)])
 async def test_a_servers_error_reaches_the_client_unchanged(stage, status, attempts):
     await stage.start_vllm()
@@ -152,14 +131,6 @@ async def test_a_load_is_timed_and_a_lease_that_gen_left_is_released(stage, load
 
     await until(is_settled)
     assert len(stage.ctx[0].released) == (not loaded)
-
-
-async def test_timings_are_added_on_request(stage):
-    await stage.start_vllm()
-    stage.gen[0].answers = [None, [chunk("a"), chunk("b", "length"), DONE]]
-    for _ in range(2):
-        answer = await stage.complete(return_timings=True)
-        assert answer.parts[-1]["choices"][0]["timings"]["transfer_ms"] == 2
 
 
 @pytest.mark.parametrize("ending", [[], [FAILURE, DONE], [chunk("", "abort"), DONE], [b"data: {"]])

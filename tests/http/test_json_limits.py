@@ -26,7 +26,7 @@ CHAT = b'{"messages": [{"role": "user", "content": "x"}], %b}'
 
 def parse(body):
     shape = ChatRequest if b'"messages"' in body[:20] else CompletionRequest
-    return parse_request(body, shape, accept_legs=False)
+    return parse_request(body, shape)
 
 
 def size(value):

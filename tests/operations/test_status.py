@@ -97,12 +97,11 @@ def test_a_mistake_gets_its_cause(kvrelay, cluster, monkeypatch, url, key, cause
 
 def test_workers_that_tell_little_are_shown_all_the_same(cluster):
     body = cluster.coordinator.get("/cluster_info?details=1").body
-    down, silent, old = body["workers"]
+    down, silent, stuck = body["workers"]
     down.update(state="down", problem="gone\x1b[2J", stats=None, transfers=None)
     silent.update(stats=None, transfers=None)
     unused = {"epoch": "gone", "transport": None, "mapped": False, "bytes": 0, "gbps": None}
-    old["stats"].update(links=[{"peer": "127.0.0.1:9", **unused}], stuck_blocks=2)
-    del old["stats"]["failed_transfers"], old["stats"]["loan_links"]  # as in 0.1.0
+    stuck["stats"].update(links=[{"peer": "127.0.0.1:9", **unused}], stuck_blocks=2)
     info = msgspec.convert(body, ClusterDetails)
     info.links = overview.links(info.workers)
     info.warnings = list(overview.warnings(info))

@@ -67,7 +67,7 @@ def test_a_request_is_one_trace_with_a_span_for_each_stage(cluster, receiver, st
     assert stages["prefill"].end <= stages["transfer"].end <= stages["decode"].start
     assert stages["decode"].end == gen.end <= request.end
     assert request.attributes["kvrelay.request_id"] == "mine"
-    assert f"http://{ctx.attributes['kvrelay.builtin.worker']}" == cluster.ctx[0].url
+    assert f"http://{ctx.attributes['kvrelay.worker']}" == cluster.ctx[0].url
     assert gen.attributes["gen_ai.usage.output_tokens"] == len(reply.tokens)
     assert receiver.services == {"kvrelay"}
     assert b"private" not in receiver.received

@@ -98,9 +98,7 @@ def growth_of_text():
     template = "<tool_call>arguments</think>"
     tokenizer, library = load(byte_level(), chat_template=template)
     outputs = Outputs(tokenizer, len(library), [256])
-    request = parse_request(
-        msgspec.json.encode(chat(tools=tools(1))), ChatRequest, accept_legs=False
-    )
+    request = parse_request(msgspec.json.encode(chat(tools=tools(1))), ChatRequest)
 
     def seconds(start, token, stops, count):
         params, output = (

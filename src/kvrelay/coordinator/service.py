@@ -7,18 +7,20 @@ from time import monotonic
 
 from aiohttp import web
 
-from kvrelay.coordinator.engines.builtin.engine import BuiltinEngine
-from kvrelay.coordinator.engines.vllm.engine import VllmEngine
+from kvrelay.coordinator.dialects import DIALECTS
 from kvrelay.coordinator.fleet.fleet import Fleet
 from kvrelay.coordinator.observe.dashboard import route_dashboard
 from kvrelay.coordinator.observe.metrics import Metrics, StateCollector
-from kvrelay.coordinator.observe.reports import Reports
 from kvrelay.coordinator.observe.tracing import make_tracer
 from kvrelay.coordinator.relay.relay import Relay
+from kvrelay.coordinator.reports import Reports
+from kvrelay.coordinator.routes import ClientRoutes
 from kvrelay.core.config import ClusterConfig, api_key, cluster_secret
 from kvrelay.core.errors import Unavailable
+from kvrelay.http.admission import Admission
 from kvrelay.http.client import Client
 from kvrelay.http.server import Server, json_response
+from kvrelay.http.sockets import max_open_requests
 
 log = logging.getLogger(__name__)
 
@@ -31,19 +33,19 @@ class Coordinator:
         self._config = config
         self._drain_deadline = 0.0
         self._server = server = Server(config)
-        is_vllm = config.context_servers.engine == "vllm"
-        engine = VllmEngine(config) if is_vllm else BuiltinEngine(config)
+        dialect = DIALECTS[config.context_servers.engine](config)
         self._fleet = Fleet(config)
         self._tracer = tracer = make_tracer(config)
-        self._relay = Relay(config, self._fleet, server.faults, Metrics(server.registry), tracer)
+        self._relay = Relay(dialect, self._fleet, server.faults, Metrics(server.registry), tracer)
         server.wrap_api = tracer.wrap
         server.on_api_error = self._relay.note_turned_away
-        self._requests = engine.add_routes(server, self._relay)
+        self._requests = Admission(*max_open_requests(config), config.max_body_bytes)
+        ClientRoutes(server, dialect, self._relay, self._requests)
         server.registry.register(StateCollector(self._fleet, self._requests))
         server.route("GET", "/health", self._health, "open")
         headers = {"Authorization": f"Bearer {cluster_secret() or api_key() or ''}"}
         self._processes = [Client(url, "a coordinator process", headers, 2) for url in process_urls]
-        Reports(config, server, engine, self._relay, self._processes)
+        Reports(config, server, self._relay, self._processes)
         route_dashboard(server)
 
     async def run(self, listeners: list[socket.socket], stop: asyncio.Event) -> None:

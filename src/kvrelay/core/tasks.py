@@ -1,9 +1,11 @@
 """Work that no request awaits, whose exceptions must not pass unnoticed."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 _running: set[asyncio.Task[None]] = set()  # the loop holds only weak references
 
@@ -25,6 +27,31 @@ def _end(task: asyncio.Task[None]) -> None:
 async def cancel(task: asyncio.Task[None]) -> None:
     task.cancel()
     await asyncio.wait([task])
+
+
+async def together(works: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Their results, in order. The first to fail cancels the others, and its error is raised."""
+    tasks = []
+    try:
+        async with asyncio.TaskGroup() as group:
+            for work in works:
+                tasks.append(group.create_task(work))
+                await asyncio.sleep(0)  # starting one may take time in step with its prompt
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
+    return [task.result() for task in tasks]
+
+
+async def first_of(*works: Awaitable[T]) -> T:
+    """The outcome of whichever ends first, or in a tie is listed first. The rest are cancelled."""
+    tasks = [asyncio.ensure_future(work) for work in works]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return next(task for task in tasks if task.done()).result()
+    finally:
+        for task in tasks:
+            if not task.cancel() and not task.cancelled():
+                task.exception()  # or asyncio would log the second of two errors
 
 
 @contextmanager

@@ -24,7 +24,7 @@ class Admission:
         if self.open + choices > self._max_open:
             reason = f"at most {self._max_open} choices may be open ({self._limit_name})"
         elif self._open_bytes + size > (most := max(MAX_OPEN_BYTES, self._max_body_bytes)):
-            reason = f"the bodies of open requests, each times its n, may add up to {most} bytes"
+            reason = f"the bodies of open choices may add up to {most} bytes"
         else:
             self.open += choices
             self._open_bytes += size

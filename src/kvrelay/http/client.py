@@ -5,9 +5,11 @@ A hand-off is two requests to a worker, so a general client's overhead would be 
 
 import asyncio
 import errno
+from collections.abc import Callable
 from contextlib import suppress
+from http import HTTPStatus
 from time import monotonic
-from typing import Self, cast
+from typing import Any, Self
 from urllib.parse import urlsplit
 
 import httptools
@@ -65,16 +67,17 @@ class Client:
         body: bytes = b"",
         request_id: str = "",
         headers: bytes = b"",
+        on_hint: Callable[[], None] | None = None,
     ) -> "Response":
         """Return at the status line. `patience` is the longest silence from here to the end.
 
-        `headers` are whole lines, to send as they are.
+        `headers` are whole lines, to send as they are. `on_hint` hears of a 103 before the status.
         """
         response = self._reuse() or await self._connect()
         head = f"{method} {path} HTTP/1.1\r\n{self._headers}Content-Length: {len(body)}\r\n"
         if request_id:
             head += f"X-Request-Id: {request_id}\r\n"
-        response._begin(b"%b%b\r\n%b" % (head.encode(), headers, body), patience)
+        response._begin(b"%b%b\r\n%b" % (head.encode(), headers, body), patience, on_hint)
         try:
             while not response.status:
                 await response._wait()
@@ -194,7 +197,8 @@ class Response(asyncio.Protocol):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _begin(self, request: bytes, patience: float) -> None:
+    def _begin(self, request: bytes, patience: float, on_hint: Callable[[], None] | None) -> None:
+        self._on_hint = on_hint
         self.status, self.headers, self._silence, self._patience = 0, [], 0.0, patience
         self._complete = self._reusable = self._was_unread = False
         # A turn's requests go out together: waking a reader for each would cost more than writing.
@@ -236,8 +240,8 @@ class Response(asyncio.Protocol):
 
     # Called by asyncio.
 
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
+    def connection_made(self, transport: Any) -> None:
+        self._transport: asyncio.Transport = transport
         self._client._connections.add(self)
 
     def data_received(self, data: bytes) -> None:
@@ -264,6 +268,8 @@ class Response(asyncio.Protocol):
     def on_headers_complete(self) -> None:
         if (status := self._parser.get_status_code()) >= 200:  # 102 is only a sign of progress
             self.status = status
+        elif status == HTTPStatus.EARLY_HINTS and self._on_hint:
+            self._on_hint()
 
     def on_body(self, data: bytes) -> None:
         self._chunks.append(data)

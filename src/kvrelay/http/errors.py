@@ -39,6 +39,18 @@ def error_body(message: str, status: int, code: str) -> bytes:
     return json.encode({"error": ErrorDetail(message, kind, code)})
 
 
+def error_event(error: KVRelayError) -> bytes:
+    """The last event of a stream that has failed."""
+    return b"data: %b\n\n" % error_body(str(error), error.status, error.code)
+
+
+def named_error_event(error: KVRelayError, number: int) -> bytes:
+    """Anthropic's clients read its `error`, and those of the Responses API read the rest."""
+    event = json.decode(error_body(str(error), error.status, error.code))
+    event |= {"type": "error", "code": error.code, "message": str(error), "param": None}
+    return b"event: error\ndata: %b\n\n" % json.encode(event | {"sequence_number": number})
+
+
 def error_response(message: str, status: int, code: str) -> web.Response:
     body = error_body(message, status, code)
     response = web.Response(body=body, status=status, content_type="application/json")

@@ -1,10 +1,13 @@
-"""Reads server-sent events, as both engines write them: one line of data, and bare line feeds."""
+"""Server-sent events as inference servers write them: one line of data, and bare line feeds."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
+
+import msgspec
 
 from kvrelay.http.client import Response
 
 END = b"\n\n"
+DONE = b"data: [DONE]"
 
 
 async def read_events(response: Response) -> AsyncIterator[list[bytes]]:
@@ -24,5 +27,10 @@ def data_of(event: bytes) -> bytes:
     return event.partition(b"data: ")[2]
 
 
-def is_json(data: bytes) -> bool:
-    return data.startswith(b"{")
+def event(data: object) -> bytes:
+    return b"data: " + msgspec.json.encode(data)
+
+
+def joined(events: Iterable[bytes]) -> bytes:
+    """As they are sent."""
+    return END.join([*events, b""])

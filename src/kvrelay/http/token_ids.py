@@ -1,5 +1,6 @@
 """Decodes long lists of token ids in slices, between which the event loop can have the GIL."""
 
+import asyncio
 import re
 from typing import Annotated, Any
 
@@ -8,6 +9,7 @@ from msgspec import Meta, Raw
 
 TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
 
+_ON_THREAD_BYTES = 256 << 10
 _SLICE = re.compile(rb"(.{1,65536}[^,]*),?", re.DOTALL)  # it ends between two ids
 _LIST_OF_LISTS = re.compile(rb"\[\s*\[")
 _decode_slice = msgspec.json.Decoder(list[TokenId]).decode
@@ -24,6 +26,13 @@ def decode_ids(field: Raw) -> list[int] | None:
     except (msgspec.DecodeError, UnicodeDecodeError):
         return None
     return ids
+
+
+async def read_ids(field: Raw) -> list[int] | None:
+    """The same, but a long list is decoded on another thread."""
+    if len(field) < _ON_THREAD_BYTES:
+        return decode_ids(field)
+    return await asyncio.to_thread(decode_ids, field)
 
 
 def decode_prompts(field: Raw) -> list[Any] | None:

@@ -78,7 +78,7 @@ class Choice:
     def __init__(self, name, prompt="<s>", max_tokens=9999, **fields):
         outputs, self.tokenizer = model(name)
         body = json.dumps({"messages": [{"role": "user"}], **fields}).encode()
-        request = parse_request(body, ChatRequest, accept_legs=False)
+        request = parse_request(body, ChatRequest)
         tokens = self.tokenizer.encode_text(prompt)
         self.output = outputs.of(request, tokens)
         params, ends = SamplingParams(max_tokens=max_tokens), {EOS, *self.output.end_tokens}
@@ -289,7 +289,7 @@ def test_the_longest_chain_of_references_that_is_allowed_compiles():
 @pytest.mark.parametrize("value", [b"1e999", b'"\xff"'])
 def test_a_schema_that_cannot_be_decoded_is_a_bad_request(value):
     body = b'{"response_format": {"type": "json_schema", "json_schema": {"schema": {"const": %b}}}}'
-    request = parse_request(body % value, CompletionRequest, accept_legs=False)
+    request = parse_request(body % value, CompletionRequest)
     with pytest.raises(BadRequest, match="response_format"):
         model("unknown")[0].of(request, [1])
 

@@ -16,12 +16,12 @@ HELLO = [{"role": "user", "content": "hello"}]
 TOOL = {"type": "function", "function": {"name": "f"}}
 
 
-async def jobs_of(accept_legs=True, **body):
+async def jobs_of(**body):
     async def tokenize(request):
         return [1, 2, 3]
 
     shape = ChatRequest if "messages" in body else CompletionRequest
-    request = parse_request(json.dumps(body).encode(), shape, accept_legs=accept_legs)
+    request = parse_request(json.dumps(body).encode(), shape)
     return await make_jobs(request, "id", tokenize)
 
 
@@ -41,7 +41,7 @@ async def test_every_sampling_field_arrives():
 
 async def test_defaults_are_openais_and_null_is_absent():
     nulls = dict.fromkeys([*CompletionRequest.__struct_fields__, "tools", "echo"])
-    params = await sampling_of(accept_legs=False, **nulls | {"prompt": "x"})
+    params = await sampling_of(**nulls | {"prompt": "x"})
     assert params == SamplingParams(max_tokens=16, temperature=1.0)
     assert (await sampling_of(messages=HELLO)).max_tokens == 97
     assert (await sampling_of(prompt=[1] * 95)).max_tokens == 5
@@ -122,29 +122,13 @@ async def test_harmless_fields_are_ignored():
 
 
 @pytest.mark.parametrize(
-    "field",
-    [
-        "disaggregated_params",
-        "kv_transfer_params",
-        "prompt_token_ids",
-        "resume",
-        "heartbeat_ms",
-        "tokenize_only",
-    ],
-)
-async def test_clients_may_not_set_a_legs_fields(field):
-    with pytest.raises(BadRequest, match=f"{field} is for the coordinator"):
-        await jobs_of(accept_legs=False, prompt="x", **{field: {}})
-
-
-@pytest.mark.parametrize(
     "body",
     [b"", b"{", b"[]", b'{"prompt": "\xff"}', b'{"prompt": "\\ud800"}', b'{"a":' + b"[" * 100_000],
     ids=range(6),
 )
 def test_a_body_that_is_no_json_object_is_refused(body):
     with pytest.raises(BadRequest):
-        parse_request(body, CompletionRequest, accept_legs=False)
+        parse_request(body, CompletionRequest)
 
 
 async def test_each_choice_is_a_job_with_its_own_seed():
@@ -155,6 +139,11 @@ async def test_each_choice_is_a_job_with_its_own_seed():
         (2, [8, 9], 2**63 - 1, None),
         (3, [8, 9], -(2**63), None),
     ]
+
+
+async def test_a_relayed_choice_has_the_index_and_the_seed_that_it_would_have_among_all():
+    [job] = await jobs_of(prompt=[8], n=3, seed=5, relayed={"choice": 4, "created": 0, "model": ""})
+    assert (job.index, job.request.seed) == (4, 6)
 
 
 async def test_both_dialects_give_the_same_legs():

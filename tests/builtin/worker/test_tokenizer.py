@@ -105,7 +105,7 @@ async def test_a_template_reads_the_tools_and_every_key_of_a_message():
 
     fields = {"tools": [{"function": {"z": 1, "name": "f"}}], "reasoning_effort": "low"}
     body = {"messages": history('{"b": "é", "a": 1}', tool_calls=[], tool_call_id=None), **fields}
-    request = parse_request(json.dumps(body).encode(), ChatRequest, accept_legs=False)
+    request = parse_request(json.dumps(body).encode(), ChatRequest)
     expected = AutoTokenizer.from_pretrained(default_model()).apply_chat_template(
         history({"b": "é", "a": 1}), chat_template=template, tokenize=False, **fields
     )

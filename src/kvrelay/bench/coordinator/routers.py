@@ -24,7 +24,7 @@ _START_SECONDS = 60
 
 
 @dataclass
-class Router:
+class RouterProcess:
     client: Client
     process: psutil.Process
 
@@ -40,7 +40,7 @@ def connect(url: str) -> Client:
 @asynccontextmanager
 async def kvrelay(
     workers: list[MockWorker], policy: str, core: int, engine: str = "kvrelay"
-) -> AsyncIterator[Router]:
+) -> AsyncIterator[RouterProcess]:
     def section(role: Role) -> dict[str, object]:
         urls = [worker.url for worker in workers if worker.role == role]
         side_ports = urls if engine == "vllm" else []
@@ -64,7 +64,9 @@ async def kvrelay(
 
 
 @asynccontextmanager
-async def vllm_router(program: str, workers: list[MockWorker], core: int) -> AsyncIterator[Router]:
+async def vllm_router(
+    program: str, workers: list[MockWorker], core: int
+) -> AsyncIterator[RouterProcess]:
     with reserve_port() as one, reserve_port() as other:
         port, metrics_port = one.getsockname()[1], other.getsockname()[1]
     command = [program, "--vllm-pd-disaggregation", "--policy", "round_robin"]
@@ -78,7 +80,9 @@ async def vllm_router(program: str, workers: list[MockWorker], core: int) -> Asy
 
 
 @asynccontextmanager
-async def _running(command: list[str], port: int, probe: str, core: int) -> AsyncIterator[Router]:
+async def _running(
+    command: list[str], port: int, probe: str, core: int
+) -> AsyncIterator[RouterProcess]:
     output = tempfile.TemporaryFile("w+")  # noqa: SIM115
     env = {key: value for key, value in os.environ.items() if not key.startswith("KVRELAY_")}
     process = launcher.execute(command, env=env, output=output.fileno())
@@ -95,7 +99,7 @@ async def _running(command: list[str], port: int, probe: str, core: int) -> Asyn
             await asyncio.sleep(0.1)
         else:
             raise KVRelayError(f"{command[0]} was not ready within {_START_SECONDS} s")
-        yield Router(client, psutil.Process(process.pid))
+        yield RouterProcess(client, psutil.Process(process.pid))
     finally:
         client.abort("finished")
         process.signal(signal.SIGKILL)

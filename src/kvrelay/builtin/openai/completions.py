@@ -1,4 +1,4 @@
-"""OpenAI's routes, for any process that can turn a job into deltas."""
+"""OpenAI's routes on a worker, which turn a request into jobs and their deltas into a reply."""
 
 import asyncio
 import time
@@ -8,13 +8,14 @@ from functools import partial
 from aiohttp import web
 
 from kvrelay.builtin.openai.jobs import Job, Tokenize, make_jobs
-from kvrelay.builtin.openai.replies import Delta, Tokenized
+from kvrelay.builtin.openai.replies import Delta
 from kvrelay.builtin.openai.requests import PATHS, Request, parse_request
 from kvrelay.builtin.openai.writer import ReplyWriter
 from kvrelay.core.errors import NotFound
+from kvrelay.core.tasks import together
 from kvrelay.http.admission import Admission
 from kvrelay.http.logs import current_request_id
-from kvrelay.http.server import Access, Server, client_has_left, json_response, read_body
+from kvrelay.http.server import Server, client_has_left, json_response, read_body
 
 Emit = Callable[[Delta], Awaitable[None]]
 Generate = Callable[[Job, Emit], Awaitable[None]]
@@ -36,7 +37,6 @@ class Completions:
         generate: Generate,
         tokenize: Tokenize,
         *,
-        accept_legs: bool,
         max_open: int,
         limit_name: str = "max_concurrent_requests",
         on_skipped: Callable[[Job], None] = lambda job: None,
@@ -45,7 +45,6 @@ class Completions:
         self._model = server.config.served_model_name or server.config.model
         self._generate = generate
         self._tokenize = tokenize
-        self._accept_legs = accept_legs
         self._admission = Admission(max_open, limit_name, server.config.max_body_bytes)
         self._on_skipped = on_skipped
         self._parsing = asyncio.Lock()
@@ -55,20 +54,15 @@ class Completions:
             "created": int(time.time()),
             "owned_by": "kvrelay",
         }
-        access: Access = "cluster" if accept_legs else "client"
         for shape, path in PATHS.items():
-            server.route("POST", path, partial(self._complete, shape), access)
-        server.route("GET", "/v1/models", self._list_models, access)
-        server.route("GET", "/v1/models/{id:.+}", self._get_model, access)
+            server.route("POST", path, partial(self._complete, shape))
+        server.route("GET", "/v1/models", self._list_models)
+        server.route("GET", "/v1/models/{id:.+}", self._get_model)
 
     @property
     def open(self) -> int:
         """Choices admitted and not yet answered."""
         return self._admission.open
-
-    @property
-    def refused(self) -> int:
-        return self._admission.refused
 
     async def _list_models(self, http: web.Request) -> web.Response:
         return json_response({"object": "list", "data": [self._card]})
@@ -85,18 +79,16 @@ class Completions:
             del body
             jobs = await make_jobs(request, current_request_id.get(), self._tokenize)
             if request.tokenize_only:
-                return json_response(Tokenized(jobs[0].tokens))
-            # Each leg has its own copy of the body.
-            admitted.add(admitted.size * ((request.n or 1) - 1), len(jobs) - 1)
+                return json_response({"prompt_token_ids": jobs[0].tokens})
+            admitted.add(0, len(jobs) - 1)
             return await self._answer(http, request, jobs)
 
     async def _parse(self, body: bytes, shape: type[Request]) -> Request:
-        parse = partial(parse_request, body, shape, accept_legs=self._accept_legs)
         if len(body) < _PARSE_ON_THREAD_BYTES:
-            return parse()
+            return parse_request(body, shape)
         # A thread with a queue of bodies would take the GIL at each of the loop's system calls.
         async with self._parsing:
-            return await asyncio.to_thread(parse)
+            return await asyncio.to_thread(parse_request, body, shape)
 
     async def _answer(
         self, http: web.Request, request: Request, jobs: list[Job]
@@ -125,17 +117,12 @@ class Completions:
         try:
             if len(jobs) == 1:
                 return await generate(jobs[0])
-            async with asyncio.TaskGroup() as group:
-                for job in jobs:
-                    group.create_task(generate(job))
-                    await asyncio.sleep(0)  # starting one takes time in step with its prompt
-        except BaseException as error:
+            await together(map(generate, jobs))
+        except BaseException:
             for job in jobs[:started]:
                 job.on_abandon()
             for job in jobs[started:]:
                 self._on_skipped(job)
-            if isinstance(error, ExceptionGroup):
-                raise error.exceptions[0] from None
             raise
 
 

@@ -1,15 +1,15 @@
 """A request as jobs: one for each choice, so one sequence and one transfer each."""
 
-import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
 from msgspec.structs import replace
 
-from kvrelay.builtin.openai.requests import MAX_CHOICES, ChatRequest, Request
+from kvrelay.builtin.openai.requests import ChatRequest, Request
 from kvrelay.core.errors import BadRequest
 from kvrelay.core.handoff import ContextLeg, GenerationLeg
+from kvrelay.core.relayed import MAX_CHOICES
 from kvrelay.core.sampling import SamplingDefaults, SamplingParams
 
 Tokenize = Callable[[Request], Awaitable[list[int]]]
@@ -25,11 +25,9 @@ class Job:
     request: Request  # as if this choice alone had been asked for
     request_id: str  # shared by a request's jobs, and the client's to choose: never a key
     index: int
-    tokens: list[int]  # the prompt; empty until someone has tokenized it
+    tokens: list[int]  # the prompt
     leg: ContextLeg | GenerationLeg | None = None
-    arrived: float = 0.0  # by the monotonic clock, before tokenizing
-    attempts: int = 0
-    characters_sent: int = 0  # kept for a worker that cannot resume, and so repeats them
+    text_offset: int = 0  # of the next token that has a log probability
     # While this holds, a leg with nothing to say tells its coordinator that it is not forgotten.
     is_progressing: Callable[[], bool] = lambda: False
     # Called if the reply, and so a ticket in it, will never be complete.
@@ -93,36 +91,36 @@ def _given(value: T | None, default: T) -> T:
 
 async def make_jobs(request: Request, request_id: str, tokenize: Tokenize) -> list[Job]:
     """Choices in OpenAI's order: each prompt's `n` together. The i-th is seeded seed + i."""
-    arrived, n = time.monotonic(), request.n or 1
-    prompts = _one_prompt_each(request, n)
-    jobs: list[Job] = []
-    for single, tokens in prompts:
-        if not tokens:
-            tokens = await tokenize(single)
-        for draw in range(n):
-            own = single if n == 1 else replace(single, n=None, seed=_nth_seed(single.seed, draw))
-            leg = _leg(request, len(jobs), len(prompts) * n)
-            jobs.append(Job(own, request_id, len(jobs), tokens, leg, arrived))
-    return jobs
-
-
-def _one_prompt_each(request: Request, n: int) -> list[tuple[Request, list[int]]]:
-    if request.prompt_token_ids:
-        return [(request, request.prompt_token_ids)]
-    if isinstance(request, ChatRequest):
-        return [(request, [])]
-    prompts = request.prompts()
+    n, prompts = request.n or 1, _prompts_of(request)
     if len(prompts) * n > MAX_CHOICES:
         raise BadRequest(
             f"{len(prompts)} prompts with n={n} pass the limit of {MAX_CHOICES} choices"
         )
+    first, count = (request.relayed.choice, 1) if request.relayed else (0, n)
+    jobs: list[Job] = []
+    for single, known in prompts:
+        tokens = known or await tokenize(single)
+        for _ in range(count):
+            index = first + len(jobs)
+            own = replace(single, n=None, seed=_nth_seed(single.seed, index % n))
+            leg = _leg(request, len(jobs), len(prompts) * count)
+            jobs.append(Job(own, request_id, index, tokens, leg))
+    return jobs
+
+
+def _prompts_of(request: Request) -> list[tuple[Request, list[int] | None]]:
+    """The request as if it had only that prompt, and the prompt's tokens if they are given."""
+    given = request.prompt_token_ids
+    if isinstance(request, ChatRequest) or (given and not request.prompt):
+        return [(request, given)]
+    prompts = request.prompts()[: 1 if given else None]
     if [] in prompts:
         raise BadRequest("the prompt is empty")
     return [
-        (replace(request, prompt=p), [])
-        if isinstance(p, str)
-        else (replace(request, prompt=None), p)
-        for p in prompts
+        (replace(request, prompt=prompt), given)
+        if isinstance(prompt, str)
+        else (replace(request, prompt=None), given or prompt)
+        for prompt in prompts
     ]
 
 

@@ -1,31 +1,14 @@
-"""OpenAI's replies, and the `Delta` that they are made from and read back into."""
+"""OpenAI's replies, and the `Delta` that they are made from."""
 
 from collections.abc import Sequence
 from itertools import accumulate
 
-from msgspec import UNSET, Struct, UnsetType
+from msgspec import UNSET, Raw, Struct, UnsetType
+from msgspec.structs import replace
 
 from kvrelay.core.handoff import DisaggregatedParams, KVTransferParams, Timings
 from kvrelay.core.ticket import Ticket
-
-
-class PromptDetails(Struct):
-    cached_tokens: int = 0
-
-
-class Usage(Struct):
-    prompt_tokens: int
-    completion_tokens: int
-    total_tokens: int
-    prompt_tokens_details: PromptDetails | None = None
-
-    @classmethod
-    def of(cls, prompt: int, completion: int, cached: int = 0) -> "Usage":
-        return cls(prompt, completion, prompt + completion, PromptDetails(min(cached, prompt)))
-
-    @property
-    def cached_tokens(self) -> int:
-        return self.prompt_tokens_details.cached_tokens if self.prompt_tokens_details else 0
+from kvrelay.core.usage import Usage
 
 
 class Alternative(Struct):
@@ -84,20 +67,13 @@ class Delta(Struct):
 
     @classmethod
     def joined(cls, pieces: Sequence["Delta"]) -> "Delta":
-        last = pieces[-1]
-        if len(pieces) == 1:
-            return last
-        return cls(
-            "".join(piece.text for piece in pieces),
-            [token for piece in pieces for token in piece.token_ids],
-            [entry for piece in pieces for entry in piece.logprobs or ()] or None,
-            last.finish_reason,
-            last.usage,
-            last.timings,
-            last.ticket,
-            "".join(piece.reasoning for piece in pieces),
-            [call for piece in pieces for call in piece.tool_calls],
-            [entry for piece in pieces for entry in piece.prompt_logprobs or ()] or None,
+        """Their log probabilities must have been taken out."""
+        return replace(
+            pieces[-1],
+            text="".join(piece.text for piece in pieces),
+            token_ids=[token for piece in pieces for token in piece.token_ids],
+            reasoning="".join(piece.reasoning for piece in pieces),
+            tool_calls=[call for piece in pieces for call in piece.tool_calls],
         )
 
 
@@ -118,13 +94,6 @@ class Logprobs(Struct, omit_defaults=True):
             top_logprobs=list(map(_by_token, entries)),
             text_offset=list(accumulate((len(e.token) for e in entries[:-1]), initial=offset)),
         )
-
-    def entries(self) -> list[TokenLogprob]:
-        columns = self.tokens or (), self.token_logprobs or (), self.top_logprobs or ()
-        return self.content or [
-            TokenLogprob(token, logprob, None, [Alternative(*it) for it in (top or {}).items()])
-            for token, logprob, top in zip(*columns, strict=False)
-        ]
 
 
 def _by_token(entry: TokenLogprob) -> dict[str, float] | None:
@@ -156,9 +125,6 @@ class ChatText(Struct, omit_defaults=True):
         return cls("assistant", content, reasoning, reasoning, calls or None)
 
 
-_NO_CHAT = ChatText()
-
-
 class Choice(Struct, omit_defaults=True):
     index: int
     logprobs: Logprobs | None
@@ -172,19 +138,6 @@ class Choice(Struct, omit_defaults=True):
     timings: Timings | None = None
     prompt_logprobs: PromptLogprobs | None = None
 
-    def as_delta(self) -> Delta:
-        chat = self.delta or self.message or _NO_CHAT
-        return Delta(
-            chat.content or self.text or "",
-            self.token_ids or [],
-            self.logprobs.entries() if self.logprobs else None,
-            self.finish_reason,
-            timings=self.timings,
-            reasoning=chat.reasoning or "",
-            tool_calls=chat.tool_calls or [],
-            prompt_logprobs=self.prompt_logprobs,
-        )
-
 
 class Completion(Struct, omit_defaults=True):
     """A whole reply or one chunk of a stream, of either route."""
@@ -193,13 +146,7 @@ class Completion(Struct, omit_defaults=True):
     object: str
     created: int
     model: str
-    choices: list[Choice]
+    choices: Sequence[Choice | Raw]
     usage: Usage | None = None
     kv_transfer_params: KVTransferParams | None = None
     prompt_logprobs: PromptLogprobs | None = None  # where vLLM has them in a whole chat
-
-
-class Tokenized(Struct):
-    """The answer to `tokenize_only`."""
-
-    prompt_token_ids: list[int]

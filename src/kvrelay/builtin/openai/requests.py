@@ -9,11 +9,11 @@ from msgspec.structs import replace
 from kvrelay.builtin.openai.chat import Function, Json, Message, NamedToolChoice, Tool
 from kvrelay.core.errors import BadRequest
 from kvrelay.core.handoff import DisaggregatedParams, KVTransferParams
+from kvrelay.core.relayed import MAX_CHOICES, Relayed
 from kvrelay.core.sampling import MinP, RepetitionPenalty, Temperature, TopK, TopP
 from kvrelay.http import json_limits
 from kvrelay.http.token_ids import TokenId, decode_ids, decode_prompts
 
-MAX_CHOICES = 128  # prompts times n
 MAX_SALT_BYTES = 1024
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 512
@@ -42,7 +42,7 @@ class ResponseFormat(Struct, omit_defaults=True):
 class BaseRequest(Struct, kw_only=True, omit_defaults=True):
     """Null means absent throughout, as it does to OpenAI.
 
-    Schemas and tools stay undecoded, since each leg of each choice carries them.
+    Schemas and tools stay undecoded, since their bytes are the key of a compiled grammar.
     """
 
     model: Annotated[str, Meta(max_length=1024)] | None = None
@@ -82,6 +82,7 @@ class BaseRequest(Struct, kw_only=True, omit_defaults=True):
     resume: list[TokenId] | None = None  # output that the client already has
     heartbeat_ms: Annotated[int, Meta(ge=10, lt=2**31)] | None = None  # for signs of progress
     tokenize_only: bool | None = None
+    relayed: Relayed | None = None
 
     @property
     def output_limit(self) -> int | None:
@@ -103,10 +104,6 @@ class CompletionRequest(BaseRequest, kw_only=True, omit_defaults=True):
         """The same for the prompt, which two fields can ask for."""
         asked = self.prompt_logprobs, self.logprobs if self.echo else None
         return max((count for count in asked if count is not None), default=None)
-
-    def tokenized(self, tokens: list[int]) -> "CompletionRequest":
-        """This request, with its prompt's tokens in place of all that they were made from."""
-        return replace(self, prompt_token_ids=tokens, prompt=self.prompt if self.echo else None)
 
     def prompts(self) -> list[Prompt]:
         prompt: Any = self.prompt
@@ -138,26 +135,12 @@ class ChatRequest(BaseRequest, kw_only=True, omit_defaults=True):
     def prompt_alternatives(self) -> int | None:
         return self.prompt_logprobs
 
-    def tokenized(self, tokens: list[int]) -> "ChatRequest":
-        return replace(self, prompt_token_ids=tokens, messages=None, chat_template_kwargs=None)
-
 
 Request = CompletionRequest | ChatRequest
 PATHS: dict[type[Request], str] = {
     CompletionRequest: "/v1/completions",
     ChatRequest: "/v1/chat/completions",
 }
-
-_LEG_FIELDS = frozenset(
-    [
-        "disaggregated_params",
-        "heartbeat_ms",
-        "kv_transfer_params",
-        "prompt_token_ids",
-        "resume",
-        "tokenize_only",
-    ]
-)
 
 # Fields that would change the answer, and the value, if any, at which each does not. Null, false
 # and an empty list or string never do. Those that one route has are refused on the other.
@@ -218,7 +201,7 @@ class _Chat(Struct):
     tools: list[Tool] | None = None
 
 
-def parse_request(body: bytes, shape: type[Request], *, accept_legs: bool) -> Request:
+def parse_request(body: bytes, shape: type[Request]) -> Request:
     """Decode and check a body. Fields that we have never heard of are ignored."""
     most = json_limits.MAX_VALUES + json_limits.MAX_TOKEN_IDS
     values = 0 if json_limits.is_surely_small(body) else json_limits.count_values(body, most)
@@ -228,7 +211,7 @@ def parse_request(body: bytes, shape: type[Request], *, accept_legs: bool) -> Re
             for name in fields.keys() & _ID_FIELDS:
                 values -= json_limits.count_values(bytes(fields[name]), most)
             json_limits.check_values(values)
-        _refuse_fields(fields, shape, accept_legs)
+        _refuse_fields(fields, shape)
         request: Request = _decode_long(fields, shape) if is_long else _DECODERS[shape].decode(body)
         if isinstance(request, ChatRequest):
             tools = msgspec.json.decode(body, type=_Chat).tools or []
@@ -255,11 +238,7 @@ def _decode_long(fields: dict[str, Raw], shape: type[Request]) -> Request:
     return replace(rest, **lists)
 
 
-def _refuse_fields(fields: dict[str, Raw], shape: type[Request], accept_legs: bool) -> None:
-    if not accept_legs:
-        for name in fields.keys() & _LEG_FIELDS:
-            if fields[name] != _NULL:
-                raise BadRequest(f"{name} is for the coordinator to set, not for clients")
+def _refuse_fields(fields: dict[str, Raw], shape: type[Request]) -> None:
     for name in fields.keys() & _REFUSED[shape]:
         value = msgspec.json.decode(fields[name])
         if value is not False and value not in (None, [], "", *_UNSUPPORTED[name]):

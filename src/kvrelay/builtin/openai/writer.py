@@ -8,20 +8,25 @@ from typing import Any
 
 import msgspec
 from aiohttp import web
+from msgspec import Raw
 
 from kvrelay.builtin.openai.jobs import Job
-from kvrelay.builtin.openai.replies import ChatText, Choice, Completion, Delta, Logprobs, Usage
+from kvrelay.builtin.openai.replies import ChatText, Choice, Completion, Delta, Logprobs
 from kvrelay.builtin.openai.requests import ChatRequest, Request
 from kvrelay.core.handoff import ContextLeg, DisaggregatedParams, KVTransferParams
-from kvrelay.http.errors import error_body
-from kvrelay.http.server import failure_response, reportable
+from kvrelay.core.relayed import OPENING_NOTE, REPORT_HEADER, LegReport
+from kvrelay.core.usage import Usage
+from kvrelay.http import sse
+from kvrelay.http.errors import error_event
+from kvrelay.http.server import failure_response, json_response, reportable
 from kvrelay.http.streams import EventStream
 
 _INTERIM_STATUS = b"HTTP/1.1 102 Processing\r\n\r\n"
+_FIRST_TOKEN_STATUS = b"HTTP/1.1 103 Early Hints\r\n\r\n"
 _COMMENT_CHUNK = b"3\r\n:\n\n\r\n"
 
 _encode = msgspec.json.Encoder().encode
-_as_json: Callable[[bytes], Any] = msgspec.Raw  # stands in for the value that it encodes
+_as_json: Callable[[bytes], Any] = Raw  # stands in for the value that it encodes
 
 
 class ReplyWriter:
@@ -33,75 +38,92 @@ class ReplyWriter:
         self._http = http
         self._request = request
         self._jobs = jobs
-        self._model = model
+        self._relayed = relayed = request.relayed
+        self._model = relayed.model if relayed else model
+        self._created = relayed.created if relayed else int(time.time())
         self._chat = isinstance(request, ChatRequest)
-        self._with_ids = ids_only or request.return_token_ids
-        self._with_prompt = request.return_token_ids and not request.prompt_token_ids
         self._id = ("chatcmpl-" if self._chat else "cmpl-") + jobs[0].request_id
-        self._created = int(time.time())
-        self._pieces: list[list[Delta]] = [[] for _ in jobs]  # of a stream, only the last
-        self._offsets: dict[int, int] = {}  # for each choice that has begun, its next text_offset
+        self._with_ids = ids_only or request.return_token_ids
+        self._with_prompt = request.return_token_ids and (relayed or not request.prompt_token_ids)
+        # By choice. Of a stream, only the last is kept.
+        self._pieces: dict[int, list[Delta]] = {job.index: [] for job in jobs}
+        self._begun = {job.index for job in jobs if request.resume}
         # A whole reply's log probabilities, by choice and field. Left as objects until the end,
         # they would take ten times the memory, and encoding them would hold the event loop.
         self._columns: defaultdict[int, dict[str, bytearray]] = defaultdict(dict)
         self._stream: EventStream | None = None
 
     async def emit(self, job: Job, delta: Delta) -> None:
-        if delta.finish_reason or not self._request.stream:
-            self._pieces[job.index].append(delta)
+        pieces = self._pieces[job.index]
         if not self._request.stream:
+            if not pieces and self._ends_overlapped_prefill:
+                self._write_raw(_FIRST_TOKEN_STATUS)
             self._encode_logprobs(job, delta)
+            pieces.append(delta)
             return
-        opening = self._opening() if self._chat and not self._offsets else b""
-        await self._write(opening + self._event([self._choice(job, delta)]))
+        if delta.finish_reason:
+            pieces.append(delta)
+        event = self._event([self._choice(job, delta)], _note(delta) if self._relayed else b"")
+        if self._stream is None:
+            self._stream = EventStream(self._http, {"X-Request-Id": job.request_id})
+            event = self._opening() + event
+        await self._stream.write(event)
 
     def show_progress(self) -> None:
         """Bytes that mean nothing to an HTTP client, but that restart a coordinator's deadline."""
-        transport = self._http.transport
-        if transport and not transport.is_closing() and not transport.get_write_buffer_size():
-            transport.write(_INTERIM_STATUS if self._stream is None else _COMMENT_CHUNK)
+        self._write_raw(_INTERIM_STATUS if self._stream is None else _COMMENT_CHUNK)
 
     async def finish(self) -> web.StreamResponse:
-        deltas = [Delta.joined(pieces) for pieces in self._pieces]
+        deltas = [Delta.joined(pieces) for pieces in self._pieces.values()]
+        usage = Usage.total([delta.usage for delta in deltas if delta.usage], self._request.n or 1)
         if self._stream is not None:
             options = self._request.stream_options
-            usage = (
-                self._event([], self._usage(deltas)) if options and options.include_usage else b""
-            )
-            return await self._stream.end(usage + b"data: [DONE]\n\n")
+            counts = self._event([], usage=usage) if options and options.include_usage else b""
+            return await self._stream.end(counts + b"data: [DONE]\n\n")
         kind = "chat.completion" if self._chat else "text_completion"
-        reply = Completion(self._id, kind, self._created, self._model, [], self._usage(deltas))
+        choices: list[Raw] = []
+        reply = Completion(self._id, kind, self._created, self._model, choices, usage)
         for job, delta in zip(self._jobs, deltas, strict=True):
-            if job.index:
+            if choices:
                 await asyncio.sleep(0)
             choice = self._whole_choice(job, delta)
             if self._chat:
                 reply.prompt_logprobs, choice.prompt_logprobs = choice.prompt_logprobs, None
-            reply.choices.append(_as_json(_encode(choice)))
+            choices.append(Raw(_encode(choice)))
         if self._request.kv_transfer_params and deltas[0].ticket:
             tickets = [delta.ticket for delta in deltas if delta.ticket]
             reply.kv_transfer_params = KVTransferParams(False, True, tickets)
-        response = web.Response(body=_encode(reply), content_type="application/json")
-        response.headers.update(self._attempts())
+        response = json_response(reply)
+        if self._relayed:
+            response.headers[REPORT_HEADER] = _note(deltas[0]).decode()
         return response
 
     async def fail(self, error: Exception) -> web.StreamResponse:
         if self._stream is None:
-            response = failure_response(error)
-            response.headers.update(self._attempts())
-            return response
-        failure = reportable(error)
-        body = error_body(str(failure), failure.status, failure.code)
-        return await self._stream.end(b"data: %b\n\n" % body)
+            return failure_response(error)
+        return await self._stream.end(error_event(reportable(error)))
+
+    @property
+    def _ends_overlapped_prefill(self) -> bool:
+        """If so, only the first token can tell a coordinator that ctx is free again."""
+        params = self._request.disaggregated_params
+        return bool(self._relayed and params and params.schedule_style == "generation_first")
+
+    def _write_raw(self, data: bytes) -> None:
+        transport = self._http.transport
+        if transport and not transport.is_closing() and not transport.get_write_buffer_size():
+            transport.write(data)
 
     def _opening(self) -> bytes:
-        """OpenAI's client files chunks by position, so every choice must begin in index order."""
-        role = ChatText("assistant", "")
+        """OpenAI's client files a chat's chunks by position, so its choices begin in order."""
+        if not self._chat:
+            return b""
+        role, note = ChatText("assistant", ""), OPENING_NOTE if self._relayed else b""
         prompt = _as_json(_encode(self._jobs[0].tokens)) if self._with_prompt else None
         choices = (
             Choice(job.index, None, None, delta=role, prompt_token_ids=prompt) for job in self._jobs
         )
-        return b"".join(self._event([choice]) for choice in choices)
+        return b"".join(self._event([choice], note) for choice in choices)
 
     def _encode_logprobs(self, job: Job, delta: Delta) -> None:
         if not (delta.logprobs or delta.prompt_logprobs):
@@ -122,17 +144,18 @@ class ReplyWriter:
         return choice
 
     def _logprobs(self, job: Job, delta: Delta) -> Logprobs | None:
-        offset = self._offsets.setdefault(job.index, 0)
         if not delta.logprobs:
             return None
         if self._chat:
             return Logprobs(delta.logprobs)
-        self._offsets[job.index] += sum(len(entry.token) for entry in delta.logprobs)
+        offset = job.text_offset
+        job.text_offset += sum(len(entry.token) for entry in delta.logprobs)
         return Logprobs.in_columns(delta.logprobs, offset)
 
     def _choice(self, job: Job, delta: Delta) -> Choice:
         request = self._request
-        first = not request.stream or not (self._chat or job.index in self._offsets)
+        first = not request.stream or not (self._chat or job.index in self._begun)
+        self._begun.add(job.index)
         choice = Choice(job.index, self._logprobs(job, delta), delta.finish_reason)
         choice.prompt_logprobs = delta.prompt_logprobs
         if not self._chat:
@@ -151,28 +174,14 @@ class ReplyWriter:
             choice.disaggregated_params = DisaggregatedParams.carrying(delta.ticket, job.leg.style)
         return choice
 
-    def _usage(self, deltas: list[Delta]) -> Usage | None:
-        if len(deltas) == 1:
-            return deltas[0].usage
-        counts = [delta.usage for delta in deltas if delta.usage]
-        prompts = counts[:: self._request.n or 1]  # a prompt counts once, whatever n is
-        return Usage.of(
-            sum(usage.prompt_tokens for usage in prompts),
-            sum(usage.completion_tokens for usage in counts),
-            sum(usage.cached_tokens for usage in prompts),
-        )
-
-    def _event(self, choices: list[Choice], usage: Usage | None = None) -> bytes:
+    def _event(self, choices: list[Choice], note: bytes = b"", usage: Usage | None = None) -> bytes:
         kind = "chat.completion.chunk" if self._chat else "text_completion"
         chunk = Completion(self._id, kind, self._created, self._model, choices, usage)
-        return b"data: %b\n\n" % _encode(chunk)
+        return (note and b":%b\n" % note) + sse.event(chunk) + sse.END
 
-    def _attempts(self) -> dict[str, str]:
-        attempts = max(job.attempts for job in self._jobs)
-        return {"X-Kvrelay-Attempts": str(attempts)} if attempts else {}
 
-    async def _write(self, event: bytes) -> None:
-        if self._stream is None:
-            headers = {"X-Request-Id": self._jobs[0].request_id} | self._attempts()
-            self._stream = EventStream(self._http, headers)
-        await self._stream.write(event)
+def _note(delta: Delta) -> bytes:
+    """What a coordinator needs of it, as `core.relayed` describes."""
+    if delta.finish_reason:
+        return _encode(LegReport(delta.usage, delta.timings))
+    return _encode(delta.token_ids)[1:-1]

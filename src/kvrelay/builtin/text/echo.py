@@ -40,6 +40,15 @@ def prompt_deltas(
             yield delta
 
 
+def resumed_offset(job: Job, tokenizer: Tokenizer) -> int:
+    """The `text_offset` that follows all that the client already has."""
+    request = job.request
+    if not (isinstance(request, CompletionRequest) and request.resume) or request.logprobs is None:
+        return 0
+    echoed = job.tokens if request.echo else []
+    return sum(len(tokenizer.name_of(token)) for token in echoed + request.resume)
+
+
 def _by_id(score: SampledToken, count: int, tokenizer: Tokenizer) -> dict[int, PromptLogprob]:
     entry = tokenizer.logprob(score, count)
     own = {score.token_id: PromptLogprob(entry.logprob or 0.0, score.rank or 1, entry.token)}

@@ -14,8 +14,8 @@ from kvrelay.builtin.engine.engine import Engine
 from kvrelay.builtin.engine.sequence import Kind, Sequence
 from kvrelay.builtin.openai.completions import Emit
 from kvrelay.builtin.openai.jobs import Job
-from kvrelay.builtin.openai.replies import Delta, Usage
-from kvrelay.builtin.text.echo import prompt_deltas
+from kvrelay.builtin.openai.replies import Delta
+from kvrelay.builtin.text.echo import prompt_deltas, resumed_offset
 from kvrelay.builtin.text.outputs import Output, Outputs
 from kvrelay.builtin.text.tokenizer import Tokenizer
 from kvrelay.builtin.text.transcript import Transcript
@@ -27,6 +27,7 @@ from kvrelay.core.config import WorkerConfig
 from kvrelay.core.errors import BadRequest, TransferError
 from kvrelay.core.handoff import ContextLeg, GenerationLeg, Timings
 from kvrelay.core.sampling import SamplingDefaults, SamplingParams
+from kvrelay.core.usage import Usage
 from kvrelay.node.handoff import timings_of
 
 log = logging.getLogger(__name__)
@@ -42,7 +43,7 @@ class ModelLimits:
 
 
 @dataclass
-class _Choice:
+class _Generation:
     job: Job
     emit: Emit
     params: SamplingParams
@@ -97,7 +98,7 @@ class Generator:
         log.info("%s", _summary(last))
         await emit(last)
 
-    async def _prefill(self, choice: _Choice, leg: ContextLeg, prefills: Prefills) -> Delta:
+    async def _prefill(self, choice: _Generation, leg: ContextLeg, prefills: Prefills) -> Delta:
         sequence = self._sequence(choice, Kind.CONTEXT)
         if leg.loan and self.borrower and not sequence.needs_scores:
             self.engine.scheduler.check(sequence)
@@ -113,7 +114,7 @@ class Generator:
         last.finish_reason, last.ticket = "length", lease.ticket
         return last
 
-    async def _collect(self, choice: _Choice, leg: GenerationLeg, arrivals: Arrivals) -> Delta:
+    async def _collect(self, choice: _Generation, leg: GenerationLeg, arrivals: Arrivals) -> Delta:
         kind = Kind.RESAMPLED if leg.resample_first_token else Kind.INCOMING
         watcher = Watcher(self._sequence(choice, kind))
         try:
@@ -135,7 +136,7 @@ class Generator:
         choice.timings.prefill_ms = _ms(prefill.seconds)
         return await self._decode(choice, watcher)
 
-    async def _compute(self, choice: _Choice) -> Delta:
+    async def _compute(self, choice: _Generation) -> Delta:
         watcher = Watcher(sequence := self._sequence(choice, Kind.PLAIN))
         self.engine.add(sequence)
         last = await self._decode(choice, watcher)
@@ -143,7 +144,7 @@ class Generator:
         choice.timings.prefill_ms = _ms(sequence.prefill_seconds)
         return last
 
-    async def _decode(self, choice: _Choice, watcher: Watcher) -> Delta:
+    async def _decode(self, choice: _Generation, watcher: Watcher) -> Delta:
         """Emit all deltas but the last, which is returned once the blocks have been given up."""
         sequence = watcher.sequence
         try:
@@ -162,14 +163,15 @@ class Generator:
         choice.timings.decode_ms = _ms(time.monotonic() - first_token_at)
         return delta
 
-    async def _echo(self, choice: _Choice, sequence: Sequence) -> None:
+    async def _echo(self, choice: _Generation, sequence: Sequence) -> None:
         scores, hidden = sequence.prompt_scores, choice.output.hidden
         for delta in prompt_deltas(choice.job, scores, self.tokenizer, hidden):
             await choice.emit(delta)
             await asyncio.sleep(0)
 
-    async def _prepare(self, job: Job, emit: Emit) -> _Choice:
-        is_long_replay = len(job.request.resume or ()) > _REPLAY_ON_THREAD_TOKENS
+    async def _prepare(self, job: Job, emit: Emit) -> _Generation:
+        resumed, has_offsets = job.request.resume or (), job.request.alternatives is not None
+        is_long_replay = len(resumed) > _REPLAY_ON_THREAD_TOKENS or (resumed and has_offsets)
         if not (is_long_replay or self.outputs.may_be_slow(job.request)):
             return self._choice(job, emit)
         job.is_progressing = lambda: True
@@ -177,7 +179,7 @@ class Generator:
             self._thread, self._choice, job, emit
         )
 
-    def _choice(self, job: Job, emit: Emit) -> _Choice:
+    def _choice(self, job: Job, emit: Emit) -> _Generation:
         began_at, params = time.monotonic(), self._params(job)
         output = self.outputs.of(job.request, job.tokens)
         if isinstance(job.leg, ContextLeg) and not _can_send_scores(job):
@@ -191,7 +193,8 @@ class Generator:
         if len(resumed) > params.max_tokens:
             raise BadRequest(f"resume has {len(resumed)} tokens, which is more than max_tokens")
         transcript.replay(resumed)
-        return _Choice(job, emit, params, end_tokens, output, transcript, began_at)
+        job.text_offset = resumed_offset(job, self.tokenizer)
+        return _Generation(job, emit, params, end_tokens, output, transcript, began_at)
 
     def _params(self, job: Job) -> SamplingParams:
         max_seq_len, vocab_size = self.limits.max_seq_len, self.limits.vocab_size
@@ -210,7 +213,7 @@ class Generator:
         room = self.engine.scheduler.blocks.max_tokens + 1 - len(job.tokens)
         return replace(params, max_tokens=max(1, params.min_tokens, min(params.max_tokens, room)))
 
-    def _sequence(self, choice: _Choice, kind: Kind) -> Sequence:
+    def _sequence(self, choice: _Generation, kind: Kind) -> Sequence:
         job = choice.job
         sequence = Sequence(
             request_id=job.request_id,

@@ -163,7 +163,6 @@ class BuiltinWorker:
             server,
             self._generate,
             partial(self._tokenizer.encode, max_seq_len=self._runner.max_seq_len),
-            accept_legs=True,
             max_open=self._capacity,
             limit_name=self._capacity_limit,
             on_skipped=self._generator.refuse,

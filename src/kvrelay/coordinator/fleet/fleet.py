@@ -11,7 +11,7 @@ from kvrelay.coordinator.fleet.discovery import Discovery
 from kvrelay.coordinator.fleet.follow import follow
 from kvrelay.coordinator.fleet.members import Member, workers_at
 from kvrelay.coordinator.fleet.pairing import Pairing
-from kvrelay.coordinator.relay.queues import RequestQueue
+from kvrelay.coordinator.fleet.queues import RequestQueue
 from kvrelay.coordinator.routing.index.directory import Directory
 from kvrelay.core.config import ClusterConfig, Role
 from kvrelay.discovery.etcd import Listing

@@ -91,6 +91,7 @@ class Member(Candidate):
         # The names that it answers to, its model's first. An adapter's has the adapter's path.
         self.models: dict[str, str | None] = {}
         self.cards: dict[str, Raw] = {}  # its /v1/models, by name
+        self.absent_routes: set[str] = set()  # optional ones that it has refused since it came up
         self.loads = LoadOutcomes(self.admin if admin_url else None, timeout)
         self.state: State = "down"
         self.why_down = _NOT_REACHED
@@ -268,6 +269,8 @@ class Member(Candidate):
         self._become("draining" if is_dismissed else status.state, epoch)
 
     def _become(self, state: State, epoch: str | None) -> None:
+        if self.state == "down" or epoch != self.epoch:
+            self.absent_routes.clear()
         if (state, epoch) != (self.state, self.epoch):
             self.state, self.epoch, self.why_down = state, epoch, ""
             log.info("%s is %s", self.client.name, self.state)

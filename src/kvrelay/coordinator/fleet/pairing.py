@@ -20,7 +20,6 @@ class Pairing:
     lenders: list[Member] = field(default_factory=list)  # of cached prefixes, draining or not
     expects_worker: bool = False  # one is paused, or is so new that nothing is known of it
     problem: str | None = None  # why nothing can be served now
-    max_seq_len: int = 0
 
     @classmethod
     def of(cls, members: list[Member], model: str | None = None) -> "Pairing":
@@ -31,7 +30,6 @@ class Pairing:
         serving = [member for member in members if member.state == "serving"]
         pairing._pair(serving, model)
         pairing._sort_gens([m for m in members if m.role == "gen" and _is_live(m)], ctxs)
-        pairing.max_seq_len = max((m.status.max_seq_len for m in serving), default=0)
         pairing.lenders = [
             m for m in members if m.status.lends_prefixes and m.state in ("serving", "draining")
         ]

@@ -1,4 +1,4 @@
-"""The answer to `GET /cluster_info`. Fields with a default are those that 0.1.0 did not send."""
+"""The answer to `GET /cluster_info`."""
 
 from typing import Generic, Literal, TypeVar
 
@@ -35,9 +35,9 @@ class WorkerInfo(Struct, kw_only=True):
     load: Load
     protocol: int
     model: str
-    models: list[str] = []
-    weights: str = ""  # their version, where they can change
-    adapters: dict[str, str] = {}  # the version of each
+    models: list[str]
+    weights: str  # their version, where they can change
+    adapters: dict[str, str]  # the version of each
     layout: KVLayout | None
 
     @property
@@ -68,11 +68,11 @@ class ClusterInfo(Struct, Generic[W], kw_only=True):
     version: str
     model: str
     schedule_style: str
-    max_retries: int | None = None
+    max_retries: int
     problem: str | None
     etcd_reachable: bool | None
-    discovery_problems: list[str] = []
-    wanted_workers: dict[Role, int] = {}
+    discovery_problems: list[str]
+    wanted_workers: dict[Role, int]
     routing: dict[Role, Routing]
     workers: list[W]
 
@@ -80,8 +80,8 @@ class ClusterInfo(Struct, Generic[W], kw_only=True):
 class ClusterDetails(ClusterInfo[WorkerDetails], kw_only=True):
     """With `?details=1`."""
 
-    time: float = 0
-    last_minute: Outcomes | None = None  # None if one of its processes does not answer
-    state: ClusterState = "serving"
+    time: float
+    last_minute: Outcomes | None  # None if one of its processes does not answer
+    state: ClusterState
     links: list[Link]
     warnings: list[str]

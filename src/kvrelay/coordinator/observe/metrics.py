@@ -8,11 +8,11 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from kvrelay.coordinator.engines.interface import RequestCounts
 from kvrelay.coordinator.fleet.fleet import Fleet
 from kvrelay.coordinator.fleet.members import State
 from kvrelay.coordinator.observe.timelines import PromptTokens, Timeline
 from kvrelay.core.config import ROLES, Role
+from kvrelay.http.admission import Admission
 
 PREFIX = "kvrelay_coordinator"
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
@@ -74,7 +74,7 @@ class Metrics:
 class StateCollector(Collector):
     """What is read off the coordinator when someone asks."""
 
-    def __init__(self, fleet: Fleet, requests: RequestCounts) -> None:
+    def __init__(self, fleet: Fleet, requests: Admission) -> None:
         self._fleet = fleet
         self._requests = requests
 

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from kvrelay.builtin.openai.replies import Usage
 from kvrelay.coordinator.observe.outcomes import LastMinute, kind_of
 from kvrelay.coordinator.observe.stages import Stage, StageClock
 from kvrelay.core.errors import KVRelayError
 from kvrelay.core.handoff import Timings
+from kvrelay.core.usage import Usage
 
 WORKER_LOST = "worker_lost"
 _MESSAGE_CHARACTERS = 1000
@@ -53,7 +53,7 @@ class Timeline(Struct, dict=True):
     failures: list[Failure] = []
     lender: str | None = None  # the worker that was asked for a cached prefix
     prompt_tokens: PromptTokens | None = None
-    reply_id: str | None = None  # from vLLM, which does not always make it of the request's
+    reply_id: str | None = None  # from an engine that may not make it of the request's
     stages: list[Stage] = []  # only in a `report`
 
     if TYPE_CHECKING:  # not fields, since they mean nothing to another process
@@ -92,6 +92,13 @@ class Timeline(Struct, dict=True):
             Failure(self.elapsed_ms(), self.ctx, self.gen, error.code, message, cause)
         )
 
+    def count_prefill(self, prompt_tokens: int | None, cached_tokens: int) -> None:
+        """It tells what ctx had cached, where gen counts what either of them had."""
+        if usage := self.usage:
+            self.usage = Usage.of(usage.prompt_tokens, usage.completion_tokens, cached_tokens)
+        elif prompt_tokens:
+            self.prefilled = Usage.of(prompt_tokens, 0, cached_tokens)
+
     def succeed(self) -> None:
         self.outcome, self.total_ms = "ok", self.elapsed_ms()
         if usage := self.usage or self.prefilled:
@@ -102,7 +109,7 @@ class Timeline(Struct, dict=True):
             self.ttft_ms = max(0.0, to_microsecond(self.total_ms - (self.timings.decode_ms or 0.0)))
 
     def report(self) -> "Timeline":
-        """A copy with its stages. They are worked out late, since vLLM's timings come late."""
+        """A copy with its stages. They are worked out late, since a worker's timings may be."""
         total_ms = self.total_ms or self.elapsed_ms()
         outcome = self.outcome if self.total_ms else "running"
         stages = self.clock.stages(total_ms, self.timings)

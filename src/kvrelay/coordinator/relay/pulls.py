@@ -7,13 +7,14 @@ from time import monotonic
 
 from msgspec.structs import replace
 
-from kvrelay.coordinator.engines.interface import Legs
+from kvrelay.coordinator.fleet.leases import Leases
 from kvrelay.coordinator.fleet.members import Member
-from kvrelay.coordinator.observe.timelines import ms_since, to_microsecond
-from kvrelay.coordinator.relay.leases import Leases
+from kvrelay.coordinator.observe.timelines import Timeline, ms_since, to_microsecond
+from kvrelay.coordinator.proxy.dialect import Dialect
+from kvrelay.coordinator.proxy.request import ClientRequest
 from kvrelay.coordinator.routing.router import Route
-from kvrelay.core.errors import KVRelayError
-from kvrelay.core.handoff import LoanRequest
+from kvrelay.core.errors import KVRelayError, TransferCancelled
+from kvrelay.core.handoff import Loan, LoanRequest, Timings
 from kvrelay.http.client import Silent
 
 log = logging.getLogger(__name__)
@@ -26,25 +27,23 @@ _UNMEASURED_PACE = 5000  # tokens a second, for a ctx that has yet to finish a p
 class PrefixPull:
     """Whatever goes wrong here costs the request a recompute, and nothing else."""
 
-    def __init__(self, route: Route[Member], legs: Legs, transfer_timeout: float) -> None:
+    def __init__(self, route: Route[Member], timeline: Timeline, transfer_timeout: float) -> None:
         assert route.pull
         assert isinstance(route.pull.lender, Member)
-        self._route, self._legs, self._lender = route, legs, route.pull.lender
-        self._timeline = legs.timeline
+        self._route, self._timeline, self._lender = route, timeline, route.pull.lender
         self._leases = Leases(self._lender, self._timeline.request_id, transfer_timeout)
         computing = route.pull.tokens / (route.candidate.pace or _UNMEASURED_PACE)
         self._patience = min(_SETUP_SECONDS + computing, transfer_timeout)
         self._started, self._asking_ms = monotonic(), 0.0
 
-    async def ask_for_loan(self) -> None:
+    async def ask_for_loan(self, dialect: Dialect, request: ClientRequest) -> Loan | None:
         """Before the context leg, which carries the loan."""
-        legs, timings = self._legs, self._timeline.timings
-        asked = LoanRequest(list(legs.tokens), legs.salt, self._leases.new())
+        loan, timings = None, self._timeline.timings
+        asked = LoanRequest(list(request.tokens), request.salt, self._leases.new())
         self._timeline.lender = self._lender.url
         try:
             async with asyncio.timeout(self._patience):
-                loan = await legs.ask_for_loan(self._lender, asked, self._patience)
-            legs.loan = loan and replace(loan, patience_ms=math.ceil(1000 * self._patience))
+                loan = await dialect.ask_for_loan(request, self._lender, asked, self._patience)
         except (TimeoutError, Silent):  # the same patience, by whichever clock ran out first
             timings.pull_error = f"{self._lender.client.name} was too slow to lend"
         except KVRelayError as error:
@@ -52,6 +51,22 @@ class PrefixPull:
         if timings.pull_error:
             log.warning("ctx will compute a prefix that was not lent: %s", timings.pull_error)
         self._asking_ms = ms_since(self._started)
+        return loan and replace(loan, patience_ms=math.ceil(1000 * self._patience))
+
+    async def ask_how_it_went(self, loan: Loan, pulled_tokens: int) -> None:
+        """For a pull of which the context leg's reply has said only that ctx tried it."""
+        transfer_id, timings = loan.ticket.transfer_id, self._timeline.timings
+        outcome = (await self._route.candidate.loads.now([transfer_id])).get(transfer_id)
+        if pulled_tokens:
+            load = (outcome and outcome.timings) or Timings()
+            timings.pull_ms = timings.pull_copy_ms = load.transfer_ms
+            timings.pulled_tokens, timings.pull_transport = pulled_tokens, load.transport
+        elif outcome and outcome.error and outcome.error.code != TransferCancelled.code:
+            timings.pull_error = outcome.error.message
+        else:
+            timings.pull_error = (
+                f"the loan was withdrawn, or took over {loan.patience_ms} ms to pull"
+            )
 
     def end(self) -> str:
         """Once the context leg has ended, in whatever way. Returns the outcome."""
@@ -71,7 +86,7 @@ class PrefixPull:
         return "skipped"
 
 
-def forget_pull(legs: Legs) -> None:
-    """An earlier attempt's loan and figures say nothing of the next one."""
-    timeline, unset = legs.timeline, dict.fromkeys(legs.timeline.timings.OF_PULL)
-    legs.loan, timeline.lender, timeline.timings = None, None, replace(timeline.timings, **unset)
+def forget_pull(timeline: Timeline) -> None:
+    """An earlier attempt's figures say nothing of the next one."""
+    timeline.lender = None
+    timeline.timings = replace(timeline.timings, **dict.fromkeys(Timings.OF_PULL))

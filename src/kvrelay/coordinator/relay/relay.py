@@ -2,21 +2,27 @@
 
 import asyncio
 import logging
+from functools import partial
 from time import monotonic
 
-from kvrelay.coordinator.engines.interface import Legs
 from kvrelay.coordinator.fleet.fleet import Fleet
-from kvrelay.coordinator.fleet.members import Member
+from kvrelay.coordinator.fleet.leases import Leases
+from kvrelay.coordinator.fleet.members import History, Member
 from kvrelay.coordinator.fleet.pairing import Pairing
 from kvrelay.coordinator.observe.metrics import Metrics
 from kvrelay.coordinator.observe.timelines import Timeline, Timelines, ms_since, to_microsecond
 from kvrelay.coordinator.observe.tracing import ChoiceTrace, Tracer
-from kvrelay.coordinator.relay.leases import Leases
+from kvrelay.coordinator.proxy import legs
+from kvrelay.coordinator.proxy.dialect import Dialect, Prefilled
+from kvrelay.coordinator.proxy.reply import WorkerReply
+from kvrelay.coordinator.proxy.request import ClientRequest
+from kvrelay.coordinator.proxy.stream import ResumableStream
+from kvrelay.coordinator.proxy.tokens import RoutingTokens
 from kvrelay.coordinator.relay.pulls import PrefixPull, forget_pull
 from kvrelay.coordinator.relay.retries import RetryPolicy
 from kvrelay.coordinator.routing.prompt import Prompt
 from kvrelay.coordinator.routing.router import Route, Router
-from kvrelay.core.config import ROLES, ClusterConfig, Role
+from kvrelay.core.config import ROLES, Role
 from kvrelay.core.errors import (
     BadRequest,
     KVRelayError,
@@ -26,6 +32,7 @@ from kvrelay.core.errors import (
     Unavailable,
 )
 from kvrelay.core.faults import Faults
+from kvrelay.core.handoff import LoadOutcome, Loan, Timings
 from kvrelay.http.client import Disconnected
 from kvrelay.http.logs import current_request_id
 
@@ -37,9 +44,12 @@ _STOPPING = "this coordinator is stopping"
 
 class Relay:
     def __init__(
-        self, config: ClusterConfig, fleet: Fleet, faults: Faults, metrics: Metrics, tracer: Tracer
+        self, dialect: Dialect, fleet: Fleet, faults: Faults, metrics: Metrics, tracer: Tracer
     ) -> None:
+        config = dialect.config
+        self.dialect = dialect
         self.fleet = fleet
+        self.tokens = RoutingTokens(dialect, fleet)
         self.faults = faults
         self.metrics = metrics
         self._tracer = tracer
@@ -54,11 +64,7 @@ class Relay:
             self.cache_aware.add("gen")
         self.pulls_prefixes = config.pulls_prefixes
         self.stopping = False
-        sections = [config.section(role).cache_transceiver_config for role in ROLES]
-        self.transfer_timeout = max(section.timeout for section in sections)
-        self.queue_timeout = max(section.queue_timeout_ms for section in sections) / 1000
-        # A leg's longest silence is over T, so that a worker's account of a timeout arrives first.
-        self.patience = self.transfer_timeout + config.worker_timeout_ms / 1000
+        self.transfer_timeout, self.queue_timeout = config.transfer_timeout, config.queue_timeout
 
     @property
     def problem(self) -> str | None:
@@ -80,11 +86,13 @@ class Relay:
         self.timelines.add(timeline, routed=False)
         self.metrics.count(timeline)
 
-    async def run(self, legs: Legs) -> None:
-        """Return once a decode leg has succeeded, or raise the last attempt's error."""
-        timeline, queue = legs.timeline, self.fleet.queue_for(legs.model)
+    async def run(
+        self, request: ClientRequest, timeline: Timeline, stream: ResumableStream
+    ) -> WorkerReply:
+        """Return the reply of a decode leg that has succeeded, or raise the last error."""
+        queue = self.fleet.queue_for(request.model)
         timeline.timings.routing_ms = timeline.elapsed_ms()  # each later step adds to it
-        trace = self._tracer.begin(legs)
+        trace = self._tracer.begin(timeline, request.model)
         self.timelines.open(timeline)
         try:
             self.refuse_if_stopping()
@@ -92,7 +100,7 @@ class Relay:
             timeline.timings.coordinator_queue_ms = await queue.enter(self.queue_timeout)
             timeline.clock.enter("routing")
             try:
-                await _Attempts(self, legs, trace).run()
+                reply = await _Attempts(self, request, timeline, stream, trace).run()
             finally:
                 queue.leave()
             timeline.succeed()
@@ -112,29 +120,40 @@ class Relay:
             trace.end()
             log.info("%s", timeline)
         await asyncio.sleep(0)  # so that a turn's replies go out together, as its requests do
+        return reply
 
 
 class _Attempts:
     """One request's attempts. Each picks its workers anew, and leaves nothing behind on them."""
 
-    def __init__(self, relay: Relay, legs: Legs, trace: ChoiceTrace) -> None:
+    def __init__(
+        self,
+        relay: Relay,
+        request: ClientRequest,
+        timeline: Timeline,
+        stream: ResumableStream,
+        trace: ChoiceTrace,
+    ) -> None:
         self._relay = relay
-        self._legs = legs
+        self._request = request
+        self._timeline = timeline
+        self._stream = stream
         self._trace = trace
-        self._timeline = legs.timeline
-        self._retries = RetryPolicy(relay.max_retries, legs.model)
+        self._retries = RetryPolicy(relay.max_retries, request.model)
         self._waited = 0.0  # for workers
         # Of the current attempt:
         self._routes: dict[Role, Route[Member]] = {}
         self._reached: Role = "ctx"
         self._leases: Leases | None = None
+        self._prefilled: Prefilled | None = None
+        self._prefilling: asyncio.Task[Prefilled] | None = None  # beside the decode leg
         self._has_output = False
 
-    async def run(self) -> None:
+    async def run(self) -> WorkerReply:
         failure = None
         await self._prepare_prompts()
         while True:
-            pairing = self._relay.fleet.pairing(self._legs.model)
+            pairing = self._relay.fleet.pairing(self._request.model)
             try:
                 return await self._attempt(pairing)
             except (BadRequest, TooLarge):
@@ -151,7 +170,7 @@ class _Attempts:
                 reached = self._routes[self._reached].candidate
                 self._timeline.fail(error, _lost_worker(error, reached, pair))
                 self._retries.blame(error, reached, pair)
-                if self._retries.is_exhausted or not self._legs.can_retry:
+                if self._retries.is_exhausted or not self._stream.can_resume:
                     raise
                 self._relay.metrics.retries.labels(self._timeline.failures[-1].cause).inc()
                 log.warning("attempt %d failed: %s", self._timeline.attempts, error)
@@ -159,13 +178,12 @@ class _Attempts:
                 self._end_attempt()
 
     async def _prepare_prompts(self) -> None:
-        legs, aware = self._legs, self._relay.cache_aware
+        request, aware = self._request, self._relay.cache_aware
+        opaque = Prompt.of_length(len(request.tokens))
         if not aware:
-            self._prompts = dict.fromkeys(ROLES, Prompt.of_length(len(legs.tokens)))
+            self._prompts = dict.fromkeys(ROLES, opaque)
             return
-        started = monotonic()
-        await legs.find_tokens()
-        prompt, opaque = Prompt(legs.tokens, legs.salt), Prompt.of_length(len(legs.tokens))
+        started, prompt = monotonic(), Prompt(request.tokens, request.salt)
         self._prompts = {role: prompt if role in aware else opaque for role in ROLES}
         if prompt.length > _HASH_OFF_LOOP_TOKENS:
             await asyncio.to_thread(prompt.prepare, list(self._relay.fleet.members.values()))
@@ -174,7 +192,7 @@ class _Attempts:
     async def _workers_change(self, tried: Pairing) -> bool:
         """Whether there are others to try. It waits for one that is paused, or was just listed."""
         fleet, started = self._relay.fleet, monotonic()
-        if fleet.pairing(self._legs.model) is not tried:
+        if fleet.pairing(self._request.model) is not tried:
             return True
         if not tried.expects_worker:
             return False
@@ -191,50 +209,112 @@ class _Attempts:
         self._timeline.clock.enter("routing")
         return True
 
-    async def _attempt(self, pairing: Pairing) -> None:
+    async def _attempt(self, pairing: Pairing) -> WorkerReply:
         ctx = self._pick_ctx(pairing)
         self._timeline.attempts += 1
+        self._request = self._stream.resumed(self._request)
         if self._timeline.lender:
-            forget_pull(self._legs)
-        leases = await self._prefill(ctx) if ctx else None
-        if ctx and "gen" not in self._routes:  # only now, when the loads are freshest
-            self._pick("gen", self._relay.fleet.gens_for(ctx, self._legs.model))
-        self._reached, gen = "gen", self._routes["gen"].candidate
-        self._timeline.clock.enter("on gen")
-        with self._trace.leg("gen", gen.url):
-            await self._legs.decode(gen, leases, self._note_output)
+            forget_pull(self._timeline)
+        histories = {ctx: ctx.history} if ctx else {}
+        if ctx:
+            await self._prefill(ctx)
+            if "gen" not in self._routes:  # only now, when the loads are freshest
+                self._pick("gen", self._relay.fleet.gens_for(ctx, self._request.model))
+        reply = await self._decode(self._routes["gen"].candidate, histories)
         for route in self._routes.values():
             route.finish(monotonic())
+        return reply
 
-    async def _prefill(self, ctx: Member) -> Leases | None:
-        relay, self._reached = self._relay, "ctx"
-        leases = self._leases = Leases(ctx, self._timeline.request_id, relay.transfer_timeout)
-        self._timeline.clock.enter("on ctx")
+    async def _prefill(self, ctx: Member) -> None:
+        relay, timeline, self._reached = self._relay, self._timeline, "ctx"
+        leases = self._leases = Leases(ctx, timeline.request_id, relay.transfer_timeout)
+        timeline.clock.enter("on ctx")
         with self._trace.leg("ctx", ctx.url):
-            prefilled = await self._pull_and_prefill(ctx, leases)
-        if not prefilled:
+            if self._routes["ctx"].pull:
+                await self._pull_and_prefill(ctx, leases)
+            else:
+                await self._send_prefill(ctx, leases, None)
+        if not self._prefilled:
             leases.release()
             self._routes.pop("ctx").finish(monotonic(), ok=False)
-            self._timeline.ctx = None
-            return None
-        self._timeline.clock.enter("hand-off")
-        self._timeline.clock.overlapped = self._legs.overlapped
-        if not self._legs.overlapped:
-            self._routes["ctx"].finish(monotonic())
+            timeline.ctx = None
+            return
+        timeline.clock.enter("hand-off")
+        timeline.clock.overlapped = relay.dialect.overlaps(self._request, ctx)
+        if not timeline.clock.overlapped:
+            self._end_prefill()
         if relay.faults.rules:
             await self._fire_handoff_fault(leases)
-        return leases
 
-    async def _pull_and_prefill(self, ctx: Member, leases: Leases) -> bool:
-        route, legs = self._routes["ctx"], self._legs
-        if not route.pull:
-            return await legs.prefill(ctx, leases)
-        pull = PrefixPull(route, legs, self._relay.transfer_timeout)
+    async def _pull_and_prefill(self, ctx: Member, leases: Leases) -> None:
+        pull = PrefixPull(self._routes["ctx"], self._timeline, self._relay.transfer_timeout)
         try:
-            await pull.ask_for_loan()
-            return await legs.prefill(ctx, leases)
+            loan = await pull.ask_for_loan(self._relay.dialect, self._request)
+            await self._send_prefill(ctx, leases, loan)
+            if loan and self._prefilled and self._prefilled.pulled_tokens is not None:
+                await pull.ask_how_it_went(loan, self._prefilled.pulled_tokens)
         finally:
             self._relay.metrics.pulls.labels(pull.end()).inc()
+
+    async def _send_prefill(self, ctx: Member, leases: Leases, loan: Loan | None) -> None:
+        def note_late_end(task: asyncio.Task[Prefilled]) -> None:
+            if not (task.cancelled() or task.exception()) and task is self._prefilling:
+                self._note_prefill(task.result(), started)
+                self._end_prefill()
+
+        started = monotonic()
+        if prefilled := await legs.prefill(self._relay.dialect, self._request, ctx, leases, loan):
+            self._note_prefill(prefilled, started)
+            if running := prefilled.running:
+                self._prefilling = running
+                running.add_done_callback(note_late_end)
+
+    def _note_prefill(self, prefilled: Prefilled, started: float) -> None:
+        self._prefilled, self._request = prefilled, prefilled.request
+        self._timeline.timings.update(prefilled.timings or Timings(prefill_ms=ms_since(started)))
+        if prefilled.problem:
+            self._relay.tokens.report(prefilled.problem)
+
+    def _end_prefill(self) -> None:
+        if route := self._routes.get("ctx"):
+            route.finish(monotonic())
+
+    async def _decode(self, gen: Member, histories: dict[Member, History]) -> WorkerReply:
+        timeline, leases, self._reached = self._timeline, self._leases, "gen"
+        leg = legs.DecodeLeg(
+            self._request,
+            gen,
+            params=self._prefilled.params if self._prefilled else None,
+            transfer_ids=leases.ids if leases else [],
+            histories=histories | {gen: gen.history},
+            timings=timeline.timings,
+            stream=self._stream,
+            on_prefilled=self._end_prefill,
+            on_output=self._note_output,
+        )
+        timeline.clock.enter("on gen")
+        with self._trace.leg("gen", gen.url):
+            decoded = await legs.decode(self._relay.dialect, leg)
+            timeline.usage, timeline.reply_id = decoded.report.usage, decoded.report.reply_id
+            timeline.timings.update(decoded.timings)
+            if self._prefilled and self._prefilled.cached_tokens is not None:
+                timeline.count_prefill(self._prefilled.prompt_tokens, self._prefilled.cached_tokens)
+        if leases and leases.ids and not decoded.report.timings:
+            leases = leases.take()
+            gen.loads.later(leases.ids, partial(self._note_loads, leases))
+            return decoded.reply
+        if leases and decoded.timings.transfer_ms is not None:  # else gen computed the prompt
+            leases.forget()
+        self._trace.add_workers_stages()
+        return decoded.reply
+
+    def _note_loads(self, leases: Leases, outcomes: dict[str, LoadOutcome]) -> None:
+        """After the request's end. What gen has left is released."""
+        loaded = {id: outcome.timings for id, outcome in outcomes.items() if outcome.timings}
+        leases.release(but=loaded)
+        if leases.ids:
+            self._timeline.timings.update(loaded[leases.ids[0]])
+        self._trace.add_workers_stages()
 
     async def _fire_handoff_fault(self, leases: Leases) -> None:
         rule = self._relay.faults.fire("coordinator.handoff", self._timeline.request_id)
@@ -254,16 +334,16 @@ class _Attempts:
         self._timeline.clock.enter("decode")
         if self._timeline.ttft_ms is None:
             self._timeline.ttft_ms = self._timeline.elapsed_ms()
-        if route := self._routes.get("ctx"):  # an overlapped prefill is now over too
-            route.finish(monotonic())
+        self._timeline.reply_id = self._stream.report.reply_id
+        self._end_prefill()  # if it was overlapped
         self._retries.note_output(self._routes["gen"].candidate)
 
     def _pick_ctx(self, pairing: Pairing) -> Member | None:
         """None if gen, which then has to be picked first, does without."""
-        legs, max_local = self._legs, self._relay.max_local_prefill
+        request, max_local = self._request, self._relay.max_local_prefill
         self._timeline.ctx = self._timeline.gen = None
-        if pairing.gens and not legs.hands_off:
-            self._pick("gen", [gen for gen in pairing.gens if legs.only_gen in (None, gen)])
+        if pairing.gens and not request.hands_off:
+            self._pick("gen", [gen for gen in pairing.gens if request.only_gen in (None, gen)])
             return None
         if pairing.problem:
             raise _NoWorker(pairing.problem)
@@ -274,12 +354,12 @@ class _Attempts:
             return self._pick("ctx", pairing.paired["ctx"])
         gen = self._pick("gen", pairing.paired["gen"])
         cached = self._routes["gen"].cached_tokens
-        if cached and len(self._legs.tokens) - cached <= max_local:
+        if cached and len(self._request.tokens) - cached <= max_local:
             return None
         return self._pick("ctx", pairing.partners[gen])
 
     def _pick(self, role: Role, candidates: list[Member]) -> Member:
-        pairing = self._relay.fleet.pairing(self._legs.model)
+        pairing = self._relay.fleet.pairing(self._request.model)
         if not (preferred := self._retries.narrow(candidates, pairing)):
             raise _NoWorker(f"no live {role} worker can take the request")
         if not (able := _with_room(preferred)):  # one that failed this request is better than none
@@ -288,7 +368,7 @@ class _Attempts:
         if not able:
             raise _AllFull(f"every {role} has all that it takes (max_batch_size + max_queue_size)")
         prompt, started = self._prompts[role], monotonic()
-        pulls = role == "ctx" and self._relay.pulls_prefixes and self._legs.can_borrow
+        pulls = role == "ctx" and self._relay.pulls_prefixes and self._request.can_borrow
         lenders = pairing.lenders if pulls else ()
         route = self._relay.routers[role].pick(able, prompt, started, lenders)
         self._routes[role] = route
@@ -311,7 +391,10 @@ class _Attempts:
         self._routes.clear()
         if self._leases:
             self._leases.release()
-        self._leases, self._has_output = None, False
+        if self._prefilling:
+            self._prefilling.cancel()  # hanging up makes ctx abort it
+        self._leases = self._prefilled = self._prefilling = None
+        self._has_output = False
 
 
 def _lost_worker(error: KVRelayError, reached: Member, pair: list[Member]) -> str | None:

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from kvrelay.coordinator.engines.interface import Interrupted
 from kvrelay.coordinator.fleet.members import Member
 from kvrelay.coordinator.fleet.pairing import Pairing
+from kvrelay.coordinator.proxy.dialect import Interrupted
 from kvrelay.core.errors import (
     KVRelayError,
     Overloaded,

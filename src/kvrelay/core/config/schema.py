@@ -264,6 +264,18 @@ class ClusterConfig(ProcessConfig, kw_only=True):
             ctx.max_lease_ms = round(1000 * gen.longest_wait)
 
     @property
+    def transfer_timeout(self) -> float:
+        """T in seconds, of the role that has the longer one."""
+        roles = self.context_servers, self.generation_servers
+        return max(role.cache_transceiver_config.timeout for role in roles)
+
+    @property
+    def queue_timeout(self) -> float:
+        """Likewise for `queue_timeout_ms`."""
+        roles = self.context_servers, self.generation_servers
+        return max(role.cache_transceiver_config.queue_timeout_ms for role in roles) / 1000
+
+    @property
     def pulls_prefixes(self) -> bool:
         """Whether a ctx pulls the prefixes that other workers have cached."""
         router = self.context_servers.router

@@ -7,7 +7,7 @@ import logging
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 
-from kvrelay.coordinator.engines.interface import Legs
+from kvrelay.coordinator.observe.timelines import Timeline
 from kvrelay.core.config import ClusterConfig, Role
 from kvrelay.http.server import Handler
 
@@ -25,6 +25,9 @@ class ChoiceTrace:
     def leg(self, role: Role, worker: str) -> AbstractContextManager[None]:
         return _NO_SPAN
 
+    def add_workers_stages(self) -> None:
+        """A decode leg has succeeded, and the timeline has all that the workers will report."""
+
     def end(self) -> None:
         """The choice's timeline has its outcome."""
 
@@ -37,7 +40,7 @@ class Tracer:
         """Give each request to `handler` a span, which is the parent of all its others."""
         return handler
 
-    def begin(self, legs: Legs) -> ChoiceTrace:
+    def begin(self, timeline: Timeline, model: str | None) -> ChoiceTrace:
         return _UNTRACED
 
     def close(self) -> None:

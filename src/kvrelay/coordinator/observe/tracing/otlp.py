@@ -21,8 +21,8 @@ from opentelemetry.trace import Span, SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from kvrelay import __version__
-from kvrelay.coordinator.engines.interface import Legs
 from kvrelay.coordinator.observe.outcomes import kind_of
+from kvrelay.coordinator.observe.timelines import Timeline
 from kvrelay.coordinator.observe.tracing import ChoiceTrace, Tracer, current_traceparent
 from kvrelay.core.config import Role
 from kvrelay.core.errors import KVRelayError
@@ -63,8 +63,8 @@ class OtlpTracer(Tracer):
 
         return traced
 
-    def begin(self, legs: Legs) -> ChoiceTrace:
-        return _Spans(self._tracer, legs, legs.model or self._model)
+    def begin(self, timeline: Timeline, model: str | None) -> ChoiceTrace:
+        return _Spans(self._tracer, timeline, model or self._model)
 
     def close(self) -> None:
         self._provider.shutdown()
@@ -78,10 +78,9 @@ class _Leg:
 
 
 class _Spans(ChoiceTrace):
-    def __init__(self, tracer: trace.Tracer, legs: Legs, model: str) -> None:
+    def __init__(self, tracer: trace.Tracer, timeline: Timeline, model: str) -> None:
         self._tracer = tracer
-        self._legs = legs
-        self._timeline = legs.timeline
+        self._timeline = timeline
         self._request = trace.get_current_span()
         self._request.set_attribute("gen_ai.request.model", model)
         self._arrived = time.time_ns() - _ns(self._timeline.elapsed_ms())
@@ -90,7 +89,7 @@ class _Spans(ChoiceTrace):
     @contextmanager
     def leg(self, role: Role, worker: str) -> Iterator[None]:
         attributes: dict[str, str | int] = {
-            "kvrelay.builtin.worker": worker,
+            "kvrelay.worker": worker,
             "kvrelay.choice": self._timeline.choice,
             "kvrelay.attempt": self._timeline.attempts,
         }
@@ -119,12 +118,10 @@ class _Spans(ChoiceTrace):
         timings = self._timeline.timings
         start = self._stage(self._request, "queue", self._arrived, timings.coordinator_queue_ms)
         self._stage(self._request, "routing", start, timings.routing_ms)
-        if self._timeline.outcome == "ok":
-            self._legs.when_timed(self._add_workers_stages)
-        else:
+        if self._timeline.outcome != "ok":
             _note_outcome(self._request, self._timeline.outcome)
 
-    def _add_workers_stages(self) -> None:
+    def add_workers_stages(self) -> None:
         """Each follows the one before it from its leg's start, but decode ends with its leg."""
         timings, gen = self._timeline.timings, self._latest["gen"]
         prefilled = 0
@@ -142,7 +139,7 @@ class _Spans(ChoiceTrace):
         start = max(start, prefilled - _ns(timings.transfer_ms or 0))
         about = {"kvrelay.transport": timings.transport, "kvrelay.bytes": timings.transfer_bytes}
         start = self._stage(gen.span, "transfer", start, timings.transfer_ms, about)
-        if timings.decode_ms is not None:  # vLLM's is the whole leg, the transfer included
+        if timings.decode_ms is not None:  # it may be the whole leg, the transfer included
             decode_ms = max(0, min(timings.decode_ms, (gen.end - start) / 1e6))
             self._stage(gen.span, "decode", gen.end - _ns(decode_ms), decode_ms)
 

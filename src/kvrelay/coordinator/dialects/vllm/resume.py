@@ -14,7 +14,7 @@ Json = dict[str, Any]
 Path = tuple[object, ...]
 
 
-class Transcript:
+class SentChoices:
     """What the client has been sent."""
 
     def __init__(self) -> None:

@@ -5,7 +5,6 @@ from collections import OrderedDict
 from time import monotonic
 
 from kvrelay.coordinator.fleet.members import Member
-from kvrelay.coordinator.observe.timelines import ms_since
 from kvrelay.core.errors import Overloaded
 
 _PREFILLS_PER_CTX = 2  # one that runs and one behind it, however small the gens' batches are
@@ -50,7 +49,7 @@ class RequestQueue:
                     f"no gen had room within {timeout:g} s (queue_timeout_ms)"
                 ) from None
             raise
-        return ms_since(since)
+        return round(1000 * (monotonic() - since), 3)
 
     def refuse_if_full(self) -> None:
         if 0 < self._max_total <= self.active + len(self._waiting):

@@ -16,7 +16,6 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
 from kvrelay import __version__
-from kvrelay.coordinator.engines.interface import Engine
 from kvrelay.coordinator.fleet.members import Member
 from kvrelay.coordinator.observe import overview
 from kvrelay.coordinator.observe.cluster_info import (
@@ -46,14 +45,12 @@ class Reports:
         self,
         config: ClusterConfig,
         server: Server,
-        engine: Engine,
         relay: Relay,
         processes: list[Client],
     ) -> None:
         """`processes` reaches each process behind the port, this one too; it is empty if alone."""
         self._config = config
         self._server = server
-        self._engine = engine
         self._relay = relay
         self._processes = processes
         server.route("GET", "/cluster_info", self._cluster_info, "client")
@@ -93,6 +90,7 @@ class Reports:
             **fields,
             time=time.time(),
             last_minute=outcomes,
+            state="serving",
             links=overview.links(workers),
             warnings=[],
         )
@@ -117,7 +115,7 @@ class Reports:
     def _describe_routing(self, role: Role) -> Routing:
         relay, by_cache = self._relay, role in self._relay.cache_aware
         live = (m for m in relay.fleet.members.values() if m.role == role and m.state != "down")
-        problem = self._engine.routing_problem() if by_cache else None
+        problem = relay.tokens.problem if by_cache else None
         return Routing(
             policy=relay.routers[role].policy,
             degraded=by_cache and bool(problem or any(m.index.degraded for m in live)),

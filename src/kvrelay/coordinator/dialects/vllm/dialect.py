@@ -1,0 +1,121 @@
+"""The two legs as vLLM takes them."""
+
+from collections.abc import Coroutine
+from typing import Any
+
+import msgspec
+
+from kvrelay.coordinator.dialects.vllm import failures, loans, requests
+from kvrelay.coordinator.dialects.vllm.replies import summarise
+from kvrelay.coordinator.dialects.vllm.requests import MESSAGES, ONE_TOKEN, RESPONSES
+from kvrelay.coordinator.dialects.vllm.stream import ChunkStream, NamedEventStream
+from kvrelay.coordinator.dialects.vllm.tokens import WRONG_TOKENS, find_tokens
+from kvrelay.coordinator.fleet.members import Member
+from kvrelay.coordinator.proxy.answer import Answer
+from kvrelay.coordinator.proxy.dialect import Dialect, HandoffParams, Prefilled, PrefillLeg
+from kvrelay.coordinator.proxy.queries import RESPONSE_ID
+from kvrelay.coordinator.proxy.reply import Aborted, WorkerReply
+from kvrelay.coordinator.proxy.request import ClientRequest
+from kvrelay.coordinator.proxy.stream import ResumableStream
+from kvrelay.core.relayed import LegReport
+from kvrelay.core.usage import Usage
+
+_RESPONSE = f"{RESPONSES}/{{id:{RESPONSE_ID}}}"
+_CACHED = "remote_prefill_cached_tokens"
+_FOR_EACH_PROMPT = "tickets", "digests", "cached_tokens"
+
+
+class VllmDialect(Dialect):
+    """A server without an `admin_url` has another connector, whose parameters pass unread."""
+
+    paths = *ONE_TOKEN, requests.CHAT_BATCH
+    queries = (
+        ("POST", "/tokenize"),
+        ("POST", "/detokenize"),
+        ("POST", f"{MESSAGES}/count_tokens"),
+        ("GET", "/version"),
+        ("GET", _RESPONSE),
+        ("POST", f"{_RESPONSE}/cancel"),
+    )
+    names_models = True
+    shows_progress = False  # a dead server shows in its health instead
+
+    check = staticmethod(requests.check)
+    ask_for_loan = staticmethod(loans.ask_for_loan)
+    error_of = staticmethod(failures.error_of)
+    diagnose = staticmethod(failures.diagnose)
+
+    async def tokenize(self, request: ClientRequest, worker: Member) -> ClientRequest:
+        return await find_tokens(request, worker, self.query_patience)
+
+    def can_hand_off(self, request: ClientRequest, ctx: Member) -> bool:
+        """Another connector would give one ticket to several sequences."""
+        return bool(ctx.admin_url) or not requests.has_siblings(request)
+
+    def overlaps(self, request: ClientRequest, ctx: Member) -> bool:
+        return super().overlaps(request, ctx) and bool(ctx.admin_url) and not request.batch
+
+    def prefill_body(self, leg: PrefillLeg) -> bytes:
+        request = leg.request
+        asked = {"do_remote_decode": True, "transfer_id": leg.transfer_id, "request_id": request.id}
+        if leg.loan:
+            asked["loan"] = leg.loan
+        if leg.overlapped:
+            asked["schedule_style"] = "generation_first"
+        kept = {
+            name: raw for name, raw in request.fields.items() if name not in requests.DECODE_ONLY
+        }
+        body = kept | ONE_TOKEN[request.path] | {"kv_transfer_params": asked}
+        if request.doubts_tokens:
+            body["return_token_ids"] = True
+        return msgspec.json.encode(body)
+
+    def early_ticket(self, leg: PrefillLeg) -> Coroutine[Any, Any, Prefilled]:
+        async def once_it_has_blocks() -> Prefilled:
+            return _prefilled(leg, await leg.ctx.early_params(leg.transfer_id, self.patience))
+
+        return once_it_has_blocks()
+
+    def read_ticket(self, leg: PrefillLeg, reply: WorkerReply) -> Prefilled:
+        summary = summarise(reply.body)
+        if not (params := summary.kv_transfer_params):
+            raise failures.NoTicket(
+                f"{leg.ctx.client.name} answered without a ticket: has it a --kv-transfer-config?"
+            )
+        usage = summary.counted()
+        if leg.ctx.admin_url:  # our connector counts for each prompt, and this would override it
+            params.pop(_CACHED, None)
+        elif usage:  # or gen would count all that it loads as cached
+            params.setdefault(_CACHED, usage.cached_tokens)
+        is_wrong = leg.request.doubts_tokens and leg.request.tokens != summary.prompt_tokens()
+        return _prefilled(leg, params, usage, WRONG_TOKENS if is_wrong else None)
+
+    def join_tickets(self, parts: list[HandoffParams]) -> HandoffParams:
+        return parts[0] | {name: [part[name][0] for part in parts] for name in _FOR_EACH_PROMPT}
+
+    def decode_body(self, request: ClientRequest, params: HandoffParams | None) -> bytes:
+        """Gen is never asked for counts that the client did not want: its chunks would change."""
+        return request.body(kv_transfer_params=params) if params else request.body()
+
+    def read_whole(self, reply: WorkerReply, gen: str) -> LegReport:
+        summary = summarise(reply.body)
+        if summary.is_aborted:
+            raise Aborted(f"{gen} gave the request up", reply)
+        return LegReport(summary.counted(), reply_id=summary.id)
+
+    def stream(self, request: ClientRequest, answer: Answer) -> ResumableStream:
+        names_events = request.path in (MESSAGES, RESPONSES)
+        return NamedEventStream(request, answer) if names_events else ChunkStream(request, answer)
+
+
+def _prefilled(
+    leg: PrefillLeg, params: HandoffParams, usage: Usage | None = None, problem: str | None = None
+) -> Prefilled:
+    return Prefilled(
+        leg.request,
+        params,
+        prompt_tokens=usage.prompt_tokens if usage else None,
+        cached_tokens=sum(params.get("cached_tokens") or [usage.cached_tokens if usage else 0]),
+        pulled_tokens=params.pop("pulled_tokens", None) if leg.loan else None,
+        problem=problem,
+    )

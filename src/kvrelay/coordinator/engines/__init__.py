@@ -1,1 +1,0 @@
-"""The engines that workers can run. `interface` is all that the coordinator knows of them."""

@@ -1,1 +1,0 @@
-"""Workers that are vLLM servers. The coordinator passes their requests and replies through."""

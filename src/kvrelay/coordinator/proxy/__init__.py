@@ -1,0 +1,1 @@
+"""Passes a client's request to the workers and their replies back, for every engine."""

@@ -1,0 +1,151 @@
+"""What the proxy asks of an engine: how it spells the two legs, and how its replies are read."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Coroutine, Mapping, Sequence
+from typing import Any, ClassVar
+
+from aiohttp import web
+from msgspec import Struct
+
+from kvrelay.coordinator.fleet.members import History, Member
+from kvrelay.coordinator.proxy.answer import Answer
+from kvrelay.coordinator.proxy.reply import WorkerReply
+from kvrelay.coordinator.proxy.request import ClientRequest
+from kvrelay.coordinator.proxy.stream import ResumableStream
+from kvrelay.core.config import ClusterConfig
+from kvrelay.core.errors import KVRelayError, Unavailable
+from kvrelay.core.handoff import Loan, LoanRequest, Timings
+from kvrelay.core.relayed import LegReport
+from kvrelay.core.usage import Usage
+
+HandoffParams = dict[str, Any]  # the ticket, with all else that goes from ctx to gen
+
+
+class Interrupted(Unavailable):
+    """A leg's worker was paused, or given other weights. That is nobody's fault."""
+
+
+class RoutedByLoad(KVRelayError):
+    """Why a request's tokens cannot be had, which an operator should hear of."""
+
+
+class PrefillLeg(Struct, frozen=True):
+    request: ClientRequest
+    ctx: Member
+    transfer_id: str
+    loan: Loan | None  # a cached prefix for ctx to pull first
+    overlapped: bool  # the decode leg begins before the prefill has ended
+
+
+class Prefilled(Struct, frozen=True):
+    """What a prefill leg gives."""
+
+    request: ClientRequest  # as the decode leg, and any retry, are to have it
+    params: HandoffParams
+    timings: Timings | None = None  # if ctx reports them
+    # Ctx's counts, if gen's will not be the same.
+    prompt_tokens: int | None = None
+    cached_tokens: int | None = None
+    pulled_tokens: int | None = None  # if ctx tried the loan, and `timings` do not say so
+    problem: str | None = None  # with the tokens by which it was routed
+    running: "asyncio.Task[Prefilled] | None" = None  # the leg itself, if its ticket came early
+
+
+class Dialect(ABC):
+    """It keeps nothing but the cluster's settings."""
+
+    paths: ClassVar[Sequence[str]]  # on which the engine generates
+    queries: ClassVar[Sequence[tuple[str, str]]] = ()  # routes that any gen of the model answers
+    names_models: ClassVar[bool]  # whether a request's `model` decides where it goes
+    shows_progress: ClassVar[bool]  # whether a worker is heard from while a leg waits in its queue
+
+    def __init__(self, config: ClusterConfig) -> None:
+        self.config = config
+        # A leg's longest silence is over T, so that a worker's account of a timeout arrives first.
+        self.query_patience = config.transfer_timeout + config.worker_timeout_ms / 1000
+        self.patience = self.query_patience + (0 if self.shows_progress else config.queue_timeout)
+
+    # The request.
+
+    @abstractmethod
+    def check(self, request: ClientRequest, http: web.Request) -> ClientRequest:
+        """Refuse a leg's fields, and note what routing must know. It may run on any thread."""
+
+    def split(self, request: ClientRequest) -> tuple[list[ClientRequest], int]:
+        """The requests that get hand-offs of their own, and how many each gets."""
+        return [request], 1
+
+    def join(self, replies: list[WorkerReply], usage: Usage) -> WorkerReply:
+        """One reply, of those to all the choices that `split` has made."""
+        raise NotImplementedError
+
+    @abstractmethod
+    async def tokenize(self, request: ClientRequest, worker: Member) -> ClientRequest:
+        """With its `tokens` and `salt`. Only workers tokenize, so routing changes no prompt."""
+
+    # The prefill leg.
+
+    def can_hand_off(self, request: ClientRequest, ctx: Member) -> bool:
+        return True
+
+    def overlaps(self, request: ClientRequest, ctx: Member) -> bool:
+        return self.config.schedule_style == "generation_first"
+
+    async def ask_for_loan(
+        self, request: ClientRequest, lender: Member, asked: LoanRequest, patience: float
+    ) -> Loan | None:
+        return await lender.lend(asked, request.id, patience)
+
+    @abstractmethod
+    def prefill_body(self, leg: PrefillLeg) -> bytes: ...
+
+    def early_ticket(self, leg: PrefillLeg) -> Coroutine[Any, Any, Prefilled] | None:
+        """For an overlapped leg: its ticket, without waiting for ctx's reply.
+
+        It may be known from the start. None if that reply itself comes before the prefill.
+        """
+        return None
+
+    @abstractmethod
+    def read_ticket(self, leg: PrefillLeg, reply: WorkerReply) -> Prefilled: ...
+
+    def join_tickets(self, parts: list[HandoffParams]) -> HandoffParams:
+        """For one decode leg, those of the prompts of a batch that `split` has left whole."""
+        raise NotImplementedError
+
+    def gen_judges(self, request: ClientRequest) -> bool:
+        """Whether a gen should serve alone, or refuse, a request that ctx has refused."""
+        return True
+
+    # The decode leg.
+
+    @abstractmethod
+    def decode_body(self, request: ClientRequest, params: HandoffParams | None) -> bytes:
+        """With None, gen computes the prompt too."""
+
+    @abstractmethod
+    def read_whole(self, reply: WorkerReply, gen: str) -> LegReport: ...
+
+    @abstractmethod
+    def stream(self, request: ClientRequest, answer: Answer) -> ResumableStream: ...
+
+    # Failures.
+
+    @abstractmethod
+    def error_of(self, reply: WorkerReply, worker: str) -> KVRelayError:
+        """What a reply stands for, whose status is not 200."""
+
+    async def diagnose(
+        self,
+        error: KVRelayError,
+        worker: Member,
+        histories: Mapping[Member, History],
+        transfer_ids: list[str],
+    ) -> KVRelayError:
+        """The cause of a leg's failure, for an engine whose replies leave it out.
+
+        `histories` are those of the attempt's workers as their legs began. `transfer_ids` are those
+        that `worker` was to load. An `Aborted` that is returned is the client's answer.
+        """
+        return error

@@ -1,0 +1,111 @@
+"""Passes a gen's events on to the client, across as many attempts as it takes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+from kvrelay.coordinator.proxy.answer import Answer
+from kvrelay.coordinator.proxy.reply import Aborted, ErrorReply, Measure, WorkerReply, with_timings
+from kvrelay.coordinator.proxy.request import ClientRequest
+from kvrelay.core.errors import KVRelayError
+from kvrelay.core.relayed import LegReport
+from kvrelay.http import sse
+from kvrelay.http.client import Disconnected, Response
+from kvrelay.http.errors import error_event
+
+
+class ResumableStream(ABC):
+    """A dialect's subclass reads its engine's events, and remembers what the client has."""
+
+    def __init__(self, request: ClientRequest, answer: Answer) -> None:
+        self.has_output = False
+        self.report = LegReport()
+        self._request = request
+        self._answer = answer
+        self._aborted_end = b""  # how a gen has ended what the client has, unless a retry goes on
+
+    @property
+    def can_resume(self) -> bool:
+        return True
+
+    def resumed(self, request: ClientRequest) -> ClientRequest:
+        """The request for an attempt that goes on after what the client has."""
+        return request
+
+    async def relay(
+        self,
+        gen: str,
+        head: WorkerReply,
+        response: Response,
+        on_output: Callable[[], None],
+        measure: Measure | None,
+    ) -> None:
+        """What is to end the client's stream is left in `head.body`."""
+        self._gen, self._head = gen, head
+        self._begin()
+        held: list[bytes] = []
+
+        async def flush() -> None:
+            if held and (self.has_output or not self._is_preamble(held[-1])):
+                on_output()
+                await self._send([await _timed(e, measure) for e in held] if measure else held)
+                held.clear()
+
+        async for events in sse.read_events(response):
+            try:
+                for event in events:
+                    held += self._examine(event)
+            except ErrorReply as error:
+                if self.has_output:  # else a retry can start afresh
+                    await flush()
+                unsent = held + events[events.index(event) :]
+                head.body = sse.joined(unsent) + await response.read_all()
+                if isinstance(error, Aborted):
+                    self._aborted_end = head.body
+                raise
+            except KVRelayError:
+                await flush()  # a retry will take the client to have these
+                raise
+            await flush()
+            if self._is_last(events[-1]):
+                await response.finish()
+                return
+        raise Disconnected(f"{gen} ended its stream early")
+
+    def ending_for(self, error: KVRelayError) -> bytes:
+        """The last events of a stream that no attempt could finish."""
+        if self._aborted_end:
+            return self._aborted_end
+        if isinstance(error, ErrorReply) and error.reply.is_stream:
+            return error.reply.body
+        return self._error_event(error)
+
+    async def _send(self, events: list[bytes]) -> None:
+        self.has_output, self._aborted_end = True, b""
+        opening = [] if self._answer.stream else self._opening()
+        await self._answer.write(self._head, opening + events)
+
+    def _begin(self) -> None:  # noqa: B027
+        """An attempt's events will follow."""
+
+    @abstractmethod
+    def _examine(self, event: bytes) -> list[bytes]:
+        """What the client is to get of it. It raises for one that tells of a failure."""
+
+    @abstractmethod
+    def _is_preamble(self, event: bytes) -> bool:
+        """Whether the latest event must wait for output, since the attempt may yet fail."""
+
+    def _is_last(self, event: bytes) -> bool:
+        return event.startswith(sse.DONE)
+
+    def _opening(self) -> list[bytes]:
+        """What goes before the first output of any of the request's choices."""
+        return []
+
+    def _error_event(self, error: KVRelayError) -> bytes:
+        return error_event(error)
+
+
+async def _timed(event: bytes, measure: Measure) -> bytes:
+    name, separator, data = event.partition(b"data: ")
+    return name + separator + await with_timings(data, measure)

@@ -1,0 +1,53 @@
+"""Finds the tokens by which a request is routed."""
+
+import asyncio
+import logging
+from time import monotonic
+
+from kvrelay.coordinator.fleet.fleet import Fleet
+from kvrelay.coordinator.proxy.dialect import Dialect, RoutedByLoad
+from kvrelay.coordinator.proxy.request import ClientRequest
+from kvrelay.core.errors import BadRequest, KVRelayError, TooLarge
+
+log = logging.getLogger(__name__)
+
+_AT_ONCE = 64  # this comes before the queue, so the queue does not bound its connections
+_PROBLEM_SECONDS = 60  # for which one request's trouble shows in /cluster_info
+
+
+class RoutingTokens:
+    def __init__(self, dialect: Dialect, fleet: Fleet) -> None:
+        self._dialect = dialect
+        self._fleet = fleet
+        self._turns = asyncio.Semaphore(_AT_ONCE)
+        self._asked = 0
+        self._problem = ""
+        self._problem_until = 0.0
+
+    @property
+    def problem(self) -> str | None:
+        """Why some prompts cannot be routed by cache, though the workers' indexes are sound."""
+        return self._problem if monotonic() < self._problem_until else None
+
+    def report(self, problem: str) -> None:
+        self._problem, self._problem_until = problem, monotonic() + _PROBLEM_SECONDS
+
+    async def find(self, request: ClientRequest) -> ClientRequest:
+        """It stays without tokens if no worker gives them."""
+        async with self._turns:
+            self._fleet.queue_for(request.model).refuse_if_full()
+            pairing = self._fleet.pairing(request.model)
+            workers = pairing.paired["ctx"] or pairing.gens
+            first = self._asked = self._asked + 1
+            for turn in range(min(len(workers), self._dialect.config.max_retries + 1)):
+                worker = workers[(first + turn) % len(workers)]
+                try:
+                    return await self._dialect.tokenize(request, worker)
+                except (BadRequest, TooLarge):
+                    raise
+                except RoutedByLoad as reason:
+                    self.report(str(reason))
+                    break
+                except KVRelayError as error:
+                    log.warning("%s did not tokenize the prompt: %s", worker.client.name, error)
+        return request
