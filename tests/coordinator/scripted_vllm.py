@@ -10,7 +10,7 @@ from aiohttp import web
 
 from kvrelay.core.config import load_config
 from kvrelay.core.events import Snapshot, Update, WorkerStatus
-from kvrelay.http.server import Server, json_response
+from kvrelay.http.server import HttpServer, json_response
 from kvrelay.http.sockets import listen
 
 WHOLE = {"choices": [{"index": 0, "text": "abcd", "finish_reason": "length"}]}
@@ -57,7 +57,7 @@ class ScriptedVllm:
         self.cards.append({"id": name, "root": path or f"/{name}", "parent": self.cards[0]["id"]})
 
     async def start(self):
-        self.server = server = Server(load_config())
+        self.server = server = HttpServer(load_config())
         for path, handler in {
             "GET /health": lambda http: {},
             "GET /v1/models": lambda http: {"data": self.cards},

@@ -22,7 +22,7 @@ from kvrelay.core.hashing import HASH_VERSION, block_keys
 from kvrelay.core.layout import GroupLayout, KVLayout
 from kvrelay.core.ticket import Ticket, new_id
 from kvrelay.core.usage import Usage
-from kvrelay.http.server import Server, json_response
+from kvrelay.http.server import HttpServer, json_response
 from kvrelay.http.sockets import listen
 from tests.coordinator.counting_vllm import CountingVllm, cut_off
 from tests.coordinator.scripted_vllm import ScriptedVllm
@@ -54,7 +54,7 @@ class ScriptedWorker:
 
     async def start(self):
         config = load_config().section(self.status.role)
-        self.server = Server(config)
+        self.server = HttpServer(config)
         Completions(self.server, self._generate, self._tokenize, max_open=9999)
         self.server.route("GET", "/events", self._events)
         self.server.route("DELETE", "/transfers/{id}", self._release)

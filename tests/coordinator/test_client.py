@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from kvrelay.http.client import Client, Disconnected, Silent, Unreachable
+from kvrelay.http.client import CannotConnect, Client, Disconnected, Silent
 from kvrelay.launch.host import reserve_port
 from tests.coordinator.stage import until
 
@@ -76,7 +76,7 @@ async def test_silence_is_counted_from_the_last_byte(answering):
 
 
 async def test_a_closed_port_is_told_from_a_lost_connection():
-    with reserve_port() as holder, pytest.raises(Unreachable):
+    with reserve_port() as holder, pytest.raises(CannotConnect):
         await Client(f"127.0.0.1:{holder.getsockname()[1]}", "x", {}, 30).fetch("GET", "/", 1)
 
 

@@ -9,7 +9,6 @@ import signal
 import socket
 import sys
 from collections.abc import Callable, Sequence
-from typing import cast
 
 import uvloop
 from msgspec.structs import replace
@@ -96,7 +95,8 @@ def _serve_many(config: ClusterConfig, port: int, reread: Reread | None) -> None
 
         def reload() -> None:
             for child in multiprocessing.active_children():
-                os.kill(cast(int, child.pid), signal.SIGHUP)
+                assert child.pid
+                os.kill(child.pid, signal.SIGHUP)
             _reload(coordinator, config, reread)
 
         uvloop.run(_run(coordinator, listeners, reload, lifelines, parents_end.close))

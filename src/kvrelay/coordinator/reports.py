@@ -33,7 +33,7 @@ from kvrelay.core.errors import KVRelayError
 from kvrelay.core.stats import LiveTransfers, WorkerStats
 from kvrelay.http.client import Client
 from kvrelay.http.errors import ErrorDetail
-from kvrelay.http.server import METRICS_TYPE, Server, json_response, read_body
+from kvrelay.http.server import METRICS_TYPE, HttpServer, json_response, read_body
 
 T = TypeVar("T")
 
@@ -44,7 +44,7 @@ class Reports:
     def __init__(
         self,
         config: ClusterConfig,
-        server: Server,
+        server: HttpServer,
         relay: Relay,
         processes: list[Client],
     ) -> None:

@@ -19,7 +19,7 @@ from kvrelay.core.tasks import together
 from kvrelay.core.usage import Usage
 from kvrelay.http.admission import Admission, Admitted
 from kvrelay.http.server import (
-    Server,
+    HttpServer,
     client_has_left,
     failure_response,
     json_response,
@@ -32,7 +32,7 @@ _READ_OFF_LOOP_BYTES = 256 << 10
 
 class ClientRoutes:
     def __init__(
-        self, server: Server, dialect: Dialect, relay: Relay, admission: Admission
+        self, server: HttpServer, dialect: Dialect, relay: Relay, admission: Admission
     ) -> None:
         self._dialect = dialect
         self._relay = relay

@@ -19,7 +19,7 @@ from kvrelay.core.config import ClusterConfig, api_key, cluster_secret
 from kvrelay.core.errors import Unavailable
 from kvrelay.http.admission import Admission
 from kvrelay.http.client import Client
-from kvrelay.http.server import Server, json_response
+from kvrelay.http.server import HttpServer, json_response
 from kvrelay.http.sockets import max_open_requests
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ class Coordinator:
     def __init__(self, config: ClusterConfig, process_urls: list[str]) -> None:
         self._config = config
         self._drain_deadline = 0.0
-        self._server = server = Server(config)
+        self._server = server = HttpServer(config)
         dialect = DIALECTS[config.context_servers.engine](config)
         self._fleet = Fleet(config)
         self._tracer = tracer = make_tracer(config)

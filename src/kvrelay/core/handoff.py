@@ -55,14 +55,6 @@ class DisaggregatedParams(Struct, omit_defaults=True):
             raise BadRequest(f"disaggregated_params holds no valid ticket: {error}") from None
 
 
-class KVTransferParams(Struct):
-    """vLLM's form of the same. Its routers copy ctx's object to gen unread, tickets included."""
-
-    do_remote_decode: bool | None = False
-    do_remote_prefill: bool | None = False
-    tickets: list[Ticket] = []  # one for each choice
-
-
 class ContextLeg(Struct, frozen=True):
     """Prefill the prompt, lease its blocks and answer with the ticket."""
 

@@ -25,7 +25,7 @@ class Disconnected(TransferError):
     """The connection ended before its response did."""
 
 
-class Unreachable(Disconnected):
+class CannotConnect(Disconnected):
     """The connection was never made, so the worker knows nothing of the request."""
 
 
@@ -138,7 +138,7 @@ class Client:
             cause = getattr(error, "strerror", None) or error
             if getattr(error, "errno", None) in _OUR_OWN_LACK:
                 raise OutOfSockets(f"the coordinator cannot open a connection: {cause}") from None
-            raise Unreachable(f"cannot connect to {self.name}: {cause}") from None
+            raise CannotConnect(f"cannot connect to {self.name}: {cause}") from None
         finally:
             del self._connecting[deadline]
         return response

@@ -34,7 +34,7 @@ METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _BODY_SECONDS = 60
 
 
-class Server:
+class HttpServer:
     """Routes are added before `start`. Handlers raise KVRelayError, and are cancelled when their
     client leaves."""
 

@@ -10,7 +10,7 @@ from kvrelay.core.handoff import Loan, LoanReply, LoanRequest
 from kvrelay.core.recent import Recent
 from kvrelay.core.stats import LiveTransfers
 from kvrelay.http.logs import current_request_id
-from kvrelay.http.server import Server, json_response
+from kvrelay.http.server import HttpServer, json_response
 from kvrelay.node.metrics import StatsCollector
 from kvrelay.node.node import Node
 
@@ -18,7 +18,7 @@ Lend = Callable[[LoanRequest, str], Awaitable[Loan | None]]  # also given the re
 
 
 class AdminRoutes:
-    def __init__(self, server: Server, node: Node) -> None:
+    def __init__(self, server: HttpServer, node: Node) -> None:
         self._server, self._node = server, node
         self._outcomes = node.inbound.outcomes if node.inbound else {}
         self._announced = Recent[str, object]()  # by transfer id

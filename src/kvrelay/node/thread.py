@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from kvrelay.core.errors import TransferError
 from kvrelay.core.ticket import Ticket
-from kvrelay.http.server import Server
+from kvrelay.http.server import HttpServer
 from kvrelay.http.sockets import listen
 from kvrelay.node.admin import AdminRoutes
 from kvrelay.node.dispatch import Dispatcher, Tables
@@ -80,7 +80,7 @@ class NodeThread:
     async def _start(self, ranks: RankSockets, tables: Tables, admin_port: int) -> None:
         node, started = self._node, self._started
         listener = started.enter_context(listen(node.abilities.config, admin_port))
-        server = Server(node.abilities.config)
+        server = HttpServer(node.abilities.config)
         started.push_async_callback(node.shutdown)
         await node.start(ranks, server.faults)
         if sender := node.transceivers.sender:

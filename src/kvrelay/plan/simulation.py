@@ -12,7 +12,7 @@ from typing import NamedTuple
 from kvrelay.builtin.cache.allocation import Allocation
 from kvrelay.coordinator.routing.index.directory import Directory
 from kvrelay.coordinator.routing.prompt import Prompt
-from kvrelay.coordinator.routing.router import Route, Router
+from kvrelay.coordinator.routing.router import RoutedLeg, Router
 from kvrelay.loadgen.latency import Latency
 from kvrelay.loadgen.simulation import SimulatedWorker, VirtualClock
 from kvrelay.plan.profile import Profile
@@ -243,7 +243,7 @@ class _Cluster:
 
         route.candidate.submit(_Job(request.tokens, gaps, begin, end, release is not None))
 
-    def _pick(self, router: Router, workers: list[_Worker], request: Arrival) -> Route[_Worker]:
+    def _pick(self, router: Router, workers: list[_Worker], request: Arrival) -> RoutedLeg[_Worker]:
         by_cache = router.policy == "kv_cache_aware"
         prompt = request.prompt if by_cache else Prompt.of_length(len(request.tokens))
         return router.pick(workers, prompt, self.clock.now)

@@ -7,9 +7,10 @@ import httptools
 import msgspec
 
 from kvrelay.builtin.openai.replies import Choice, Completion
+from kvrelay.builtin.openai.requests import KVTransferParams
 from kvrelay.core.config import Role
 from kvrelay.core.events import HEARTBEAT_SECONDS, Snapshot, Update, WorkerStatus
-from kvrelay.core.handoff import DisaggregatedParams, KVTransferParams, LoadOutcome, Timings
+from kvrelay.core.handoff import DisaggregatedParams, LoadOutcome, Timings
 from kvrelay.core.hashing import HASH_VERSION
 from kvrelay.core.layout import GroupLayout, KVLayout
 from kvrelay.core.relayed import REPORT_HEADER, LegReport

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from kvrelay.builtin.cache.allocation import Allocation
 from kvrelay.coordinator.routing.index.directory import Directory
 from kvrelay.coordinator.routing.prompt import Prompt
-from kvrelay.coordinator.routing.router import Route, Router
+from kvrelay.coordinator.routing.router import RoutedLeg, Router
 from kvrelay.core.events import HEARTBEAT_SECONDS, Load
 from kvrelay.loadgen.latency import percentile
 from kvrelay.loadgen.request import TraceRequest
@@ -31,7 +31,7 @@ class _Prefill:
     number: int  # in order of arrival
     tokens: Sequence[int]
     arrival: float
-    route: "Route[_PullingWorker]"
+    route: "RoutedLeg[_PullingWorker]"
     pulled: int = 0
     cached: int = 0  # tokens that it did not compute
     ttft: float | None = None  # from its arrival to the end of its prefill

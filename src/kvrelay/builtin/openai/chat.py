@@ -46,7 +46,7 @@ class PastToolCall(Struct):
     function: PastFunctionCall
 
 
-class Message(Struct):
+class ChatMessage(Struct):
     """What is checked of a message. Its other keys reach the template too."""
 
     role: str

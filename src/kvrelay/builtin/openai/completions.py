@@ -15,7 +15,7 @@ from kvrelay.core.errors import NotFound
 from kvrelay.core.tasks import together
 from kvrelay.http.admission import Admission
 from kvrelay.http.logs import current_request_id
-from kvrelay.http.server import Server, client_has_left, json_response, read_body
+from kvrelay.http.server import HttpServer, client_has_left, json_response, read_body
 
 Emit = Callable[[Delta], Awaitable[None]]
 Generate = Callable[[Job, Emit], Awaitable[None]]
@@ -33,7 +33,7 @@ class Completions:
 
     def __init__(
         self,
-        server: Server,
+        server: HttpServer,
         generate: Generate,
         tokenize: Tokenize,
         *,

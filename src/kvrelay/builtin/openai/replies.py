@@ -6,7 +6,8 @@ from itertools import accumulate
 from msgspec import UNSET, Raw, Struct, UnsetType
 from msgspec.structs import replace
 
-from kvrelay.core.handoff import DisaggregatedParams, KVTransferParams, Timings
+from kvrelay.builtin.openai.requests import KVTransferParams
+from kvrelay.core.handoff import DisaggregatedParams, Timings
 from kvrelay.core.ticket import Ticket
 from kvrelay.core.usage import Usage
 

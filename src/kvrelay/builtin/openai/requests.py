@@ -6,11 +6,12 @@ import msgspec
 from msgspec import Meta, Raw, Struct
 from msgspec.structs import replace
 
-from kvrelay.builtin.openai.chat import Function, Json, Message, NamedToolChoice, Tool
+from kvrelay.builtin.openai.chat import ChatMessage, Function, Json, NamedToolChoice, Tool
 from kvrelay.core.errors import BadRequest
-from kvrelay.core.handoff import DisaggregatedParams, KVTransferParams
+from kvrelay.core.handoff import DisaggregatedParams
 from kvrelay.core.relayed import MAX_CHOICES, Relayed
 from kvrelay.core.sampling import MinP, RepetitionPenalty, Temperature, TopK, TopP
+from kvrelay.core.ticket import Ticket
 from kvrelay.http import json_limits
 from kvrelay.http.token_ids import TokenId, decode_ids, decode_prompts
 
@@ -37,6 +38,14 @@ class JsonSchema(Struct, omit_defaults=True):
 class ResponseFormat(Struct, omit_defaults=True):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
+
+
+class KVTransferParams(Struct):
+    """vLLM's form of a hand-off. Its routers copy ctx's object to gen unread, with the tickets."""
+
+    do_remote_decode: bool | None = False
+    do_remote_prefill: bool | None = False
+    tickets: list[Ticket] = []  # one for each choice
 
 
 class BaseRequest(Struct, kw_only=True, omit_defaults=True):
@@ -197,7 +206,7 @@ _DECODERS = {shape: msgspec.json.Decoder(shape) for shape in PATHS}
 class _Chat(Struct):
     """The parts of a chat that `ChatRequest` keeps as they were sent."""
 
-    messages: list[Message] | None = None
+    messages: list[ChatMessage] | None = None
     tools: list[Tool] | None = None
 
 

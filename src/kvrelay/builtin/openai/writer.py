@@ -12,8 +12,8 @@ from msgspec import Raw
 
 from kvrelay.builtin.openai.jobs import Job
 from kvrelay.builtin.openai.replies import ChatText, Choice, Completion, Delta, Logprobs
-from kvrelay.builtin.openai.requests import ChatRequest, Request
-from kvrelay.core.handoff import ContextLeg, DisaggregatedParams, KVTransferParams
+from kvrelay.builtin.openai.requests import ChatRequest, KVTransferParams, Request
+from kvrelay.core.handoff import ContextLeg, DisaggregatedParams
 from kvrelay.core.relayed import OPENING_NOTE, REPORT_HEADER, LegReport
 from kvrelay.core.usage import Usage
 from kvrelay.http import sse

@@ -51,7 +51,7 @@ class _Demands(NamedTuple):
 
 
 @dataclass
-class _Plan:
+class _OutputPlan:
     template: Json | None  # a response template, unless all of the text is content
     constraint: GrammarConstraint | None = None
     tools: list[Json] = field(default_factory=list)
@@ -126,7 +126,7 @@ class Outputs:
             return "begun"
         return "over" if prompt_end.rstrip().endswith(marks.close) else "possible"
 
-    def _make_plan(self, demands: _Demands) -> _Plan:
+    def _make_plan(self, demands: _Demands) -> _OutputPlan:
         output = self._format if demands.is_chat else OutputFormat()
         tools: list[Json] = [_decode(tool, "tools") for tool in demands.tools]
         rules = _rules(demands, [tool["function"] for tool in tools])
@@ -137,7 +137,11 @@ class Outputs:
                 "tools cannot be offered to this model, since the format of its tool calls is "
                 "unknown: set tool_choice to required, to a function, or to none"
             )
-        plan = _Plan(shipped, tools=tools) if shipped else _own_plan(output, demands, tools, rules)
+        plan = (
+            _OutputPlan(shipped, tools=tools)
+            if shipped
+            else _own_plan(output, demands, tools, rules)
+        )
         if plan.template:
             plan.markers = frozenset(self._tokens_in(json.dumps(plan.template["fields"])).values())
         if rules:
@@ -162,7 +166,7 @@ class Outputs:
 
 def _own_plan(
     output: OutputFormat, demands: _Demands, tools: list[Json], rules: Rules | None
-) -> _Plan:
+) -> _OutputPlan:
     fields, opened_by = {"content": output.content}, ""
     if output.reasoning and demands.thinking != "over":
         fields["reasoning"] = output.reasoning.as_field()
@@ -171,7 +175,7 @@ def _own_plan(
         enforced = (output.spelling or HERMES_SPELLING).as_field()
         fields["tool_calls"] = output.calls if output.calls and not rules else enforced
     template = _NO_ANCHOR | {"fields": fields} if any(fields.values()) else None
-    return _Plan(template, tools=tools, opened_by=opened_by)
+    return _OutputPlan(template, tools=tools, opened_by=opened_by)
 
 
 def _chat_demands(request: ChatRequest, thinking: Thinking) -> _Demands:

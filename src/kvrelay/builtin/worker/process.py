@@ -18,7 +18,7 @@ from kvrelay.core.config import ClusterConfig, Role
 from kvrelay.core.errors import ConfigError, KVRelayError, Unavailable
 from kvrelay.core.tasks import spawn
 from kvrelay.http.logs import adopt_hugging_face_logs, configure_logging
-from kvrelay.http.server import Server, stop_signal
+from kvrelay.http.server import HttpServer, stop_signal
 from kvrelay.http.sockets import listen
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ async def _serve(
     cluster: ClusterConfig, role: Role, listener: socket.socket, thread: ThreadPoolExecutor
 ) -> None:
     loop, stop = asyncio.get_running_loop(), stop_signal()
-    placeholder = Server(cluster.section(role))
+    placeholder = HttpServer(cluster.section(role))
     placeholder.route("*", "/{anything:.*}", _still_loading, "open")
     await placeholder.start(listener.dup())
     progress = asyncio.create_task(_report_loading(cluster.section(role).model))

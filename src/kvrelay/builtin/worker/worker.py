@@ -31,7 +31,7 @@ from kvrelay.core.errors import KVRelayError, Unavailable
 from kvrelay.core.events import Load, Snapshot
 from kvrelay.core.tasks import callback_errors_to, cancel, spawn
 from kvrelay.discovery.etcd import stay_registered
-from kvrelay.http.server import Server, json_response
+from kvrelay.http.server import HttpServer, json_response
 from kvrelay.http.sockets import address, advertised_host, max_open_legs
 from kvrelay.node.admin import AdminRoutes
 from kvrelay.node.engine import Abilities, Activity, EngineCounts, Identity
@@ -58,7 +58,7 @@ class BuiltinWorker:
         self._cluster, self._role, self._config = cluster, abilities.roles[0], abilities.config
         self._tokenizer, self._runner = tokenizer, runner
         self._on_model_thread = on_model_thread
-        self._server = Server(self._config)
+        self._server = HttpServer(self._config)
         self._metrics = RequestMetrics(self._server.registry)
         # Slow readers have left the queue and the batch, but still hold their output.
         self._capacity, self._capacity_limit = max_open_legs(self._config)

@@ -8,7 +8,7 @@ from rich.filesize import decimal
 from rich.table import Column, Table
 from rich.text import Text
 
-from kvrelay.coordinator.observe.cluster_info import ClusterDetails, Link, WorkerDetails
+from kvrelay.coordinator.observe.cluster_info import ClusterDetails, LinkInfo, WorkerDetails
 from kvrelay.core.errors import KVRelayError
 
 _BAR_CELLS = 16
@@ -104,7 +104,7 @@ def _transfers(workers: list[WorkerDetails]) -> Table:
     return table
 
 
-def _links(links: list[Link]) -> RenderableType:
+def _links(links: list[LinkInfo]) -> RenderableType:
     table = _table("link (ctx → gen)", "transport", numbers=("GB/s", "moved"))
     for link in links:
         table.add_row(

@@ -11,7 +11,7 @@ from kvrelay.coordinator.fleet.members import Member, NotServing, check_status
 from kvrelay.coordinator.routing.index.feed import EventFeed
 from kvrelay.core.errors import KVRelayError
 from kvrelay.core.events import HEARTBEAT_SECONDS, WorkerStatus
-from kvrelay.http.client import Disconnected, OutOfSockets, Unreachable
+from kvrelay.http.client import CannotConnect, Disconnected, OutOfSockets
 
 _RECONNECT_SECONDS = 0.2
 _MODELS_SECONDS = 2  # between readings of /v1/models. An unknown name brings one forward
@@ -27,7 +27,7 @@ async def follow(member: Member) -> None:
             await asyncio.sleep(0.01)
             continue
         member.lose(error)
-        if isinstance(error, Unreachable | NotServing):
+        if isinstance(error, CannotConnect | NotServing):
             # A server may keep the connections of a stopped engine open, with nothing to come.
             member.client.abort(f"{member.client.name} has stopped")
         await asyncio.sleep(_RECONNECT_SECONDS)

@@ -18,7 +18,7 @@ from kvrelay.core.errors import KVRelayError, TransferTimeout
 from kvrelay.core.events import Update, WorkerState, WorkerStatus
 from kvrelay.core.handoff import Loan, LoanReply, LoanRequest
 from kvrelay.core.layout import describe_mismatch
-from kvrelay.http.client import Client, Disconnected, OutOfSockets, Silent, Unreachable
+from kvrelay.http.client import CannotConnect, Client, Disconnected, OutOfSockets, Silent
 from kvrelay.http.server import authorization
 
 log = logging.getLogger(__name__)
@@ -208,7 +208,7 @@ class Member(Candidate):
                     await self.admin.fetch("DELETE", path, self.timeout, request_id=request_id)
                     return
                 except KVRelayError as error:
-                    if isinstance(error, Unreachable) or self.has_left or monotonic() > expiry:
+                    if isinstance(error, CannotConnect) or self.has_left or monotonic() > expiry:
                         log.info("transfer %s is left to its timeout: %s", transfer_id, error)
                         return
                 await asyncio.sleep(_RELEASE_RETRY_SECONDS)

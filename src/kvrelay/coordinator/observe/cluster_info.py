@@ -52,7 +52,7 @@ class WorkerDetails(WorkerInfo, kw_only=True):
     transfers: LiveTransfers | None
 
 
-class Link(Struct):
+class LinkInfo(Struct):
     ctx: str
     gen: str
     transport: str | None  # known after the first transfer
@@ -83,5 +83,5 @@ class ClusterDetails(ClusterInfo[WorkerDetails], kw_only=True):
     time: float
     last_minute: Outcomes | None  # None if one of its processes does not answer
     state: ClusterState
-    links: list[Link]
+    links: list[LinkInfo]
     warnings: list[str]

@@ -8,17 +8,17 @@ from collections.abc import Iterator
 from kvrelay.coordinator.observe.cluster_info import (
     ClusterDetails,
     ClusterState,
-    Link,
+    LinkInfo,
     WorkerDetails,
 )
 from kvrelay.coordinator.observe.outcomes import WINDOW_SECONDS, Outcomes, kind_of
 
 
-def links(workers: list[WorkerDetails]) -> list[Link]:
+def links(workers: list[WorkerDetails]) -> list[LinkInfo]:
     """As each gen sees them. It knows its ctx by epoch, as the control port is not the HTTP one."""
     urls = {w.stats.epoch if w.stats else w.epoch: w.url for w in workers if w.epoch}
     return [
-        Link(
+        LinkInfo(
             ctx=urls.get(link["epoch"] or "", link["peer"]),
             gen=worker.url,
             transport=link["transport"],

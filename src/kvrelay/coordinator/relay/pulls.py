@@ -12,7 +12,7 @@ from kvrelay.coordinator.fleet.members import Member
 from kvrelay.coordinator.observe.timelines import Timeline, ms_since, to_microsecond
 from kvrelay.coordinator.proxy.dialect import Dialect
 from kvrelay.coordinator.proxy.request import ClientRequest
-from kvrelay.coordinator.routing.router import Route
+from kvrelay.coordinator.routing.router import RoutedLeg
 from kvrelay.core.errors import KVRelayError, TransferCancelled
 from kvrelay.core.handoff import Loan, LoanRequest, Timings
 from kvrelay.http.client import Silent
@@ -27,7 +27,9 @@ _UNMEASURED_PACE = 5000  # tokens a second, for a ctx that has yet to finish a p
 class PrefixPull:
     """Whatever goes wrong here costs the request a recompute, and nothing else."""
 
-    def __init__(self, route: Route[Member], timeline: Timeline, transfer_timeout: float) -> None:
+    def __init__(
+        self, route: RoutedLeg[Member], timeline: Timeline, transfer_timeout: float
+    ) -> None:
         assert route.pull
         assert isinstance(route.pull.lender, Member)
         self._route, self._timeline, self._lender = route, timeline, route.pull.lender

@@ -21,7 +21,7 @@ from kvrelay.coordinator.proxy.tokens import RoutingTokens
 from kvrelay.coordinator.relay.pulls import PrefixPull, forget_pull
 from kvrelay.coordinator.relay.retries import RetryPolicy
 from kvrelay.coordinator.routing.prompt import Prompt
-from kvrelay.coordinator.routing.router import Route, Router
+from kvrelay.coordinator.routing.router import RoutedLeg, Router
 from kvrelay.core.config import ROLES, Role
 from kvrelay.core.errors import (
     BadRequest,
@@ -142,7 +142,7 @@ class _Attempts:
         self._retries = RetryPolicy(relay.max_retries, request.model)
         self._waited = 0.0  # for workers
         # Of the current attempt:
-        self._routes: dict[Role, Route[Member]] = {}
+        self._routes: dict[Role, RoutedLeg[Member]] = {}
         self._reached: Role = "ctx"
         self._leases: Leases | None = None
         self._prefilled: Prefilled | None = None

@@ -12,7 +12,7 @@ from kvrelay.core.errors import (
     TransferTimeout,
     Unavailable,
 )
-from kvrelay.http.client import Disconnected, Unreachable
+from kvrelay.http.client import CannotConnect, Disconnected
 
 
 class RetryPolicy:
@@ -32,7 +32,7 @@ class RetryPolicy:
         if isinstance(error, Interrupted):
             return
         self._avoided.add(worker)
-        turned_away = isinstance(error, Unavailable | Unreachable) or (
+        turned_away = isinstance(error, Unavailable | CannotConnect) or (
             isinstance(error, Disconnected) and worker.status.state == "draining"
         )
         self._retries_left -= not turned_away

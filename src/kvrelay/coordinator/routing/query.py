@@ -14,7 +14,7 @@ from kvrelay.coordinator.routing.traffic import Traffic
 _LENDERS_COMPARED = 4  # those with the longest prefixes
 
 
-class Pull(NamedTuple):
+class PlannedPull(NamedTuple):
     """A worker's pull of the blocks that it lacks of a prefix, from a lender that has them."""
 
     lender: Candidate
@@ -30,7 +30,7 @@ class Sources(NamedTuple):
     on_host: int  # of those that are cached
     pulled: int
     computed: int
-    pull: Pull | None
+    pull: PlannedPull | None
 
 
 class Query:
@@ -84,7 +84,7 @@ class Query:
             self._hot[size] = size * self.traffic.hot_blocks(self.lookup.keys_for(size))
         return max(0, self._hot[size] - self.sources(worker).cached)
 
-    def _best_pull(self, borrower: Candidate) -> Pull | None:
+    def _best_pull(self, borrower: Candidate) -> PlannedPull | None:
         """The one that saves the most time, if any does.
 
         Blocks that the borrower only expects are pulled all the same: the request that is to
@@ -99,7 +99,7 @@ class Query:
             price = link.price(self.now) if link else ASSUMED_PRICE
             saved = max(0, stop - held) * (1 - price)
             if saved > most and borrower.can_pull_from(lender):
-                best, most = Pull(lender, stop, stop - held, price), saved
+                best, most = PlannedPull(lender, stop, stop - held, price), saved
         return best
 
     def _holders_beyond(self, tokens: int) -> list[tuple[int, Candidate]]:

@@ -8,7 +8,7 @@ from kvrelay.coordinator.routing.candidate import C, Candidate
 from kvrelay.coordinator.routing.links import LinkCost
 from kvrelay.coordinator.routing.policies import POLICIES, Policy
 from kvrelay.coordinator.routing.prompt import Prompt
-from kvrelay.coordinator.routing.query import Pull, Query
+from kvrelay.coordinator.routing.query import PlannedPull, Query
 from kvrelay.coordinator.routing.traffic import Traffic
 from kvrelay.core.config import Role
 
@@ -16,13 +16,13 @@ _FAILED_PULL_PRICE = 2  # its tokens were computed after all, and after a wait
 
 
 @dataclass(eq=False, slots=True)
-class Route(Generic[C]):
+class RoutedLeg(Generic[C]):
     """One leg's weight on a worker, from when it is picked until it is finished."""
 
     candidate: C
     cached_tokens: int
     keys: list[int] = field(repr=False)
-    pull: Pull | None = None  # what the worker should pull before it computes
+    pull: PlannedPull | None = None  # what the worker should pull before it computes
 
     def finish(self, now: float, ok: bool = True) -> None:
         """Repeatable."""
@@ -53,7 +53,7 @@ class Router:
 
     def pick(
         self, candidates: Sequence[C], prompt: Prompt, now: float, lenders: Sequence[Candidate] = ()
-    ) -> Route[C]:
+    ) -> RoutedLeg[C]:
         """`lenders` are the workers that the chosen one may pull a prefix from."""
         self._turn += 1
         first = self._turn % len(candidates)
@@ -61,7 +61,7 @@ class Router:
         query = Query(prompt, now, self._traffic, lenders)
         best = self._policy.choose(in_turn, query)
         keys = prompt.keys(best.index.tokens_per_block)
-        route, work = Route(best, 0, keys), prompt.length
+        route, work = RoutedLeg(best, 0, keys), prompt.length
         if keys:  # else there is nothing to find or to pull
             sources = query.sources(best)
             route.cached_tokens, route.pull = sources.cached, sources.pull

@@ -5,7 +5,7 @@ import pytest
 
 from kvrelay.builtin.worker.events.service import ForeignEvents
 from kvrelay.core.config import KVCacheConfig, WorkerConfig
-from kvrelay.http.server import Server
+from kvrelay.http.server import HttpServer
 from kvrelay.http.sockets import listen
 
 
@@ -16,7 +16,7 @@ async def serve_events():
 
         async def start(manager, **settings):
             config = WorkerConfig(kv_cache_config=KVCacheConfig(**settings))
-            service = ForeignEvents(server := Server(config), manager, config, 4096)
+            service = ForeignEvents(server := HttpServer(config), manager, config, 4096)
             service.start(port_offset=0)
             stack.push_async_callback(service.shutdown)
             await server.start(listener := listen(config, 0))

@@ -8,12 +8,12 @@ from kvrelay.builtin.worker.events.trtllm import TrtllmEvents
 from kvrelay.builtin.worker.events.vllm import VllmEvents
 from kvrelay.core.config import ClusterConfig, Role, WorkerConfig
 from kvrelay.core.errors import BadRequest
-from kvrelay.http.server import Server
+from kvrelay.http.server import HttpServer
 
 
 class ForeignEvents:
     def __init__(
-        self, server: Server, manager: BlockManager, config: WorkerConfig, max_seq_len: int
+        self, server: HttpServer, manager: BlockManager, config: WorkerConfig, max_seq_len: int
     ) -> None:
         self._group, self._config = manager.logged_group, config
         self._polled: TrtllmEvents | None = None

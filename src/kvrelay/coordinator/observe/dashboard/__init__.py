@@ -5,7 +5,7 @@ from pathlib import PurePath
 
 from aiohttp import web
 
-from kvrelay.http.server import Handler, Server
+from kvrelay.http.server import Handler, HttpServer
 
 _TYPES = {
     ".html": "text/html",
@@ -26,7 +26,7 @@ _HEADERS = {
 }
 
 
-def route_dashboard(server: Server) -> None:
+def route_dashboard(server: HttpServer) -> None:
     for file in resources.files(__name__).iterdir():
         if kind := _TYPES.get(PurePath(file.name).suffix):
             path = "/dashboard" if file.name == "index.html" else f"/dashboard/{file.name}"
