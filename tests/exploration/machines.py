@@ -14,10 +14,10 @@ import msgspec
 import numpy as np
 
 # Effects whose answers a process needs before it can go on.
-QUESTIONS = {"withdraw", "take_grant", "holds"}
+QUESTIONS = {"holds"}
 # Attributes that are constant, or that decide nothing: clock readings, statistics and error texts.
 _IGNORED = {
-    *("emit", "clock", "_clock", "_config", "_hello", "_gate", "stats", "_failures", "_taken"),
+    *("emit", "clock", "_clock", "_config", "_hello", "stats", "_failures", "_taken"),
     *("_due", "born", "started", "seconds", "hidden_seconds", "delay", "callback"),
 }
 

@@ -13,7 +13,6 @@ import msgspec
 from msgspec.structs import replace
 
 from kvrelay.core.config import TransceiverConfig
-from kvrelay.core.faults import Faults
 from kvrelay.core.layout import BlockTable, GroupLayout, KVLayout
 from kvrelay.core.ticket import Ticket
 from kvrelay.transfer.protocol import base, commands, messages
@@ -124,9 +123,7 @@ class Process:
         self.clock, self.links, self.transfers, self.fences = Clock(), {}, {}, {}
         settings = {"model": "", "config": CONFIG, "backend": "UCX", "secret": None}
         with mock.patch.object(base, "new_id", lambda: epoch):  # noqa: PT008 (a Mock is slow)
-            self.side = protocol(
-                self, [self.command], self.clock, faults=Faults(), **settings, **ports
-            )
+            self.side = protocol(self, [self.command], self.clock, **settings, **ports)
 
     def take(self, name, *args):
         try:
@@ -193,7 +190,6 @@ class Sender(Process):
 
     def __init__(self, emit, life):
         self.emit, self.descriptor, self.words = emit, bytes([life]), itertools.count(1)
-        self.posted = set()
         super().__init__(SenderProtocol, f"life-{life}", table=self)
         self.side.on_report(0, commands.Listening(self.descriptor))
 
@@ -205,17 +201,7 @@ class Sender(Process):
         self.emit("add_word", word)
         return word
 
-    def post(self, word, key, grant):
-        self.posted.add(word)
-        self.emit("post", word, key, grant)
-
-    def withdraw(self, word):
-        if word in self.posted and self.emit("withdraw", word):
-            self.posted.remove(word)
-        return word not in self.posted
-
     def clear(self, word):
-        self.posted.discard(word)
         self.emit("clear_word", word)
 
     # Inputs.
@@ -250,9 +236,6 @@ class Sender(Process):
 class MappedTable(NamedTuple):
     process: "Receiver"
     life: int
-
-    def take(self, key):
-        return self.process.emit("take_grant", self.life, key)
 
     def holds(self, word):
         return self.process.emit("holds", self.life, word)

@@ -15,7 +15,7 @@ from tests.exploration.processes import Violation
 
 SENDER = 0
 # Effects on memory that other processes can see. Those processes can act between any two of them.
-SHARED = {"post", "withdraw", "clear_word", "take_grant", "holds", "free_lease"}
+SHARED = {"clear_word", "holds", "free_lease"}
 # The worst that has happened in a run.
 NOTHING, RELEASES, FAILURES = range(3)
 CONNECT, END = b"connect", None  # the first and the last thing on a connection
@@ -50,7 +50,7 @@ class World(ABC):
     # Each is a list of values that never change, so that a state is quick to copy and compare.
     STATE = (
         *("history", "leases", "claims", "source", "holds_on", "targets"),
-        *("words", "grants", "channels", "tasks", "reports", "kernels", "busy"),
+        *("words", "channels", "tasks", "reports", "kernels", "busy"),
     )
 
     def __init__(self, scenario, link):
@@ -65,7 +65,7 @@ class World(ABC):
         self.source = [""] * (1 + max(max(offer.blocks) for offer in offers))
         self.holds_on = [()] * len(self.source)  # what each lease on a block needs it to hold
         self.targets = [""] * (self.width * len(claims))  # each claim has its own blocks
-        self.words, self.grants = [], []  # (life, word), and (life, word, key, grant)
+        self.words = []  # (life, word)
         self.channels = []  # (connection, the process that it leads to, frames on their way)
         self.tasks, self.kernels = [], []
         self.reports = [()] * processes
@@ -275,31 +275,16 @@ class World(ABC):
                 self.close(SENDER, connection)
         self.replace_sender(self.history[0])
 
-    # The lease table. Each operation is atomic, as the real table's locks make it.
+    # The lease table.
 
     def add_word(self, _, word):
         self.words.append((self.history[0], word))
 
-    def clear_word(self, process, word):
+    def clear_word(self, _, word):
         self.words.remove((self.history[0], word))
-        self.withdraw(process, word)
-
-    def post(self, _, word, key, grant):
-        insort(self.grants, (self.history[0], word, key, grant))
-
-    def withdraw(self, _, word):
-        return self._pop_grant(lambda entry: entry[:2] == (self.history[0], word)) is not None
-
-    def take_grant(self, _, life, key):
-        return self._pop_grant(lambda entry: (entry[0], entry[2]) == (life, key))
 
     def holds(self, _, life, word):
         return (life, word) in self.words
-
-    def _pop_grant(self, matches):
-        if entry := next(filter(matches, self.grants), None):
-            self.grants.remove(entry)
-        return entry and entry[3]
 
     # Control connections. Each is named by its receiver and a count, and has two channels.
 

@@ -17,8 +17,8 @@ import msgspec
 import numpy as np
 import torch
 
-from kvrelay.core.faults import Faults
 from kvrelay.kernels import copy
+from kvrelay.transfer.faults import FaultyReceiver, FaultySender
 from kvrelay.transfer.plan.chunks import Chunk
 from kvrelay.transfer.plan.pieces import Pattern
 from kvrelay.transfer.protocol import commands, messages
@@ -266,7 +266,7 @@ class Node:
         self.frozen = self.dead = False
 
     def start(self, protocol, **settings):
-        defaults = {"model": "", "backend": "UCX", "secret": None, "faults": Faults()}
+        defaults = {"model": "", "backend": "UCX", "secret": None}
         self.side = protocol(self.memory, self.ranks, self.clock, **defaults | settings)
 
     @property
@@ -290,7 +290,8 @@ class World:
         """One pool for each rank. `settings` are config, model, secret and faults."""
         node = self._node(pools)
         node.table = LeaseTable()
-        node.start(SenderProtocol, table=node.table, **settings)
+        protocol = FaultySender if "faults" in settings else SenderProtocol
+        node.start(protocol, table=node.table, **settings)
         node.side.address = "node", len(self.nodes)
         return node
 
@@ -300,10 +301,11 @@ class World:
 
         def dial(ticket):
             wire = Wire(node)
-            self._dialled.append((wire, self.nodes[ticket.port - 1]))
+            self._dialled.append((wire, ticket))
             return wire
 
-        node.start(ReceiverProtocol, dial=dial, map_table=MappedLeaseTable.open, **settings)
+        protocol = FaultyReceiver if "faults" in settings else ReceiverProtocol
+        node.start(protocol, dial=dial, map_table=MappedLeaseTable.open, **settings)
         return node
 
     def events(self):
@@ -347,8 +349,10 @@ class World:
         return self.nodes[-1]
 
     def _connect(self):
-        near, sender = self._dialled.popleft()
-        near.link = next((link for link in near.node.side.links if link.wire is near), None)
+        near, ticket = self._dialled.popleft()
+        sender = self.nodes[ticket.port - 1]
+        links = (link for link in near.node.side.links if link.ticket is ticket)
+        near.link = None if near.closed else next(links)
         near.other = far = Wire(sender)
         far.other = near
         self.wires += near, far

@@ -179,15 +179,6 @@ def test_a_pull_waits_for_no_message(link):
     assert lease.promise.result() == claim.promise.result()
 
 
-def test_on_one_host_neither_does_a_claim():
-    pair = Pair()
-    pair.assert_clean_and_serving()
-    lease, pair.ctx.frozen = pair.offer(), True
-    claim = pair.pull(lease)
-    pair.world.run()
-    assert claim.promise.result()
-
-
 def test_blocks_under_an_open_read_stay_held_until_it_has_ended(pair):
     waiting = pair.offer()
     queued = pair.gen.side.claim(waiting.ticket)
@@ -452,11 +443,9 @@ def test_a_receiver_that_has_everything_gets_only_the_payload(pair):
 )
 @pytest.mark.parametrize("action", ["drop", "delay", "error"])
 def test_fault_points(pair, point, written, action):
+    pair.faults.add(FaultRule(point, action, ms=500))
     lease = pair.offer()
-    claim = pair.connected(lease)
-    pair.faults.add(FaultRule(point, action, ms=500))  # by now it could be read without a message
-    pair.world.run()
-    pair.pull(lease, claim=claim)
+    claim = pair.pull(lease)
     pair.world.run_for(0.4 * T)
     assert pair.target.written_blocks() == written
     assert lease.promise.done() == claim.promise.done() == (action == "error")
@@ -466,13 +455,57 @@ def test_fault_points(pair, point, written, action):
     assert lease.promise.done()
 
 
+@pytest.mark.parametrize("point", ["gen.pull", "ctx.send", "ctx.chunk", "ctx.commit"])
+def test_after_a_drop_the_peer_hears_nothing_of_the_transfer(pair, point):
+    pair.faults.add(FaultRule(point, "drop"))
+    lease = pair.offer()
+    claim = pair.pull(lease)
+    pair.world.run()
+    silent, peer = (claim, lease) if point == "gen.pull" else (lease, claim)
+    silent.release()
+    pair.world.run_for(0.9 * T)
+    assert not peer.promise.done()
+    pair.world.run_for(0.2 * T)
+    assert failure(peer) is TransferTimeout
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize(("start", "first"), [(0, {7}), (4, {1}), (8, {2}), (10, set())])
+def test_each_point_fires_once_whatever_the_receiver_has_cached(pair, streamed, start, first):
+    points = "ctx.send", "ctx.chunk", "ctx.commit"
+    pair.faults.add(*(FaultRule(point, "delay", ms=200) for point in points))
+    lease = pair.offer(None if streamed else [SOURCE])
+    claim = pair.pull(lease, BlockTable(TARGET.blocks[start // 4 :], start))
+    for ready in 4, 8:
+        pair.world.run()
+        lease.advance([SOURCE], ready)
+    lease.finish([SOURCE], b"token")
+    pair.world.run_for(0.3 * T)
+    assert pair.target.written_blocks() == first
+    pair.world.run_for(0.4 * T)
+    assert claim.promise.result().payload == b"token"
+    assert [rule.fired for rule in pair.faults.rules] == [1, 1, 1]
+    assert not pair.ctx.side.links[0].wire.diversions
+
+
+@pytest.mark.parametrize("point", ["ctx.send", "ctx.chunk", "ctx.commit"])
+def test_a_ticket_works_once_though_its_grant_is_held_back(pair, point):
+    pair.faults.add(FaultRule(point, "delay", ms=200, count=1))
+    lease = pair.offer()
+    claims = [pair.connected(lease), pair.connected(lease, pair.another_gen("rdma"))]
+    for claim in reversed(claims):
+        pair.pull(lease, claim=claim)
+        pair.world.run()
+    pair.world.run_for(0.3 * T)
+    assert {failure(claim) for claim in claims} == {type(None), TransferError}
+
+
 @pytest.mark.parametrize(
     "forged",
     [
         {"tables": []},
         {"tables": [(bytes(8), 0)]},
         {"ready_tokens": 8, "tables": [(bytes(8), 0)]},
-        {"most_blocks": 1},
     ],
 )
 def test_a_sender_that_breaks_the_protocol_loses_its_link(pair, forged):

@@ -433,8 +433,8 @@ def hello_of(pair):
         (lambda _: b"\x91" * 5000, "malformed control frame"),
         (lambda _: b"\xdd\xff\xff\xff\xff", "malformed control frame"),
         (lambda _: b"\xc6\xff\xff\xff\xff" + bytes(1 << 20), "is over 1048576 bytes"),
-        (lambda _: msgpack.packb(["Hello", 99, {}]), "protocol version differs: 3 and 99"),
-        (lambda _: msgpack.packb(["Renew", 1, "id", False]), "begins with one Hello"),
+        (lambda _: msgpack.packb(["Hello", 99, {}]), "protocol version differs: 4 and 99"),
+        (lambda _: msgpack.packb(["Renew", 1, "id"]), "begins with one Hello"),
         (lambda pair: hello_of(pair) + msgpack.packb(["Pull", 1, []]), "malformed Pull"),
     ],
 )
@@ -471,9 +471,10 @@ frames = st.one_of(
     st.tuples(st.sampled_from(kinds), st.lists(values)).map(
         lambda drawn: [drawn[0].__name__, *drawn[1]]
     ),
-    st.tuples(st.just("Pull"), *about, st.just(b""), st.just(8), st.booleans()),
-    st.tuples(st.sampled_from(["Renew", "Release"]), *about, st.booleans()),
-    st.tuples(st.just("Return"), *about),
+    st.tuples(st.just("Pull"), *about, st.just(b""), st.just(8)),
+    st.tuples(st.just("Release"), *about, st.booleans()),
+    st.tuples(st.sampled_from(["Renew", "Return"]), *about),
+    st.tuples(st.just("Arrived"), *about, small, small),
     st.tuples(st.just("Done"), *about, small, small, small, st.just("cma"), st.booleans()),
     st.tuples(st.sampled_from(["Recall", "Progress"]), small),
     st.tuples(

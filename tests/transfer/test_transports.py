@@ -113,7 +113,7 @@ async def until(condition):
 async def granted(gen, ticket):
     """A claim whose pull will wait for no message."""
     claim = await gen.claim(ticket)
-    await until(lambda: claim.link.table or claim.grant)
+    await until(lambda: claim.grant)
     return claim
 
 

@@ -3,7 +3,6 @@
 import os
 import random
 import signal
-from collections.abc import Callable
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -48,7 +47,6 @@ class Faults:
 
     def __init__(self) -> None:
         self.rules: list[FaultRule] = []
-        self.on_added: list[Callable[[], None]] = []
         self._random = random.Random()
 
     @classmethod
@@ -62,8 +60,6 @@ class Faults:
 
     def add(self, *rules: FaultRule) -> None:
         self.rules += rules
-        for callback in self.on_added:
-            callback()
 
     def watches(self, point: Point, request_id: str = "") -> bool:
         return any(rule.applies(point, request_id) for rule in self.rules)

@@ -108,6 +108,11 @@ def blocks_for(tokens: int, tokens_per_block: int) -> int:
     return -(-tokens // tokens_per_block)
 
 
+def blocks_between(start: int, stop: int, tokens_per_block: int) -> int:
+    """How many blocks of a sequence hold its tokens from `start` up to `stop`."""
+    return blocks_for(stop, tokens_per_block) - start // tokens_per_block if start < stop else 0
+
+
 def heads_of(rank: int, ranks: int, heads: int) -> range:
     """The KV heads that a rank holds. Where ranks outnumber heads, neighbours hold the same one."""
     if heads % ranks and ranks % heads:

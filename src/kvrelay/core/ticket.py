@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 # Raise it whenever a control message changes: workers pair only at equal versions.
-PROTOCOL_VERSION = 3
+PROTOCOL_VERSION = 4
 
 Id = Annotated[str, Meta(pattern=r"^[\w.-]{1,128}\Z")]
 

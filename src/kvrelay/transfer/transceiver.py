@@ -19,6 +19,7 @@ from kvrelay.core.ticket import Ticket
 from kvrelay.transfer.control.connection import MAX_INBOUND_FRAME_BYTES, Connection
 from kvrelay.transfer.control.ranks import obey_rank_0
 from kvrelay.transfer.data.rank import Rank
+from kvrelay.transfer.faults import FaultyReceiver, FaultySender
 from kvrelay.transfer.lifetime import abort_at_exit, keep_from_children
 from kvrelay.transfer.parts import P, Parts
 from kvrelay.transfer.pool import Pool
@@ -131,11 +132,10 @@ class Sender(_Transceiver[SenderProtocol]):
         keep_from_children(listener.fileno())
         parts = Parts[SenderProtocol](table := LeaseTable())
         make_protocol = functools.partial(
-            SenderProtocol,
+            functools.partial(FaultySender, faults=faults) if faults else SenderProtocol,
             model=model,
             secret=secret,
             allow_insecure_bind=allow_insecure_bind,
-            faults=faults or Faults(),
             table=table,
         )
         with contextlib.ExitStack() as on_error:
@@ -215,10 +215,9 @@ class Receiver(_Transceiver[ReceiverProtocol]):
         """The arguments are as in `Sender.start`. It listens nowhere, so `host` has no effect."""
         parts = Parts[ReceiverProtocol]()
         make_protocol = functools.partial(
-            ReceiverProtocol,
+            functools.partial(FaultyReceiver, faults=faults) if faults else ReceiverProtocol,
             model=model,
             secret=secret,
-            faults=faults or Faults(),
             dial=functools.partial(_dial, parts),
             map_table=MappedLeaseTable.open,
         )
@@ -257,9 +256,9 @@ def _dial(parts: Parts[ReceiverProtocol], ticket: Ticket) -> Connection:
     connection = Connection()
 
     async def connect() -> None:
-        link = next((link for link in parts.protocol.links if link.wire is connection), None)
-        if link is None:
+        if connection.closed:
             return
+        link = next(link for link in parts.protocol.links if link.ticket is ticket)
         _join(connection, parts.protocol, link, messages.to_receiver)
         try:
             await parts.loop.create_connection(lambda: connection, ticket.host, ticket.port)

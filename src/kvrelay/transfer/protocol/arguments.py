@@ -7,7 +7,7 @@ from operator import index
 import numpy as np
 from msgspec import ValidationError, convert
 
-from kvrelay.core.layout import BlockTable, blocks_for
+from kvrelay.core.layout import BlockTable, blocks_between
 from kvrelay.core.ticket import Id
 from kvrelay.transfer.plan.chunks import Blocks, Table, are_within
 from kvrelay.transfer.plan.overlap import Alias
@@ -54,7 +54,7 @@ def checked_tables(tables: Sequence[BlockTable], num_tokens: int, memory: Memory
     checked, total = [], 0
     for group, (table, capacity) in enumerate(zip(tables, memory.capacities, strict=True)):
         start, size = index(table.start), memory.layout.block_size(group)
-        needed = blocks_for(num_tokens, size) - start // size if start < num_tokens else 0
+        needed = blocks_between(start, num_tokens, size)
         if len(table.blocks) < needed or start < 0:
             raise ValueError(f"tokens {start} to {num_tokens} need {needed} blocks")
         if (total := total + needed) > MAX_GRANTED_BLOCKS:

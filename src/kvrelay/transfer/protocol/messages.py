@@ -4,7 +4,6 @@ The receiver numbers each of its claims, and the sender's answers carry that num
 an earlier use of a ticket cannot be taken for the answer to a later one.
 """
 
-import hashlib
 from collections.abc import Callable
 from typing import Annotated, Any, TypeVar
 
@@ -85,9 +84,7 @@ class AboutClaim(Message, frozen=True):
 
 
 class Renew(AboutClaim, frozen=True):
-    """The claim is alive. The first one introduces it."""
-
-    wants_grant: bool  # now, so that its pull will wait for no message
+    """The claim is alive. The first one introduces it, and asks for the grant."""
 
 
 class Pull(AboutClaim, frozen=True):
@@ -95,7 +92,6 @@ class Pull(AboutClaim, frozen=True):
 
     digest: bytes
     num_tokens: Positive
-    took_grant: bool  # from the lease table
 
 
 class Return(AboutClaim, frozen=True):
@@ -103,10 +99,10 @@ class Return(AboutClaim, frozen=True):
 
 
 class Arrived(AboutClaim, frozen=True):
-    """All that an unfinished grant allowed has been read."""
+    """All that an unfinished grant allowed has been read. It is progress, and renews the lease."""
 
+    ready_tokens: Number  # that grant's
     nbytes: Number
-    complete: bool  # no block is missing
 
 
 class Done(AboutClaim, frozen=True):
@@ -143,7 +139,6 @@ class Grant(Message, frozen=True):
     ready_tokens: Number
     tables: list[tuple[bytes, Number]]  # for each group: its blocks as int32, and its first token
     payload: bytes | None  # None until prefill has finished; another Grant then follows
-    most_blocks: Positive | None = None  # for a fault that is to fall part-way
 
 
 class Progress(Message, frozen=True):
@@ -162,12 +157,6 @@ class Refuse(Message, frozen=True):
     claim: Number
     reason: str
     timed_out: bool
-
-
-def grant_key(transfer_id: str, digest: bytes, num_tokens: int) -> bytes:
-    """What a grant is posted under, so that a ticket for another prompt finds nothing."""
-    named = b"%b %d %b" % (transfer_id.encode(), num_tokens, digest)
-    return hashlib.blake2b(named, digest_size=16).digest()
 
 
 def parser(*kinds: type[S]) -> Callable[[Any], S]:

@@ -12,19 +12,16 @@ from enum import Enum, auto
 from functools import partial
 from typing import Any, ClassVar
 
-import msgspec
 import numpy as np
 
 from kvrelay.core.errors import TransferError, TransferTimeout
-from kvrelay.core.faults import Faults
-from kvrelay.core.layout import BlockTable, blocks_for
+from kvrelay.core.layout import BlockTable, blocks_between, blocks_for
 from kvrelay.core.stats import LiveTransfer
 from kvrelay.core.ticket import Ticket
 from kvrelay.transfer.plan.chunks import Table, chunk_of
 from kvrelay.transfer.plan.routes import Route
 from kvrelay.transfer.protocol import arguments, commands, messages
 from kvrelay.transfer.protocol.base import BaseProtocol, Receipt, Transfer, released
-from kvrelay.transfer.protocol.faults import Gate
 from kvrelay.transfer.protocol.link import Link, pair
 from kvrelay.transfer.protocol.messages import Grant, Hello, Message, ProtocolError
 from kvrelay.transfer.protocol.ports import Event, MappedLeaseTable, Wire
@@ -32,7 +29,6 @@ from kvrelay.transfer.protocol.ports import Event, MappedLeaseTable, Wire
 log = logging.getLogger(__name__)
 
 _PROGRESS_REPORTS = 20  # within the shorter of the two sides' timeouts
-_decode_grant = msgspec.msgpack.Decoder(Grant).decode
 
 
 class LinkState(Enum):
@@ -128,13 +124,11 @@ class ReceiverProtocol(BaseProtocol[Claim, ReceiverLink]):
         *args: Any,
         dial: Callable[[Ticket], Wire],
         map_table: Callable[[bytes], MappedLeaseTable | None],
-        faults: Faults,
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
         self.claims: dict[int, Claim] = {}  # by job, until they have ended
         self._dial, self._map_table = dial, map_table
-        self._gate = Gate(faults, self._clock, self._begin, self.fail)
         self._by_sender: dict[tuple[str, str, int], ReceiverLink] = {}
         self._targets = arguments.Targets(self._memory.capacities, self._memory.aliases)
 
@@ -185,7 +179,7 @@ class ReceiverProtocol(BaseProtocol[Claim, ReceiverLink]):
         self._targets.add(claim.job, checked)
         claim.tables, claim.free = checked, free
         claim.enter(FENCED)
-        self._memory.after_kernels(claim.job, event, partial(self._on_fenced, claim))
+        self._memory.after_kernels(claim.job, event, partial(self.on_fenced, claim))
         if claim.state is not ENDED:
             claim.silence.restart()
 
@@ -203,7 +197,7 @@ class ReceiverProtocol(BaseProtocol[Claim, ReceiverLink]):
 
     # Reading.
 
-    def _on_fenced(self, claim: Claim) -> None:
+    def on_fenced(self, claim: Claim) -> None:
         if claim.state is FENCED:
             claim.enter(READY)
             self._begin(claim)
@@ -212,16 +206,13 @@ class ReceiverProtocol(BaseProtocol[Claim, ReceiverLink]):
         link = claim.link
         if claim.state is not READY or link.state is not LinkState.OPEN:
             return
-        if not self._gate.passes(claim, "gen.pull"):
-            return
         claim.enter(READING)
         claim.cursors = [claim.tables[g].start // size for g, (_, size) in enumerate(link.sizes)]
-        prompt = claim.digest, claim.num_tokens
-        posted = link.table and link.table.take(messages.grant_key(claim.transfer_id, *prompt))
-        if grant := _decode_grant(posted) if posted else claim.grant:
-            self._read(claim, grant)  # first, so that the message is sent during the copy
+        if claim.grant:
+            self._read(claim, claim.grant)  # first, so that the message is sent during the copy
         if claim.state is READING:
-            link.wire.send(messages.Pull(claim.job, claim.transfer_id, *prompt, bool(posted)))
+            prompt = claim.digest, claim.num_tokens
+            link.wire.send(messages.Pull(claim.job, claim.transfer_id, *prompt))
             self._proceed(claim)
 
     def _on_grant(self, claim: Claim, grant: Grant) -> None:
@@ -245,8 +236,7 @@ class ReceiverProtocol(BaseProtocol[Claim, ReceiverLink]):
         is_whole = grant.ready_tokens >= claim.num_tokens
         for group, (blocks, start) in enumerate(grant.tables[: len(sizes)]):
             wanted, (_, size) = claim.tables[group].start, sizes[group]
-            ready = blocks_for(claim.num_tokens, size) if is_whole else grant.ready_tokens // size
-            stop = min(ready, wanted // size + (grant.most_blocks or ready))
+            stop = blocks_for(claim.num_tokens, size) if is_whole else grant.ready_tokens // size
             span = range(claim.cursors[group], stop)
             if not span or wanted >= grant.ready_tokens:
                 continue
@@ -287,13 +277,8 @@ class ReceiverProtocol(BaseProtocol[Claim, ReceiverLink]):
         if claim.open_reads or not grant or claim.state is not READING:
             return
         if grant.payload is None:
-            complete = all(
-                cursor == blocks_for(claim.num_tokens, size) or not len(table.blocks)
-                for cursor, table, (_, size) in zip(
-                    claim.cursors, claim.tables, link.sizes, strict=False
-                )
-            )
-            link.wire.send(messages.Arrived(claim.job, claim.transfer_id, claim.nbytes, complete))
+            arrived = grant.ready_tokens, claim.nbytes
+            link.wire.send(messages.Arrived(claim.job, claim.transfer_id, *arrived))
             return
         claim.enter(PROVING)
         if link.table:
@@ -325,10 +310,7 @@ class ReceiverProtocol(BaseProtocol[Claim, ReceiverLink]):
         self._end(claim)
 
     def _renew(self, claim: Claim) -> None:
-        if not self._gate.mutes(claim):
-            link = claim.link
-            wants_grant = claim.state is CLAIMED and link.state is LinkState.OPEN and not link.table
-            link.wire.send(messages.Renew(claim.job, claim.transfer_id, wants_grant))
+        claim.link.wire.send(messages.Renew(claim.job, claim.transfer_id))
 
     # The sender's messages, and the ranks' reports.
 
@@ -379,11 +361,11 @@ class ReceiverProtocol(BaseProtocol[Claim, ReceiverLink]):
         layout, ready = link.peer.layout, grant.ready_tokens
         sizes = map(layout.block_size, range(len(layout.groups)))
         is_short = any(
-            len(blocks) != 4 * (blocks_for(ready, size) - start // size if start < ready else 0)
+            len(blocks) != 4 * blocks_between(start, ready, size)
             for (blocks, start), size in zip(grant.tables, sizes, strict=False)
         )
         groups = len(layout.groups) if ready else 0
-        ends_early = grant.payload is not None and (ready != grant.num_tokens or grant.most_blocks)
+        ends_early = grant.payload is not None and ready != grant.num_tokens
         if is_short or ends_early or len(grant.tables) != groups:
             raise ProtocolError("a Grant's blocks do not cover its tokens")
 
@@ -435,7 +417,6 @@ class ReceiverProtocol(BaseProtocol[Claim, ReceiverLink]):
             claim.silence.restart()
             if claim.state is CLAIMED:
                 claim.silence.stop()
-                self._renew(claim)
             self._begin(claim)
 
     def _on_heartbeat(self, link: ReceiverLink) -> None:
@@ -464,7 +445,7 @@ class ReceiverProtocol(BaseProtocol[Claim, ReceiverLink]):
     # Ending.
 
     def fail(self, transfer: Claim, error: TransferError) -> None:
-        if transfer.state not in _SETTLED and not self._gate.mutes(transfer):
+        if transfer.state not in _SETTLED:
             timed_out = isinstance(error, TransferTimeout)
             transfer.link.wire.send(messages.Release(transfer.job, transfer.transfer_id, timed_out))
         self._abandon(transfer, error)

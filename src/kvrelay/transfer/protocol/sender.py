@@ -6,28 +6,25 @@ from functools import partial
 from operator import index
 from typing import Any, ClassVar, NamedTuple
 
-import msgspec
 from msgspec.structs import replace
 
 from kvrelay.core.errors import TransferCancelled, TransferError, TransferTimeout
-from kvrelay.core.faults import Faults
 from kvrelay.core.layout import BlockTable
+from kvrelay.core.recent import Recent
 from kvrelay.core.stats import LiveTransfer
 from kvrelay.core.ticket import Ticket, new_id
 from kvrelay.transfer.protocol import arguments, commands, messages
 from kvrelay.transfer.protocol.base import BaseProtocol, Receipt, Transfer, released
 from kvrelay.transfer.protocol.clock import Timer
-from kvrelay.transfer.protocol.faults import Gate
 from kvrelay.transfer.protocol.link import Link, pair
 from kvrelay.transfer.protocol.messages import Grant, Hello, Message, ProtocolError, Word
 from kvrelay.transfer.protocol.ports import Event, LeaseTable, Wire
 
-REMEMBERED_ENDINGS = 4096
 USED = "the ticket has been used"
 
 
 class LeaseState(Enum):
-    OFFERED = auto()  # no claim was sent the grant, though one may have taken it from the table
+    OFFERED = auto()  # nobody has claimed it
     GRANTED = auto()  # the holder has the grant, and may begin to read at any moment
     RECALLED = auto()  # the holder has been asked to give it back
     PULLED = auto()  # the holder is reading, and the ticket is used
@@ -64,10 +61,9 @@ class Lease(Transfer):
     grant: Grant  # of the tokens whose kernels have ended
     granted: Grant | None = None  # what the holder has
 
-    claimants: dict[Claimant, bool]  # each with whether it wants the grant before it pulls
+    claimants: list[Claimant]  # the earliest first
     holder: Claimant | None = None
     rival: Claimant | None = None  # it has pulled, and waits for the holder's answer to a Recall
-    arrived: messages.Arrived | None = None
 
     def advance(
         self, tables: Sequence[BlockTable] | None, ready_tokens: int, *, event: Event | None = None
@@ -89,22 +85,15 @@ class Lease(Transfer):
 
 class SenderProtocol(BaseProtocol[Lease, Link]):
     def __init__(
-        self,
-        *args: Any,
-        table: LeaseTable,
-        faults: Faults,
-        allow_insecure_bind: bool = False,
-        **kwargs: Any,
+        self, *args: Any, table: LeaseTable, allow_insecure_bind: bool = False, **kwargs: Any
     ) -> None:
         super().__init__(*args, **kwargs)
         self.address = "127.0.0.1", 1  # where receivers connect; set once that is known
         self.leases: dict[str, Lease] = {}
         self._table = table
-        self._gate = Gate(faults, self._clock, self._update, self.fail)
-        faults.on_added.append(self._recall_watched)
         self._rank_addresses: dict[int, bytes] = {}
         # Why recent transfers ended, for whoever comes late. A release can come before the offer.
-        self._endings: dict[str, tuple[type[TransferError], str]] = {}
+        self._endings = Recent[str, tuple[type[TransferError], str]]()
         for rank in self._ranks:
             rank(commands.Listen(self._hello.terms, bool(self._secret or allow_insecure_bind)))
 
@@ -127,7 +116,7 @@ class SenderProtocol(BaseProtocol[Lease, Link]):
         self.check(transfer_id)
         arguments.check_free(free)
         lease = Lease(next(self._numbers), transfer_id, request_id, self._clock.time())
-        lease.owner, lease.free, lease.claimants = self, free, {}
+        lease.owner, lease.free, lease.claimants = self, free, []
         lease.num_tokens = arguments.checked_length(num_tokens)
         lease.digest = arguments.checked_bytes("digest", digest, messages.MAX_DIGEST_BYTES)
         lease.ticket = self.ticket_for(transfer_id)
@@ -222,34 +211,18 @@ class SenderProtocol(BaseProtocol[Lease, Link]):
     def _on_written(self, lease: Lease, grant: Grant) -> None:
         lease.grant = grant
         self._update(lease)
-        if lease.state is OFFERED and grant.payload is not None and not self._gate.watches(lease):
-            key = messages.grant_key(lease.transfer_id, lease.digest, lease.num_tokens)
-            self._table.post(lease.word, key, msgspec.msgpack.encode(grant))
 
     def _update(self, lease: Lease) -> None:
-        """Give the grant to a claim that waits for it, and keep the holder's up to date."""
-        if lease.state is OFFERED:
-            eager = next((claimant for claimant, wants in lease.claimants.items() if wants), None)
-            if eager and not self._gate.watches(lease) and self._table.withdraw(lease.word):
-                lease.holder = eager
-                lease.enter(GRANTED)
-        grant: Grant | None = lease.grant
-        if lease.state is PULLED:
-            grant = self._gate.limit(lease, lease.grant, lease.arrived)
-        if lease.state in (GRANTED, PULLED) and grant and grant != lease.granted:
-            lease.granted = latest = grant
-            self._tell_holder(lease, lambda claim: replace(latest, claim=claim))
+        """Keep the holder's grant up to date.
 
-    def _recall(self, lease: Lease) -> None:
-        if lease.state is GRANTED:
-            lease.enter(RECALLED)
-            self._tell_holder(lease, messages.Recall)
-
-    def _recall_watched(self) -> None:
-        """A new fault rule also meets the leases that could have been pulled without a message."""
-        for lease in filter(self._gate.watches, self.leases.values()):
-            self._table.withdraw(lease.word)
-            self._recall(lease)
+        The first claim gets it at once, so that its pull will wait for no message.
+        """
+        if lease.state is OFFERED and lease.claimants:
+            lease.holder = lease.claimants[0]
+            lease.enter(GRANTED)
+        if lease.state in (GRANTED, PULLED) and lease.grant is not lease.granted:
+            lease.granted = lease.grant
+            self._tell_holder(lease, lambda claim: replace(lease.grant, claim=claim))
 
     def _on_returned(self, lease: Lease) -> None:
         lease.enter(OFFERED)
@@ -261,15 +234,15 @@ class SenderProtocol(BaseProtocol[Lease, Link]):
 
     def _begin(self, lease: Lease, puller: Claimant) -> None:
         lease.enter(PULLED)
-        for other in lease.claimants.keys() - {puller}:
-            _refuse(other, TransferError(USED))
-        lease.claimants, lease.holder, lease.rival = {puller: False}, puller, None
+        for other in lease.claimants:
+            if other != puller:
+                _refuse(other, TransferError(USED))
+        lease.claimants, lease.holder, lease.rival = [puller], puller, None
         self._update(lease)
 
     def _tell_holder(self, lease: Lease, message: Callable[[int], Message]) -> None:
         assert lease.holder
-        if not self._gate.mutes(lease):
-            lease.holder.link.wire.send(message(lease.holder.claim))
+        lease.holder.link.wire.send(message(lease.holder.claim))
 
     # Links, and the receivers' messages.
 
@@ -306,18 +279,15 @@ class SenderProtocol(BaseProtocol[Lease, Link]):
                 _refuse(claimant, error)
             return
         match message:
-            case messages.Renew():
-                lease.claimants[claimant] = message.wants_grant
+            case messages.Renew() | messages.Arrived():
+                if claimant not in lease.claimants:
+                    lease.claimants.append(claimant)
                 self._renew(lease)
                 self._update(lease)
             case messages.Pull() if lease.state is not PULLED:
                 self._on_pull(lease, claimant, message)
             case messages.Return() if lease.state is RECALLED and claimant == lease.holder:
                 self._on_returned(lease)
-            case messages.Arrived() if lease.state is PULLED:
-                lease.arrived = message
-                self._renew(lease)
-                self._update(lease)
             case messages.Done():
                 self._on_done(lease, link, message)
             case messages.Release():
@@ -330,16 +300,14 @@ class SenderProtocol(BaseProtocol[Lease, Link]):
             _refuse(puller, TransferError("the ticket is for another prompt"))
             self._forget(lease, puller)
             return
-        lease.claimants[puller] = False
         self._renew(lease)
-        if pull.took_grant:
-            lease.granted = lease.grant
+        if lease.holder in (None, puller):
             self._begin(lease, puller)
-        elif puller == lease.holder or (not lease.holder and self._table.withdraw(lease.word)):
-            self._begin(lease, puller)
-        elif lease.holder and lease.rival in (None, puller):
+        elif lease.rival in (None, puller):
             lease.rival = puller
-            self._recall(lease)
+            if lease.state is GRANTED:
+                lease.enter(RECALLED)
+                self._tell_holder(lease, messages.Recall)
         else:
             _refuse(puller, TransferError(USED))
             self._forget(lease, puller)
@@ -355,7 +323,7 @@ class SenderProtocol(BaseProtocol[Lease, Link]):
 
     def _forget(self, lease: Lease, claimant: Claimant) -> None:
         """It will never read."""
-        lease.claimants.pop(claimant, None)
+        lease.claimants = [other for other in lease.claimants if other != claimant]
         if claimant == lease.rival:
             lease.rival = None
         if claimant == lease.holder:
@@ -374,9 +342,8 @@ class SenderProtocol(BaseProtocol[Lease, Link]):
 
     def fail(self, transfer: Lease, error: TransferError) -> None:
         if transfer.state is not ENDED:
-            if not self._gate.mutes(transfer):
-                for claimant in transfer.claimants:
-                    _refuse(claimant, error)
+            for claimant in transfer.claimants:
+                _refuse(claimant, error)
             self._end(transfer, error)
 
     def _renew(self, lease: Lease) -> None:
@@ -405,8 +372,6 @@ class SenderProtocol(BaseProtocol[Lease, Link]):
 
     def _remember(self, transfer_id: str, error: TransferError) -> None:
         self._endings[transfer_id] = type(error), str(error)
-        if len(self._endings) > REMEMBERED_ENDINGS:
-            del self._endings[next(iter(self._endings))]
 
     def _ending(self, transfer_id: str) -> TransferError:
         kind, reason = self._endings.get(transfer_id, (TransferError, "the ticket is unknown"))
