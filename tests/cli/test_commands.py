@@ -146,7 +146,7 @@ def test_the_demo_shows_a_hand_off_and_a_timeout(capsys):
     code, output = run(capsys, "demo", "--tiny", "--device=cpu", "--prompt=[/bold] why?")
     assert code == 0
     assert "> [/bold] why?" in output.out
-    assert re.search(r"hand-off: [\d,]+ bytes in [\d.]+ ms over \w+", output.out)
+    assert re.search(r"hand-off: [\d,]+ bytes in [\d.]+ ms over cma .* UCX", output.out)
     assert re.search(r"held on ctx: [1-9].*\n.*held on ctx: 0.*timed out: 1\n.*504", output.out)
     assert not any(psutil.pid_exists(int(pid)) for pid in re.findall(r"pid (\d+)", output.out))
 

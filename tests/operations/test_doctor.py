@@ -67,9 +67,12 @@ def test_a_gpu_without_cupy_is_a_problem(monkeypatch):
     assert (missing.level, missing.mends) == ("problem", ("pip install cupy-cuda12x",))
 
 
-def test_an_adapter_that_ucx_cannot_use_is_a_warning(tmp_path):
+def test_an_adapter_that_no_library_can_use_is_a_warning(tmp_path, monkeypatch):
     assert list(fabric.check(tmp_path))[-1].level == "note"
     (tmp_path / "mlx5_0").mkdir()
+    *_, found = fabric.check(tmp_path)
+    assert (found.level, "tries NIXL" in found.text) == ("note", True)
+    monkeypatch.setattr(fabric.nixl, "package", lambda: None)
     *_, found = fabric.check(tmp_path)
     assert (found.level, "cannot use mlx5_0" in found.text) == ("warning", True)
 

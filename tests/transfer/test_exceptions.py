@@ -13,7 +13,7 @@ from kvrelay.transfer import BlockingSender, BlockTable, TransferError
 from kvrelay.transfer.data.lane import Lane
 from kvrelay.transfer.data.source import Source
 from kvrelay.transfer.protocol.receiver import ReceiverProtocol
-from kvrelay.transfer.transport.lease_table import LeaseTable
+from kvrelay.transfer.protocol.sender import SenderProtocol
 from tests.transfer.pair import Pair, offer, pull
 from tests.transfer.pools import Memory
 
@@ -44,7 +44,7 @@ async def assert_fails(pair, cause):
         (Source, "_split", 1024),
         (Lane, "verify", 8),
         (ReceiverProtocol, "_on_checked", 8),
-        (LeaseTable, "post", 8),
+        (SenderProtocol, "_on_written", 8),
     ],
 )
 async def test_wherever_it_is_raised(monkeypatch, owner, method, dim):

@@ -8,7 +8,8 @@ import torch
 from kvrelay.transfer import BlockTable, Pool, TransferError
 from kvrelay.transfer.data.probe import Probe
 from kvrelay.transfer.data.sample import GROUP, Sample
-from kvrelay.transfer.transport import cma, cuda_ipc, nixl, tcp
+from kvrelay.transfer.transport import cuda_ipc, nixl, tcp
+from kvrelay.transfer.transport.interface import NOTHING
 from kvrelay.transfer.transport.ucx import transport as ucx
 from tests.transfer.pair import Pair, offer
 from tests.transfer.pools import Memory
@@ -30,10 +31,9 @@ def spoil(monkeypatch, kind, damage):
     read = kind.read
 
     def spoilt(connection, pieces):
-        if damage:
-            read(connection, pieces)
-            if len(pieces.ours):
-                damage(pieces)
+        read(connection, pieces if damage else NOTHING)
+        if damage and len(pieces.ours):
+            damage(pieces)
 
     monkeypatch.setattr(kind, "read", spoilt)
 
@@ -45,7 +45,7 @@ def spoil(monkeypatch, kind, damage):
 async def test_the_next_transport_is_used_and_the_log_says_why(
     monkeypatch, caplog, mapped, damage, found
 ):
-    spoil(monkeypatch, cma.CmaConnection, damage)
+    spoil(monkeypatch, ucx.UcxConnection, damage)
     memories = Memory(dim=LONG_ROWS), Memory(dim=LONG_ROWS)
     async with Pair(*memories, ctx={"allow_mapped_reads": mapped}) as pair:
         await pair.assert_serves()
@@ -56,7 +56,6 @@ async def test_the_next_transport_is_used_and_the_log_says_why(
 
 @pytest.mark.parametrize("backend", ["UCX", "NIXL"])
 async def test_a_library_that_reads_zeros_is_refused(monkeypatch, backend):
-    spoil(monkeypatch, cma.CmaConnection, zero)
     spoil(monkeypatch, nixl.NixlConnection, zero)
     spoil(monkeypatch, ucx.UcxConnection, zero)
     settings = {"backend": backend, "allow_tcp": False}
@@ -75,7 +74,7 @@ async def test_with_no_transport_left_the_claim_fails_and_no_block_is_written(mo
 
     monkeypatch.setattr(tcp.TcpConnection, "receive_into", receive_zeros)
     spoil(monkeypatch, tcp.TcpConnection, zero)
-    spoil(monkeypatch, cma.CmaConnection, zero)
+    spoil(monkeypatch, ucx.UcxConnection, zero)
     async with Pair(Memory(dim=dim, nhd=dim == 8), Memory(dim=dim)) as pair:
         with pytest.raises(TransferError, match=r"no transport reaches .* cma: .* tcp: .* zeros"):
             await pair.assert_serves()
@@ -84,7 +83,7 @@ async def test_with_no_transport_left_the_claim_fails_and_no_block_is_written(mo
 
 @pytest.mark.parametrize("broken", range(4))
 async def test_one_broken_route_among_several_ranks_is_found(monkeypatch, broken):
-    check, read, peers = Probe.check, cma.CmaConnection.read, []
+    check, read, peers = Probe.check, ucx.UcxConnection.read, []
 
     def note(probe, method, lane):
         if probe not in peers:
@@ -98,7 +97,7 @@ async def test_one_broken_route_among_several_ranks_is_found(monkeypatch, broken
             zero(pieces)
 
     monkeypatch.setattr(Probe, "check", note)
-    monkeypatch.setattr(cma.CmaConnection, "read", read_zeros_if_broken)
+    monkeypatch.setattr(ucx.UcxConnection, "read", read_zeros_if_broken)
     memories = (Memory(heads=4, dim=LONG_ROWS, ranks=ranks) for ranks in (4, 2))
     async with Pair(*memories) as pair:
         await pair.assert_serves()

@@ -32,7 +32,7 @@ from kvrelay.transfer.data.lane import Lane
 from kvrelay.transfer.data.sample import GROUP
 from kvrelay.transfer.data.source import Source
 from kvrelay.transfer.protocol import messages
-from kvrelay.transfer.transport import TRANSPORTS, cma, tcp
+from kvrelay.transfer.transport import TRANSPORTS, tcp
 from tests.transfer.pair import CONFIG, Pair, offer, pull
 from tests.transfer.pools import Memory
 from tests.transfer.simulation import LINKS, World
@@ -118,7 +118,7 @@ async def test_a_mapping_that_fails_falls_back_and_says_so(monkeypatch, caplog):
     def refuse(*_):
         raise TransferError("Operation not permitted")
 
-    monkeypatch.setitem(TRANSPORTS, "cma", cma.TRANSPORT._replace(connect=refuse))
+    monkeypatch.setitem(TRANSPORTS, "cma", TRANSPORTS["cma"]._replace(connect=refuse))
     async with Pair() as pair:
         await pair.assert_serves()
         assert pair.receiver.links()[0]["transport"] == "tcp"
@@ -245,21 +245,15 @@ async def test_no_number_of_stalled_receivers_holds_up_a_healthy_one(monkeypatch
             await asyncio.gather(*(other.shutdown() for other in others))
 
 
-@pytest.mark.parametrize("lane_bytes", [1 << 30, 0], ids=["on the loop", "in lanes"])
 @pytest.mark.parametrize(("senders", "receivers"), [(1, 1), (2, 1), (1, 4)])
-async def test_long_stretches_are_read_where_they_lie(monkeypatch, lane_bytes, senders, receivers):
-    monkeypatch.setattr("kvrelay.transfer.data.source.INLINE_BYTES", lane_bytes)
+async def test_long_stretches_are_read_where_they_lie(senders, receivers):
     async with Pair(Memory(dim=1024, ranks=senders), Memory(dim=1024, ranks=receivers)) as pair:
         await pair.assert_serves()
         assert pair.receiver.links()[0]["mapped"]
 
 
-@pytest.mark.parametrize("lane_bytes", [1 << 30, 0], ids=["on the loop", "in lanes"])
 @pytest.mark.parametrize("unreadable", [0, 3, 7], ids=["first", "middle", "last"])
-async def test_one_piece_that_cannot_be_read_fails_the_transfer(
-    monkeypatch, lane_bytes, unreadable
-):
-    monkeypatch.setattr("kvrelay.transfer.data.source.INLINE_BYTES", lane_bytes)
+async def test_one_piece_that_cannot_be_read_fails_the_transfer(unreadable):
     source, target = (allocate((32, 1, 2, 4, 16, 128), torch.float32, "cpu") for _ in range(2))
     table, freed = BlockTable(range(7, -1, -1)), asyncio.Event()
     block = source[table.blocks[unreadable]]
@@ -272,7 +266,7 @@ async def test_one_piece_that_cannot_be_read_fails_the_transfer(
     ):
         await pull(receiver, offer(sender, table, 128), table).promise
         protect(0)
-        with pytest.raises(TransferError, match="cma cannot read"):
+        with pytest.raises(TransferError, match="UCX cannot read"):
             await pull(receiver, offer(sender, table, 128), table, freed.set).promise
         await freed.wait()
         protect(mmap.PROT_READ | mmap.PROT_WRITE)
@@ -284,10 +278,9 @@ async def test_one_piece_that_cannot_be_read_fails_the_transfer(
 
 @pytest.mark.parametrize("nhd", [False, True], ids=["direct", "packed"])
 async def test_a_small_transfer_overtakes_a_large_one(monkeypatch, nhd):
-    """With one lane, and no read on the event loop, their steps can only take turns."""
-    monkeypatch.setattr("kvrelay.transfer.data.source.INLINE_BYTES", 0)
+    """With one lane, their steps can only take turns."""
     monkeypatch.setitem(
-        TRANSPORTS, "cma", cma.TRANSPORT._replace(connections=1, read_bytes=1 << 20)
+        TRANSPORTS, "cma", TRANSPORTS["cma"]._replace(connections=1, read_bytes=1 << 20)
     )
     source, target = (
         Memory(tokens=32, dim=512, blocks=65, nhd=nhd),

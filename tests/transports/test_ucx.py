@@ -1,14 +1,18 @@
+import contextlib
 import ctypes
 import shutil
 import subprocess
 import threading
 from importlib.resources import files
 
+import numpy as np
 import pytest
 
 from kvrelay.core.errors import TransferError
 from kvrelay.transfer.transport import TRANSPORTS, environment
+from kvrelay.transfer.transport.interface import Pieces, Region
 from kvrelay.transfer.transport.ucx import binding
+from kvrelay.transfer.transport.ucx import context as contexts
 from kvrelay.transfer.transport.ucx.context import context
 
 
@@ -65,3 +69,24 @@ def test_an_earlier_value_of_ucx_tls_does_not_stick(monkeypatch):
     for tls, has_cma in ("posix", False), ("all", True), ("posix", False):
         monkeypatch.setenv("UCX_TLS", tls)
         assert ("cma/memory" in context().fabrics()) == has_cma
+
+
+def test_cma_reads_only_the_process_that_exposed_its_memory():
+    """Once the exposure has closed, the pid stands for a process that is not the sender."""
+    theirs, ours = np.arange(1, 9), np.zeros(8, np.int64)
+    pieces = Pieces.one(theirs.ctypes.data, ours.ctypes.data, ours.nbytes)
+    with contextlib.closing(TRANSPORTS["cma"].expose([Region.of(theirs)])) as exposure:
+        connect = exposure.descriptor, [Region.of(ours)], threading.Event()
+        (connection := TRANSPORTS["cma"].connect(*connect)).read(pieces)
+    assert np.array_equal(ours, theirs)
+    with pytest.raises(TransferError, match="is not the sender"):
+        connection.read(pieces)
+
+
+def test_shared_memory_does_not_pass_for_cma(monkeypatch):
+    monkeypatch.setitem(contexts._FOR_CMA, "TLS", "posix")
+    with (
+        contextlib.closing(TRANSPORTS["cma"].expose([])) as exposure,
+        pytest.raises(TransferError, match="does not let this process read"),
+    ):
+        TRANSPORTS["cma"].connect(exposure.descriptor, [], threading.Event())

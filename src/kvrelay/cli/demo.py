@@ -23,6 +23,7 @@ Ask = Callable[..., Call]
 _TIMEOUT_MS = 3000
 _MAX_TOKENS = 64
 _PATIENCE_SECONDS = 60
+_TRANSPORTS = {"cma": "cma (a zero-copy read by UCX)"}
 _QUESTION = "What is the capital of France, and what is it known for? Be brief."
 
 
@@ -109,9 +110,11 @@ def _answer(cluster: Cluster, console: "Console", ask: Ask, prompt: str) -> None
             console.print(text, end="", style="cyan")
             timings = choice.get("timings") or timings
     call.reply().ok()
+    transport = timings["transport"]
     console.print(
         f"\n   hand-off: {timings['transfer_bytes']:,} bytes in {timings['transfer_ms']:.1f} ms "
-        f"over {timings['transport']}, after {timings['prefill_ms']:.0f} ms of prefill"
+        f"over {_TRANSPORTS.get(transport, transport)}, "
+        f"after {timings['prefill_ms']:.0f} ms of prefill"
     )
     computed = _stats(cluster.gen[0])["tokens"]["prefilled"]
     console.print(f"   prompt tokens that gen computed itself: {computed}")

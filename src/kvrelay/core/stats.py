@@ -16,6 +16,7 @@ class LinkStats(TypedDict):
     mapped: bool
     bytes: int
     gbps: float | None
+    idle_adapters: NotRequired[list[str]]  # this host's RDMA adapters, on a link that uses TCP
     sends: NotRequired[bool]  # in a worker's, which may have links in both directions
 
 

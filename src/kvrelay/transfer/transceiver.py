@@ -29,6 +29,7 @@ from kvrelay.transfer.protocol.link import Link
 from kvrelay.transfer.protocol.ports import Event
 from kvrelay.transfer.protocol.receiver import Claim, ReceiverProtocol
 from kvrelay.transfer.protocol.sender import Lease, SenderProtocol
+from kvrelay.transfer.transport import environment
 from kvrelay.transfer.transport.lease_table import LeaseTable, MappedLeaseTable
 
 log = logging.getLogger(__name__)
@@ -65,7 +66,11 @@ class _Transceiver(Generic[P]):
 
     def links(self) -> list[LinkStats]:
         """Each peer, with its transport and the rate of its transfers so far."""
-        return [link.describe() for link in self._protocol.links if link.peer]
+        links = [link.describe() for link in self._protocol.links if link.peer]
+        for link in links:
+            if "tcp" in (link["transport"] or "") and (adapters := environment.rdma_adapters()):
+                link["idle_adapters"] = sorted(adapters)
+        return links
 
     def transfers(self) -> list[LiveTransfer]:
         """Those in flight."""

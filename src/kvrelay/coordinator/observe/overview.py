@@ -106,5 +106,8 @@ def _about_worker(worker: WorkerDetails, routing_degraded: bool) -> Iterator[str
         yield f"{name} does not answer GET /stats"
     if stuck := worker.stats and worker.stats.stuck_blocks:
         yield f"{name} has {stuck} blocks stuck under transfers that will not end"
+    stats = worker.stats.links if worker.stats else []
+    if idle := next(filter(None, (link.get("idle_adapters") for link in stats)), None):
+        yield f"{name} moves KV over TCP, though its host has RDMA ({', '.join(idle)})"
     if routing_degraded and worker.degraded:
         yield f"routing is degraded: {name} is picked by load, not by cache ({worker.degraded})"

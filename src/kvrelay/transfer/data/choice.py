@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from kvrelay.core.errors import TransferError
 from kvrelay.transfer.data import sample
@@ -10,7 +10,7 @@ from kvrelay.transfer.data.requests import SenderRank
 from kvrelay.transfer.plan.pieces import Pattern
 from kvrelay.transfer.plan.routes import Route
 from kvrelay.transfer.pool import Pool
-from kvrelay.transfer.protocol.messages import Terms
+from kvrelay.transfer.protocol.messages import Backend, Terms
 from kvrelay.transfer.transport import TRANSPORTS, environment, nixl
 from kvrelay.transfer.transport.interface import MIB, Transport
 
@@ -30,31 +30,34 @@ class Method(NamedTuple):
     lanes: int
 
 
-def choose_backend(name: str) -> str:
-    """What `cache_transceiver_config.backend` comes to here. Blocks."""
-    if name.upper() == "NIXL":
-        try:
-            nixl.warm_up()
-        except TransferError as error:
-            log.warning("the backend NIXL cannot be used, so UCX is: %s", error)
-        else:
-            return "NIXL"
-    elif name.upper() not in ("DEFAULT", "UCX"):
+def choose_backend(name: str) -> Backend:
+    """What `cache_transceiver_config.backend` comes to here. It blocks, to load the libraries."""
+    if name.upper() not in get_args(Backend):
         log.warning("kvrelay has no backend %r, so UCX is used: it has UCX and NIXL", name)
-    return "UCX"
+    wanted: Backend = "UCX"
+    if name.upper() == "NIXL":
+        wanted = "NIXL"
+    elif name.upper() == "DEFAULT" and environment.rdma_adapters() and nixl.package():
+        wanted = "DEFAULT"
+    try:
+        if wanted != "UCX":
+            nixl.warm_up()
+    except TransferError as error:
+        log.warning("the backend NIXL cannot be used, so UCX is: %s", error)
+        return "UCX"
+    return wanted
 
 
-def allowed_transports(terms: Terms) -> list[str]:
-    """By this side's settings and environment."""
-    has_fabric = environment.ucx_tls_without_tcp() is not None
-    allowed = {
-        "nixl": has_fabric and terms.backend == "NIXL",
-        "cuda_ipc": environment.is_allowed("cuda_ipc"),
-        "cma": environment.is_allowed("cma"),
-        "ucx": has_fabric,
-        "tcp": environment.is_allowed("tcp") and terms.allow_tcp,
-    }
-    return [name for name in TRANSPORTS if allowed[name]]
+def allowed_transports(terms: Terms) -> list[Transport]:
+    """By this side's settings and environment, the best first."""
+    allowed = [
+        transport
+        for transport in TRANSPORTS.values()
+        if transport.is_allowed()
+        and (transport.one_sided or terms.allow_tcp)
+        and (transport.backend is None or terms.backend in (transport.backend, "DEFAULT"))
+    ]
+    return sorted(allowed, key=lambda transport: transport.backend != terms.backend)
 
 
 def methods(
@@ -71,28 +74,32 @@ def methods(
         if not (reaches_pools or "cpu" in transport.memory):
             continue
         direct = frozenset[int]()
-        if transport.name == "cuda_ipc":  # its kernel converts whatever differs
+        if transport.maps:  # the kernel converts whatever differs
             direct = frozenset(routes)
         elif reaches_pools:
             shortest = transport.shortest_piece
             direct = frozenset(g for g in patterns if patterns[g].is_worth_reading(shortest))
-        if direct and (terms.allow_mapped_reads or transport.name == "tcp"):
+        if direct and (terms.allow_mapped_reads or not transport.one_sided):
             yield _sized(transport, direct, pool, routes, terms, devices)
         # Where a pool cannot be shared or registered, a slot still can.
         yield _sized(transport, frozenset(), pool, routes, terms, devices)
 
 
 def _transports(sender: SenderRank, terms: Terms) -> Iterator[Transport]:
-    names = [name for name in allowed_transports(terms) if name in sender.transports]
+    shared = [t for t in allowed_transports(terms) if t.name in sender.transports]
     is_local = sender.host_id == environment.host_id()
-    has_rdma = sender.has_rdma and bool(environment.rdma_adapters())
-    for name in names:
-        # Without RDMA, UCX has only shared memory left to offer, and TCP is quicker than that.
-        is_slower = name == "ucx" and not has_rdma and "tcp" in names
-        if (
-            is_local or name == "tcp" or (has_rdma and TRANSPORTS[name].crosses_hosts)
-        ) and not is_slower:
-            yield TRANSPORTS[name]
+    has_sockets = not all(transport.one_sided for transport in shared)
+    for transport in shared:
+        if not transport.crosses_hosts:
+            serves = is_local
+        elif not transport.one_sided or (
+            transport.name in sender.rdma and transport.reaches_adapter()
+        ):
+            serves = True
+        else:  # without RDMA it has only shared memory to offer, and sockets are quicker than that
+            serves = is_local and (transport.backend == terms.backend or not has_sockets)
+        if serves:
+            yield transport
 
 
 def _sized(
@@ -106,7 +113,7 @@ def _sized(
     if not (packed := [route for group, route in routes.items() if group not in direct]):
         return Method(transport, direct, 0, transport.connections)
     lanes, halves = transport.connections, terms.staging_bytes // 2
-    wanted = STREAMED_SLOT_BYTES if transport.name == "tcp" else transport.read_bytes
+    wanted = transport.read_bytes if transport.one_sided else STREAMED_SLOT_BYTES
     if "cuda" in devices:
         wanted = max(transport.read_bytes, GPU_SLOT_BYTES)
     whole_pool = max(route.block_bytes * pool.groups[route.group].blocks for route in packed)

@@ -33,11 +33,12 @@ class Lane:
         stop: threading.Event,
     ) -> None:
         self.stop = stop
-        self._pool, self._word = pool, np.zeros(1, np.int64)
+        self._pool, self._transport, self._word = pool, method.transport, np.zeros(1, np.int64)
         transport, ours = method.transport, [Region.of(self._word)]
-        if method.direct:
+        # On one host, even a packed read may land in the pool.
+        if method.direct or (pool.device.type in transport.memory and not transport.crosses_hosts):
             ours += pool.regions
-        if method.slot_bytes and transport.name != "cuda_ipc":  # its kernel reads their slot
+        if method.slot_bytes and not transport.maps:  # then a kernel reads their slot
             self._slot = Slot(pool, transport, method.slot_bytes)
             ours.append(self._slot.region)
         with contextlib.ExitStack() as held:
@@ -47,7 +48,7 @@ class Lane:
             answer = self._socket.ask(requests.encode(expose))
             exposed = msgspec.msgpack.decode(answer, type=requests.Exposed)
             self.connection: Connection = self._socket
-            if transport.name != "tcp":
+            if transport.one_sided:
                 self.connection = transport.connect(exposed.descriptor, ours, stop)
                 held.callback(self.connection.close)
             self._held = held.pop_all()
@@ -64,7 +65,8 @@ class Lane:
         """The sender gathers each chunk into its slot, while we read the one before."""
         selections = [self._theirs(route, chunk) for chunk in chunks]
         if route not in self._unpackers:
-            made = (unpacker(self._pool, route, self.connection, half) for half in self._halves)
+            way = self._pool, route, self._transport, self.connection
+            made = (unpacker(*way, half) for half in self._halves)
             self._unpackers[route] = [unpack for unpack in made if unpack]
         if unpackers := self._unpackers[route]:
             for half, chunk in zip(self._pack(selections), chunks, strict=True):

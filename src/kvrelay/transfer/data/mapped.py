@@ -15,7 +15,7 @@ from kvrelay.transfer.data.device import when_done
 from kvrelay.transfer.plan.chunks import Chunk
 from kvrelay.transfer.plan.routes import Route
 from kvrelay.transfer.pool import Pool
-from kvrelay.transfer.transport.cuda_ipc import IpcConnection
+from kvrelay.transfer.transport.interface import MappedConnection
 
 
 class _Copy(NamedTuple):
@@ -36,7 +36,7 @@ class MappedReader:
         pool: Pool,
         theirs: Mapping[int, Addressing],
         routes: Mapping[int, Route],
-        connection: IpcConnection,
+        connection: MappedConnection,
         loop: asyncio.AbstractEventLoop,
     ) -> None:
         self._loop, self._stream = loop, torch.cuda.Stream(pool.device, priority=-1)
@@ -114,7 +114,7 @@ class MappedReader:
         self.finish()
 
 
-def _located(group: Addressing, connection: IpcConnection) -> Addressing:
+def _located(group: Addressing, connection: MappedConnection) -> Addressing:
     last_block = (group.blocks - 1) * group.block_stride
     last_row = (group.heads - 1) * group.head_stride + (
         group.tokens_per_block - 1

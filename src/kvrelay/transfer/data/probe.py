@@ -19,7 +19,7 @@ from kvrelay.transfer.data.requests import SenderRank
 from kvrelay.transfer.data.sample import CHUNK_BLOCKS, GROUP, ROUTE, TOKENS, Sample
 from kvrelay.transfer.plan.chunks import Chunk
 from kvrelay.transfer.plan.pieces import Pattern
-from kvrelay.transfer.transport.cuda_ipc import IpcConnection
+from kvrelay.transfer.transport.interface import MappedConnection
 
 _BLOCKS_READ = 2 * CHUNK_BLOCKS  # so a packed read uses both halves of each slot
 
@@ -51,7 +51,7 @@ class Probe:
 
     def _read_direct(self, lane: Lane, chunk: Chunk) -> None:
         pool, connection = self._ours.pool, lane.connection
-        if isinstance(connection, IpcConnection):
+        if isinstance(connection, MappedConnection):
             mapped = MappedReader(
                 pool, {GROUP: self._theirs}, {GROUP: ROUTE}, connection, self._loop
             )

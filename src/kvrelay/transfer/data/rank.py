@@ -20,6 +20,8 @@ from kvrelay.transfer.data.server import PoolServer
 from kvrelay.transfer.data.source import Source
 from kvrelay.transfer.pool import Pool
 from kvrelay.transfer.protocol import commands
+from kvrelay.transfer.protocol.messages import Backend
+from kvrelay.transfer.transport import TRANSPORTS
 from kvrelay.transfer.transport.interface import Region
 
 log = logging.getLogger(__name__)
@@ -27,7 +29,7 @@ log = logging.getLogger(__name__)
 
 class Rank:
     report: Callable[[commands.Report], None]
-    backend: str
+    backend: Backend
 
     def __init__(
         self, pool: Pool, config: TransceiverConfig, host: str, words: Region | None
@@ -103,6 +105,8 @@ class Rank:
     def _prepare(self) -> None:
         enter_device(self._pool.device)
         self.backend = choose_backend(self._config.backend)
+        for transport in TRANSPORTS.values():
+            transport.reaches_adapter()  # so that it loads its library now, and not on the loop
         if self._pool.gpu is not None:
             for group in self._pool.groups:
                 copy_cuda.prepare(group.pages)

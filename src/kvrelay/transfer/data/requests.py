@@ -21,7 +21,7 @@ class SenderRank(Struct, array_like=True, frozen=True):
     groups: list[Addressing]  # the pool's, and then its sample
     seed: bytes  # of the pattern in the sample
     transports: list[str]  # those that its environment allows
-    has_rdma: bool
+    rdma: list[str]  # those of them that reach an adapter of its host
     words: int  # the address of its lease table; only rank 0 has one
 
 

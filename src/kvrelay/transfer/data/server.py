@@ -30,14 +30,15 @@ class PoolServer:
         self._port = tcp.TcpServer(
             lambda: _Session(pool, terms, tables), environment.data_hosts(host), ports
         )
+        allowed = allowed_transports(terms)
         self.description = requests.SenderRank(
             port=self._port.address,
             host_id=environment.host_id(),
             device=pool.device.type,
             groups=[group.addressing for group in pool.groups],
             seed=seed,
-            transports=allowed_transports(terms),
-            has_rdma=bool(environment.rdma_adapters()),
+            transports=[transport.name for transport in allowed],
+            rdma=[transport.name for transport in allowed if transport.reaches_adapter()],
             words=words.address if words else 0,
         )
 
@@ -85,10 +86,10 @@ class _Session(tcp.Session):
 
     def _expose(self, expose: requests.Expose) -> requests.Exposed:
         self.close()
-        if expose.transport not in allowed_transports(self._terms):
+        transport = TRANSPORTS.get(expose.transport)
+        if transport is None or transport not in allowed_transports(self._terms):
             raise TransferError(f"the sender does not allow {expose.transport}")
-        transport, is_tcp = TRANSPORTS[expose.transport], expose.transport == "tcp"
-        if expose.pool and not (is_tcp or self._terms.allow_mapped_reads):
+        if expose.pool and transport.one_sided and not self._terms.allow_mapped_reads:
             raise TransferError("the sender's allow_mapped_reads is false")
         if 2 * expose.slot_bytes > self._terms.staging_bytes:
             raise TransferError("the slot is larger than the sender's staging_mib")
@@ -98,9 +99,9 @@ class _Session(tcp.Session):
         if expose.slot_bytes:
             self._slot = Slot(self._pool, transport, expose.slot_bytes)
             regions.append(self._slot.region)
-        if is_tcp:
-            self.regions = Regions(regions)
-        else:
+        if transport.one_sided:
             self._exposure = transport.expose(regions)
+        else:
+            self.regions = Regions(regions)
         descriptor = self._exposure.descriptor if self._exposure else b""
         return requests.Exposed(descriptor, self._slot.region.address if self._slot else 0)

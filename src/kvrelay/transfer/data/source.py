@@ -25,12 +25,11 @@ from kvrelay.transfer.plan.pieces import Pattern
 from kvrelay.transfer.plan.routes import Route
 from kvrelay.transfer.pool import Pool
 from kvrelay.transfer.protocol import commands
-from kvrelay.transfer.transport.cuda_ipc import IpcConnection
-from kvrelay.transfer.transport.interface import MIB
+from kvrelay.transfer.transport import TRANSPORTS
+from kvrelay.transfer.transport.interface import MIB, MappedConnection
 
 log = logging.getLogger(__name__)
 
-INLINE_BYTES = 2 * MIB  # cma reads this much sooner than a thread would wake
 SHORTEST_STEP_BYTES = MIB
 CHUNKS_IN_A_STEP = 16  # packed ones: enough to fill a lane's pipeline
 CHECKSUM_BYTES = 32 * MIB
@@ -70,20 +69,20 @@ class Source:
         )
         self._method, first = self._find_method(Probe(sample, sender, loop), stop)
         self.transport = first.connection.name
-        self.is_mapped = self.transport != "tcp" and not self._method.slot_bytes
+        self.is_mapped = self._method.transport.one_sided and not self._method.slot_bytes
         self.shares_memory = not self._method.transport.crosses_hosts
         connect = partial(self._connect, self._method)
         self._lanes = Lanes(pool.device, connect, self._method.lanes, link.progress_seconds)
         self._gpu: MappedReader | None = None
-        # A connection that never waits for its peer serves the event loop. Any other is a lane's.
-        self._inline = first if self.shares_memory and self._method.direct else None
-        if not self._inline:
-            self._lanes.start(stop, first)
-        elif isinstance(first.connection, IpcConnection):
+        self._mapping: Lane | None = None  # that `_gpu` reads through
+        if self._method.direct and isinstance(first.connection, MappedConnection):
             with contextlib.ExitStack() as on_error:
                 on_error.callback(first.close)
                 self._gpu = MappedReader(pool, theirs, self._routes, first.connection, loop)
+                self._mapping = first
                 on_error.pop_all()
+        else:
+            self._lanes.start(stop, first)
 
     def read(self, read: commands.Read) -> None:
         theirs, ours = np.frombuffer(read.theirs, np.int32), np.frombuffer(read.ours, np.int32)
@@ -91,14 +90,10 @@ class Source:
         on_end: Callable[[str | None], None] = partial(self._on_end, read.job)
         if self._terms.verify:
             on_end = partial(self._verify, read.job, route, chunk)
-        is_direct, nbytes = read.group in self._method.direct, len(ours) * route.block_bytes
         try:
             check_blocks(theirs, self._sender.groups[read.group].blocks)
             if self._gpu:
                 self._gpu.read(read.job, read.group, chunk, on_end)
-            elif self._inline and is_direct and nbytes <= INLINE_BYTES:
-                self._read_direct(route, chunk, self._inline)
-                on_end(None)
             else:
                 self._submit(read.job, self._steps(route, chunk), on_end)
         except Exception as error:  # whatever it was, the blocks must come back
@@ -127,8 +122,8 @@ class Source:
         self._lanes.close()
         if self._gpu:
             self._gpu.close()
-        if self._inline:
-            self._inline.close()
+        if self._mapping:
+            self._mapping.close()
 
     def finish(self) -> None:
         """After `close`, report what the event loop has not."""
@@ -150,12 +145,12 @@ class Source:
                 failures.append((method.transport.name, str(error)))
             else:
                 if failures:
-                    way = "" if method.direct or lane.connection.name == "tcp" else ", packed"
+                    way = ", packed" if method.transport.one_sided and not method.direct else ""
                     log.warning(
                         "using %s%s, because %s", lane.connection.name, way, _list(failures)
                     )
                 return method, lane
-        if "tcp" not in dict(failures):
+        if all(TRANSPORTS[name].one_sided for name, _ in failures):
             barred = "UCX_TLS does not allow it" if self._terms.allow_tcp else "allow_tcp is false"
             failures.append(("tcp", barred))
         raise TransferError(f"no transport reaches the sender: {_list(failures)}")

@@ -12,23 +12,32 @@ from kvrelay.transfer.plan.chunks import Blocks, Chunk
 from kvrelay.transfer.plan.pieces import Pattern
 from kvrelay.transfer.plan.routes import Route
 from kvrelay.transfer.pool import Pool
-from kvrelay.transfer.transport import cma
-from kvrelay.transfer.transport.cuda_ipc import IpcConnection
-from kvrelay.transfer.transport.interface import Connection
+from kvrelay.transfer.transport.interface import Connection, MappedConnection, Transport
 
 Unpack = Callable[[Blocks], None]  # fills these blocks, and waits until that has ended
 
 
-def unpacker(pool: Pool, route: Route, connection: Connection, theirs: Buffer) -> Unpack | None:
+def unpacker(
+    pool: Pool, route: Route, transport: Transport, connection: Connection, theirs: Buffer
+) -> Unpack | None:
     """None if the bytes must pass through a slot of our own."""
-    if isinstance(connection, IpcConnection):
+    if isinstance(connection, MappedConnection):
         return _by_kernel(pool, route, connection, theirs)
-    if isinstance(connection, cma.CmaConnection) and pool.gpu is None:
-        return _in_pieces(pool, route, connection, theirs)
-    return None
+    if transport.crosses_hosts or pool.device.type not in transport.memory:
+        return None
+    ours = pool.layers(route.group, route.target_layer, route.layers).addressing
+    pattern = Pattern(_as_pool(theirs, ours, route), ours, route._replace(source_head=0))
+    if not pattern.is_worth_reading(transport.shortest_piece):
+        return None
+
+    def unpack(blocks: Blocks) -> None:
+        pool.check_unmoved()
+        connection.read(pattern.pieces(Chunk(np.arange(len(blocks), dtype=np.int32), blocks, 0)))
+
+    return unpack
 
 
-def _by_kernel(pool: Pool, route: Route, connection: IpcConnection, theirs: Buffer) -> Unpack:
+def _by_kernel(pool: Pool, route: Route, connection: MappedConnection, theirs: Buffer) -> Unpack:
     (address,) = connection.locate(np.array([theirs.address]), np.array([theirs.nbytes])).tolist()
     stream, size = side_stream(pool.device), pool.layout.block_size(route.group)
     assert stream
@@ -42,19 +51,6 @@ def _by_kernel(pool: Pool, route: Route, connection: IpcConnection, theirs: Buff
             copier.copy(NO_BLOCKS, blocks, len(blocks))
         finally:
             stream.synchronize()
-
-    return unpack
-
-
-def _in_pieces(pool: Pool, route: Route, connection: Connection, theirs: Buffer) -> Unpack | None:
-    ours = pool.layers(route.group, route.target_layer, route.layers).addressing
-    pattern = Pattern(_as_pool(theirs, ours, route), ours, route._replace(source_head=0))
-    if not pattern.is_worth_reading(cma.TRANSPORT.shortest_piece):
-        return None
-
-    def unpack(blocks: Blocks) -> None:
-        pool.check_unmoved()
-        connection.read(pattern.pieces(Chunk(np.arange(len(blocks), dtype=np.int32), blocks, 0)))
 
     return unpack
 

@@ -84,7 +84,7 @@ class BaseProtocol(ABC, Generic[T, L]):
         *,
         model: str,
         config: TransceiverConfig,
-        backend: str,
+        backend: messages.Backend,
         secret: str | None,
     ) -> None:
         self.epoch = new_id()

@@ -5,7 +5,7 @@ an earlier use of a ticket cannot be taken for the answer to a later one.
 """
 
 from collections.abc import Callable
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
 import msgspec
 from msgspec import Meta, Struct
@@ -22,6 +22,7 @@ Positive = Annotated[int, Meta(gt=0, lt=2**53)]
 Seconds = Annotated[float, Meta(ge=0, le=1e9)]
 Name = Annotated[str, Meta(max_length=64)]
 Word = tuple[Number, Positive]  # a place in the sender's lease table, and what stands there
+Backend = Literal["UCX", "DEFAULT", "NIXL"]  # a link uses NIXL never, for RDMA alone, or first
 S = TypeVar("S", bound=Struct)
 
 
@@ -36,7 +37,7 @@ class Message(Struct, array_like=True, tag=True, frozen=True):
 class Terms(Struct, array_like=True, frozen=True):
     """How one side lets KV move. A link keeps to both sides' terms."""
 
-    backend: Name
+    backend: Backend
     staging_bytes: Positive
     allow_tcp: bool
     allow_mapped_reads: bool
@@ -44,7 +45,7 @@ class Terms(Struct, array_like=True, frozen=True):
 
     def __and__(self, other: "Terms") -> "Terms":
         return Terms(
-            self.backend if self.backend == other.backend else "UCX",
+            min(self.backend, other.backend, key=get_args(Backend).index),
             min(self.staging_bytes, other.staging_bytes),
             self.allow_tcp and other.allow_tcp,
             self.allow_mapped_reads and other.allow_mapped_reads,

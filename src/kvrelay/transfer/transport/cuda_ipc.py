@@ -16,11 +16,12 @@ import msgspec
 import numpy as np
 
 from kvrelay.core.errors import TransferError
+from kvrelay.transfer.transport import environment
 from kvrelay.transfer.transport.interface import (
     MIB,
     Addresses,
-    Connection,
     Exposure,
+    MappedConnection,
     Pieces,
     Region,
     Regions,
@@ -38,7 +39,7 @@ class _Handle(ctypes.Structure):
     _fields_ = (("reserved", ctypes.c_ubyte * 64),)
 
 
-class _Descriptor(msgspec.Struct, array_like=True):
+class _Allocations(msgspec.Struct, array_like=True):
     process: str
     allocations: list[tuple[Region, bytes]]  # each with its handle
 
@@ -49,17 +50,17 @@ class IpcExposure(Exposure):
         for allocation in {_allocation_of(region) for region in regions}:
             _call("cuIpcGetMemHandle", byref(handle := _Handle()), c_uint64(allocation.address))
             allocations.append((allocation, bytes(handle)))
-        self.descriptor = msgspec.msgpack.encode(_Descriptor(_process(), allocations))
+        self.descriptor = msgspec.msgpack.encode(_Allocations(_process(), allocations))
 
     def close(self) -> None:
         """CUDA cannot take a handle back."""
 
 
-class IpcConnection(Connection):
+class IpcConnection(MappedConnection):
     name = "cuda_ipc"
 
     def __init__(self, descriptor: bytes, ours: Sequence[Region], stop: threading.Event) -> None:
-        peer = msgspec.msgpack.decode(descriptor, type=_Descriptor)
+        peer = msgspec.msgpack.decode(descriptor, type=_Allocations)
         handles = dict(peer.allocations)
         self._theirs = Regions(list(handles))
         self._mappings: list[int] = []
@@ -77,7 +78,6 @@ class IpcConnection(Connection):
             raise
 
     def locate(self, theirs: Addresses, nbytes: Addresses) -> Addresses:
-        """Where this process's kernels find those pieces, until `close`."""
         return theirs + self._shifts[self._theirs.holding(theirs, nbytes)]
 
     def read(self, pieces: Pieces) -> None:
@@ -125,4 +125,6 @@ TRANSPORT = Transport(
     shortest_piece=0,  # a kernel reads through the mapping, however short the pieces are
     connections=1,
     read_bytes=128 * MIB,
+    is_allowed=lambda: environment.is_allowed("cuda_ipc"),
+    maps=True,
 )

@@ -18,8 +18,10 @@ UCX_DEFAULTS = {
     "UCX_CMA_MEMORY_INVALIDATE": "y",
     # Off by default on a host without NVLink, where it then stages through host memory.
     "UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on",
-    "UCX_CMA_TX_QUOTA": "16",  # copies for each call from Python
+    "UCX_CMA_TX_QUOTA": "1024",  # copies for each call from Python
     "UCX_CMA_SEG_SIZE": "2M",  # a huge page for each system call
+    # No registration is cached, so UCX need not rewrite libc's `mmap` under running threads.
+    "UCX_MEM_MMAP_HOOK_MODE": "none",
     "UCX_WARN_UNUSED_ENV_VARS": "n",
     "UCX_LOG_FILE": "stderr",
     "UCX_LOG_LEVEL": "error",  # it warns of each request that a stopped read leaves behind

@@ -43,6 +43,9 @@ class Pieces(NamedTuple):
         return cls(*np.array([[theirs], [ours], [nbytes]], np.int64))
 
 
+NOTHING = Pieces(*np.empty((3, 0), np.int64))
+
+
 class Regions:
     """Finds the region that holds each piece."""
 
@@ -87,8 +90,19 @@ class Connection(ABC):
     def close(self) -> None: ...
 
 
+class MappedConnection(Connection):
+    """The peer's memory is mapped into this process, so kernels can read it too."""
+
+    @abstractmethod
+    def locate(self, theirs: Addresses, nbytes: Addresses) -> Addresses:
+        """Where they find those pieces, until `close`."""
+
+
 class Transport(NamedTuple):
-    """Both functions block, and raise TransferError where the transport cannot serve."""
+    """What a transport can do. Its name is for people, and for telling the peer which is meant.
+
+    `expose` and `connect` block, and raise TransferError where the transport cannot serve.
+    """
 
     name: str
     expose: Callable[[Sequence[Region]], Exposure]
@@ -99,6 +113,11 @@ class Transport(NamedTuple):
     shortest_piece: int  # bytes; shorter pieces are quicker to gather than to read one by one
     connections: int  # that are worth using side by side
     read_bytes: int  # a read that pays for its overhead, and so the longest that another waits
+    is_allowed: Callable[[], bool] = lambda: True  # by this process's environment
+    reaches_adapter: Callable[[], bool] = lambda: False  # one of this host's, for RDMA. It blocks
+    one_sided: bool = True  # or else the peer sends the bytes, on the socket that asks for them
+    maps: bool = False  # its connections are `MappedConnection`s
+    backend: str | None = None  # the value of that setting which puts it first
 
 
 def raise_if_stopped(stop: threading.Event) -> None:

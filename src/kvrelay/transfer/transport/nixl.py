@@ -35,7 +35,7 @@ _SPIN_SECONDS = 0.005  # a read that takes longer is polled between short sleeps
 _IDLE_POLL_SECONDS = 0.02
 
 
-class _Descriptor(msgspec.Struct, array_like=True):
+class _AgentAddress(msgspec.Struct, array_like=True):
     metadata: bytes
     regions: list[Region]
     probe: int  # the address of a word that may be read at any time
@@ -62,7 +62,9 @@ class NixlExposure(Exposure):
         regions = [*regions, Region.of(self._probe)]
         with _translated_errors():
             self._agent = _Agent(regions)
-            described = _Descriptor(self._agent.nixl.get_agent_metadata(), regions, regions[-1][0])
+            described = _AgentAddress(
+                self._agent.nixl.get_agent_metadata(), regions, regions[-1][0]
+            )
         self.descriptor = msgspec.msgpack.encode(described)
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._serve, name="kvrelay-nixl", daemon=True)
@@ -82,7 +84,7 @@ class NixlConnection(Connection):
     name = "nixl"
 
     def __init__(self, descriptor: bytes, ours: Sequence[Region], stop: threading.Event) -> None:
-        peer = msgspec.msgpack.decode(descriptor, type=_Descriptor)
+        peer = msgspec.msgpack.decode(descriptor, type=_AgentAddress)
         self._stop, self._probe = stop, np.zeros(1, np.int64)
         self._ours, self._theirs = Regions([*ours, Region.of(self._probe)]), Regions(peer.regions)
         with _translated_errors():
@@ -163,7 +165,7 @@ def _module() -> Any:
     environment.set_ucx_defaults()
     os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")
     if not (name := package()):
-        raise TransferError("NIXL is not installed; kvrelay's `nixl` extra has it")
+        raise TransferError("NIXL is not installed; kvrelay's `cuda` and `nixl` extras have it")
     return importlib.import_module(name)
 
 
@@ -180,4 +182,7 @@ TRANSPORT = Transport(
     shortest_piece=8192,
     connections=1,  # each would register the pool anew
     read_bytes=64 * MIB,
+    is_allowed=lambda: bool(environment.ucx_tls_without_tcp()),
+    reaches_adapter=lambda: bool(environment.rdma_adapters()),  # only connecting shows more
+    backend="NIXL",
 )

@@ -21,9 +21,11 @@ import numpy as np
 
 from kvrelay.core.errors import ConfigError, TransferError
 from kvrelay.transfer.lifetime import keep_from_children
+from kvrelay.transfer.transport import environment
 from kvrelay.transfer.transport.interface import (
     COPYING_THREADS,
     MIB,
+    NOTHING,
     STOP_POLL_SECONDS,
     Addresses,
     Connection,
@@ -39,7 +41,6 @@ log = logging.getLogger(__name__)
 
 CONNECT_SECONDS = 10
 MAX_FRAME_BYTES = 16 << 20
-NOTHING = Pieces(*np.empty((3, 0), np.int64))
 
 _TOKEN_BYTES = 16
 _ASK = struct.Struct("<II")  # the request's length and the number of pieces; then both
@@ -211,7 +212,7 @@ class TcpConnection(Connection):
         self._sock.close()
 
 
-class _Message(ctypes.Structure):
+class _MessageHeader(ctypes.Structure):
     """struct msghdr."""
 
     _fields_ = (
@@ -242,7 +243,7 @@ def _move(
     vectors = np.stack([addresses, nbytes], 1)
     while len(batch := vectors[:_MOST_PIECES]):
         raise_if_stopped(stop)
-        message = _Message(iov=batch.ctypes.data, iovlen=len(batch))
+        message = _MessageHeader(iov=batch.ctypes.data, iovlen=len(batch))
         moved = call(sock.fileno(), ctypes.byref(message), flags)
         if moved == 0:
             raise ConnectionError("the peer closed it")
@@ -319,4 +320,6 @@ TRANSPORT = Transport(
     shortest_piece=2048,
     connections=COPYING_THREADS,
     read_bytes=8 * MIB,
+    is_allowed=lambda: environment.is_allowed("tcp"),
+    one_sided=False,
 )

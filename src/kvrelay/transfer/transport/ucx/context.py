@@ -1,8 +1,9 @@
-"""The process's UCX context, and the memory that is registered with it."""
+"""The process's UCX contexts, and the memory that is registered with each."""
 
 import contextlib
 import ctypes
 import functools
+import os
 import re
 import threading
 from collections import Counter
@@ -13,15 +14,22 @@ from pathlib import Path
 import psutil
 
 from kvrelay.core.errors import TransferError
-from kvrelay.transfer.transport.environment import ucx_tls_without_tcp
+from kvrelay.transfer.transport.environment import ADAPTERS, rdma_adapters, ucx_tls_without_tcp
 from kvrelay.transfer.transport.interface import Region
 from kvrelay.transfer.transport.ucx import binding as ucp
 
-_starting = threading.Lock()
+# UCX makes no endpoint without a lane for messages, and shared memory gives one. No KV goes
+# that way, so it gets little room: by default each worker would take 8 MiB.
+_FOR_CMA = {
+    "TLS": "cma,posix,sysv",
+    "ZCOPY_THRESH": "0",  # or a short read would be a message, and wait for the peer's answer
+    "MM_FIFO_SIZE": "8",
+    "MM_RX_BUFS_GROW": "16",
+}
 
 
 class Context:
-    def __init__(self, transports: str) -> None:
+    def __init__(self, **settings: str) -> None:
         self.lib = lib = ucp.load()
         self.handle, config = c_void_p(), c_void_p()
         params = ucp.Params(
@@ -32,8 +40,9 @@ class Context:
         lib.check(lib.ucp_config_read(None, None, byref(config)), "read its variables")
         try:
             # A cache of registrations would keep a pool pinned after its last link has closed.
-            for name, value in (b"TLS", transports.encode()), (b"RCACHE_ENABLE", b"n"):
-                lib.check(lib.ucp_config_modify(config, name, value), f"set {name.decode()}")
+            for name, value in (settings | {"RCACHE_ENABLE": "n"}).items():
+                status = lib.ucp_config_modify(config, name.encode(), value.encode())
+                lib.check(status, f"set {name}")
             version = lib.version[:2]
             lib.check(
                 lib.ucp_init_version(*version, byref(params), config, byref(self.handle)), "start"
@@ -93,15 +102,42 @@ class Context:
         return handle
 
 
+class _Contexts:
+    """One for each set of settings. A forked child starts its own."""
+
+    def __init__(self) -> None:
+        self._forget()
+        os.register_at_fork(after_in_child=self._forget)
+
+    def get(self, **settings: str) -> Context:
+        with self._starting:
+            return self._start(**settings)
+
+    def _forget(self) -> None:
+        self._starting, self._start = threading.Lock(), functools.cache(Context)
+
+
+_contexts = _Contexts()
+
+
 def context() -> Context:
     """For `UCX_TLS` as it is now, by which the other transports are chosen too."""
     if not (transports := ucx_tls_without_tcp()):
         raise TransferError("UCX_TLS leaves UCX nothing but TCP")
-    with _starting:
-        return _context(transports)
+    return _contexts.get(TLS=transports)
 
 
-_context = functools.cache(Context)
+def cma_context() -> Context:
+    """For host memory on this host alone, so that no pool is pinned for an adapter."""
+    return _contexts.get(**_FOR_CMA)
+
+
+def usable_adapters(folder: Path = ADAPTERS) -> list[str]:
+    """Those that this UCX reads through. It gives EFA no zero-copy read."""
+    names = [name for name, driver in rdma_adapters(folder).items() if driver != "efa"]
+    with contextlib.suppress(TransferError):
+        return [name for name in names if f"/{name}:" in " ".join(context().fabrics())]
+    return []
 
 
 def memory_type(region: Region) -> int:

@@ -1,19 +1,23 @@
-"""UCX's one-sided reads: over InfiniBand or RoCE, or else over shared memory. Never over TCP."""
+"""UCX's one-sided reads: by cross-memory attach, RDMA or shared memory, and never over TCP."""
 
 import contextlib
 import ctypes
+import secrets
 import threading
 import zlib
 from collections.abc import Sequence
 from ctypes import byref, c_void_p
-from itertools import repeat
+from itertools import chain, repeat
 
 import msgspec
 import numpy as np
 
 from kvrelay.core.errors import TransferError
+from kvrelay.transfer.transport import environment
 from kvrelay.transfer.transport.interface import (
+    COPYING_THREADS,
     MIB,
+    NOTHING,
     Connection,
     Exposure,
     Pieces,
@@ -23,8 +27,14 @@ from kvrelay.transfer.transport.interface import (
     raise_if_stopped,
 )
 from kvrelay.transfer.transport.ucx import binding as ucp
-from kvrelay.transfer.transport.ucx.context import context, memory_type
-from kvrelay.transfer.transport.ucx.worker import Worker
+from kvrelay.transfer.transport.ucx.context import (
+    Context,
+    cma_context,
+    context,
+    memory_type,
+    usable_adapters,
+)
+from kvrelay.transfer.transport.ucx.worker import UcxWorker
 
 _MOST_LANES = 64
 _HELPERS = {"self", "ud_verbs", "ud_mlx5", "cuda_copy"}  # they set a connection up, or stay local
@@ -33,26 +43,36 @@ _IDLE_SECONDS = 1
 _IGNORE_ERROR = ucp.ErrorCallback(lambda argument, endpoint, status: None)
 
 
-class _Descriptor(msgspec.Struct, array_like=True):
+class _WorkerAddress(msgspec.Struct, array_like=True):
     worker: bytes
     keys: list[tuple[Region, bytes]]
-    probe: int  # the address of a word that may be read at any time
+    mark_address: int
+    mark: int  # a random word, which tells the process from any other that has or gets its pid
 
 
 class UcxExposure(Exposure):
-    """Its thread answers the peer's handshake. Reads need it only over shared memory."""
-
-    def __init__(self, regions: Sequence[Region]) -> None:
-        ucx, self._probe = context(), np.zeros(1, np.int64)
+    def __init__(self, ucx: Context, regions: Sequence[Region]) -> None:
+        self._mark = np.array([mark := secrets.randbits(63)], np.int64)
         with contextlib.ExitStack() as held:
             keys = [
                 (region, ucx.key_to(held.enter_context(ucx.registered(region))))
-                for region in (*regions, Region.of(self._probe))
+                for region in (*regions, Region.of(self._mark))
             ]
-            self._worker = held.enter_context(contextlib.closing(Worker(ucx)))
-            described = _Descriptor(self._worker.address(), keys, self._probe.ctypes.data)
+            self._worker = held.enter_context(contextlib.closing(UcxWorker(ucx)))
+            described = _WorkerAddress(self._worker.address(), keys, self._mark.ctypes.data, mark)
             self._held = held.pop_all()
         self.descriptor = _sealed(msgspec.msgpack.encode(described))
+
+    def close(self) -> None:
+        self._mark[0] = 0
+        self._held.close()
+
+
+class AnsweringExposure(UcxExposure):
+    """Its thread answers the handshake that RDMA needs, and reads over shared memory."""
+
+    def __init__(self, regions: Sequence[Region]) -> None:
+        super().__init__(context(), regions)
         self._closed = False
         self._thread = threading.Thread(target=self._serve, name="kvrelay-ucx", daemon=True)
         self._thread.start()
@@ -61,7 +81,7 @@ class UcxExposure(Exposure):
         self._closed = True
         self._worker.wake()
         self._thread.join()
-        self._held.close()
+        super().close()
 
     def _serve(self) -> None:
         while not self._closed:
@@ -69,17 +89,19 @@ class UcxExposure(Exposure):
 
 
 class UcxConnection(Connection):
-    def __init__(self, descriptor: bytes, ours: Sequence[Region], stop: threading.Event) -> None:
+    def __init__(
+        self, ucx: Context, descriptor: bytes, ours: Sequence[Region], stop: threading.Event
+    ) -> None:
         if _sealed(descriptor[4:]) != descriptor:  # UCX would abort the process
             raise TransferError("the peer's UCX address is damaged")
-        peer = msgspec.msgpack.decode(descriptor[4:], type=_Descriptor)
-        self._ucx, self._stop, self._probe = context(), stop, np.zeros(1, np.int64)
+        peer = msgspec.msgpack.decode(descriptor[4:], type=_WorkerAddress)
+        self._ucx, self._stop, self._mark = ucx, stop, np.zeros(1, np.int64)
         self._lib, self._requests = self._ucx.lib, list[int]()
-        self._ours = Regions([*ours, Region.of(self._probe)])
+        self._ours = Regions([*ours, Region.of(self._mark)])
         self._theirs = Regions([region for region, _ in peer.keys])
         with contextlib.ExitStack() as held:
             self._params = [self._params_for(region, held) for region in self._ours.sorted]
-            self._worker = held.enter_context(contextlib.closing(Worker(self._ucx)))
+            self._worker = held.enter_context(contextlib.closing(UcxWorker(self._ucx)))
             held.callback(self._free_requests)
             keys = held.enter_context(contextlib.ExitStack())  # they outlast the endpoint
             self._endpoint = self._connect(peer.worker)
@@ -87,7 +109,10 @@ class UcxConnection(Connection):
             packed = dict(peer.keys)
             self._keys = np.array([self._unpack(packed[r], keys) for r in self._theirs.sorted])
             self._held = held.pop_all()
-        self.read(Pieces.one(peer.probe, self._probe.ctypes.data, 8))
+        self._params_at = np.array([ctypes.addressof(params) for params in self._params])
+        self._get_mark = self._gets(Pieces.one(peer.mark_address, self._mark.ctypes.data, 8))
+        self._expected_mark = peer.mark
+        self.read(NOTHING)
         self.name = self._transports()
 
     def read(self, pieces: Pieces) -> None:
@@ -101,20 +126,27 @@ class UcxConnection(Connection):
         self._held.close()
 
     def _read(self, pieces: Pieces) -> None:
-        keys = self._keys[self._theirs.holding(pieces.theirs, pieces.nbytes)]
-        addresses = np.array([ctypes.addressof(params) for params in self._params])
-        params = addresses[self._ours.holding(pieces.ours, pieces.nbytes)]
-        columns = (c.tolist() for c in (pieces.ours, pieces.nbytes, pieces.theirs, keys, params))
-        results = list(map(self._lib.ucp_get_nbx, repeat(self._endpoint), *columns))
+        lib, self._mark[0] = self._lib, 0
+        # The mark comes last, so it shows that the peer outlived the read.
+        columns = map(chain, self._gets(pieces), self._get_mark)
+        results = list(map(lib.ucp_get_nbx, repeat(self._endpoint), *columns))
         self._requests = [result for result in results if result > 0]
-        self._lib.check(min(results), "read")
+        lib.check(min(results), "read")
         # Each is asked, because a flush succeeds even after a get that failed.
-        for request in self._requests:
-            while (status := self._lib.ucp_request_check_status(request)) == ucp.UCS_INPROGRESS:
+        for request in filter(lib.ucp_request_check_status, self._requests):
+            while (status := lib.ucp_request_check_status(request)) == ucp.UCS_INPROGRESS:
                 raise_if_stopped(self._stop)
                 self._worker.progress()
-            self._lib.check(status, "read")
+            lib.check(status, "read")
         self._free_requests()
+        if self._mark[0] != self._expected_mark:
+            raise TransferError("the process that was read is not the sender, or no longer")
+
+    def _gets(self, pieces: Pieces) -> list[list[int]]:
+        """A column for each argument of `ucp_get_nbx` but the endpoint."""
+        keys = self._keys[self._theirs.holding(pieces.theirs, pieces.nbytes)]
+        params = self._params_at[self._ours.holding(pieces.ours, pieces.nbytes)]
+        return [c.tolist() for c in (pieces.ours, pieces.nbytes, pieces.theirs, keys, params)]
 
     def _params_for(self, region: Region, held: contextlib.ExitStack) -> ctypes.Structure:
         params: ctypes.Structure = ucp.RequestParams(
@@ -167,13 +199,39 @@ def _sealed(data: bytes) -> bytes:
     return zlib.crc32(data).to_bytes(4) + data
 
 
+def _connect_by_cma(
+    descriptor: bytes, ours: Sequence[Region], stop: threading.Event
+) -> UcxConnection:
+    connection = UcxConnection(cma_context(), descriptor, ours, stop)
+    if "cma" not in connection.name.split("+"):  # UCX has fallen back to messages
+        connection.close()
+        raise TransferError("Linux does not let this process read the sender's memory")
+    connection.name = "cma"
+    return connection
+
+
+# Linux copies from the other process, in one pass. That process does nothing.
+CMA = Transport(
+    "cma",
+    lambda regions: UcxExposure(cma_context(), regions),
+    _connect_by_cma,
+    frozenset(["cpu"]),
+    crosses_hosts=False,
+    shortest_piece=8192,
+    connections=COPYING_THREADS,
+    read_bytes=8 * MIB,
+    is_allowed=lambda: environment.is_allowed("cma"),
+)
+# Whatever else `UCX_TLS` allows.
 TRANSPORT = Transport(
     "ucx",
-    UcxExposure,
-    UcxConnection,
+    AnsweringExposure,
+    lambda *arguments: UcxConnection(context(), *arguments),
     frozenset(["cpu", "cuda"]),
     crosses_hosts=True,
     shortest_piece=8192,
     connections=2,
     read_bytes=16 * MIB,
+    is_allowed=lambda: bool(environment.ucx_tls_without_tcp()),
+    reaches_adapter=lambda: bool(usable_adapters()),
 )

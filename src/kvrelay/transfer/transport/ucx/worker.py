@@ -9,7 +9,7 @@ from kvrelay.transfer.transport.ucx import binding as ucp
 from kvrelay.transfer.transport.ucx.context import Context
 
 
-class Worker:
+class UcxWorker:
     """One thread at a time may use it, but any may call `wake`."""
 
     def __init__(self, context: Context) -> None:
