@@ -112,6 +112,14 @@ def test_workers_that_tell_little_are_shown_all_the_same(cluster):
         assert line in capture.get()
 
 
+def test_tcp_beside_an_rdma_adapter_is_a_warning(cluster):
+    body = cluster.coordinator.get("/cluster_info?details=1").body
+    assert not any("RDMA" in warning for warning in body["warnings"])
+    body["workers"][-1]["stats"]["links"][0]["idle_adapters"] = ["mlx5_0"]
+    warnings = "\n".join(overview.warnings(msgspec.convert(body, ClusterDetails)))
+    assert "moves KV over TCP, though its host has RDMA (mlx5_0)" in warnings
+
+
 @given(st.lists(st.integers(0, 10**6), min_size=4, max_size=4).filter(any))
 def test_a_bar_has_one_width_and_hides_no_state(counts):
     drawn = bar(dict(zip(["held", "active", "cached", "free"], counts, strict=True))).plain

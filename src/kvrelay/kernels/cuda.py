@@ -1,8 +1,6 @@
-"""CUDA beyond torch: kernels compiled by CuPy, and a few calls to the driver."""
+"""CUDA beyond torch: kernels compiled by CuPy, and a few calls to the driver by cuda-bindings."""
 
-import ctypes
 import functools
-import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -11,9 +9,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from kvrelay.core.cuda import checked, driver
 from kvrelay.core.errors import ConfigError
 
-_DEINITIALIZED = 4  # CUDA_ERROR_DEINITIALIZED
 _SHUTTING_DOWN = "driver shutting down"  # how CUDA, and so torch, words that error
 
 
@@ -56,33 +54,31 @@ class Launcher:
         self, kernel: Any, threads: int, argument: bytearray, stream: torch.cuda.Stream
     ) -> None:
         """Each launch takes a copy of what `argument` holds by then."""
-        self._argument = ctypes.c_char.from_buffer(argument)
-        arguments = (ctypes.c_void_p * 1)(ctypes.addressof(self._argument))
-        self._function = ctypes.c_void_p(kernel.kernel.ptr)
-        self._rest = 1, 1, threads, 1, 1, 0, ctypes.c_void_p(stream.cuda_stream), arguments, None
+        self._argument = np.frombuffer(argument, np.uint8)
+        self._arguments = np.array([self._argument.ctypes.data], np.uintp)
+        self._launch, self._function = (
+            driver().cuLaunchKernel,
+            driver().CUfunction(kernel.kernel.ptr),
+        )
+        on = driver().CUstream(stream.cuda_stream)
+        self._rest = 1, 1, threads, 1, 1, 0, on, self._arguments.ctypes.data, 0
 
     def __call__(self, grid: int) -> None:
-        _check(_driver().cuLaunchKernel(self._function, grid, *self._rest))
+        checked(self._launch(self._function, grid, *self._rest))
 
 
 def copy_each(
     targets: list[int], sources: list[int], nbytes: list[int], stream: torch.cuda.Stream
 ) -> None:
     """By the GPU's copy engines, between its memory and pinned host memory, in stream order."""
-    _check(max(map(_copy_async(), targets, sources, nbytes, itertools.repeat(stream.cuda_stream))))
-
-
-@functools.cache
-def _copy_async() -> Any:
-    """It returns at once, so it keeps the GIL: passing that on would cost more than the call."""
-    return ctypes.PYFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 4)(("cuMemcpyAsync", _driver()))
+    for copy in zip(targets, sources, nbytes, strict=True):
+        checked(driver().cuMemcpyAsync(*copy, stream.cuda_stream))
 
 
 def upload(target: int, values: NDArray[np.int32], stream: torch.cuda.Stream) -> None:
     """In stream order. Unless `values` is pinned, CUDA has copied it aside when this returns."""
-    where = ctypes.c_uint64(target), ctypes.c_void_p(values.ctypes.data)
-    how = ctypes.c_size_t(values.nbytes), ctypes.c_void_p(stream.cuda_stream)
-    _check(_driver().cuMemcpyHtoDAsync_v2(*where, *how))
+    address = values.ctypes.data
+    checked(driver().cuMemcpyHtoDAsync(target, address, values.nbytes, stream.cuda_stream))
 
 
 @contextmanager
@@ -95,25 +91,13 @@ def keeping_context() -> Iterator[None]:
     if not torch.cuda.is_initialized():
         yield
         return
-    context = ctypes.c_void_p()
-    _check(_driver().cuCtxGetCurrent(ctypes.byref(context)))
+    (context,) = checked(driver().cuCtxGetCurrent())
     try:
         yield
     finally:
-        _check(_driver().cuCtxSetCurrent(context))
+        checked(driver().cuCtxSetCurrent(context))
 
 
 def is_driver_gone(error: RuntimeError) -> bool:
     """Whether a call failed only because the process is ending, and has unloaded CUDA."""
     return _SHUTTING_DOWN in str(error)
-
-
-def _check(status: int) -> None:
-    if status:
-        cause = _SHUTTING_DOWN if status == _DEINITIALIZED else f"status {status}"
-        raise RuntimeError(f"CUDA error: {cause}")
-
-
-@functools.cache
-def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")

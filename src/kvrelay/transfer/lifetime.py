@@ -69,7 +69,7 @@ async def _abort(owner: Abortable) -> None:
 
 
 def _at_exit() -> None:
-    for reference in reversed(_running.keyrefs()):  # the last to start may depend on the others
+    for reference in _running.keyrefs():
         if owner := reference():
             if (loop := _running[owner]).is_running():
                 aborting = asyncio.run_coroutine_threadsafe(_abort(owner), loop)

@@ -5,16 +5,16 @@ peer's pool goes back to the device.
 """
 
 import ctypes
-import functools
 import os
 import secrets
 import threading
 from collections.abc import Sequence
-from ctypes import byref, c_size_t, c_uint64, c_void_p
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
 
+from kvrelay.core.cuda import checked, driver
 from kvrelay.core.errors import TransferError
 from kvrelay.transfer.transport import environment
 from kvrelay.transfer.transport.interface import (
@@ -28,28 +28,22 @@ from kvrelay.transfer.transport.interface import (
     Transport,
 )
 
-_LAZY_PEER_ACCESS = 1  # CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
-_THIS_THREADS_STREAM = c_void_p(2)  # CU_STREAM_PER_THREAD
+_HANDLE_BYTES = 64  # CU_IPC_HANDLE_SIZE
+_PackedHandle = Annotated[bytes, msgspec.Meta(min_length=_HANDLE_BYTES)]
 _INTERPRETER = secrets.token_hex(8)
-
-
-class _Handle(ctypes.Structure):
-    """CUipcMemHandle."""
-
-    _fields_ = (("reserved", ctypes.c_ubyte * 64),)
 
 
 class _Allocations(msgspec.Struct, array_like=True):
     process: str
-    allocations: list[tuple[Region, bytes]]  # each with its handle
+    allocations: list[tuple[Region, _PackedHandle]]  # each with its handle
 
 
 class IpcExposure(Exposure):
     def __init__(self, regions: Sequence[Region]) -> None:
         allocations = []
         for allocation in {_allocation_of(region) for region in regions}:
-            _call("cuIpcGetMemHandle", byref(handle := _Handle()), c_uint64(allocation.address))
-            allocations.append((allocation, bytes(handle)))
+            (handle,) = _call("cuIpcGetMemHandle", allocation.address)
+            allocations.append((allocation, ctypes.string_at(handle.getPtr(), _HANDLE_BYTES)))
         self.descriptor = msgspec.msgpack.encode(_Allocations(_process(), allocations))
 
     def close(self) -> None:
@@ -69,10 +63,8 @@ class IpcConnection(MappedConnection):
             return
         try:
             for index, allocation in enumerate(self._theirs.sorted):
-                here, handle = c_uint64(), _Handle.from_buffer_copy(handles[allocation])
-                _call("cuIpcOpenMemHandle_v2", byref(here), handle, _LAZY_PEER_ACCESS)
-                self._mappings.append(here.value)
-                self._shifts[index] = here.value - allocation.address
+                self._mappings.append(here := _map(handles[allocation]))
+                self._shifts[index] = here - allocation.address
         except BaseException:
             self.close()
             raise
@@ -82,38 +74,41 @@ class IpcConnection(MappedConnection):
 
     def read(self, pieces: Pieces) -> None:
         columns = pieces.ours, self.locate(pieces.theirs, pieces.nbytes), pieces.nbytes
+        stream = driver().CU_STREAM_PER_THREAD
         try:
-            for target, source, nbytes in np.stack(columns, 1).tolist():
-                copy = c_uint64(target), c_uint64(source), c_size_t(nbytes)
-                _call("cuMemcpyDtoDAsync_v2", *copy, _THIS_THREADS_STREAM)
+            for copy in np.stack(columns, 1).tolist():
+                _call("cuMemcpyDtoDAsync", *copy, stream)
         finally:
-            _call("cuStreamSynchronize", _THIS_THREADS_STREAM)
+            _call("cuStreamSynchronize", stream)
 
     def close(self) -> None:
         while self._mappings:
-            _call("cuIpcCloseMemHandle", c_uint64(self._mappings.pop()))
+            _call("cuIpcCloseMemHandle", self._mappings.pop())
 
 
 def _allocation_of(region: Region) -> Region:
     """A handle stands for a whole allocation."""
-    start, nbytes = c_uint64(), c_size_t()
-    _call("cuMemGetAddressRange_v2", byref(start), byref(nbytes), c_uint64(region.address))
-    return Region(start.value, nbytes.value, region.gpu)
+    start, nbytes = _call("cuMemGetAddressRange", region.address)
+    return Region(int(start), nbytes, region.gpu)
+
+
+def _map(packed: bytes) -> int:
+    handle = driver().CUipcMemHandle()
+    ctypes.memmove(handle.getPtr(), packed, _HANDLE_BYTES)
+    flags = driver().CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
+    (address,) = _call("cuIpcOpenMemHandle", handle, flags)
+    return int(address)
 
 
 def _process() -> str:
     return f"{_INTERPRETER}-{os.getpid()}"
 
 
-def _call(function: str, *arguments: object) -> None:
-    if status := _driver()[function](*arguments):
-        _driver().cuGetErrorString(status, byref(text := ctypes.c_char_p()))
-        raise TransferError(f"{function} failed: {(text.value or b'').decode()}")
-
-
-@functools.cache
-def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
+def _call(function: str, *arguments: object) -> tuple[Any, ...]:
+    try:
+        return checked(getattr(driver(), function)(*arguments))
+    except RuntimeError as error:
+        raise TransferError(f"{function} failed: {error}") from None
 
 
 TRANSPORT = Transport(

@@ -22,6 +22,8 @@ UCX_DEFAULTS = {
     "UCX_CMA_SEG_SIZE": "2M",  # a huge page for each system call
     # No registration is cached, so UCX need not rewrite libc's `mmap` under running threads.
     "UCX_MEM_MMAP_HOOK_MODE": "none",
+    # In NIXL's wheel, that module loads a second libnl, which crashes the process as it exits.
+    "UCX_MODULES": "^efa",
     "UCX_WARN_UNUSED_ENV_VARS": "n",
     "UCX_LOG_FILE": "stderr",
     "UCX_LOG_LEVEL": "error",  # it warns of each request that a stopped read leaves behind

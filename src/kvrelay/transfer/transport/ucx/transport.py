@@ -51,6 +51,8 @@ class _WorkerAddress(msgspec.Struct, array_like=True):
 
 
 class UcxExposure(Exposure):
+    """It never looks at a message: UCX crashes on one whose sender's shared memory has gone."""
+
     def __init__(self, ucx: Context, regions: Sequence[Region]) -> None:
         self._mark = np.array([mark := secrets.randbits(63)], np.int64)
         with contextlib.ExitStack() as held:
@@ -102,6 +104,7 @@ class UcxConnection(Connection):
         with contextlib.ExitStack() as held:
             self._params = [self._params_for(region, held) for region in self._ours.sorted]
             self._worker = held.enter_context(contextlib.closing(UcxWorker(self._ucx)))
+            held.callback(self._worker.drain)
             held.callback(self._free_requests)
             keys = held.enter_context(contextlib.ExitStack())  # they outlast the endpoint
             self._endpoint = self._connect(peer.worker)
@@ -112,8 +115,7 @@ class UcxConnection(Connection):
         self._params_at = np.array([ctypes.addressof(params) for params in self._params])
         self._get_mark = self._gets(Pieces.one(peer.mark_address, self._mark.ctypes.data, 8))
         self._expected_mark = peer.mark
-        self.read(NOTHING)
-        self.name = self._transports()
+        self.name = self._first_read()
 
     def read(self, pieces: Pieces) -> None:
         try:
@@ -124,6 +126,12 @@ class UcxConnection(Connection):
 
     def close(self) -> None:
         self._held.close()
+
+    def _first_read(self) -> str:
+        """Gives the connection's name, which is known once the handshake has ended."""
+        self.read(NOTHING)
+        names = self._transports()
+        return "+".join(sorted(names - _HELPERS or names))
 
     def _read(self, pieces: Pieces) -> None:
         lib, self._mark[0] = self._lib, 0
@@ -175,13 +183,12 @@ class UcxConnection(Connection):
         held.callback(self._lib.ucp_rkey_destroy, key)
         return key.value
 
-    def _transports(self) -> str:
+    def _transports(self) -> set[str]:
         entries = (ucp.TransportEntry * _MOST_LANES)()
         room = ucp.Transports(entries, _MOST_LANES, ctypes.sizeof(ucp.TransportEntry))
         found = ucp.EndpointAttributes(ucp.UCP_EP_ATTR_FIELD_TRANSPORTS, transports=room)
         self._lib.check(self._lib.ucp_ep_query(self._endpoint, byref(found)), "name a transport")
-        names = {entry.transport_name.decode() for entry in entries[: found.transports.num_entries]}
-        return "+".join(sorted(names - _HELPERS or names))
+        return {entry.transport_name.decode() for entry in entries[: found.transports.num_entries]}
 
     def _disconnect(self) -> None:
         params = ucp.RequestParams(ucp.UCP_OP_ATTR_FIELD_FLAGS, ucp.UCP_EP_CLOSE_FLAG_FORCE)
@@ -195,26 +202,24 @@ class UcxConnection(Connection):
             self._lib.ucp_request_free(self._requests.pop())
 
 
+class CmaConnection(UcxConnection):
+    def _first_read(self) -> str:
+        if "cma" not in self._transports():  # UCX would ask by messages, which nobody answers
+            self.close()
+            raise TransferError("Linux does not let this process read the sender's memory")
+        self.read(NOTHING)
+        return "cma"
+
+
 def _sealed(data: bytes) -> bytes:
     return zlib.crc32(data).to_bytes(4) + data
-
-
-def _connect_by_cma(
-    descriptor: bytes, ours: Sequence[Region], stop: threading.Event
-) -> UcxConnection:
-    connection = UcxConnection(cma_context(), descriptor, ours, stop)
-    if "cma" not in connection.name.split("+"):  # UCX has fallen back to messages
-        connection.close()
-        raise TransferError("Linux does not let this process read the sender's memory")
-    connection.name = "cma"
-    return connection
 
 
 # Linux copies from the other process, in one pass. That process does nothing.
 CMA = Transport(
     "cma",
     lambda regions: UcxExposure(cma_context(), regions),
-    _connect_by_cma,
+    lambda *arguments: CmaConnection(cma_context(), *arguments),
     frozenset(["cpu"]),
     crosses_hosts=False,
     shortest_piece=8192,

@@ -40,8 +40,11 @@ class UcxWorker:
     def wake(self) -> None:
         self._lib.ucp_worker_signal(self.handle)
 
+    def drain(self) -> None:
+        """Make the copies that are queued. UCX aborts if a worker is closed with one."""
+        while self._lib.ucp_worker_progress(self.handle):
+            pass
+
     def close(self) -> None:
         """After this, neither UCX nor a network card reads or writes for any of its requests."""
-        while self._lib.ucp_worker_progress(self.handle):  # UCX aborts on a copy that is queued
-            pass
         self._lib.ucp_worker_destroy(self.handle)
