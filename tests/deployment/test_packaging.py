@@ -46,8 +46,9 @@ def imported_by(*packages):
 def test_each_project_has_just_the_dependencies_that_its_code_imports():
     assert dependencies(ROOT) == imported_by(".")
     front_end = "core", "http", "discovery", "coordinator", "launch", "cli/status", "testing/chaos"
-    for_templates = {"jinja2": dependencies(ROOT)["jinja2"]}  # which transformers leaves to us
-    assert dependencies(COORDINATOR) == imported_by(*front_end) | for_templates
+    needed = imported_by(*front_end)
+    del needed["transformers"]  # http/logs.py imports it only when a worker asks
+    assert dependencies(COORDINATOR) == needed
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,7 @@ def test_the_coordinators_install_is_small_and_says_what_it_lacks():
     image = IMAGES["coordinator"]
     size = subprocess.check_output(["du", "--summarize", "--block-size=1MB", image])
     print(f"{(megabytes := int(size.split()[0]))} MB")
-    assert megabytes < 400
+    assert megabytes < 150
     for command in (
         "gen --port 8002",
         "up",

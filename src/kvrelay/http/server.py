@@ -19,6 +19,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector, generate_late
 from kvrelay.core.config import ProcessConfig, api_key, cluster_secret
 from kvrelay.core.errors import BadRequest, KVRelayError, NotFound, TooLarge, Unauthorized
 from kvrelay.core.faults import FaultRule, Faults
+from kvrelay.core.network import bearer
 from kvrelay.http.errors import error_response
 from kvrelay.http.logs import current_request_id
 from kvrelay.http.site import KeepAlives, Site
@@ -160,8 +161,7 @@ def client_has_left(http: web.Request) -> bool:
 
 def authorization() -> dict[str, str]:
     """The header by which one process of the cluster is known to another."""
-    secret = cluster_secret()
-    return {"Authorization": f"Bearer {secret}"} if secret else {}
+    return bearer(cluster_secret())
 
 
 def stop_signal() -> asyncio.Event:

@@ -4,7 +4,7 @@ import pytest
 from kvrelay.builtin.cache.manager import BlockManager
 from kvrelay.builtin.cache.quota import PoolSize
 from kvrelay.builtin.engine.scheduler import Scheduler
-from kvrelay.builtin.engine.sequence import Kind, Sequence, State
+from kvrelay.builtin.engine.sequence import Sequence, SequenceKind, State
 from kvrelay.core.config import WorkerConfig
 from kvrelay.core.errors import BadRequest, InjectedFault, KVRelayError, Overloaded
 from kvrelay.core.faults import FaultRule, Faults
@@ -56,7 +56,7 @@ class Bench:
         return list(iter(self.step, None))
 
     def lease(self, length):
-        sequence = self.add(length, kind=Kind.CONTEXT)
+        sequence = self.add(length, kind=SequenceKind.CONTEXT)
         self.run()
         self.scheduler.lend(sequence)
         return sequence
@@ -153,7 +153,7 @@ def test_a_decode_keeps_its_kv_and_waits_rather_than_take_a_leased_block():
 def test_a_context_sequence_is_not_preempted_in_mid_prefill():
     bench = Bench(blocks=4, max_num_tokens=5)
     decoding = bench.add(4, max_tokens=2)
-    context = bench.add(12, kind=Kind.CONTEXT)
+    context = bench.add(12, kind=SequenceKind.CONTEXT)
     bench.run()
     assert (context.state, decoding.starved) == (State.PREFILLED, True)
 
@@ -184,11 +184,11 @@ def test_a_prompt_that_does_not_fit_is_tried_again_only_when_it_might(monkeypatc
 @pytest.mark.parametrize(
     ("kind", "length", "max_tokens", "fits"),
     [
-        (Kind.PLAIN, 10, 7, True),
-        (Kind.PLAIN, 10, 8, False),
-        (Kind.INCOMING, 10, 8, False),
-        (Kind.CONTEXT, 16, 1000, True),
-        (Kind.CONTEXT, 17, 1, False),
+        (SequenceKind.PLAIN, 10, 7, True),
+        (SequenceKind.PLAIN, 10, 8, False),
+        (SequenceKind.INCOMING, 10, 8, False),
+        (SequenceKind.CONTEXT, 16, 1000, True),
+        (SequenceKind.CONTEXT, 17, 1, False),
     ],
 )
 def test_what_can_never_fit_is_refused_at_once(kind, length, max_tokens, fits):
@@ -238,7 +238,7 @@ def test_a_transfer_reserves_during_a_step_with_room_to_decode():
     bench = Bench()
     bench.add(4)
     bench.scheduler.schedule(0)
-    incoming = bench.add(8, max_tokens=5, kind=Kind.INCOMING)
+    incoming = bench.add(8, max_tokens=5, kind=SequenceKind.INCOMING)
     bench.scheduler.admit_transfers(0)
     assert (incoming.state, bench.in_use) == (State.RECEIVING, (1, 3))
 
@@ -247,7 +247,7 @@ def test_a_transfer_waits_for_the_pool_ops_on_its_blocks():
     bench = Bench(blocks=1, poison=True)
     bench.add(3)
     bench.step()
-    incoming = bench.add(3, kind=Kind.INCOMING)
+    incoming = bench.add(3, kind=SequenceKind.INCOMING)
     bench.scheduler.admit_transfers(0)
     batch = bench.scheduler.schedule(0)
     assert (incoming.state, len(batch.ops)) == (State.RESERVED, 1)
@@ -257,7 +257,10 @@ def test_a_transfer_waits_for_the_pool_ops_on_its_blocks():
 
 @pytest.mark.parametrize(
     ("kind", "steps", "tokens"),
-    [(Kind.INCOMING, [[(8, 1)]], [9, TOKEN]), (Kind.RESAMPLED, [[(7, 1)], [(8, 1)]], [TOKEN] * 2)],
+    [
+        (SequenceKind.INCOMING, [[(8, 1)]], [9, TOKEN]),
+        (SequenceKind.RESAMPLED, [[(7, 1)], [(8, 1)]], [TOKEN] * 2),
+    ],
 )
 def test_decoding_starts_at_the_commit(kind, steps, tokens):
     bench = Bench()
@@ -272,7 +275,7 @@ def test_decoding_starts_at_the_commit(kind, steps, tokens):
 @pytest.mark.parametrize("committed", [False, True])
 def test_an_abandoned_transfer_keeps_its_blocks_until_quiet_and_publishes_none(committed):
     bench = Bench()
-    incoming = bench.add(8, kind=Kind.INCOMING)
+    incoming = bench.add(8, kind=SequenceKind.INCOMING)
     bench.run()
     bench.scheduler.lend(incoming)
     bench.scheduler.remove(incoming)

@@ -12,7 +12,7 @@ from itertools import islice
 from kvrelay.builtin.cache.allocation import Allocation
 from kvrelay.builtin.cache.manager import BlockManager
 from kvrelay.builtin.engine.plan import StepPlan
-from kvrelay.builtin.engine.sequence import Kind, Sequence, State
+from kvrelay.builtin.engine.sequence import Sequence, SequenceKind, State
 from kvrelay.builtin.model.batch import Batch
 from kvrelay.core.config import WorkerConfig
 from kvrelay.core.errors import BadRequest, InjectedFault, KVRelayError, Overloaded
@@ -108,7 +108,7 @@ class Scheduler:
             return
         self.receiving.remove(sequence)
         self.running.append(sequence)
-        resample, sequence.kind = sequence.kind is Kind.RESAMPLED, Kind.PLAIN
+        resample, sequence.kind = sequence.kind is SequenceKind.RESAMPLED, SequenceKind.PLAIN
         sequence.state = State.RUNNING
         self._advance(sequence, len(sequence.tokens) - resample, None if resample else first, now)
         sequence.on_change()
@@ -155,7 +155,9 @@ class Scheduler:
         for sequence in self.receiving:
             self._open_if_ready(sequence)
         # A gen that waits for a prompt must hear that its turn is coming, also when it got none.
-        contexts = [s for s in self.running if s.kind is Kind.CONTEXT and s.paused_until is None]
+        contexts = [
+            s for s in self.running if s.kind is SequenceKind.CONTEXT and s.paused_until is None
+        ]
         return step.sequences + contexts
 
     def fail_step(self, error: KVRelayError) -> None:
@@ -198,7 +200,7 @@ class Scheduler:
         """
         while not self.blocks.grow(sequence.blocks, len(sequence.tokens)):
             younger = self.running[self.running.index(sequence) + 1 :]
-            victims = [s for s in younger if s.kind is not Kind.CONTEXT]
+            victims = [s for s in younger if s.kind is not SequenceKind.CONTEXT]
             if not victims:
                 return False
             self._preempt(victims[-1], now)
@@ -226,7 +228,7 @@ class Scheduler:
                 sequence.tokens,
                 sequence.salt,
                 room=min(to_decode, _DECODE_ROOM, self._config.max_num_tokens),
-                resample=sequence.kind is Kind.RESAMPLED,
+                resample=sequence.kind is SequenceKind.RESAMPLED,
             )
         else:
             reuse = not sequence.needs_scores
@@ -275,7 +277,7 @@ class Scheduler:
             if not sequence.output:
                 sequence.first_token_at = now
             sequence.output.append(token)
-            if sequence.kind is Kind.CONTEXT:
+            if sequence.kind is SequenceKind.CONTEXT:
                 sequence.state = State.PREFILLED
                 self.running.remove(sequence)
             else:

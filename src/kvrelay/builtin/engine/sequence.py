@@ -14,7 +14,7 @@ from kvrelay.core.sampling import SampledToken, SamplingParams
 FinishReason = Literal["stop", "length"]
 
 
-class Kind(Enum):
+class SequenceKind(Enum):
     PLAIN = auto()  # prefilled and decoded here
     CONTEXT = auto()  # prefilled here, and its blocks are kept for a lease
     INCOMING = auto()  # a transfer brings its KV and its first token
@@ -38,7 +38,7 @@ class Sequence:
     tokens: list[int]  # the prompt, then the output so far
     num_prompt_tokens: int
     params: SamplingParams
-    kind: Kind = Kind.PLAIN
+    kind: SequenceKind = SequenceKind.PLAIN
     salt: str | None = None
     end_tokens: frozenset[int] = frozenset()
     constraint: Constraint | None = None
@@ -84,14 +84,16 @@ class Sequence:
     @property
     def max_kv_tokens(self) -> int:
         """The most KV that it can come to need. The last token sampled is never computed."""
-        if self.kind is Kind.CONTEXT:
+        if self.kind is SequenceKind.CONTEXT:
             return len(self.tokens)
         return self.num_prompt_tokens + self.params.max_tokens - 1
 
     @property
     def is_decoding(self) -> bool:
         return (
-            self.num_pending == 1 and self.num_output_tokens > 0 and self.kind is not Kind.CONTEXT
+            self.num_pending == 1
+            and self.num_output_tokens > 0
+            and self.kind is not SequenceKind.CONTEXT
         )
 
     @property
@@ -102,7 +104,7 @@ class Sequence:
     @property
     def awaits_transfer(self) -> bool:
         """Once a transfer has come it is a plain sequence, which preemption recomputes."""
-        return self.kind in (Kind.INCOMING, Kind.RESAMPLED)
+        return self.kind in (SequenceKind.INCOMING, SequenceKind.RESAMPLED)
 
     @property
     def queue_seconds(self) -> float | None:

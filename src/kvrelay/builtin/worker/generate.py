@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from kvrelay.builtin.engine.engine import Engine
-from kvrelay.builtin.engine.sequence import Kind, Sequence
+from kvrelay.builtin.engine.sequence import Sequence, SequenceKind
 from kvrelay.builtin.openai.completions import Emit
 from kvrelay.builtin.openai.jobs import Job
 from kvrelay.builtin.openai.replies import Delta
@@ -99,7 +99,7 @@ class Generator:
         await emit(last)
 
     async def _prefill(self, choice: _Generation, leg: ContextLeg, prefills: Prefills) -> Delta:
-        sequence = self._sequence(choice, Kind.CONTEXT)
+        sequence = self._sequence(choice, SequenceKind.CONTEXT)
         if leg.loan and self.borrower and not sequence.needs_scores:
             self.engine.scheduler.check(sequence)
             choice.timings = await self.borrower.borrow(sequence, leg.loan)
@@ -115,7 +115,7 @@ class Generator:
         return last
 
     async def _collect(self, choice: _Generation, leg: GenerationLeg, arrivals: Arrivals) -> Delta:
-        kind = Kind.RESAMPLED if leg.resample_first_token else Kind.INCOMING
+        kind = SequenceKind.RESAMPLED if leg.resample_first_token else SequenceKind.INCOMING
         watcher = Watcher(self._sequence(choice, kind))
         try:
             receipt, prefill = await arrivals.receive(watcher, leg.ticket)
@@ -137,7 +137,7 @@ class Generator:
         return await self._decode(choice, watcher)
 
     async def _compute(self, choice: _Generation) -> Delta:
-        watcher = Watcher(sequence := self._sequence(choice, Kind.PLAIN))
+        watcher = Watcher(sequence := self._sequence(choice, SequenceKind.PLAIN))
         self.engine.add(sequence)
         last = await self._decode(choice, watcher)
         choice.num_cached = sequence.num_cached
@@ -213,7 +213,7 @@ class Generator:
         room = self.engine.scheduler.blocks.max_tokens + 1 - len(job.tokens)
         return replace(params, max_tokens=max(1, params.min_tokens, min(params.max_tokens, room)))
 
-    def _sequence(self, choice: _Generation, kind: Kind) -> Sequence:
+    def _sequence(self, choice: _Generation, kind: SequenceKind) -> Sequence:
         job = choice.job
         sequence = Sequence(
             request_id=job.request_id,
