@@ -184,7 +184,7 @@ class Process:
 
 
 class Sender(Process):
-    """It is also its `LeaseTable`. `life` counts the restarts before it."""
+    """It is also its `OwnWords`. `life` counts the restarts before it."""
 
     parse = staticmethod(messages.to_sender)
 

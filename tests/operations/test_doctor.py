@@ -105,7 +105,7 @@ def test_the_link_between_two_doctors_is_measured(kvrelay, monkeypatch):
 def test_it_listens_beyond_loopback_only_with_a_secret(kvrelay, monkeypatch):
     """The port is taken, so a listener that is let through ends too."""
     monkeypatch.delenv("KVRELAY_CLUSTER_SECRET", raising=False)
-    monkeypatch.setattr("kvrelay.cli.doctor.sample._BLOCKS", 1)
+    monkeypatch.setattr("kvrelay.cli.doctor.trial._BLOCKS", 1)
     with Network() as network, network.switch.entered(), socket.create_server(("", 8190)):
         assert "without a secret: set KVRELAY_CLUSTER_SECRET" in kvrelay("doctor", "--listen")[1]
         assert "already in use" in kvrelay("doctor", "--listen", "--allow-insecure-bind")[1]

@@ -19,8 +19,8 @@ import torch
 
 from kvrelay.kernels import copy
 from kvrelay.transfer.faults import FaultyReceiver, FaultySender
-from kvrelay.transfer.plan.chunks import Chunk
-from kvrelay.transfer.plan.pieces import Pattern
+from kvrelay.transfer.geometry.chunks import Chunk
+from kvrelay.transfer.geometry.pieces import Pattern
 from kvrelay.transfer.protocol import commands, messages
 from kvrelay.transfer.protocol.receiver import ReceiverProtocol
 from kvrelay.transfer.protocol.sender import SenderProtocol

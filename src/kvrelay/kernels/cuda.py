@@ -15,7 +15,7 @@ from kvrelay.core.errors import ConfigError
 _SHUTTING_DOWN = "driver shutting down"  # how CUDA, and so torch, words that error
 
 
-class _Stream(NamedTuple):
+class _CupyStream(NamedTuple):
     """All that CuPy asks of a stream."""
 
     ptr: int
@@ -43,7 +43,7 @@ def launch(
 ) -> None:
     """A tensor is passed as its pointer, an int as `long long`, a NumPy scalar as its own type."""
     values = tuple(a.data_ptr() if isinstance(a, torch.Tensor) else a for a in args)
-    on = _Stream((stream or torch.cuda.current_stream()).cuda_stream)
+    on = _CupyStream((stream or torch.cuda.current_stream()).cuda_stream)
     kernel(grid, block, values, shared_mem=shared_bytes, stream=on)
 
 

@@ -12,7 +12,7 @@ from typing import Generic, TypeVar
 
 from kvrelay.core.config import TransceiverConfig
 from kvrelay.core.errors import TransferError
-from kvrelay.transfer.control.connection import Connection
+from kvrelay.transfer.control.connection import ControlConnection
 from kvrelay.transfer.control.ranks import connect_rank
 from kvrelay.transfer.data.device import CallerMemory
 from kvrelay.transfer.data.rank import Rank
@@ -43,7 +43,7 @@ class Parts(Generic[P]):
         self.server: asyncio.Server | None = None
         self.dialling: set[asyncio.Task[None]] = set()
         self._table = table
-        self._other_ranks: list[Connection] = []
+        self._other_ranks: list[ControlConnection] = []
         self._shutdown: asyncio.Task[None] | None = None
 
     async def start(
@@ -98,7 +98,7 @@ class Parts(Generic[P]):
         if self.loop.is_closed():  # the sockets have gone with it
             self._other_ranks = []
             for link in self.protocol.links:
-                link.wire = Connection()
+                link.wire = ControlConnection()
         self._stop(SHUTTING_DOWN)
         self._rank.abort()
         self._close()
@@ -135,7 +135,7 @@ class Parts(Generic[P]):
         else:
             self.abort()
 
-    def _on_report(self, rank: int, report: commands.Report) -> None:
+    def _on_report(self, rank: int, report: commands.RankReport) -> None:
         try:
             self.protocol.on_report(rank, report)
         except Exception as error:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from kvrelay.core.layout import GroupLayout, KVLayout, heads_of
 from kvrelay.kernels.paged import Paged
-from kvrelay.transfer.plan.overlap import aliases, overlapping
+from kvrelay.transfer.geometry.overlap import aliases, overlapping
 from kvrelay.transfer.transport.interface import Region
 
 T = TypeVar("T")

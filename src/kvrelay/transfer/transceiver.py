@@ -16,7 +16,7 @@ from kvrelay.core.layout import BlockTable
 from kvrelay.core.network import check_bind
 from kvrelay.core.stats import FailedTransfer, LinkStats, LiveTransfer
 from kvrelay.core.ticket import Ticket
-from kvrelay.transfer.control.connection import MAX_INBOUND_FRAME_BYTES, Connection
+from kvrelay.transfer.control.connection import MAX_INBOUND_FRAME_BYTES, ControlConnection
 from kvrelay.transfer.control.ranks import obey_rank_0
 from kvrelay.transfer.data.rank import Rank
 from kvrelay.transfer.faults import FaultyReceiver, FaultySender
@@ -42,7 +42,7 @@ async def serve_rank(
 
     A sender's rank listens on `host`, which may be beyond loopback only if rank 0's may.
     """
-    rank, connection = await Rank.start(pool, config, host), Connection()
+    rank, connection = await Rank.start(pool, config, host), ControlConnection()
     rank.report = connection.send
     abort_at_exit(rank)
     try:
@@ -244,7 +244,7 @@ class Receiver(_Transceiver[ReceiverProtocol]):
                 claim.release()
 
 
-class _Accepted(Connection):
+class _Accepted(ControlConnection):
     def __init__(self, protocol: SenderProtocol) -> None:
         super().__init__(MAX_INBOUND_FRAME_BYTES)
         self._protocol = protocol
@@ -257,8 +257,8 @@ class _Accepted(Connection):
         )
 
 
-def _dial(parts: Parts[ReceiverProtocol], ticket: Ticket) -> Connection:
-    connection = Connection()
+def _dial(parts: Parts[ReceiverProtocol], ticket: Ticket) -> ControlConnection:
+    connection = ControlConnection()
 
     async def connect() -> None:
         if connection.closed:
@@ -277,7 +277,7 @@ def _dial(parts: Parts[ReceiverProtocol], ticket: Ticket) -> Connection:
 
 
 def _join(
-    connection: Connection,
+    connection: ControlConnection,
     protocol: BaseProtocol[Any, Any],
     link: Link,
     parse: Callable[[Any], messages.Message],

@@ -14,14 +14,14 @@ import numpy as np
 from nixl_cu13 import nixl_agent, nixl_agent_config
 
 from kvrelay.bench.transfer.case import WARM_UPS, Case, Timing
-from kvrelay.bench.transfer.workload import Memory, blocks
+from kvrelay.bench.transfer.workload import BenchMemory, blocks
 from kvrelay.core.errors import KVRelayError
 
 SLOW_SECONDS = 0.1  # a run this long is timed three times at most
 VERY_SLOW_SECONDS = 2  # and this long, once
 
 
-def run(memory: Memory, case: Case, repeats: int, peer: Connection) -> Timing | None:
+def run(memory: BenchMemory, case: Case, repeats: int, peer: Connection) -> Timing | None:
     agent, remote, their_address = _connect(memory, peer, case.threads)
     timings = []
     for operation, source_acts in ("READ", False), ("WRITE", True):
@@ -44,7 +44,7 @@ def run(memory: Memory, case: Case, repeats: int, peer: Connection) -> Timing | 
 
 
 @functools.cache
-def _connect(memory: Memory, peer: Connection, threads: int) -> tuple[Any, str, int]:
+def _connect(memory: BenchMemory, peer: Connection, threads: int) -> tuple[Any, str, int]:
     name = "source" if memory.is_source else "target"
     agent = nixl_agent(name, nixl_agent_config(enable_prog_thread=False, num_threads=threads))
     agent.register_memory(memory.words)
@@ -53,7 +53,7 @@ def _connect(memory: Memory, peer: Connection, threads: int) -> tuple[Any, str, 
     return agent, agent.add_remote_agent(metadata), address
 
 
-def _prepare(agent: Any, owner: str, memory: Memory, address: int, case: Case) -> Any:
+def _prepare(agent: Any, owner: str, memory: BenchMemory, address: int, case: Case) -> Any:
     size = case.piece_kib * 1024
     descriptors = np.empty((case.pieces, 3), np.uint64)
     descriptors[:, 0] = address + size * np.arange(case.pieces)

@@ -9,17 +9,17 @@ from multiprocessing.connection import Connection
 import uvloop
 
 from kvrelay.bench.transfer.case import TOKENS_PER_BLOCK, WARM_UPS, Case, Timing
-from kvrelay.bench.transfer.workload import Memory, blocks
+from kvrelay.bench.transfer.workload import BenchMemory, blocks
 from kvrelay.transfer import BlockTable, Pool, Receiver, Sender, TransceiverConfig
 
 
-def run(memory: Memory, case: Case, repeats: int, peer: Connection) -> Timing | None:
+def run(memory: BenchMemory, case: Case, repeats: int, peer: Connection) -> Timing | None:
     if memory.is_source:
         return uvloop.run(_send(memory, case, repeats, peer))
     return uvloop.run(_receive(memory, case, repeats, peer))
 
 
-async def _send(memory: Memory, case: Case, repeats: int, peer: Connection) -> None:
+async def _send(memory: BenchMemory, case: Case, repeats: int, peer: Connection) -> None:
     async with await Sender.start(Pool(memory.pool(case)), config=_config(case)) as sender:
         runs = [
             [
@@ -32,7 +32,7 @@ async def _send(memory: Memory, case: Case, repeats: int, peer: Connection) -> N
         await asyncio.to_thread(peer.recv)
 
 
-async def _receive(memory: Memory, case: Case, repeats: int, peer: Connection) -> Timing:
+async def _receive(memory: BenchMemory, case: Case, repeats: int, peer: Connection) -> Timing:
     samples, transfers = [], transfers_of(memory, case)
     async with await Receiver.start(Pool(memory.pool(case)), config=_config(case)) as receiver:
         first, *runs = peer.recv()
@@ -57,6 +57,6 @@ def _config(case: Case) -> TransceiverConfig:
     )
 
 
-def transfers_of(memory: Memory, case: Case) -> list[tuple[list[BlockTable], int]]:
+def transfers_of(memory: BenchMemory, case: Case) -> list[tuple[list[BlockTable], int]]:
     tables = [array("i", ids.tobytes()) for ids in blocks(case, memory.is_source)]
     return [([BlockTable(ids)], len(ids) * TOKENS_PER_BLOCK) for ids in tables]

@@ -54,14 +54,14 @@ def _side(
 
     import torch
 
-    from kvrelay.bench.transfer.workload import Memory
+    from kvrelay.bench.transfer.workload import BenchMemory
 
     os.dup2(2, 1)  # the peers' libraries log to standard output, where the result goes
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")
     torch.set_num_threads(1)
     try:
-        memory = Memory(cases, device, is_source=is_source)
+        memory = BenchMemory(cases, device, is_source=is_source)
         run = importlib.import_module(f"kvrelay.bench.transfer.{contestant}").run
         for case in cases:
             with _busy_interpreter() if is_source and case.sender == "busy" else nullcontext():

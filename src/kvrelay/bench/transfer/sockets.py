@@ -13,12 +13,12 @@ from multiprocessing.connection import Connection
 import torch
 
 from kvrelay.bench.transfer.case import WARM_UPS, Case, Timing
-from kvrelay.bench.transfer.workload import Memory
+from kvrelay.bench.transfer.workload import BenchMemory
 
 PART_BYTES = 4 << 20
 
 
-def run(memory: Memory, case: Case, repeats: int, peer: Connection) -> Timing | None:
+def run(memory: BenchMemory, case: Case, repeats: int, peer: Connection) -> Timing | None:
     case, samples = case._replace(placement="contiguous"), []
     parts = memory.pool(case).view(torch.uint8).flatten().split(PART_BYTES)
     with contextlib.ExitStack() as held, ThreadPoolExecutor(case.threads) as threads:
@@ -36,7 +36,7 @@ def run(memory: Memory, case: Case, repeats: int, peer: Connection) -> Timing | 
     return None if memory.is_source else Timing(statistics.median(samples[WARM_UPS:]), "tcp")
 
 
-def _connect(memory: Memory, peer: Connection) -> socket.socket:
+def _connect(memory: BenchMemory, peer: Connection) -> socket.socket:
     if not memory.is_source:
         return socket.create_connection(peer.recv())
     with socket.create_server(("127.0.0.1", 0)) as listener:

@@ -17,7 +17,7 @@ _ODD = 0x2545F4914F6CDD1D  # word i of the source is i times this, so no two are
 _WORDS_AT_ONCE = 1 << 22
 
 
-class Memory:
+class BenchMemory:
     """One process's pool, large enough for every case."""
 
     def __init__(self, cases: list[Case], device: str, *, is_source: bool) -> None:

@@ -13,7 +13,7 @@ import msgspec
 import torch
 
 from kvrelay.cli.doctor.findings import Finding
-from kvrelay.cli.doctor.sample import Sample
+from kvrelay.cli.doctor.trial import TrialPool
 from kvrelay.core.config import TransceiverConfig, WorkerConfig, cluster_secret
 from kvrelay.core.errors import ConfigError, KVRelayError
 from kvrelay.core.network import check_bind
@@ -52,14 +52,14 @@ async def listen(host: str, port: int, ctx: WorkerConfig, say: Callable[[str], N
     """Serve one peer at a time, until a signal. Only made-up KV can be read from here."""
     secret, is_open, device = cluster_secret(), ctx.allow_insecure_bind, device_of(ctx)
     check_bind(host, is_allowed=bool(secret or is_open), credential="KVRELAY_CLUSTER_SECRET")
-    sample, turn = Sample(device, is_source=True), asyncio.Lock()
-    tables, tokens = sample.tables, sample.num_tokens
+    trial, turn = TrialPool(device, is_source=True), asyncio.Lock()
+    tables, tokens = trial.tables, trial.num_tokens
 
     async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         here, peer = writer.get_extra_info("sockname")[0], writer.get_extra_info("peername")[0]
         start = partial(
             Sender.start,
-            sample.pool(),
+            trial.pool(),
             config=ctx.cache_transceiver_config,
             host=here,
             secret=secret,
@@ -96,20 +96,20 @@ async def listen(host: str, port: int, ctx: WorkerConfig, say: Callable[[str], N
 
 async def pull(host: str, port: int, device: str, config: TransceiverConfig) -> Speed:
     """Collect a listener's hand-offs, and check every byte of each."""
-    sample, seconds = Sample(device, is_source=False), []
+    trial, seconds = TrialPool(device, is_source=False), []
     async with contextlib.AsyncExitStack() as held:
         async with asyncio.timeout(_PATIENCE_SECONDS):
             reader, writer = await asyncio.open_connection(host, port)
             held.callback(writer.close)
             offer = msgspec.json.decode(await reader.readline(), type=_Offer)
-        receiver = await Receiver.start(sample.pool(), config=config, secret=cluster_secret())
+        receiver = await Receiver.start(trial.pool(), config=config, secret=cluster_secret())
         held.push_async_callback(receiver.shutdown)
         for claim in list(map(receiver.claim, offer.tickets)):
-            sample.erase()
-            claim.pull(sample.tables, num_tokens=sample.num_tokens, digest=b"", free=lambda: None)
+            trial.erase()
+            claim.pull(trial.tables, num_tokens=trial.num_tokens, digest=b"", free=lambda: None)
             seconds.append((receipt := await claim.promise).seconds)
-            sample.check()
-    rate = sample.nbytes / statistics.median(seconds[_WARM_UPS:]) / 1e9
+            trial.check()
+    rate = trial.nbytes / statistics.median(seconds[_WARM_UPS:]) / 1e9
     return Speed(rate, receipt.transport, offer.device)
 
 

@@ -20,7 +20,7 @@ MAX_ARRAY_ITEMS = 8192
 _encode = msgspec.msgpack.Encoder().encode
 
 
-class Connection(asyncio.Protocol):
+class ControlConnection(asyncio.Protocol):
     """Usable before it connects: what is sent until then waits.
 
     `on_frame` gets each frame, and may raise ProtocolError. `on_lost` gets the cause, once, unless

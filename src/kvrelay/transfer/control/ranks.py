@@ -4,13 +4,15 @@ import asyncio
 import socket
 from collections.abc import Callable
 
-from kvrelay.transfer.control.connection import Connection
-from kvrelay.transfer.protocol.commands import Command, Report, to_rank, to_rank_0
+from kvrelay.transfer.control.connection import ControlConnection
+from kvrelay.transfer.protocol.commands import Command, RankReport, to_rank, to_rank_0
 
 
-async def connect_rank(sock: socket.socket, report: Callable[[Report], None]) -> Connection:
+async def connect_rank(
+    sock: socket.socket, report: Callable[[RankReport], None]
+) -> ControlConnection:
     """Rank 0's end."""
-    connection = Connection()
+    connection = ControlConnection()
     connection.on_frame = lambda frame: report(to_rank_0(frame))
     connection.on_lost = lambda _: None
     await asyncio.get_running_loop().create_connection(lambda: connection, sock=sock)
@@ -18,7 +20,7 @@ async def connect_rank(sock: socket.socket, report: Callable[[Report], None]) ->
 
 
 async def obey_rank_0(
-    connection: Connection, sock: socket.socket, do: Callable[[Command], None]
+    connection: ControlConnection, sock: socket.socket, do: Callable[[Command], None]
 ) -> None:
     """Another rank's end. Returns when rank 0 has closed its own."""
     loop = asyncio.get_running_loop()

@@ -7,8 +7,8 @@ from typing import NamedTuple, get_args
 from kvrelay.core.errors import TransferError
 from kvrelay.transfer.data import sample
 from kvrelay.transfer.data.requests import SenderRank
-from kvrelay.transfer.plan.pieces import Pattern
-from kvrelay.transfer.plan.routes import Route
+from kvrelay.transfer.geometry.pieces import Pattern
+from kvrelay.transfer.geometry.routes import Route
 from kvrelay.transfer.pool import Pool
 from kvrelay.transfer.protocol.messages import Backend, Terms
 from kvrelay.transfer.transport import TRANSPORTS, environment, nixl

@@ -9,8 +9,8 @@ from functools import partial
 
 import torch
 
+from kvrelay.transfer.geometry.overlap import Alias
 from kvrelay.transfer.lifetime import Home
-from kvrelay.transfer.plan.overlap import Alias
 from kvrelay.transfer.pool import Pool
 from kvrelay.transfer.protocol.ports import Event
 

@@ -14,8 +14,8 @@ from kvrelay.transfer.data import requests
 from kvrelay.transfer.data.choice import Method
 from kvrelay.transfer.data.staging import Slot, checksum
 from kvrelay.transfer.data.unpack import Unpack, unpacker
-from kvrelay.transfer.plan.chunks import Chunk
-from kvrelay.transfer.plan.routes import Route
+from kvrelay.transfer.geometry.chunks import Chunk
+from kvrelay.transfer.geometry.routes import Route
 from kvrelay.transfer.pool import Pool
 from kvrelay.transfer.transport.interface import Connection, Pieces, Region
 from kvrelay.transfer.transport.tcp import TcpConnection

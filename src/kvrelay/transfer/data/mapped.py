@@ -12,8 +12,8 @@ from kvrelay.core.layout import Addressing
 from kvrelay.kernels.copy_cuda import Copier, Heads
 from kvrelay.kernels.paged import Pages
 from kvrelay.transfer.data.device import when_done
-from kvrelay.transfer.plan.chunks import Chunk
-from kvrelay.transfer.plan.routes import Route
+from kvrelay.transfer.geometry.chunks import Chunk
+from kvrelay.transfer.geometry.routes import Route
 from kvrelay.transfer.pool import Pool
 from kvrelay.transfer.transport.interface import MappedConnection
 

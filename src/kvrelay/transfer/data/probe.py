@@ -17,8 +17,8 @@ from kvrelay.transfer.data.lane import Lane
 from kvrelay.transfer.data.mapped import MappedReader
 from kvrelay.transfer.data.requests import SenderRank
 from kvrelay.transfer.data.sample import CHUNK_BLOCKS, GROUP, ROUTE, TOKENS, Sample
-from kvrelay.transfer.plan.chunks import Chunk
-from kvrelay.transfer.plan.pieces import Pattern
+from kvrelay.transfer.geometry.chunks import Chunk
+from kvrelay.transfer.geometry.pieces import Pattern
 from kvrelay.transfer.transport.interface import MappedConnection
 
 _BLOCKS_READ = 2 * CHUNK_BLOCKS  # so a packed read uses both halves of each slot

@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 class Rank:
-    report: Callable[[commands.Report], None]
+    report: Callable[[commands.RankReport], None]
     backend: Backend
 
     def __init__(
@@ -39,7 +39,7 @@ class Rank:
         self._server: PoolServer | None = None
         self._links: dict[int, _Link] = {}
         self._closing: list[_Link] = []
-        self._reports: deque[commands.Report] = deque()
+        self._reports: deque[commands.RankReport] = deque()
         self._is_idle = True  # not in the middle of a command
         self._is_stopped = False
 
@@ -130,7 +130,7 @@ class Rank:
                 source.finish()
         self._deliver()
 
-    def _report(self, report: commands.Report) -> None:
+    def _report(self, report: commands.RankReport) -> None:
         """For any thread."""
         self._reports.append(report)
         with contextlib.suppress(RuntimeError):  # the loop has been closed
@@ -163,7 +163,7 @@ class _Link:
         pool: Pool,
         command: commands.Open,
         loop: asyncio.AbstractEventLoop,
-        report: Callable[[commands.Report], None],
+        report: Callable[[commands.RankReport], None],
     ) -> None:
         self.sources: dict[int, Source] = {}
         self._pool, self._command, self._loop, self._report = pool, command, loop, report
@@ -192,7 +192,7 @@ class _Link:
         except Exception:
             log.exception("a link was not closed cleanly")
 
-    def _open(self, held: contextlib.ExitStack) -> commands.Report:
+    def _open(self, held: contextlib.ExitStack) -> commands.RankReport:
         sources = {}
         try:
             enter_device(self._pool.device)

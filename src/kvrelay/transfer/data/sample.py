@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from kvrelay.transfer.data.device import on_side_stream
-from kvrelay.transfer.plan.routes import Route
+from kvrelay.transfer.geometry.routes import Route
 from kvrelay.transfer.pool import Pool
 
 GROUP = -1  # the last on both sides, though one may have optional groups that the other lacks

@@ -20,9 +20,9 @@ from kvrelay.transfer.data.probe import Probe
 from kvrelay.transfer.data.requests import SenderRank
 from kvrelay.transfer.data.sample import Sample
 from kvrelay.transfer.data.staging import check_blocks
-from kvrelay.transfer.plan.chunks import Chunk
-from kvrelay.transfer.plan.pieces import Pattern
-from kvrelay.transfer.plan.routes import Route
+from kvrelay.transfer.geometry.chunks import Chunk
+from kvrelay.transfer.geometry.pieces import Pattern
+from kvrelay.transfer.geometry.routes import Route
 from kvrelay.transfer.pool import Pool
 from kvrelay.transfer.protocol import commands
 from kvrelay.transfer.transport import TRANSPORTS
@@ -46,7 +46,7 @@ class Source:
         link: commands.Open,
         rank: int,
         loop: asyncio.AbstractEventLoop,
-        report: Callable[[commands.Report], None],
+        report: Callable[[commands.RankReport], None],
         stop: threading.Event,
     ) -> None:
         """`stop` ends the search for a transport."""

@@ -11,8 +11,8 @@ from kvrelay.kernels import copy
 from kvrelay.kernels.paged import allocate
 from kvrelay.transfer.data.device import on_side_stream, side_stream
 from kvrelay.transfer.data.requests import Selection
-from kvrelay.transfer.plan.chunks import Blocks, are_within
-from kvrelay.transfer.plan.routes import Route
+from kvrelay.transfer.geometry.chunks import Blocks, are_within
+from kvrelay.transfer.geometry.routes import Route
 from kvrelay.transfer.pool import Pool
 from kvrelay.transfer.transport.interface import Region, Transport
 

@@ -8,9 +8,9 @@ import torch
 from kvrelay.core.layout import Addressing
 from kvrelay.kernels.copy_cuda import NO_BLOCKS, Buffer, Copier, Heads
 from kvrelay.transfer.data.device import side_stream
-from kvrelay.transfer.plan.chunks import Blocks, Chunk
-from kvrelay.transfer.plan.pieces import Pattern
-from kvrelay.transfer.plan.routes import Route
+from kvrelay.transfer.geometry.chunks import Blocks, Chunk
+from kvrelay.transfer.geometry.pieces import Pattern
+from kvrelay.transfer.geometry.routes import Route
 from kvrelay.transfer.pool import Pool
 from kvrelay.transfer.transport.interface import Connection, MappedConnection, Transport
 

@@ -9,8 +9,8 @@ from msgspec import ValidationError, convert
 
 from kvrelay.core.layout import BlockTable, blocks_between
 from kvrelay.core.ticket import Id
-from kvrelay.transfer.plan.chunks import Blocks, Table, are_within
-from kvrelay.transfer.plan.overlap import Alias
+from kvrelay.transfer.geometry.chunks import Blocks, Table, are_within
+from kvrelay.transfer.geometry.overlap import Alias
 from kvrelay.transfer.protocol.messages import MAX_GRANTED_BLOCKS
 from kvrelay.transfer.protocol.ports import Event, Memory
 

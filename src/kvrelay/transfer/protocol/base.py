@@ -17,10 +17,10 @@ from kvrelay.core.config import TransceiverConfig
 from kvrelay.core.errors import TransferCancelled, TransferError, TransferTimeout
 from kvrelay.core.stats import FailedTransfer, LiveTransfer
 from kvrelay.core.ticket import PROTOCOL_VERSION, new_id, sign, signatures_match
-from kvrelay.transfer.plan.chunks import Table
+from kvrelay.transfer.geometry.chunks import Table
 from kvrelay.transfer.protocol import messages
 from kvrelay.transfer.protocol.clock import Clock, Deadline
-from kvrelay.transfer.protocol.commands import Command, Report
+from kvrelay.transfer.protocol.commands import Command, RankReport
 from kvrelay.transfer.protocol.link import Link
 from kvrelay.transfer.protocol.messages import Hello, Message, ProtocolError, Terms
 from kvrelay.transfer.protocol.ports import Memory
@@ -173,7 +173,7 @@ class BaseProtocol(ABC, Generic[T, L]):
         """Does nothing to a transfer whose promise is settled."""
 
     @abstractmethod
-    def on_report(self, rank: int, report: Report) -> None: ...
+    def on_report(self, rank: int, report: RankReport) -> None: ...
 
     @abstractmethod
     def _greet(self, link: L, peer: Hello) -> None: ...

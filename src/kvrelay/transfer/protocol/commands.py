@@ -5,7 +5,7 @@ A job is one transfer. Links and jobs are named by numbers that never repeat.
 
 from msgspec import Struct
 
-from kvrelay.transfer.plan.routes import Route
+from kvrelay.transfer.geometry.routes import Route
 from kvrelay.transfer.protocol.messages import Terms, Word, parser
 
 
@@ -62,46 +62,46 @@ class Close(Command, frozen=True):
     link: int
 
 
-class Report(Struct, array_like=True, tag=True, frozen=True):
+class RankReport(Struct, array_like=True, tag=True, frozen=True):
     pass
 
 
-class Listening(Report, frozen=True):
+class Listening(RankReport, frozen=True):
     address: bytes
 
 
-class Opening(Report, frozen=True):
+class Opening(RankReport, frozen=True):
     """A link that is not open yet makes progress."""
 
     link: int
 
 
-class Opened(Report, frozen=True):
+class Opened(RankReport, frozen=True):
     link: int
     transports: list[str]
     mapped: bool  # all is read one-sidedly from the sender's pool itself
     shares_memory: bool  # with the sender, so its lease table is worth mapping
 
 
-class Unreachable(Report, frozen=True):
+class Unreachable(RankReport, frozen=True):
     link: int
     reason: str
 
 
-class Moving(Report, frozen=True):
+class Moving(RankReport, frozen=True):
     """A job's read makes progress, or those that it waits behind do."""
 
     job: int
 
 
-class Ended(Report, frozen=True):
+class Ended(RankReport, frozen=True):
     """The read can no longer write."""
 
     job: int
     error: str | None
 
 
-class Checked(Report, frozen=True):
+class Checked(RankReport, frozen=True):
     job: int
     holds: bool
     error: str | None

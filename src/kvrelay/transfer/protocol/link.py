@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from kvrelay.core.layout import KVLayout, describe_mismatch
 from kvrelay.core.stats import LinkStats
-from kvrelay.transfer.plan.routes import Route, routes
+from kvrelay.transfer.geometry.routes import Route, routes
 from kvrelay.transfer.protocol.clock import Deadline
 from kvrelay.transfer.protocol.messages import Hello, ProtocolError, Terms
 from kvrelay.transfer.protocol.ports import Wire

@@ -6,7 +6,7 @@ from typing import Protocol
 from msgspec import Struct
 
 from kvrelay.core.layout import KVLayout
-from kvrelay.transfer.plan.overlap import Alias
+from kvrelay.transfer.geometry.overlap import Alias
 from kvrelay.transfer.protocol.messages import Word
 
 
@@ -45,8 +45,8 @@ class Memory(Protocol):
         """
 
 
-class LeaseTable(Protocol):
-    """The sender's. See transport/lease_table.py."""
+class OwnWords(Protocol):
+    """The sender's lease table. See transport/lease_table.py."""
 
     descriptor: bytes
 
@@ -55,7 +55,9 @@ class LeaseTable(Protocol):
     def clear(self, word: Word) -> None: ...
 
 
-class MappedLeaseTable(Protocol):
+class PeerWords(Protocol):
+    """A sender's lease table, in a receiver on the same host."""
+
     def holds(self, word: Word) -> bool: ...
 
     def close(self) -> None: ...

@@ -18,13 +18,13 @@ from kvrelay.core.errors import TransferError, TransferTimeout
 from kvrelay.core.layout import BlockTable, blocks_between, blocks_for
 from kvrelay.core.stats import LiveTransfer
 from kvrelay.core.ticket import Ticket
-from kvrelay.transfer.plan.chunks import Table, chunk_of
-from kvrelay.transfer.plan.routes import Route
+from kvrelay.transfer.geometry.chunks import Table, chunk_of
+from kvrelay.transfer.geometry.routes import Route
 from kvrelay.transfer.protocol import arguments, commands, messages
 from kvrelay.transfer.protocol.base import BaseProtocol, Receipt, Transfer, released
 from kvrelay.transfer.protocol.link import Link, pair
 from kvrelay.transfer.protocol.messages import Grant, Hello, Message, ProtocolError
-from kvrelay.transfer.protocol.ports import Event, MappedLeaseTable, Wire
+from kvrelay.transfer.protocol.ports import Event, PeerWords, Wire
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ class ReceiverLink(Link):
     sizes: list[tuple[int, int]]  # the sender's block size and ours, for each group that moves
     welcome: messages.Welcome
     opened: list[commands.Opened]
-    table: MappedLeaseTable | None = None
+    table: PeerWords | None = None
 
 
 class Claim(Transfer):
@@ -123,7 +123,7 @@ class ReceiverProtocol(BaseProtocol[Claim, ReceiverLink]):
         self,
         *args: Any,
         dial: Callable[[Ticket], Wire],
-        map_table: Callable[[bytes], MappedLeaseTable | None],
+        map_table: Callable[[bytes], PeerWords | None],
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
@@ -332,7 +332,7 @@ class ReceiverProtocol(BaseProtocol[Claim, ReceiverLink]):
                 kind = TransferTimeout if timed_out else TransferError
                 self._abandon(claim, kind(f"{link.name}: {reason:.500}"))
 
-    def on_report(self, rank: int, report: commands.Report) -> None:
+    def on_report(self, rank: int, report: commands.RankReport) -> None:
         match report:
             case commands.Ended(job, error):
                 self._on_ended(self.claims[job], error)

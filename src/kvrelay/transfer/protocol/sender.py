@@ -18,7 +18,7 @@ from kvrelay.transfer.protocol.base import BaseProtocol, Receipt, Transfer, rele
 from kvrelay.transfer.protocol.clock import Timer
 from kvrelay.transfer.protocol.link import Link, pair
 from kvrelay.transfer.protocol.messages import Grant, Hello, Message, ProtocolError, Word
-from kvrelay.transfer.protocol.ports import Event, LeaseTable, Wire
+from kvrelay.transfer.protocol.ports import Event, OwnWords, Wire
 
 USED = "the ticket has been used"
 
@@ -85,7 +85,7 @@ class Lease(Transfer):
 
 class SenderProtocol(BaseProtocol[Lease, Link]):
     def __init__(
-        self, *args: Any, table: LeaseTable, allow_insecure_bind: bool = False, **kwargs: Any
+        self, *args: Any, table: OwnWords, allow_insecure_bind: bool = False, **kwargs: Any
     ) -> None:
         super().__init__(*args, **kwargs)
         self.address = "127.0.0.1", 1  # where receivers connect; set once that is known
@@ -252,7 +252,7 @@ class SenderProtocol(BaseProtocol[Lease, Link]):
             self.drop(link, TransferError(self.closed))
         return link
 
-    def on_report(self, rank: int, report: commands.Report) -> None:
+    def on_report(self, rank: int, report: commands.RankReport) -> None:
         assert isinstance(report, commands.Listening)
         self._rank_addresses[rank] = report.address
         for link in self.links:

@@ -11,10 +11,10 @@ from kvrelay.transfer import BlockTable, Pool
 _BLOCKS = 64
 _TOKENS_PER_BLOCK = 16
 _BLOCK_BYTES = 4 << 20
-_ODD = 0x2545F4914F6CDD1D  # word i of the sample is i times this, so no two are alike
+_ODD = 0x2545F4914F6CDD1D  # word i of the pool is i times this, so no two are alike
 
 
-class Sample:
+class TrialPool:
     """A pool with one prompt, whose blocks lie in a different order on each side."""
 
     num_tokens = _BLOCKS * _TOKENS_PER_BLOCK

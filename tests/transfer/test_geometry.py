@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from kvrelay.core.layout import blocks_for
 from kvrelay.transfer import BlockTable, Pool, TransceiverConfig
-from kvrelay.transfer.plan.chunks import Chunk
-from kvrelay.transfer.plan.pieces import Pattern
-from kvrelay.transfer.plan.routes import routes
+from kvrelay.transfer.geometry.chunks import Chunk
+from kvrelay.transfer.geometry.pieces import Pattern
+from kvrelay.transfer.geometry.routes import routes
 from tests.transfer.pools import Memory
 from tests.transfer.simulation import LINKS, World
 

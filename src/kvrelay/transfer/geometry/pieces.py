@@ -3,8 +3,8 @@
 import numpy as np
 
 from kvrelay.core.layout import Addressing
-from kvrelay.transfer.plan.chunks import Chunk
-from kvrelay.transfer.plan.routes import Route
+from kvrelay.transfer.geometry.chunks import Chunk
+from kvrelay.transfer.geometry.routes import Route
 from kvrelay.transfer.transport.interface import Addresses, Pieces
 
 
