@@ -29,10 +29,15 @@ def test_links_lead_somewhere(page):
     assert broken == []
 
 
-def test_the_walk_through_a_transfer_names_code_that_exists():
-    steps = re.findall(r"`([\w.]+)`\s+\(`([\w/]+\.py)`\)", prose(ROOT / "docs/architecture.md"))
-    assert len(steps) > 10
+@pytest.mark.parametrize(
+    ("heading", "package", "least"),
+    [("## The proxy", "coordinator", 6), ("### One transfer through the code", "transfer", 11)],
+)
+def test_a_walk_through_the_code_names_code_that_exists(heading, package, least):
+    walk = prose(ROOT / "docs/architecture.md").split(heading)[1].split("\n#")[0]
+    steps = re.findall(r"`([\w.]+)`\s+\(`([\w/]+\.py)`\)", walk)
+    assert len(steps) >= least
     for name, file in steps:
-        source = (ROOT / "src/kvrelay/transfer" / file).read_text()
+        source = (ROOT / "src/kvrelay" / package / file).read_text()
         for part in name.split("."):
             assert re.search(rf"(def|class) {part}\b", source), (name, file)

@@ -186,6 +186,7 @@ async def test_timelines_metrics_and_the_reply_tell_what_happened(stage, stream)
     metrics = await stage.get("/metrics")
     assert 'kvrelay_coordinator_requests_total{outcome="ok"} 1.0' in metrics
     assert "kvrelay_coordinator_time_to_first_token_seconds_count 1.0" in metrics
+    assert 'kvrelay_coordinator_request_seconds_bucket{le="300.0"} 1.0' in metrics
     assert 'kvrelay_coordinator_workers{role="gen",state="serving"} 1.0' in metrics
 
 

@@ -322,6 +322,14 @@ async def test_a_stored_response_is_followed_to_its_gen(stage):
     assert not stage.ctx[0].legs
 
 
+async def test_a_stored_response_is_found_on_a_gen_of_any_model(stage):
+    servers = [{"models": ["a"]}, {"models": ["b"]}]
+    await stage.start_vllm(servers, servers)
+    stage.gen[0].answers = [json_response({}, 404)]
+    assert await stage.get("/v1/responses/r") == WHOLE
+    assert len(stage.gen[1].received) == 2
+
+
 @pytest.mark.parametrize(
     ("renders", "path", "tokenized", "problem"),
     [

@@ -6,13 +6,12 @@ from aiohttp import web
 from msgspec.structs import replace
 
 from kvrelay.coordinator.observe.timelines import Timeline
-from kvrelay.coordinator.proxy.answer import Answer
 from kvrelay.coordinator.proxy.dialect import Dialect
 from kvrelay.coordinator.proxy.models import Models
 from kvrelay.coordinator.proxy.queries import GenQueries
 from kvrelay.coordinator.proxy.reply import ErrorReply, WorkerReply
 from kvrelay.coordinator.proxy.request import ClientRequest
-from kvrelay.coordinator.proxy.stream import ResumableStream
+from kvrelay.coordinator.proxy.stream import Answer, ResumableStream
 from kvrelay.coordinator.relay.relay import Relay
 from kvrelay.core.errors import NotFound
 from kvrelay.core.tasks import together
@@ -50,7 +49,10 @@ class ClientRoutes:
     async def _generate(self, http: web.Request) -> web.StreamResponse:
         """The request's one owner, which ends it with a reply, an error or the end of a stream."""
         with self._admission.admit() as admitted:
-            choices, n = await self._split(await self._read(http, admitted), admitted)
+            request = await self._models.resolve(await self._read(http, admitted))
+            if request.stored_id:
+                request = await self._queries.with_holder(request, request.stored_id)
+            choices, n = await self._split(request, admitted)
             timelines = [Timeline.begin(each.id, each.choice, each.arrived) for each in choices]
             answer = Answer(http, timelines)
             streams = [self._dialect.stream(each, answer) for each in choices]
@@ -92,15 +94,9 @@ class ClientRoutes:
 
         body = await read_body(http, self._dialect.config.max_body_bytes, admitted.add)
         if len(body) < _READ_OFF_LOOP_BYTES:
-            request = parse()
-        else:
-            async with self._reading:  # more at once would only keep the GIL from the loop
-                request = await asyncio.to_thread(parse)
-        request = await self._models.resolve(request)
-        if request.stored_id:
-            holder = await self._queries.holder_of(request.stored_id, request.model)
-            return replace(request, only_gen=holder)
-        return request
+            return parse()
+        async with self._reading:  # more at once would only keep the GIL from the loop
+            return await asyncio.to_thread(parse)
 
     async def _split(
         self, request: ClientRequest, admitted: Admitted
@@ -119,7 +115,12 @@ class ClientRoutes:
     async def _query(self, http: web.Request) -> web.StreamResponse:
         with self._admission.admit() as admitted:
             self._relay.refuse_if_stopping()
-            return await self._queries.answer(await self._read(http, admitted), http)
+            request = await self._read(http, admitted)
+            if stored_id := http.match_info.get("id"):
+                request = await self._queries.with_holder(request, stored_id)
+            else:
+                request = await self._models.resolve(request)
+            return await self._queries.answer(request, http)
 
     async def _list_models(self, http: web.Request) -> web.Response:
         cards = await self._models.cards()

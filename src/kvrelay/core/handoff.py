@@ -93,9 +93,8 @@ class Timings(Struct, omit_defaults=True):
     OF_PULL: ClassVar = "pull_ms", "pull_copy_ms", "pulled_tokens", "pull_transport", "pull_error"
 
     def update(self, other: "Timings") -> None:
-        for name in self.__struct_fields__:
-            if (value := getattr(other, name)) is not None:
-                setattr(self, name, value)
+        for name, value in msgspec.to_builtins(other).items():  # which leaves out what is unset
+            setattr(self, name, value)
 
 
 class LoadFailure(Struct, frozen=True):

@@ -176,7 +176,8 @@ def test_prompt_logprobs_have_vllms_form(relay, repeats, count):
 def test_a_stream_that_is_resumed_echoes_its_prompt_once(relay, kvrelay_cluster):
     def stream():
         chunks = relay.complete(stream=True, echo=True, logprobs=0, ignore_eos=True)
-        return [(chunk.choices[0].text, chunk.choices[0].logprobs.tokens) for chunk in chunks]
+        choices = (chunk.choices[0] for chunk in chunks)
+        return [(c.text, c.logprobs.tokens, c.logprobs.text_offset) for c in choices]
 
     whole = stream()
     kvrelay_cluster.inject("gen.decode", "error", count=1)

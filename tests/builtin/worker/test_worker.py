@@ -11,7 +11,7 @@ from kvrelay.builtin.engine.scheduler import Scheduler
 from kvrelay.builtin.model.runner import Runner
 from kvrelay.builtin.text.tokenizer import Tokenizer
 from kvrelay.builtin.worker import handoff
-from kvrelay.builtin.worker.worker import Worker
+from kvrelay.builtin.worker.worker import BuiltinWorker
 from kvrelay.http.sockets import listen
 from kvrelay.testing import Server
 from kvrelay.transfer import Receiver
@@ -25,7 +25,7 @@ PROMPT = list(range(100))
 async def worker_here(cluster, role):
     config = cluster.config.section(role)
     runner = Runner(config)
-    worker = Worker(cluster.config, role, Tokenizer(), runner, asyncio.to_thread)
+    worker = BuiltinWorker(cluster.config, role, Tokenizer(), runner, asyncio.to_thread)
     try:
         await worker.start(listener := listen(config, 0))
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"

@@ -9,7 +9,6 @@ from msgspec import Meta, Raw, Struct
 from msgspec.structs import replace
 
 from kvrelay.coordinator.fleet.members import Member
-from kvrelay.coordinator.proxy.answer import Answer
 from kvrelay.coordinator.proxy.dialect import Dialect, HandoffParams, Prefilled, PrefillLeg
 from kvrelay.coordinator.proxy.reply import WorkerReply
 from kvrelay.coordinator.proxy.request import (
@@ -19,7 +18,7 @@ from kvrelay.coordinator.proxy.request import (
     ClientRequest,
     decode_fields,
 )
-from kvrelay.coordinator.proxy.stream import ResumableStream
+from kvrelay.coordinator.proxy.stream import Answer, ResumableStream
 from kvrelay.core.errors import KVRelayError, TransferError
 from kvrelay.core.handoff import DisaggregatedParams, Timings
 from kvrelay.core.relayed import MAX_CHOICES, OPENING_NOTE, LegReport, Relayed
@@ -106,10 +105,8 @@ class BuiltinDialect(Dialect):
         if not (tokens := prompt and await read_ids(prompt)):
             body = request.body(tokenize_only=True, relayed=self._relayed(request))
             with await request.send(worker, body, self.query_patience) as response:
-                reply = await WorkerReply.read(response)
-            if reply.status != 200:
-                raise self.error_of(reply, worker.client.name)
-            encoded = _parse(reply.body, _TokenizeReply, worker.client.name).prompt_token_ids
+                reply = await self.read_success(response, worker)
+            encoded = _parse(reply, _TokenizeReply, worker.client.name).prompt_token_ids
             request, tokens = _pinned(request, encoded), await read_ids(encoded)
         return replace(request, tokens=tokens or (), salt=request.get("cache_salt", str))
 
@@ -124,8 +121,8 @@ class BuiltinDialect(Dialect):
             return_timings=True,
         )
 
-    def read_ticket(self, leg: PrefillLeg, reply: WorkerReply) -> Prefilled:
-        [choice] = _parse(reply.body, _PrefillReply, leg.ctx.client.name).choices
+    def read_ticket(self, leg: PrefillLeg, body: bytes) -> Prefilled:
+        [choice] = _parse(body, _PrefillReply, leg.ctx.client.name).choices
         tokens = choice.prompt_token_ids
         params = choice.disaggregated_params | {"request_type": "generation_only"}
         return Prefilled(

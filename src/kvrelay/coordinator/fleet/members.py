@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Iterator
 from time import monotonic
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Raw, Struct
@@ -39,13 +39,6 @@ def workers_at(url: str, admin_url: str | None, ranks: int) -> dict[str, str | N
         return {url: admin_url}
     host, _, port = (admin_url or "").rpartition(":")
     return {f"{url}#{rank}": admin_url and f"{host}:{int(port) + rank}" for rank in range(ranks)}
-
-
-class History(NamedTuple):
-    """What operators have done to a worker."""
-
-    pauses: int
-    versions: object  # of its weights and its adapters
 
 
 class NotServing(Disconnected):
@@ -133,10 +126,6 @@ class Member(Candidate):
         else:
             room = 2 * status.max_batch_size
         return room + self.client.unread  # a client that is slow to read is no load on it
-
-    @property
-    def history(self) -> History:
-        return History(self.status.pauses, (self.status.weights, self.status.adapters))
 
     def version(self, model: str | None) -> tuple[str | None, ...]:
         """Of the weights that answer for `model`."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from kvrelay.coordinator.fleet.members import Member
 from kvrelay.core.config import ROLES, Role
+from kvrelay.core.errors import Unavailable
 
 
 @dataclass
@@ -39,6 +40,12 @@ class Pairing:
             lack = f"no live {' or '.join(missing)} worker" + (f" has {model}" if model else "")
             pairing.problem = mismatch or lack
         return pairing
+
+    def live_gens(self) -> list[Member]:
+        """The least busy first, and the paused ones last. It raises if there is none."""
+        if not (self.gens or self.paused_gens):
+            raise Unavailable(self.problem)
+        return sorted(self.gens, key=lambda gen: gen.requests) + self.paused_gens
 
     def _pair(self, serving: list[Member], model: str | None) -> None:
         kinds: dict[Member, dict[Role, list[Member]]] = {}  # by the first of each kind

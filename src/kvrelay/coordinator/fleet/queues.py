@@ -29,11 +29,14 @@ class RequestQueue:
         self._max_active = min(self._max_total, sum(gen.room for gen in gens) + prefills)
         self._advance()
 
-    async def enter(self, timeout: float) -> float | None:
-        """The milliseconds waited, if any. Unless it raises, call `leave` at the request's end."""
-        if not self._waiting and self._has_room:
-            self.active += 1
-            return None
+    def enter_at_once(self) -> bool:
+        """Whether it could. A request that has entered calls `leave` at its end."""
+        is_its_turn = not self._waiting and self._has_room
+        self.active += is_its_turn
+        return is_its_turn
+
+    async def enter(self, timeout: float) -> float:
+        """For one that could not enter at once. Returns the milliseconds waited."""
         self.refuse_if_full()
         turn, since = asyncio.get_running_loop().create_future(), monotonic()
         self._waiting[turn] = None

@@ -1,12 +1,15 @@
 """The coordinator's Prometheus metrics."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
+from itertools import accumulate
 from typing import get_args
 
 from msgspec.structs import astuple
-from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client import CollectorRegistry, Counter, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
 from kvrelay.coordinator.fleet.fleet import Fleet
 from kvrelay.coordinator.fleet.members import State
@@ -18,15 +21,29 @@ PREFIX = "kvrelay_coordinator"
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
 
+class _Durations(Collector):
+    """A histogram for one thread. The library's takes two locks and walks its buckets."""
+
+    def __init__(self, name: str, about: str) -> None:
+        self._name, self._about = f"{PREFIX}_{name}", about
+        self._counts, self._sum = [0] * (len(_SECONDS) + 1), 0.0
+
+    def observe(self, seconds: float) -> None:
+        self._counts[bisect_left(_SECONDS, seconds)] += 1
+        self._sum += seconds
+
+    def collect(self) -> Iterator[Metric]:
+        bounds = [*map(floatToGoString, _SECONDS), "+Inf"]
+        buckets = list(zip(bounds, accumulate(self._counts), strict=True))
+        yield HistogramMetricFamily(self._name, self._about, buckets, self._sum)
+
+
 class Metrics:
     """What is counted as it happens."""
 
     def __init__(self, registry: CollectorRegistry) -> None:
         def counter(name: str, about: str, *labels: str) -> Counter:
             return Counter(name, about, labels, PREFIX, registry=registry)
-
-        def histogram(name: str, about: str) -> Histogram:
-            return Histogram(name, about, (), PREFIX, registry=registry, buckets=_SECONDS)
 
         self.retries = counter("retries", "Attempts that were followed by another", "cause")
         self._failures = counter(
@@ -44,8 +61,10 @@ class Metrics:
         )
         prompt_tokens = counter("prompt_tokens", "By where their KV came from", "source")
         self._prompt_tokens = [prompt_tokens.labels(s) for s in PromptTokens.__struct_fields__]
-        self._ttft = histogram("time_to_first_token_seconds", "From arrival to the first token")
-        self._duration = histogram("request_seconds", "From arrival to the last token")
+        self._ttft = _Durations("time_to_first_token_seconds", "From arrival to the first token")
+        self._duration = _Durations("request_seconds", "From arrival to the last token")
+        registry.register(self._ttft)
+        registry.register(self._duration)
 
     def count(self, timeline: Timeline) -> None:
         for failure in timeline.failures:

@@ -18,7 +18,7 @@ from kvrelay.core.handoff import Timings
 Phase = Literal["coordinator queue", "routing", "on ctx", "hand-off", "on gen", "decode"]
 _OF_AN_ATTEMPT: tuple[Phase, ...] = "on ctx", "hand-off", "on gen", "decode"
 
-_NO_WAIT_MS = 1  # every request passes through the queue, if only for microseconds
+_NO_WAIT_MS = 1  # a shorter wait in the queue is not worth a stage
 _ORDER = (
     "pull",
     "ctx queue",

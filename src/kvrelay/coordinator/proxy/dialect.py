@@ -8,16 +8,17 @@ from typing import Any, ClassVar
 from aiohttp import web
 from msgspec import Struct
 
-from kvrelay.coordinator.fleet.members import History, Member
-from kvrelay.coordinator.proxy.answer import Answer
+from kvrelay.coordinator.fleet.members import Member
 from kvrelay.coordinator.proxy.reply import WorkerReply
 from kvrelay.coordinator.proxy.request import ClientRequest
-from kvrelay.coordinator.proxy.stream import ResumableStream
+from kvrelay.coordinator.proxy.stream import Answer, ResumableStream
 from kvrelay.core.config import ClusterConfig
 from kvrelay.core.errors import KVRelayError, Unavailable
+from kvrelay.core.events import WorkerStatus
 from kvrelay.core.handoff import Loan, LoanRequest, Timings
 from kvrelay.core.relayed import LegReport
 from kvrelay.core.usage import Usage
+from kvrelay.http.client import Response
 
 HandoffParams = dict[str, Any]  # the ticket, with all else that goes from ctx to gen
 
@@ -108,7 +109,7 @@ class Dialect(ABC):
         return None
 
     @abstractmethod
-    def read_ticket(self, leg: PrefillLeg, reply: WorkerReply) -> Prefilled: ...
+    def read_ticket(self, leg: PrefillLeg, body: bytes) -> Prefilled: ...
 
     def join_tickets(self, parts: list[HandoffParams]) -> HandoffParams:
         """For one decode leg, those of the prompts of a batch that `split` has left whole."""
@@ -136,16 +137,22 @@ class Dialect(ABC):
     def error_of(self, reply: WorkerReply, worker: str) -> KVRelayError:
         """What a reply stands for, whose status is not 200."""
 
+    async def read_success(self, response: Response, worker: Member) -> bytes:
+        """The body of a reply that is not for the client, unless it is an error."""
+        if response.status != 200:
+            raise self.error_of(await WorkerReply.read(response), worker.client.name)
+        return await response.read_all()
+
     async def diagnose(
         self,
         error: KVRelayError,
         worker: Member,
-        histories: Mapping[Member, History],
+        before: Mapping[Member, WorkerStatus],
         transfer_ids: list[str],
     ) -> KVRelayError:
         """The cause of a leg's failure, for an engine whose replies leave it out.
 
-        `histories` are those of the attempt's workers as their legs began. `transfer_ids` are those
-        that `worker` was to load. An `Aborted` that is returned is the client's answer.
+        `before` has the attempt's workers as they were when their legs began. `transfer_ids` are
+        those that `worker` was to load. An `Aborted` that is returned is the client's answer.
         """
         return error

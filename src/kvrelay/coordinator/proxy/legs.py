@@ -9,13 +9,14 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from kvrelay.coordinator.fleet.leases import Leases
-from kvrelay.coordinator.fleet.members import History, Member
+from kvrelay.coordinator.fleet.members import Member
 from kvrelay.coordinator.observe.timelines import ms_since
 from kvrelay.coordinator.proxy.dialect import Dialect, HandoffParams, Prefilled, PrefillLeg
 from kvrelay.coordinator.proxy.reply import Aborted, WorkerReply, with_timings
 from kvrelay.coordinator.proxy.request import ClientRequest
 from kvrelay.coordinator.proxy.stream import ResumableStream
 from kvrelay.core.errors import BadRequest, KVRelayError
+from kvrelay.core.events import WorkerStatus
 from kvrelay.core.handoff import Loan, Timings
 from kvrelay.core.relayed import LegReport
 from kvrelay.core.tasks import first_of, together
@@ -28,7 +29,7 @@ class DecodeLeg(Struct, frozen=True):
     gen: Member
     params: HandoffParams | None  # with None, gen computes the prompt too
     transfer_ids: list[str]
-    histories: Mapping[Member, History]  # of the attempt's workers, as their legs began
+    before: Mapping[Member, WorkerStatus]  # the attempt's workers, as their legs began
     timings: Timings  # of the request so far, for a client that wants them
     stream: ResumableStream
     on_prefilled: Callable[[], None]  # for a sign from gen that an overlapped prefill is over
@@ -67,15 +68,13 @@ async def prefill(
 
 
 async def _prefill_one(dialect: Dialect, leg: PrefillLeg) -> Prefilled:
-    ctx, history = leg.ctx, leg.ctx.history
+    ctx, before = leg.ctx, leg.ctx.status
     try:
         with await leg.request.send(ctx, dialect.prefill_body(leg), dialect.patience) as response:
-            reply = await WorkerReply.read(response)
-        if reply.status != 200:
-            raise dialect.error_of(reply, ctx.client.name)
-        return dialect.read_ticket(leg, reply)
+            body = await dialect.read_success(response, ctx)
+        return dialect.read_ticket(leg, body)
     except KVRelayError as error:
-        raise await dialect.diagnose(error, ctx, {ctx: history}, []) from None
+        raise await dialect.diagnose(error, ctx, {ctx: before}, []) from None
 
 
 async def _prefill_batch(
@@ -144,7 +143,7 @@ async def decode(dialect: Dialect, leg: DecodeLeg) -> Decoded:
             if request.wants_timings:
                 reply.body = await with_timings(reply.body, measure)
     except KVRelayError as error:
-        cause = await dialect.diagnose(error, gen, leg.histories, leg.transfer_ids)
+        cause = await dialect.diagnose(error, gen, leg.before, leg.transfer_ids)
         if not isinstance(cause, Aborted):
             raise cause from None
         reply = cause.reply

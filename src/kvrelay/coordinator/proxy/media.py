@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-_FIELDS = "messages", "input", "system", "content_parts", "features"
+_FIELDS = {"messages", "input", "system", "content_parts", "features"}
 _KEYS = r"(image|audio|video)_(url|embeds)|input_audio|source|url|mm_hashes"
 _MAY_HAVE_MEDIA = re.compile(rb'"(%b)"\s*:' % _KEYS.encode())
 _MEDIA_KEY = re.compile(_KEYS)
@@ -23,8 +23,8 @@ class Media(IntEnum):
 
 def media_in(fields: Mapping[str, Raw]) -> Media:
     found = Media.NONE
-    for name in _FIELDS:
-        if name in fields and _MAY_HAVE_MEDIA.search(fields[name]):
+    for name in _FIELDS.intersection(fields):
+        if _MAY_HAVE_MEDIA.search(fields[name]):
             try:
                 found = max([found, *_walk(msgspec.json.decode(fields[name]))])
             except (msgspec.DecodeError, UnicodeDecodeError):

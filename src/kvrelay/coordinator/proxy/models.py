@@ -10,7 +10,7 @@ from kvrelay.coordinator.fleet.fleet import Fleet
 from kvrelay.coordinator.fleet.members import Member
 from kvrelay.coordinator.proxy.dialect import Dialect
 from kvrelay.coordinator.proxy.request import ClientRequest
-from kvrelay.core.errors import KVRelayError, Unavailable
+from kvrelay.core.errors import KVRelayError
 
 
 class Models:
@@ -47,9 +47,7 @@ class Models:
         """Of all that a live gen has, by name."""
         if not self._are_named:
             return {self._configured: self._card}
-        pairing = self._fleet.pairing()
-        if not (pairing.gens or pairing.paused_gens):
-            raise Unavailable(pairing.problem)
+        self._fleet.pairing().live_gens()  # an empty list would pass for an answer
         gens = [worker for worker in self._fleet.members.values() if worker.role == "gen"]
         await _read_again(gens)
         return {name: card for g in gens if g.state != "down" for name, card in g.cards.items()}

@@ -3,15 +3,17 @@
 import asyncio
 import re
 from contextlib import suppress
+from itertools import compress
 
 from aiohttp import web
+from msgspec.structs import replace
 
 from kvrelay.coordinator.fleet.fleet import Fleet
 from kvrelay.coordinator.fleet.members import Member
 from kvrelay.coordinator.proxy.dialect import Dialect
 from kvrelay.coordinator.proxy.reply import WorkerReply
 from kvrelay.coordinator.proxy.request import ClientRequest
-from kvrelay.core.errors import KVRelayError, TransferError, Unavailable
+from kvrelay.core.errors import KVRelayError, TransferError
 from kvrelay.http import sse
 from kvrelay.http.client import Response
 from kvrelay.http.errors import named_error_event
@@ -27,31 +29,28 @@ class GenQueries:
         self._fleet = fleet
         self._turns = asyncio.Semaphore(_AT_ONCE)
 
-    def gens(self, model: str | None) -> list[Member]:
-        """The least busy first."""
-        pairing = self._fleet.pairing(model)
-        if not (pairing.gens or pairing.paused_gens):
-            raise Unavailable(pairing.problem)
-        return sorted(pairing.gens, key=lambda gen: gen.requests) + pairing.paused_gens
-
-    async def holder_of(self, response_id: str, model: str | None) -> Member | None:
-        """The gen that has stored a response. They are asked, so any coordinator can find it."""
+    async def with_holder(self, request: ClientRequest, response_id: str) -> ClientRequest:
+        """It must go to the gen that stored a response. Any coordinator can find that by asking."""
 
         async def holds(gen: Member) -> bool:
-            path, timeout = f"/v1/responses/{response_id}", self._dialect.config.worker_timeout_ms
+            path = f"/v1/responses/{response_id}"
             with suppress(KVRelayError):
                 async with self._turns:
-                    return (await gen.client.fetch("GET", path, timeout / 1000))[0] == 200
+                    return (await gen.client.fetch("GET", path, gen.timeout))[0] == 200
             return False
 
-        gens = self.gens(model)
+        gens = self._fleet.pairing(request.model).live_gens()
         if len(gens) == 1 or not re.fullmatch(RESPONSE_ID, response_id):
-            return None
+            return request
         answers = await asyncio.gather(*map(holds, gens))
-        return next((gen for gen, found in zip(gens, answers, strict=True) if found), None)
+        return replace(request, only_gen=next(compress(gens, answers), None))
 
     async def answer(self, request: ClientRequest, http: web.Request) -> web.StreamResponse:
-        *first, last = [request.only_gen] if request.only_gen else self.gens(request.model)
+        *first, last = (
+            [request.only_gen]
+            if request.only_gen
+            else self._fleet.pairing(request.model).live_gens()
+        )
         for gen in first:
             with suppress(TransferError):
                 return await self._ask(gen, request, http)

@@ -7,7 +7,7 @@ from time import monotonic
 
 from kvrelay.coordinator.fleet.fleet import Fleet
 from kvrelay.coordinator.fleet.leases import Leases
-from kvrelay.coordinator.fleet.members import History, Member
+from kvrelay.coordinator.fleet.members import Member
 from kvrelay.coordinator.fleet.pairing import Pairing
 from kvrelay.coordinator.observe.metrics import Metrics
 from kvrelay.coordinator.observe.timelines import Timeline, Timelines, ms_since, to_microsecond
@@ -31,6 +31,7 @@ from kvrelay.core.errors import (
     TransferTimeout,
     Unavailable,
 )
+from kvrelay.core.events import WorkerStatus
 from kvrelay.core.faults import Faults
 from kvrelay.core.handoff import LoadOutcome, Loan, Timings
 from kvrelay.http.client import Disconnected
@@ -39,6 +40,7 @@ from kvrelay.http.logs import current_request_id
 log = logging.getLogger(__name__)
 
 _HASH_OFF_LOOP_TOKENS = 4096  # below this, hashing costs about as much as changing threads
+_UNKNOWN_PROMPTS = dict.fromkeys(ROLES, Prompt(()))
 _STOPPING = "this coordinator is stopping"
 
 
@@ -96,9 +98,10 @@ class Relay:
         self.timelines.open(timeline)
         try:
             self.refuse_if_stopping()
-            timeline.clock.enter("coordinator queue")
-            timeline.timings.coordinator_queue_ms = await queue.enter(self.queue_timeout)
-            timeline.clock.enter("routing")
+            if not queue.enter_at_once():
+                timeline.clock.enter("coordinator queue")
+                timeline.timings.coordinator_queue_ms = await queue.enter(self.queue_timeout)
+                timeline.clock.enter("routing")
             try:
                 reply = await _Attempts(self, request, timeline, stream, trace).run()
             finally:
@@ -140,6 +143,7 @@ class _Attempts:
         self._stream = stream
         self._trace = trace
         self._retries = RetryPolicy(relay.max_retries, request.model)
+        self._prompts = _UNKNOWN_PROMPTS
         self._waited = 0.0  # for workers
         # Of the current attempt:
         self._routes: dict[Role, RoutedLeg[Member]] = {}
@@ -151,7 +155,8 @@ class _Attempts:
 
     async def run(self) -> WorkerReply:
         failure = None
-        await self._prepare_prompts()
+        if self._request.tokens:
+            await self._prepare_prompts()
         while True:
             pairing = self._relay.fleet.pairing(self._request.model)
             try:
@@ -179,13 +184,10 @@ class _Attempts:
 
     async def _prepare_prompts(self) -> None:
         request, aware = self._request, self._relay.cache_aware
-        opaque = Prompt.of_length(len(request.tokens))
-        if not aware:
-            self._prompts = dict.fromkeys(ROLES, opaque)
-            return
         started, prompt = monotonic(), Prompt(request.tokens, request.salt)
+        opaque = Prompt.of_length(prompt.length)
         self._prompts = {role: prompt if role in aware else opaque for role in ROLES}
-        if prompt.length > _HASH_OFF_LOOP_TOKENS:
+        if aware and prompt.length > _HASH_OFF_LOOP_TOKENS:
             await asyncio.to_thread(prompt.prepare, list(self._relay.fleet.members.values()))
         self._count_routing(started)
 
@@ -215,14 +217,13 @@ class _Attempts:
         self._request = self._stream.resumed(self._request)
         if self._timeline.lender:
             forget_pull(self._timeline)
-        histories = {ctx: ctx.history} if ctx else {}
+        before = {ctx: ctx.status} if ctx else {}
         if ctx:
             await self._prefill(ctx)
             if "gen" not in self._routes:  # only now, when the loads are freshest
                 self._pick("gen", self._relay.fleet.gens_for(ctx, self._request.model))
-        reply = await self._decode(self._routes["gen"].candidate, histories)
-        for route in self._routes.values():
-            route.finish(monotonic())
+        reply = await self._decode(self._routes["gen"].candidate, before)
+        self._finish_routes(ok=True)
         return reply
 
     async def _prefill(self, ctx: Member) -> None:
@@ -279,14 +280,14 @@ class _Attempts:
         if route := self._routes.get("ctx"):
             route.finish(monotonic())
 
-    async def _decode(self, gen: Member, histories: dict[Member, History]) -> WorkerReply:
+    async def _decode(self, gen: Member, before: dict[Member, WorkerStatus]) -> WorkerReply:
         timeline, leases, self._reached = self._timeline, self._leases, "gen"
         leg = legs.DecodeLeg(
             self._request,
             gen,
             params=self._prefilled.params if self._prefilled else None,
             transfer_ids=leases.ids if leases else [],
-            histories=histories | {gen: gen.history},
+            before=before | {gen: gen.status},
             timings=timeline.timings,
             stream=self._stream,
             on_prefilled=self._end_prefill,
@@ -384,11 +385,12 @@ class _Attempts:
             (timings.routing_ms or 0) + (monotonic() - started) * 1000
         )
 
+    def _finish_routes(self, ok: bool) -> None:
+        while self._routes:
+            self._routes.popitem()[1].finish(monotonic(), ok)
+
     def _end_attempt(self) -> None:
-        now = monotonic()
-        for route in self._routes.values():
-            route.finish(now, ok=False)
-        self._routes.clear()
+        self._finish_routes(ok=False)
         if self._leases:
             self._leases.release()
         if self._prefilling:

@@ -13,10 +13,6 @@ class Filter(Protocol):
     def __call__(self, workers: Sequence[C], query: Query) -> Sequence[C]: ...
 
 
-def next_in_turn(workers: Sequence[C], query: Query) -> Sequence[C]:
-    return workers[:1]
-
-
 def contenders(workers: Sequence[C], query: Query) -> Sequence[C]:
     """In a large fleet, the least loaded and any that has more of the prompt than all of those.
 

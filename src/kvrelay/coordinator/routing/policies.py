@@ -25,7 +25,7 @@ class Policy:
     def choose(self, workers: Sequence[C], query: Query) -> C:
         for narrow in self.filters:
             workers = narrow(workers, query)
-        if len(workers) == 1:
+        if len(workers) == 1 or not self.weights:
             return workers[0]
         query.rivals = workers
         return min(workers, key=lambda worker: self.cost(worker, query))
@@ -38,7 +38,7 @@ class Policy:
 
 
 _EITHER_ROLE = [
-    Policy("round_robin", [filters.next_in_turn]),
+    Policy("round_robin"),
     Policy("load_balancing", weights={scorers.open_requests: 1}),
 ]
 _CTX_BY_CACHE = Policy(

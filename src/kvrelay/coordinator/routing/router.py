@@ -57,6 +57,10 @@ class Router:
         """`lenders` are the workers that the chosen one may pull a prefix from."""
         self._turn += 1
         first = self._turn % len(candidates)
+        if not (prompt.length or self._policy.weights or self._policy.filters):  # nothing to weigh
+            route = RoutedLeg(candidates[first], 0, [])
+            route.candidate.begin(route, 0, [], now)
+            return route
         in_turn = [*candidates[first:], *candidates[:first]]  # so that ties take turns
         query = Query(prompt, now, self._traffic, lenders)
         best = self._policy.choose(in_turn, query)

@@ -11,12 +11,11 @@ from kvrelay.coordinator.dialects.vllm.requests import MESSAGES, ONE_TOKEN, RESP
 from kvrelay.coordinator.dialects.vllm.stream import ChunkStream, NamedEventStream
 from kvrelay.coordinator.dialects.vllm.tokens import WRONG_TOKENS, find_tokens
 from kvrelay.coordinator.fleet.members import Member
-from kvrelay.coordinator.proxy.answer import Answer
 from kvrelay.coordinator.proxy.dialect import Dialect, HandoffParams, Prefilled, PrefillLeg
 from kvrelay.coordinator.proxy.queries import RESPONSE_ID
 from kvrelay.coordinator.proxy.reply import Aborted, WorkerReply
 from kvrelay.coordinator.proxy.request import ClientRequest
-from kvrelay.coordinator.proxy.stream import ResumableStream
+from kvrelay.coordinator.proxy.stream import Answer, ResumableStream
 from kvrelay.core.relayed import LegReport
 from kvrelay.core.usage import Usage
 
@@ -76,8 +75,8 @@ class VllmDialect(Dialect):
 
         return once_it_has_blocks()
 
-    def read_ticket(self, leg: PrefillLeg, reply: WorkerReply) -> Prefilled:
-        summary = summarise(reply.body)
+    def read_ticket(self, leg: PrefillLeg, body: bytes) -> Prefilled:
+        summary = summarise(body)
         if not (params := summary.kv_transfer_params):
             raise failures.NoTicket(
                 f"{leg.ctx.client.name} answered without a ticket: has it a --kv-transfer-config?"

@@ -49,7 +49,8 @@ def check(request: ClientRequest, http: web.Request) -> ClientRequest:
     fields, sampling = request.fields, _sampling_of(request)
     request.refuse(_LEG_FIELDS)
     # vLLM keeps these beside the hand-off's parameters.
-    for extras in _object_in(fields, "vllm_xargs"), _object_in(sampling, "extra_args"):
+    if sampling or "vllm_xargs" in fields:
+        extras = _object_in(fields, "vllm_xargs") | _object_in(sampling, "extra_args")
         if given := _LEG_FIELDS.intersection(extras):
             raise not_for_clients(min(given))
     media = media_in(fields)
@@ -60,7 +61,7 @@ def check(request: ClientRequest, http: web.Request) -> ClientRequest:
         hands_off=media is not Media.REMOTE and _gains_from_prefill(request, sampling),
         # A loan is for one prompt, and a lender could not find an image's blocks by their tokens.
         can_borrow=not (request.batch or media),
-        stored_id=previous or http.match_info.get("id"),
+        stored_id=previous,
         # The header would override the body's id, which a client may later abort by.
         sends_id="request_id" not in fields or "X-Request-Id" in http.headers,
     )
