@@ -16,7 +16,6 @@ from kvrelay.transfer.transport.environment import set_ucx_defaults
 OLDEST_VERSION = 1, 19
 
 UCS_INPROGRESS = 1
-UCS_ERR_BUSY = -15
 UCS_THREAD_MODE_SERIALIZED = 1
 UCS_MEMORY_TYPE_HOST = 0
 UCS_MEMORY_TYPE_CUDA = 1
