@@ -31,7 +31,11 @@ def test_links_lead_somewhere(page):
 
 @pytest.mark.parametrize(
     ("heading", "package", "least"),
-    [("## The proxy", "coordinator", 6), ("### One transfer through the code", "transfer", 11)],
+    [
+        ("## The proxy", "coordinator", 6),
+        ("## The node", "", 13),
+        ("### One transfer through the code", "transfer", 11),
+    ],
 )
 def test_a_walk_through_the_code_names_code_that_exists(heading, package, least):
     walk = prose(ROOT / "docs/architecture.md").split(heading)[1].split("\n#")[0]

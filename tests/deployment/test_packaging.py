@@ -47,7 +47,6 @@ def test_each_project_has_just_the_dependencies_that_its_code_imports():
     assert dependencies(ROOT) == imported_by(".")
     front_end = "core", "http", "discovery", "coordinator", "launch", "cli/status", "testing/chaos"
     needed = imported_by(*front_end)
-    del needed["transformers"]  # http/logs.py imports it only when a worker asks
     assert dependencies(COORDINATOR) == needed
 
 

@@ -1,7 +1,6 @@
 """Logs as text or JSON, each line carrying the id of the request that caused it."""
 
 import logging
-import sys
 from contextvars import ContextVar
 from datetime import UTC, datetime
 
@@ -57,14 +56,3 @@ def configure_logging(config: ProcessConfig, process: str) -> None:
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.getLogger("kvrelay").setLevel(config.log_level.upper())
     logging.captureWarnings(True)
-
-
-def adopt_hugging_face_logs(config: ProcessConfig) -> None:
-    """Its libraries write past our handler, and draw bars that only a terminal can show."""
-    from transformers.utils.logging import disable_progress_bar
-
-    for library in map(logging.getLogger, ("transformers", "huggingface_hub")):
-        library.handlers.clear()
-        library.propagate = True
-    if config.log_format == "json" or not sys.stderr.isatty():
-        disable_progress_bar()

@@ -12,13 +12,13 @@ from typing import Any
 
 import msgspec
 
+from kvrelay.builtin.logs import adopt_hugging_face_logs
 from kvrelay.builtin.openai.chat import Json, for_template
 from kvrelay.builtin.openai.replies import Alternative, TokenLogprob
 from kvrelay.builtin.openai.requests import ChatRequest, Request
 from kvrelay.core.config import ProcessConfig
 from kvrelay.core.errors import BadRequest, ConfigError
 from kvrelay.core.sampling import SampledToken
-from kvrelay.http.logs import adopt_hugging_face_logs
 
 log = logging.getLogger(__name__)
 

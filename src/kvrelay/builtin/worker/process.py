@@ -13,11 +13,12 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import uvloop
 from aiohttp import web
 
+from kvrelay.builtin.logs import adopt_hugging_face_logs
 from kvrelay.builtin.text.tokenizer import Tokenizer
 from kvrelay.core.config import ClusterConfig, Role
 from kvrelay.core.errors import ConfigError, KVRelayError, Unavailable
 from kvrelay.core.tasks import spawn
-from kvrelay.http.logs import adopt_hugging_face_logs, configure_logging
+from kvrelay.http.logs import configure_logging
 from kvrelay.http.server import HttpServer, stop_signal
 from kvrelay.http.sockets import listen
 

@@ -78,7 +78,7 @@ export function outcome({ outcome, attempts }) {
   return pill(...(OUTCOMES[outcome] ?? ["bad", "failed"]));
 }
 
-/** vLLM counts a stream's output only for a client that asks. */
+/** Some engines count a stream's output only for a client that asks. */
 function tokens({ usage, prompt_tokens }) {
   if (usage) return `${usage.prompt_tokens} + ${usage.completion_tokens}`;
   if (!prompt_tokens) return NONE;
