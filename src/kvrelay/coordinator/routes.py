@@ -9,7 +9,7 @@ from kvrelay.coordinator.observe.timelines import Timeline
 from kvrelay.coordinator.proxy.dialect import Dialect
 from kvrelay.coordinator.proxy.models import Models
 from kvrelay.coordinator.proxy.queries import GenQueries
-from kvrelay.coordinator.proxy.reply import ErrorReply, WorkerReply
+from kvrelay.coordinator.proxy.reply import WorkerReply, response_for
 from kvrelay.coordinator.proxy.request import ClientRequest
 from kvrelay.coordinator.proxy.stream import Answer, ResumableStream
 from kvrelay.coordinator.relay.relay import Relay
@@ -20,7 +20,6 @@ from kvrelay.http.admission import Admission, Admitted
 from kvrelay.http.server import (
     HttpServer,
     client_has_left,
-    failure_response,
     json_response,
     read_body,
     reportable,
@@ -63,11 +62,7 @@ class ClientRoutes:
                     raise
                 if answer.stream:
                     return await answer.stream.end(streams[0].ending_for(reportable(error)))
-                response = (
-                    error.reply.to_client()
-                    if isinstance(error, ErrorReply)
-                    else failure_response(error)
-                )
+                response = response_for(error)
             else:
                 if answer.stream:
                     return await answer.stream.end(reply.body)

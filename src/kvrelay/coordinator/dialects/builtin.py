@@ -130,9 +130,8 @@ class BuiltinDialect(Dialect):
         )
 
     def gen_judges(self, request: ClientRequest) -> bool:
-        return request.has(
-            "resume"
-        )  # the output may have outgrown ctx, which need hold only prompts
+        """A resumed output may have outgrown ctx, which need hold only prompts."""
+        return request.has("resume")
 
     def decode_body(self, request: ClientRequest, params: HandoffParams | None) -> bytes:
         return self._body(request, disaggregated_params=params)
@@ -214,7 +213,7 @@ def _pinned(request: ClientRequest, tokens: Raw) -> ClientRequest:
     fields = request.fields | {_TOKENS: tokens}
     fields.pop("messages", None)
     fields.pop("chat_template_kwargs", None)
-    if not request.get("echo", bool):
+    if not (request.get("echo", bool) and _TEXT.match(fields.get("prompt", b""))):
         fields.pop("prompt", None)
     return replace(request, fields=fields)
 

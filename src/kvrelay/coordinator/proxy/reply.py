@@ -11,6 +11,7 @@ from kvrelay.core.errors import KVRelayError
 from kvrelay.core.handoff import Timings
 from kvrelay.core.relayed import REPORT_HEADER
 from kvrelay.http.client import Response
+from kvrelay.http.server import failure_response
 
 Measure = Callable[[], Awaitable[Timings]]
 
@@ -62,6 +63,10 @@ class ErrorReply(KVRelayError):
 
 class Aborted(ErrorReply):
     """The worker has ended its answer early, which somebody may have asked it to do."""
+
+
+def response_for(error: Exception) -> web.Response:
+    return error.reply.to_client() if isinstance(error, ErrorReply) else failure_response(error)
 
 
 async def with_timings(data: bytes, measure: Measure) -> bytes:

@@ -77,9 +77,8 @@ async def diagnose(
         if failed := outcome.error:
             is_silent = failed.code == TransferTimeout.code  # such a sender would not say
             senders = () if is_silent else before.keys() - {worker}
-            return await interruption(senders) or ErrorDetail(
-                failed.message, code=failed.code
-            ).as_error(500)
+            cause = ErrorDetail(failed.message, code=failed.code).as_error(500)
+            return await interruption(senders) or cause
     return error
 
 
