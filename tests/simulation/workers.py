@@ -20,6 +20,7 @@ from kvrelay.core.faults import Faults
 from kvrelay.core.layout import GroupLayout, KVLayout
 from kvrelay.core.sampling import SampledToken
 from kvrelay.node.handoff import Inbound, Outbound
+from tests.builtin.cache.managers import check_blocks
 from tests.transfer.simulation import Node, VirtualClock, World
 
 VOCABULARY = 251
@@ -164,7 +165,7 @@ class Worker:
     def check(self):
         """What must hold after every event."""
         assert not self.loop.unhandled
-        self.blocks.check()
+        check_blocks(self.blocks)
         holders = self.scheduler.seen = [
             s for s in self.scheduler.seen if s.allocation or s in self.scheduler.waiting
         ]

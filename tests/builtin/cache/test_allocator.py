@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvrelay.builtin.cache.allocator import RunAllocator, runs
-from tests.builtin.cache.managers import manager_of, prompt
+from tests.builtin.cache.managers import free_blocks, manager_of, prompt
 
 
 def test_takes_the_tightest_run_that_fits_and_else_the_longest():
@@ -31,7 +31,7 @@ def test_no_block_is_given_twice_and_all_merge_again(counts, rng):
         rng.shuffle(taken)
         free.give(taken[:4])
         taken = taken[4:] + free.take(min(count, len(free)))
-        assert sorted([*free, *taken]) == list(range(40))
+        assert sorted([*free_blocks(free), *taken]) == list(range(40))
     free.give(taken)
     assert free.take(40) == list(range(40))
 

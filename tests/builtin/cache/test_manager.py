@@ -28,7 +28,7 @@ def test_a_prompt_that_is_cached_whole_computes_its_last_token_in_a_copy():
 def test_a_prompt_as_long_as_the_pool_runs_again():
     manager = manager_of(blocks=2)
     assert [serve(manager, prompt(0, 8)) for _ in range(2)] == [0, 0]
-    assert (manager.fits(8), manager.fits(9)) == (True, False)
+    assert manager.max_tokens == 8
 
 
 def test_evicts_the_least_recently_used_tail_first():
@@ -47,9 +47,10 @@ def test_no_two_salts_share_a_block():
 
 def test_a_sequence_without_reuse_neither_looks_up_nor_stores():
     manager = manager_of()
+    manager.log.listeners.append((changes := []).append)
     serve(manager, prompt(0, 9))
     assert serve(manager, prompt(0, 17), reuse=False) == 0
-    assert (manager.counts().cached, manager.log.next_id) == (2, 1)
+    assert (manager.counts().cached, len(changes)) == (2, 1)
 
 
 def test_a_block_is_published_only_once_computed_or_committed():

@@ -54,9 +54,9 @@ def test_salts_are_kept_apart(manager, length):
 def test_nothing_is_remembered_of_what_was_evicted_or_reset(manager):
     for first in range(0, 1000, 10):
         serve(manager, prompt(first, 6))
-    assert len(manager.partial) == manager.counts().cached <= 16
+    assert len(manager.partial._blocks) == manager.counts().cached <= 16
     running = manager.reserve(prompt(0, 3), None)
     manager.advance(running, prompt(0, 3), 3)
     manager.reset()
     manager.free(running)
-    assert (len(manager.partial), serve(manager, prompt(0, 3))) == (0, 0)
+    assert (len(manager.partial._blocks), serve(manager, prompt(0, 3))) == (0, 0)

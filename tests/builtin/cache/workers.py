@@ -8,7 +8,7 @@ from kvrelay.builtin.cache.ops import Offload, Onboard, Poison
 from kvrelay.coordinator.routing.index.blocks import BlockIndex, Lookup
 from kvrelay.coordinator.routing.index.directory import Directory
 from kvrelay.core.hashing import block_keys, key_of
-from tests.builtin.cache.managers import manager_of
+from tests.builtin.cache.managers import check_blocks, manager_of
 
 CHUNK = 3
 
@@ -37,13 +37,13 @@ class Worker:
         self.manager.log.listeners.append(lambda change: self.index.apply(as_event(change)))
 
     def reserve(self, tokens, salt, reuse=True):
-        if not self.manager.fits(len(tokens)):
+        if len(tokens) > self.manager.max_tokens:
             return None
         allocation = self.manager.reserve(tokens, salt, reuse=reuse)
         return self._begin(allocation and Sequence(allocation, tokens, salt, allocation.num_cached))
 
     def reserve_incoming(self, tokens, salt, resample):
-        if not self.manager.fits(len(tokens) + 1):
+        if len(tokens) + 1 > self.manager.max_tokens:
             return None
         allocation = self.manager.reserve_incoming(tokens, salt, resample=resample)
         return self._begin(allocation and Sequence(allocation, tokens, salt, 0, True, resample))
@@ -87,7 +87,7 @@ class Worker:
             return self.receive(sequence)
         if sequence.computed == len(sequence.tokens):
             if not self.manager.grow(sequence.allocation, sequence.computed + 1):
-                assert len(self.live) > 1 or not self.manager.fits(sequence.computed + 1)
+                assert len(self.live) > 1 or sequence.computed + 1 > self.manager.max_tokens
                 return None
             sequence.tokens = [*sequence.tokens, sequence.tokens[-1]]
         self.apply_ops()
@@ -119,7 +119,7 @@ class Worker:
         self.manager.ops_done()
 
     def check_blocks_are_accounted_for(self):
-        self.manager.check()
+        check_blocks(self.manager)
         counts = self.manager.counts()
         used = {
             (group, block, sequence.incoming)
@@ -135,7 +135,7 @@ class Worker:
         group = self.manager.logged_group
         on_device, on_host = set(map(key_of, group.on_device)), set(map(key_of, group.on_host))
         assert self.index.keys == on_device | on_host
-        assert len(self.manager.partial or ()) <= len(self.index.keys)
+        assert not self.manager.partial or len(self.manager.partial._blocks) <= len(self.index.keys)
         for sequence in self.live if group.layout.window is None else ():
             keys = block_keys(sequence.tokens, sequence.salt, self.block)
             tiers = [0 if key in on_device else 1 if key in on_host else 2 for key in keys]

@@ -10,6 +10,7 @@ from kvrelay.core.errors import BadRequest, InjectedFault, KVRelayError, Overloa
 from kvrelay.core.faults import FaultRule, Faults
 from kvrelay.core.layout import GroupLayout, KVLayout
 from kvrelay.core.sampling import SampledToken, SamplingParams
+from tests.builtin.cache.managers import check_blocks
 
 BLOCK, TOKEN = 4, 7
 
@@ -43,7 +44,7 @@ class Bench:
         for row in batch.rows:
             tokens += [*(row.score.targets if row.score else ()), *[TOKEN] * bool(row.sample)]
         self.scheduler.finish(list(map(SampledToken, tokens)), now)
-        self.blocks.check()
+        check_blocks(self.blocks)
 
     def step(self, now=0):
         """Returns each row as (position, length), or None if there was nothing to do."""

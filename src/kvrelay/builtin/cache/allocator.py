@@ -17,10 +17,6 @@ class RunAllocator:
     def __len__(self) -> int:
         return self._count
 
-    def __iter__(self) -> Iterator[int]:
-        for start, stop in self._stop_of.items():
-            yield from range(start, stop)
-
     def has_run(self, length: int) -> bool:
         return not length or (bool(self._by_length) and self._by_length[-1][0] >= length)
 

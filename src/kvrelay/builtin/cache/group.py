@@ -119,15 +119,6 @@ class BlockGroup:
         for table in (self.cached, self.on_device, self._digest_of, self.on_host):
             table.clear()
 
-    def check(self) -> None:
-        assert sorted([*self.free, *self.cached, *self.users]) == list(range(self.num_blocks))
-        host_blocks = sorted([*self._free_on_host, *self.on_host.values()])
-        assert host_blocks == list(range(self.num_host_blocks))
-        assert self._digest_of == {b: d for d, copies in self.on_device.items() for b in copies}
-        assert self.cached.keys() <= self._digest_of.keys() <= {*self.cached, *self.users}
-        assert all(self.on_device[self._digest_of[block]] == [block] for block in self.cached)
-        assert self.on_device.keys().isdisjoint(self.on_host)
-
     def _evict(self, count: int) -> None:
         if count <= 0:
             return

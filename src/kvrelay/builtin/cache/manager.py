@@ -74,11 +74,8 @@ class BlockManager:
             self.partial = PartialIndex(self._block_size)
             self.log.listeners.append(self.partial.follow)
         limits = [g.num_blocks for g in self._groups if not g.ring or g.num_blocks < g.ring]
+        # The longest sequence that could run if it had the pool to itself.
         self.max_tokens = min(limits) * self._block_size if limits else 2**31
-
-    def fits(self, num_tokens: int) -> bool:
-        """Whether a sequence of this length could run if it had the pool to itself."""
-        return num_tokens <= self.max_tokens
 
     def reserve(
         self, tokens: Sequence[int], salt: str | None, *, reuse: bool = True
@@ -247,11 +244,6 @@ class BlockManager:
             device=list(map(key_of, group.on_device)),
             host=list(map(key_of, group.on_host)),
         )
-
-    def check(self) -> None:
-        """Assert that every block is in exactly one state."""
-        for group in self._groups:
-            group.check()
 
     def _by_group(self, items: list[T]) -> Iterator[tuple[BlockGroup, T]]:
         return zip(self._groups, items, strict=False)  # a freed allocation has no spans

@@ -33,9 +33,6 @@ class PartialIndex:
         self._children: dict[bytes, list[_IndexedBlock]] = {}
         self._blocks: dict[bytes, tuple[bytes, _IndexedBlock]] = {}  # by digest, with the parent
 
-    def __len__(self) -> int:
-        return len(self._blocks)
-
     def best_match(self, parent: bytes, tokens: Sequence[int]) -> tuple[int, bytes]:
         """How many of `tokens` a block after `parent` begins with, and that block's digest."""
         children, wanted = self._children.get(parent, []), array("I", tokens)

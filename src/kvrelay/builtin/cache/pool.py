@@ -3,7 +3,7 @@
 import functools
 import logging
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 import psutil
 import torch
@@ -137,16 +137,12 @@ def _report_driver_gone() -> None:
 
 
 def _move(op: Move, source: torch.Tensor, target: torch.Tensor) -> None:
-    for read, write in _paired_runs(op.sources, op.targets):
-        target[write].copy_(source[read], non_blocking=True)
-
-
-def _paired_runs(sources: list[int], targets: list[int]) -> Iterator[tuple[slice, slice]]:
-    """The longest stretches that are consecutive on both sides."""
-    first = 0
-    for stop, (source, target) in enumerate(zip(sources, targets, strict=True), 1):
-        if stop == len(sources) or (sources[stop], targets[stop]) != (source + 1, target + 1):
-            yield slice(sources[first], source + 1), slice(targets[first], target + 1)
+    """One copy for each stretch of blocks that is consecutive on both sides."""
+    reads, writes, first = op.sources, op.targets, 0
+    for stop, (read, write) in enumerate(zip(reads, writes, strict=True), 1):
+        if stop == len(reads) or (reads[stop], writes[stop]) != (read + 1, write + 1):
+            stretch = source[reads[first] : read + 1]
+            target[writes[first] : write + 1].copy_(stretch, non_blocking=True)
             first = stop
 
 

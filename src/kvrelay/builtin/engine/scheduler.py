@@ -57,7 +57,7 @@ class Scheduler:
 
     def check(self, sequence: Sequence) -> None:
         """Raise what `add` would."""
-        if not self.blocks.fits(sequence.max_kv_tokens):
+        if sequence.max_kv_tokens > self.blocks.max_tokens:
             raise BadRequest(
                 f"the request needs KV for {sequence.max_kv_tokens} tokens, and this worker's "
                 f"pool can hold {self.blocks.max_tokens}: shorten the prompt or lower max_tokens"
