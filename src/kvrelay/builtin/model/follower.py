@@ -9,61 +9,44 @@ import threading
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
-import torch
-import torch.distributed as dist
 from transformers.utils.logging import disable_progress_bar
 
 from kvrelay.builtin.cache.pool import transfer_pool
 from kvrelay.builtin.model.rank import ModelRank
-from kvrelay.builtin.model.ranks import Briefing, join_group, wait_for_hangup
+from kvrelay.builtin.model.ranks import Peers, wait_for_hangup
 from kvrelay.core.errors import KVRelayError
 from kvrelay.node.ranks import follow_rank_0
 
 log = logging.getLogger("kvrelay.builtin.model.follower")
 
 
-class LineToRank0:
-    def __init__(self, line: "Connection[Any, Any]", rank: int) -> None:
-        self._line, self._rank = line, rank
-        self.briefing: Briefing = line.recv()
+def follow(index: int, line: "Connection[Any, Any]") -> None:
+    def ask(report: object) -> Any:
+        line.send(report)
+        return line.recv()
 
-    def connect(self, device: torch.device) -> None:
-        self.least(0)
-        ranks = self.briefing.config.tensor_parallel_size
-        join_group(self.briefing.rendezvous, self._rank, ranks, device)
-
-    def least(self, value: int) -> int:
-        return int(min(self.gather(value)))
-
-    def gather(self, value: object) -> list[Any]:
-        values: list[Any] | None = self.ask(value)
+    def gather(value: object) -> list[Any]:
+        values: list[Any] | None = ask(value)
         if values is None:
             os._exit(0)  # the start was called off
         return values
 
-    def ask(self, report: object) -> Any:
-        self._line.send(report)
-        return self._line.recv()
-
-
-def follow(index: int, line: "Connection[Any, Any]") -> None:
     threading.Thread(target=_exit_with_leader, args=[line], daemon=True).start()
-    leader = LineToRank0(line, index)
-    briefing = leader.briefing
+    peers = Peers(line.recv(), index, gather, contextlib.ExitStack())
     try:
-        rank = ModelRank(briefing.config, index, briefing.threads, leader)
-        sockets = briefing.join_node(index, leader.gather)
+        rank = ModelRank(peers)
+        sockets = peers.join_node()
     except KVRelayError as error:
         line.send(error)
         return
-    transfers = follow_rank_0(briefing.config, transfer_pool(rank.pool), sockets)
+    transfers = follow_rank_0(peers.briefing.config, transfer_pool(rank.pool), sockets)
     transfers.add_done_callback(lambda _: (error := transfers.exception()) and _die(error))
-    while (batch := leader.ask("done")) is not None:
+    while (batch := ask("done")) is not None:
         with rank.working():
             rank.step(batch)
     transfers.result()
     rank.shutdown()
-    dist.destroy_process_group()
+    peers.cleanup.close()
 
 
 def _exit_with_leader(line: "Connection[Any, Any]") -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -13,6 +12,7 @@ from kvrelay.builtin.model.batch import Batch
 from kvrelay.builtin.model.graphs import DecodeGraphs, can_capture
 from kvrelay.builtin.model.model import Model
 from kvrelay.builtin.model.probe import find_layout, longest_sequence, without_context
+from kvrelay.builtin.model.ranks import Peers
 from kvrelay.builtin.model.step import PagedModel
 from kvrelay.core.config import WorkerConfig
 from kvrelay.core.errors import ConfigError
@@ -20,18 +20,10 @@ from kvrelay.core.layout import heads_of
 from kvrelay.kernels import page_table
 
 
-class Peers(Protocol):
-    """The worker's other ranks. Each call waits for all of them, and raises if one has failed."""
-
-    def connect(self, device: torch.device) -> None:
-        """Form the group that collectives run in."""
-
-    def least(self, value: int) -> int: ...
-
-
 class ModelRank:
-    def __init__(self, config: WorkerConfig, index: int, threads: int, peers: Peers) -> None:
-        torch.set_num_threads(threads)
+    def __init__(self, peers: Peers) -> None:
+        config, index = peers.briefing.config, peers.rank
+        torch.set_num_threads(peers.briefing.threads)
         self.device = device_of(config, index)
         page_table.reads_host_memory(self.device)  # a bad override fails now, not in a request
         # Transfers wait for the default stream, and must not wait for a step.
@@ -40,15 +32,15 @@ class ModelRank:
         with self.working(), contextlib.ExitStack() as on_failure:
             self.model = model = Model(config, self.device, index)
             self.max_seq_len = longest_sequence(model, config.max_seq_len)
-            peers.connect(self.device)
+            peers.join_group(self.device)
             layout, places = find_layout(model, config.kv_cache_config)
             ranks = config.tensor_parallel_size
             heads = [len(heads_of(index, ranks, group.heads)) for group in layout.groups]
-            self.quota = Quota(config, layout, heads, self.max_seq_len)
+            quota = Quota(config, layout, heads, self.max_seq_len)
             room = self._room_for_a_step(config)
-            self.budget = memory_budget(config.kv_cache_config, self.device)
-            tokens = peers.least(self.quota.tokens_within(self.budget))
-            self.pool = KVPool(layout, self.quota.size(tokens), heads, self.device)
+            budget = memory_budget(config.kv_cache_config, self.device)
+            tokens = peers.least(quota.tokens_within(budget))
+            self.pool = KVPool(layout, quota.size(tokens), heads, self.device)
             del room
             on_failure.callback(self.pool.shutdown)
             peers.least(0)  # a rank without a pool would leave the others waiting in the warm-up

@@ -37,10 +37,41 @@ class Briefing(NamedTuple):
     rendezvous: str
     sides: tuple[Role, ...]
 
-    def join_node(self, rank: int, gather: Gather) -> RankSockets:
+
+class Peers(NamedTuple):
+    """One rank's dealings with the others. Each call waits for all, and raises if one fails."""
+
+    briefing: Briefing
+    rank: int
+    gather: Gather
+    cleanup: contextlib.ExitStack  # leaves what the rank has joined
+
+    def least(self, value: int) -> int:
+        return int(min(self.gather(value)))
+
+    def join_group(self, device: torch.device) -> None:
+        """Collectives have no authentication, so nothing listens beyond the ranks' host."""
+        if (ranks := self.briefing.config.tensor_parallel_size) == 1:
+            return
+        self.least(0)  # a rank that could not load would never come to the rendezvous
+        os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+        on_gpu = device.type == "cuda"
+        dist.init_process_group(
+            "nccl" if on_gpu else "gloo",
+            init_method=f"file://{self.briefing.rendezvous}",
+            rank=self.rank,
+            world_size=ranks,
+            device_id=device if on_gpu else None,
+        )
+        self.cleanup.callback(dist.destroy_process_group)
+
+    def join_node(self) -> RankSockets:
         """The ranks share a host, so they meet on loopback."""
-        local = replace(self.config, hostname="127.0.0.1", advertised_hostname=None)
-        return join_ranks(rank, gather, local, self.sides)
+        local = replace(self.briefing.config, hostname="127.0.0.1", advertised_hostname=None)
+        sockets = join_ranks(self.rank, self.gather, local, self.briefing.sides)
+        for sock in chain(*sockets.values()):
+            self.cleanup.callback(sock.close)
+        return sockets
 
 
 class Followers:
@@ -49,31 +80,17 @@ class Followers:
     def __init__(self, config: WorkerConfig, threads: int, sides: tuple[Role, ...]) -> None:
         self._lines: list[Connection[Any, Any]] = []
         self._stopping = False
-        self._cleanup = contextlib.ExitStack()
-        self._briefing = Briefing(config, threads, "", sides)
+        cleanup = contextlib.ExitStack()
+        briefing = Briefing(config, threads, "", sides)
         if config.tensor_parallel_size > 1:
-            folder = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="kvrelay-"))
-            self._briefing = self._briefing._replace(rendezvous=f"{folder}/ranks")
+            folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="kvrelay-"))
+            briefing = briefing._replace(rendezvous=f"{folder}/ranks")
             self._launch(config.tensor_parallel_size - 1)
-            self.send(self._briefing)
+            self.send(briefing)
+        self.peers = Peers(briefing, 0, self._gather, cleanup)
 
     def __bool__(self) -> bool:
         return bool(self._lines)
-
-    def connect(self, device: torch.device) -> None:
-        if self:
-            self.least(0)  # a rank that could not load would never come to the rendezvous
-            join_group(self._briefing.rendezvous, 0, len(self._lines) + 1, device)
-            self._cleanup.callback(dist.destroy_process_group)
-
-    def least(self, value: int) -> int:
-        return int(min(self._gather(value)))
-
-    def join_node(self) -> RankSockets:
-        sockets = self._briefing.join_node(0, self._gather)
-        for sock in chain(*sockets.values()):
-            self._cleanup.callback(sock.close)
-        return sockets
 
     def _gather(self, value: object) -> list[Any]:
         self.send(values := [value, *self.receive()])
@@ -118,7 +135,7 @@ class Followers:
             with contextlib.suppress(OSError):
                 line.send(None)
         try:
-            self._cleanup.close()
+            self.peers.cleanup.close()
             self._launcher.wait(grace)
         except subprocess.TimeoutExpired:
             self.kill()
@@ -151,19 +168,6 @@ class Followers:
                     "OPENBLAS_NUM_THREADS": "1",  # or NumPy starts threads before the fork
                 },
             )
-
-
-def join_group(rendezvous: str, rank: int, ranks: int, device: torch.device) -> None:
-    """Ranks share a host, and collectives have no authentication: nothing listens beyond it."""
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
-    on_gpu = device.type == "cuda"
-    dist.init_process_group(
-        "nccl" if on_gpu else "gloo",
-        init_method=f"file://{rendezvous}",
-        rank=rank,
-        world_size=ranks,
-        device_id=device if on_gpu else None,
-    )
 
 
 def wait_for_hangup(lines: Sequence["Connection[Any, Any]"]) -> int:

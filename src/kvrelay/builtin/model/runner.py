@@ -45,15 +45,15 @@ class Runner:
         threads = config.num_threads or min(share, torch.get_num_threads())
         self._followers = Followers(config, threads, sides)
         try:
-            self._rank = rank = ModelRank(config, 0, threads, self._followers)
-            self.rank_sockets = self._followers.join_node()
+            self._rank = rank = ModelRank(self._followers.peers)
+            self.rank_sockets = self._followers.peers.join_node()
             self._followers.receive()
         except BaseException:
             self._followers.shutdown(grace=0)
             raise
         if on_rank_death:
             self._followers.watch(on_rank_death)
-        self.pool, self.layout, self.quota = rank.pool, rank.pool.layout, rank.quota
+        self.pool, self.layout = rank.pool, rank.pool.layout
         self.max_seq_len, self.fingerprint = rank.max_seq_len, rank.model.fingerprint
         self.vocab_size, self.eos_token_ids = rank.model.vocab_size, rank.model.eos_token_ids
         self.sampling_defaults = rank.model.sampling_defaults
