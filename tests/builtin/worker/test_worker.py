@@ -13,6 +13,7 @@ from kvrelay.builtin.text.tokenizer import Tokenizer
 from kvrelay.builtin.worker import handoff
 from kvrelay.builtin.worker.worker import BuiltinWorker
 from kvrelay.http.sockets import listen
+from kvrelay.node.engine import Abilities
 from kvrelay.testing import Server
 from kvrelay.transfer import Receiver
 
@@ -24,8 +25,9 @@ PROMPT = list(range(100))
 @asynccontextmanager
 async def worker_here(cluster, role):
     config = cluster.config.section(role)
-    runner = Runner(config)
-    worker = BuiltinWorker(cluster.config, role, Tokenizer(), runner, asyncio.to_thread)
+    abilities = Abilities(config=config, roles=(role,), max_batch_size=config.max_batch_size)
+    runner = Runner(config, sides=abilities.sides)
+    worker = BuiltinWorker(cluster.config, abilities, Tokenizer(), runner, asyncio.to_thread)
     try:
         await worker.start(listener := listen(config, 0))
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
@@ -41,7 +43,7 @@ async def test_one_corrupted_block_changes_the_answer(kvrelay_cluster):
         salt = f"corrupt: {corrupt}"
         ticket = cluster.context_only(PROMPT, on=ctx, cache_salt=salt)
         if corrupt:
-            (lease,) = worker._transceivers.sender._protocol.leases.values()
+            (lease,) = worker._node.transceivers.sender._protocol.leases.values()
             runner.pool.tensors[0].data[lease.tables[0].blocks[1]] *= -1
         return cluster.generation_only(PROMPT, ticket, cache_salt=salt).tokens
 
@@ -53,9 +55,9 @@ async def test_one_corrupted_block_changes_the_answer(kvrelay_cluster):
 async def test_shutdown_returns_leases_before_the_pool_and_can_be_repeated(kvrelay_cluster):
     async with worker_here(kvrelay_cluster, "ctx") as (worker, runner, ctx):
         await asyncio.to_thread(kvrelay_cluster.context_only, PROMPT, on=ctx)
-        assert worker._stats().blocks["held"] == 4
+        assert worker.counts().blocks["held"] == 4
         assert await worker.shutdown()
-        assert (worker._stats().blocks["held"], runner.pool.tensors) == (0, [])
+        assert (worker.counts().blocks["held"], runner.pool.tensors) == (0, [])
         assert not ctx.is_healthy()
 
 
@@ -122,7 +124,7 @@ async def test_an_exception_in_a_background_task_fails_the_worker(kvrelay_cluste
         await asyncio.to_thread(ctx.inject, "ctx.prefill", "drop")
         await asyncio.to_thread(ctx.complete, PROMPT, disaggregated_params=leg)
         await assert_has_failed(worker, ctx)
-    assert worker._stats().blocks["held"] == worker._stats().blocks["active"] == 0
+    assert worker.counts().blocks["held"] == worker.counts().blocks["active"] == 0
 
 
 async def test_an_exception_in_a_callback_fails_the_worker_but_a_connections_does_not(

@@ -34,12 +34,6 @@ class Prefill(msgspec.Struct, frozen=True, array_like=True):
     prompt_alternatives: int | None = None  # None unless the prompt's scores follow
     prompt_scores: list[SampledToken] = []
 
-    @classmethod
-    def of(cls, sequence: Sequence) -> "Prefill":
-        times = sequence.queue_seconds, sequence.prefill_seconds
-        scores = sequence.params.prompt_logprobs, sequence.prompt_scores
-        return cls(sequence.output[0], sequence.num_cached, *times, *scores)
-
 
 def scores_fit(num_tokens: int, alternatives: int) -> bool:
     """Whether a commit's payload has room for them. A score takes 23 bytes, an alternative 15."""
@@ -161,7 +155,9 @@ class Arrivals:
 
 
 def _encode(sequence: Sequence) -> bytes:
-    return msgspec.msgpack.encode(Prefill.of(sequence))
+    times = sequence.queue_seconds, sequence.prefill_seconds
+    scores = sequence.params.prompt_logprobs, sequence.prompt_scores
+    return msgspec.msgpack.encode(Prefill(sequence.output[0], sequence.num_cached, *times, *scores))
 
 
 def _decode(receipt: Receipt) -> Prefill:

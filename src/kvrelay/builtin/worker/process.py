@@ -8,7 +8,7 @@ import os
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import uvloop
 from aiohttp import web
@@ -17,7 +17,7 @@ from kvrelay.builtin.logs import adopt_hugging_face_logs
 from kvrelay.builtin.text.tokenizer import Tokenizer
 from kvrelay.core.config import ClusterConfig, Role
 from kvrelay.core.errors import ConfigError, KVRelayError, Unavailable
-from kvrelay.core.tasks import spawn
+from kvrelay.core.tasks import first_of
 from kvrelay.http.logs import configure_logging
 from kvrelay.http.server import HttpServer, stop_signal
 from kvrelay.http.sockets import listen
@@ -52,7 +52,8 @@ async def _serve(
     progress = asyncio.create_task(_report_loading(cluster.section(role).model))
     try:
         loading = loop.run_in_executor(thread, _load, cluster, role)
-        if not await _finishes_before(stop, loading):
+        await first_of(asyncio.shield(loading), stop.wait())
+        if not loading.done():
             _exit_now(0)
         abilities, tokenizer, runner = loading.result()
     finally:
@@ -66,10 +67,10 @@ async def _serve(
     try:
         await worker.start(listener)
         gc.freeze()  # or each full collection would walk all of torch and transformers
-        if not await _finishes_before(stop, worker.failure):
+        await first_of(asyncio.shield(worker.failure), stop.wait())
+        if not worker.failure.done():
             stop.clear()
-            await _finishes_before(stop, worker.failure, draining := spawn(worker.retire()))
-            draining.cancel()
+            await first_of(asyncio.shield(worker.failure), stop.wait(), worker.retire())
         if worker.failure.done():
             raise worker.failure.result()
     finally:
@@ -115,14 +116,6 @@ async def _report_loading(model: str) -> None:
 
 async def _still_loading(http: web.Request) -> web.Response:
     raise Unavailable("the model is still loading")
-
-
-async def _finishes_before(stop: asyncio.Event, *work: asyncio.Future[Any]) -> bool:
-    """Whether any of `work` does."""
-    stopping = asyncio.ensure_future(stop.wait())
-    await asyncio.wait([*work, stopping], return_when=asyncio.FIRST_COMPLETED)
-    stopping.cancel()
-    return any(each.done() for each in work)
 
 
 def _end_with_rank(error: KVRelayError) -> None:

@@ -21,7 +21,7 @@ from kvrelay.builtin.model.runner import Runner
 from kvrelay.builtin.openai.completions import Completions, Emit
 from kvrelay.builtin.openai.jobs import Job
 from kvrelay.builtin.text.tokenizer import Tokenizer
-from kvrelay.builtin.worker.events.service import ForeignEvents, publisher_offset
+from kvrelay.builtin.worker.events.service import publisher_offset, serve_foreign_events
 from kvrelay.builtin.worker.generate import Generator, ModelLimits
 from kvrelay.builtin.worker.handoff import Arrivals, Prefills
 from kvrelay.builtin.worker.loans import Borrower, Lender
@@ -84,9 +84,10 @@ class BuiltinWorker:
         started.push_async_callback(node.shutdown)
         await node.start(runner.rank_sockets, self._server.faults)
         self._blocks.log.listeners.append(lambda change: node.events.publish(as_event(change)))
-        foreign = ForeignEvents(self._server, self._blocks, config, runner.max_seq_len)
-        foreign.start(publisher_offset(self._cluster, self._role, port))
-        started.push_async_callback(foreign.shutdown)
+        group, offset = self._blocks.logged_group, publisher_offset(self._cluster, self._role, port)
+        publisher = serve_foreign_events(self._server, group, config, runner.max_seq_len, offset)
+        if publisher:
+            started.push_async_callback(publisher.shutdown)
 
         self._generator = self._make_generator()
         self._add_routes()

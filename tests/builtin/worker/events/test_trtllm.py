@@ -24,7 +24,7 @@ def of_type(events, kind):
 
 async def test_events_have_tensorrt_llms_shape_and_are_given_once(serve_events):
     manager = manager_of(blocks=2, host_blocks=1)
-    _, client = await serve_events(manager, event_buffer_max_size=16)
+    client = await serve_events(manager, event_buffer_max_size=16)
     serve(manager, [1, 2, 3, 4, 5]), serve(manager, [0] * 7, reuse=False)
     manager.reset()
     block_hash = 924206229973855
@@ -58,7 +58,7 @@ async def test_events_have_tensorrt_llms_shape_and_are_given_once(serve_events):
 @pytest.mark.parametrize("window", [None, 2])
 async def test_salted_events_outlive_their_request_and_blocks(serve_events, algorithm, window):
     manager = manager_of(blocks=3 if window else 8, windows=(window,), chunk=4)
-    _, client = await serve_events(
+    client = await serve_events(
         manager, event_buffer_max_size=1000, kv_cache_event_hash_algo=algorithm
     )
     salts = [None, "", "a\0b", "租户"]
@@ -85,7 +85,7 @@ async def test_salted_events_outlive_their_request_and_blocks(serve_events, algo
 
 async def test_an_overflow_drops_the_oldest(serve_events):
     manager = manager_of()
-    _, client = await serve_events(manager, event_buffer_max_size=2)
+    client = await serve_events(manager, event_buffer_max_size=2)
     for first in range(4):
         serve(manager, prompt(first, 5))
     assert [event["event_id"] for event in await poll(client)] == [3, 4]

@@ -66,7 +66,7 @@ async def test_events_have_vllms_shape(serve_events, context, config):
 
 async def test_part_of_a_block_is_in_neither_outside_format(serve_events, context, config):
     manager, tokens = manager_of(blocks=2, host_blocks=1, windows=(4,)), prompt(0, 6)
-    _, client = await serve_events(manager, kv_events_config=config, event_buffer_max_size=9)
+    client = await serve_events(manager, kv_events_config=config, event_buffer_max_size=9)
     manager.log.listeners.append((changes := []).append)
     for salt in "abc":  # so that the first part is offloaded, and then removed
         allocation = manager.reserve_incoming(tokens, salt)

@@ -26,12 +26,10 @@ class Publisher:
         self._sequence = 0
         self._context = zmq.asyncio.Context()
         self._replaying: asyncio.Task[None] | None = None
-
-    def start(self) -> None:
-        self._socket = self._open(zmq.PUB, self._config.endpoint, self._config.hwm)
-        if endpoint := self._config.replay_endpoint:
+        self._socket = self._open(zmq.PUB, config.endpoint, config.hwm)
+        if endpoint := config.replay_endpoint:
             # A ROUTER drops what passes its high-water mark, and one replay must not.
-            socket = self._open(zmq.ROUTER, endpoint, 2 * (self._config.buffer_steps + 1))
+            socket = self._open(zmq.ROUTER, endpoint, 2 * (config.buffer_steps + 1))
             self._replaying = spawn(self._replay(socket))
 
     def publish(self, event: dict[str, Any]) -> None:

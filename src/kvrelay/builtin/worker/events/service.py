@@ -2,7 +2,7 @@
 
 from aiohttp import web
 
-from kvrelay.builtin.cache.manager import BlockManager
+from kvrelay.builtin.cache.group import BlockGroup
 from kvrelay.builtin.worker.events.publisher import Publisher
 from kvrelay.builtin.worker.events.trtllm import TrtllmEvents
 from kvrelay.builtin.worker.events.vllm import VllmEvents
@@ -11,33 +11,24 @@ from kvrelay.core.errors import BadRequest
 from kvrelay.http.server import HttpServer
 
 
-class ForeignEvents:
-    def __init__(
-        self, server: HttpServer, manager: BlockManager, config: WorkerConfig, max_seq_len: int
-    ) -> None:
-        self._group, self._config = manager.logged_group, config
-        self._polled: TrtllmEvents | None = None
-        self._publisher: Publisher | None = None
-        if config.kv_cache_config.event_buffer_max_size:
-            self._polled = TrtllmEvents(self._group, config.kv_cache_config, max_seq_len)
-        server.route("POST", "/kv_cache_events", self._poll)
+def serve_foreign_events(
+    server: HttpServer, group: BlockGroup, config: WorkerConfig, max_seq_len: int, port_offset: int
+) -> Publisher | None:
+    """The caller shuts the ZMQ publisher down, if there is one. `port_offset` moves its ports."""
+    cache = config.kv_cache_config
+    polled = TrtllmEvents(group, cache, max_seq_len) if cache.event_buffer_max_size else None
 
-    def start(self, port_offset: int) -> None:
-        """`port_offset` places the ZMQ publisher's sockets."""
-        settings = self._config.kv_cache_config.kv_events_config
-        if settings.enable_kv_cache_events:
-            self._publisher = Publisher(settings, self._config.hostname, port_offset)
-            self._publisher.start()
-            VllmEvents(self._group, self._publisher.publish)
-
-    async def shutdown(self) -> None:
-        if self._publisher:
-            await self._publisher.shutdown()
-
-    async def _poll(self, request: web.Request) -> web.Response:
-        if self._polled is None:
+    async def poll(request: web.Request) -> web.Response:
+        if polled is None:
             raise BadRequest("events are off: set kv_cache_config.event_buffer_max_size above 0")
-        return web.Response(body=await self._polled.drain(), content_type="application/json")
+        return web.Response(body=await polled.drain(), content_type="application/json")
+
+    server.route("POST", "/kv_cache_events", poll)
+    if not cache.kv_events_config.enable_kv_cache_events:
+        return None
+    publisher = Publisher(cache.kv_events_config, config.hostname, port_offset)
+    VllmEvents(group, publisher.publish)
+    return publisher
 
 
 def publisher_offset(config: ClusterConfig, role: Role, port: int) -> int:

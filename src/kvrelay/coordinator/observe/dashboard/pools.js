@@ -1,7 +1,7 @@
 // Each worker's blocks by state, since the page was opened.
 
 import { html, show, svg } from "./dom.js";
-import { NONE, address } from "./format.js";
+import { address, whole } from "./format.js";
 
 const STATES = ["held", "active", "cached"]; // from the bottom; the rest is free
 const SHORTEST_SECONDS = 30;
@@ -23,7 +23,7 @@ export function drawPools({ workers }) {
 function row({ role, url, stats }, start, seconds) {
   const frame = { viewBox: `0 0 ${seconds} 1`, preserveAspectRatio: "none", role: "img" };
   const blocks = stats?.blocks;
-  const tally = (state) => `${blocks?.[state]?.toLocaleString("en") ?? NONE} ${state}`;
+  const tally = (state) => `${whole(blocks?.[state])} ${state}`;
   const counts = [...STATES, "free"].map(tally).join(", ");
   return [
     html(
@@ -38,7 +38,7 @@ function row({ role, url, stats }, start, seconds) {
       { class: "figure", title: counts },
       html("b", { class: blocks?.held ? "warn" : "" }, tally("held")),
       html("small", {}, tally("active")),
-      html("small", {}, `of ${blocks?.total?.toLocaleString("en") ?? NONE}`),
+      html("small", {}, `of ${whole(blocks?.total)}`),
     ),
   ];
 }
