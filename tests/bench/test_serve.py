@@ -7,6 +7,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from kvrelay.bench.serve.command import command
+from kvrelay.bench.serve.decoders import DecoderWaits
 from kvrelay.bench.serve.report import summarize
 from kvrelay.cli import main
 from kvrelay.loadgen.client import ClientLoad, LatencySample, measure
@@ -109,3 +110,29 @@ def test_failed_requests_are_counted_and_not_timed():
     assert (row["failed"], row["tokens_per_second"], row["gap_ms"]["p50"]) == (1, 6, 20)
     assert row["after_prefill_percent"] == {"p50": 1, "p99": 1}
     assert row["outside_prefill_ms"] == {"p50": 10, "p99": 10}
+
+
+async def test_an_engines_own_metric_gives_the_wait_since_the_warm_up():
+    metric, seen = "vllm:request_queue_time_seconds", {"count": 2, "sum": 9}
+
+    async def info(request):
+        gen = {"role": "gen", "state": "serving", "engine": "vllm", "admin_url": None}
+        return web.json_response({"workers": [gen | {"url": request.host}]})
+
+    async def metrics(request):
+        samples = (f"{metric}_{part} {value}\n" for part, value in seen.items())
+        return web.Response(text=f"# TYPE {metric} histogram\n" + "".join(samples))
+
+    def measure_waits(url):
+        waits = DecoderWaits([url], None)
+        waits.restart()
+        assert dict(waits.means_ms()) == {"vllm_wait_ms": None}
+        seen.update(count=6, sum=10)
+        return dict(waits.means_ms())
+
+    app = web.Application()
+    routes = {"/cluster_info": info, "/metrics": metrics, "/health": metrics}
+    app.add_routes([web.get(path, handler) for path, handler in routes.items()])
+    async with TestServer(app) as server:
+        means = await asyncio.to_thread(measure_waits, f"127.0.0.1:{server.port}")
+    assert means == {"vllm_wait_ms": 250}

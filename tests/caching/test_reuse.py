@@ -2,8 +2,9 @@
 
 import pytest
 
-from kvrelay.testing.models import reference_tokens, tiny_model
+from kvrelay.testing.models import tiny_model
 from tests.caching.observe import cached_tokens, prefilled, pulled
+from tests.reference import reference_tokens
 
 BLOCK = 16
 TOKEN_BYTES = 2 * 2 * 16 * 4  # of one layer: K and V, heads, head size, float32

@@ -6,8 +6,9 @@ from kvrelay.launch import host
 
 def shared(monkeypatch, gpus, *workers):
     monkeypatch.setattr(host, "count_gpus", lambda: gpus)
+    monkeypatch.setattr(host.os, "sched_getaffinity", lambda pid: range(16))
     workers = [WorkerConfig(**settings) for settings in workers]
-    host.share_host(workers, cores=16)
+    host.share_host(workers)
     return [
         (w.device, w.num_threads, pytest.approx(w.kv_cache_config.free_gpu_memory_fraction))
         for w in workers

@@ -89,7 +89,7 @@ def test_servers_that_share_a_gpu_start_in_turn(tmp_path):
     workers = [{"device": device} for device in ("cuda:0", "cuda:0", "cuda:1")]
     path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
     env = {"PYTHONPATH": path, "NOTES": str(tmp_path), "CUDA_VISIBLE_DEVICES": "2,3"}
-    with LocalCluster(Watched, config, ctx=workers, gen=0, env=env, capture_logs=True) as cluster:
+    with LocalCluster(Watched, config, ctx=workers, gen=0, env=env) as cluster:
         visible = [(tmp_path / str(server.port)).read_text() for server in cluster.ctx]
     assert visible == ["2", "2", "3"]
     assert events[:2] == ["start ctx0", "start ctx2"]

@@ -6,10 +6,11 @@ import pytest
 from kvrelay.cli import main
 from kvrelay.core.errors import KVRelayError
 from kvrelay.testing import Cluster
-from kvrelay.testing.chaos import KINDS, run_chaos
 from kvrelay.testing.chaos import run as chaos_run
+from kvrelay.testing.chaos import run_chaos
 from kvrelay.testing.chaos.answers import ChaosCase, make_cases
 from kvrelay.testing.chaos.schedule import (
+    KINDS,
     LEAVES,
     LENDER_FAULTS,
     LENDER_OUTAGES,

@@ -1,4 +1,4 @@
-from kvrelay.testing.chaos import Report
+from kvrelay.testing.chaos.report import Report
 
 
 def report_of(**outcomes):

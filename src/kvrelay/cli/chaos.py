@@ -17,9 +17,10 @@ from kvrelay.console.progress import progress
 from kvrelay.core.config import ScheduleStyle
 from kvrelay.core.errors import ConfigError
 from kvrelay.testing import Cluster
-from kvrelay.testing.chaos import Report, chaos_cluster, run_chaos
-from kvrelay.testing.chaos.report import COLUMNS
+from kvrelay.testing.chaos import run_chaos
+from kvrelay.testing.chaos.report import COLUMNS, Report
 from kvrelay.testing.chaos.schedule import select_kinds
+from kvrelay.testing.chaos.settings import chaos_cluster
 
 Style = Literal[ScheduleStyle, "both"]
 

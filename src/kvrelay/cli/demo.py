@@ -40,7 +40,7 @@ def demo(
 
     require_torch()
     if tiny:
-        from kvrelay.testing.tiny import default_model
+        from kvrelay.testing.models import default_model
 
         model = str(default_model())
 
@@ -55,9 +55,7 @@ def demo(
     config = load_config(None, settings)
     console.print(f"1. Start a coordinator and two workers with {config.model}", style="bold")
     console.print("   (the first run downloads the model)" if not tiny else "   (random weights)")
-    cluster = LocalCluster(
-        ServerProcess, config, ctx=1, gen=1, fork=True, keep_ports=False, capture_logs=True
-    )
+    cluster = LocalCluster(ServerProcess, config, ctx=1, gen=1)
     with console.status("loading"):
         cluster.start()
     with cluster:

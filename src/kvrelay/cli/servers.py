@@ -20,8 +20,10 @@ from kvrelay.core.config import Role, WorkerConfig, load_config
 from kvrelay.core.errors import ConfigError
 from kvrelay.core.urls import port_of
 from kvrelay.discovery.etcd import check_credentials
-from kvrelay.launch.engines import engine_of
+from kvrelay.launch.engines import ENGINES, engine_of
 from kvrelay.launch.supervisor import fork_supervisor
+
+_SUPERVISED = {name: engine.title for name, engine in ENGINES.items() if engine.is_supervised}
 
 AdminPort = Annotated[
     int | None,
@@ -29,7 +31,8 @@ AdminPort = Annotated[
         min=1,
         max=65535,
         metavar="N",
-        help="The side port of a vLLM server. Default: from admin_urls; with etcd, any free port.",
+        help=f"The side port of a {' or '.join(_SUPERVISED.values())} server. "
+        "Default: from admin_urls; with etcd, any free port.",
     ),
 ]
 AdvertisedHost = Annotated[
@@ -62,7 +65,8 @@ def _worker_command(role: Role, summary: str) -> Callable[..., None]:
         if settings.disagg_cluster:
             check_credentials(settings.disagg_cluster)
         if admin_port and not settings.section(role).loads_connector:
-            raise ConfigError("--admin-port is for `engine: vllm` with kvrelay's connector")
+            engines = " or ".join(f"`engine: {name}`" for name in _SUPERVISED)
+            raise ConfigError(f"--admin-port is for {engines} with kvrelay's connector")
         require_torch()
         if (engine := engine_of(settings)).is_supervised:
             fork_supervisor(settings, role, port, admin_port)

@@ -52,6 +52,8 @@ def up(
         settings,
         ctx=ctx or settings.context_servers.num_to_start,
         gen=gen or settings.generation_servers.num_to_start,
+        fork=False,
+        foreground=True,
     )
     _check_ports(cluster)
     for number in (signal.SIGINT, signal.SIGTERM):

@@ -1,27 +1,33 @@
 """A coordinator and its workers, as processes on this host."""
 
+import copy
 import os
 import secrets
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Self
+from pathlib import Path
+from typing import Any, Self
 
-from kvrelay.core.config import ClusterConfig
+from kvrelay.core.config import ROLES, ClusterConfig
+from kvrelay.core.config.load import amend_config
 from kvrelay.core.errors import KVRelayError
-from kvrelay.core.urls import server_url
+from kvrelay.core.urls import reachable, server_url
 from kvrelay.launch.engines import engine_of
-from kvrelay.launch.host import gpus_of
-from kvrelay.launch.placement import Placement, Workers
+from kvrelay.launch.host import give_ports, gpus_of, reserve_ports, share_host
 from kvrelay.launch.running import RunningCluster, S
-from kvrelay.launch.server import ServerProcess, wait_until
+from kvrelay.launch.server import Launch, ServerProcess, wait_until
+
+Workers = int | Sequence[Mapping[str, Any]]  # how many, or each one's own settings
 
 
 class LocalCluster(RunningCluster[S]):
     """As a context manager it starts its servers, which are of the class `kind`, and ends them.
 
-    They get free ports, unless `keep_ports` asks for those in `config`. With `secure` they share a
-    random secret if they are given none. With `fork`, servers on the CPU are forked from a
-    process that has imported torch; otherwise each is a fresh interpreter.
+    They get free ports and log to files, but in the `foreground` they keep the ports in `config`
+    and log to standard error. With `secure` they share a random secret if they are given none.
+    With `fork`, servers on the CPU are forked from a process that has imported torch; otherwise
+    each is a fresh interpreter.
     """
 
     def __init__(
@@ -33,19 +39,41 @@ class LocalCluster(RunningCluster[S]):
         gen: Workers,
         env: Mapping[str, str] | None = None,
         secure: bool = True,
-        fork: bool = False,
-        keep_ports: bool = True,
-        capture_logs: bool = False,
+        fork: bool = True,
+        foreground: bool = False,
     ) -> None:
-        self._resources = ExitStack()
-        env = {**os.environ, **config.secret_variables(), **(env or {})}
-        if secure and not env.get("KVRELAY_CLUSTER_SECRET"):
-            env["KVRELAY_CLUSTER_SECRET"] = secrets.token_urlsafe(32)
-        place = Placement(
-            kind, self._resources, env, keep_ports=keep_ports, capture_logs=capture_logs
-        )
         self.config = config
-        super().__init__(place.lay_out(config, {"ctx": ctx, "gen": gen}, fork))
+        self._resources = ExitStack()
+        folder = Path(self._resources.enter_context(tempfile.TemporaryDirectory("-kvrelay")))
+        env = _environment(config, env or {}, secure, folder)
+        keys = env.get("KVRELAY_CLUSTER_SECRET"), env.get("KVRELAY_API_KEY")
+
+        settings = [[{}] * each if isinstance(each, int) else each for each in (ctx, gen)]
+        config.port = (foreground and config.port) or reserve_ports(1, self._resources)
+        for role, each in zip(ROLES, settings, strict=True):
+            give_ports(config.section(role), len(each), self._resources, keep=foreground)
+        workers = [
+            (role, index, amend_config(config, own))
+            for role, each in zip(ROLES, settings, strict=True)
+            for index, own in enumerate(each)
+        ]
+        sections = [own.section(role) for role, _, own in workers]
+        share_host(sections)
+        fork = fork and all(section.device == "cpu" for section in sections)
+
+        def add(role: str, name: str, own: ClusterConfig, address: str, admin: str) -> None:
+            log_file = None if foreground else folder / f"{name}.log"
+            launch = Launch(own, folder / f"{name}.yaml", log_file, dict(env), fork)
+            urls = server_url(address), server_url(admin)
+            self.servers.append(kind(role, name, *urls, *keys, launch))
+
+        super().__init__([])
+        address = f"{reachable(config.hostname)}:{config.port}"
+        add("coordinator", "coordinator", copy.deepcopy(config), address, address)
+        for role, index, own in workers:
+            section = config.section(role)
+            admin_urls = section.admin_urls or section.urls
+            add(role, f"{role}{index}", own, section.urls[index], admin_urls[index])
 
     def __enter__(self) -> Self:
         return self.start()
@@ -116,6 +144,19 @@ class LocalCluster(RunningCluster[S]):
     def _needed(self) -> list[S]:
         """A coordinator cannot run without both roles."""
         return self.servers if self.ctx and self.gen else self.workers
+
+
+def _environment(
+    config: ClusterConfig, given: Mapping[str, str], secure: bool, folder: Path
+) -> dict[str, str]:
+    env = {**os.environ, **config.secret_variables(), **given}
+    if secure and not env.get("KVRELAY_CLUSTER_SECRET"):
+        env["KVRELAY_CLUSTER_SECRET"] = secrets.token_urlsafe(32)
+    if {config.section(role).hostname for role in ROLES} <= {"127.0.0.1", "localhost"}:
+        env.setdefault("UCX_NET_DEVICES", "lo")  # or UCX listens on every interface
+    if engine_of(config).is_supervised:  # killed, it leaves its sockets behind
+        env["TMPDIR"] = str(folder)
+    return env
 
 
 def _start(servers: Sequence[ServerProcess]) -> None:

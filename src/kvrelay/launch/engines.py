@@ -1,12 +1,13 @@
 """The registry of engines: what it takes to run a worker of each, and to try it out."""
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from kvrelay.core.config import ClusterConfig, Role, ScheduleStyle
 
 
 class EngineTraits(NamedTuple):
+    title: str  # as its makers spell it
     serve: Callable[[ClusterConfig, Role, int], None]  # runs one worker on that port
     usual_styles: tuple[ScheduleStyle, ...]
     is_supervised: bool = False  # it is another project's server, which supervisor.py stands beside
@@ -28,8 +29,9 @@ def _serve_vllm(config: ClusterConfig, role: Role, port: int) -> None:
 
 
 ENGINES = {
-    "kvrelay": EngineTraits(_serve_builtin, usual_styles=("context_first", "generation_first")),
+    "kvrelay": EngineTraits("kvrelay", _serve_builtin, usual_styles=get_args(ScheduleStyle)),
     "vllm": EngineTraits(
+        "vLLM",
         _serve_vllm,
         usual_styles=("context_first",),
         is_supervised=True,

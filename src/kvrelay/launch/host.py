@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 
 from kvrelay.core.config import WorkerConfig
+from kvrelay.core.config.schema import DNS
+from kvrelay.core.urls import reachable
 
 
 def reserve_port(port: int = 0) -> socket.socket:
@@ -31,6 +33,19 @@ def reserve_ports(count: int, held: ExitStack) -> int:
             return first
 
 
+def give_ports(section: WorkerConfig, count: int, held: ExitStack, *, keep: bool) -> None:
+    """Have it list that many workers on free ports, or with `keep` first those that it lists."""
+
+    def addresses(listed: list[str], count: int) -> list[str]:
+        fixed = [url for url in listed if not url.startswith(DNS)]
+        kept = fixed[:count] if keep else []
+        ports = (reserve_ports(section.data_parallel_size, held) for _ in range(count - len(kept)))
+        return kept + [f"{reachable(section.hostname)}:{port}" for port in ports]
+
+    section.urls = addresses(section.urls, count)
+    section.admin_urls = addresses(section.admin_urls, count if section.loads_connector else 0)
+
+
 def count_gpus() -> int:
     """Asks the driver, since importing torch to ask would take seconds."""
     count = ctypes.c_int(0)
@@ -43,9 +58,9 @@ def count_gpus() -> int:
     return count.value
 
 
-def share_host(workers: Sequence[WorkerConfig], cores: int | None = None) -> None:
+def share_host(workers: Sequence[WorkerConfig]) -> None:
     """Give each worker its device, its threads and its part of its GPU's memory, in place."""
-    cores = cores or len(os.sched_getaffinity(0))
+    cores = len(os.sched_getaffinity(0))
     ranks = sum(worker.num_ranks for worker in workers)
     for worker in workers:
         worker.num_threads = worker.num_threads or max(1, cores // ranks)

@@ -1,10 +1,9 @@
 """The process of one coordinator or worker, and how code with no event loop asks after it."""
 
-import os
-import signal
 import sys
 import time
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from signal import Signals
@@ -79,17 +78,13 @@ class ServerProcess:
         launch.config = amend_config(launch.config, settings)
         launch.write_config()
         arguments = [self.role, "-c", str(launch.config_file), "--port", str(self.port)]
-        flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
-        output = os.open(launch.log_file, flags, 0o644) if launch.log_file else os.dup(2)
-        try:
+        with launch.log_file.open("a") if launch.log_file else nullcontext(sys.stderr) as log:
             if launch.fork:
                 main = "kvrelay.cli:main"
-                self.process = launcher.fork(main, arguments, env=launch.env, output=output)
+                self.process = launcher.fork(main, arguments, env=launch.env, output=log.fileno())
             else:
                 argv = [sys.executable, "-m", "kvrelay", *arguments]
-                self.process = launcher.execute(argv, env=launch.env, output=output)
-        finally:
-            os.close(output)
+                self.process = launcher.execute(argv, env=launch.env, output=log.fileno())
 
     def check_running(self) -> None:
         if not self.running:
@@ -122,11 +117,11 @@ class ServerProcess:
 
     def terminate(self, timeout: float = 30) -> int:
         """SIGTERM, which drains it. Returns the exit code."""
-        self.signal(signal.SIGTERM)
+        self.signal(Signals.SIGTERM)
         return self.wait_exit(timeout)
 
     def kill(self) -> None:
-        self.signal(signal.SIGKILL)
+        self.signal(Signals.SIGKILL)
         self.wait_exit()
 
     @property

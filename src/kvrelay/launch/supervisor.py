@@ -10,7 +10,6 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Awaitable
 from time import monotonic
 
 import aiohttp
@@ -18,6 +17,7 @@ import aiohttp
 from kvrelay.core.config import ClusterConfig, Role
 from kvrelay.core.errors import ConfigError
 from kvrelay.core.events import HEARTBEAT_SECONDS
+from kvrelay.core.tasks import cancel, first_of
 from kvrelay.core.urls import reachable
 from kvrelay.discovery.etcd import stay_registered
 from kvrelay.http.logs import configure_logging
@@ -89,13 +89,12 @@ class _Supervisor:
         timeout = aiohttp.ClientTimeout(5)
         async with aiohttp.ClientSession(headers=authorization(), timeout=timeout) as self._session:
             registration = asyncio.create_task(self._register())
-            await _first_of(stop.wait(), asyncio.shield(exited))
+            await first_of(stop.wait(), asyncio.shield(exited))
             was_stopped = stop.is_set()
             stop.clear()  # a second signal cuts the drain short
             if not exited.done():
-                await _first_of(self._drain(), stop.wait(), asyncio.shield(exited))
-            registration.cancel()
-            await asyncio.wait([registration])
+                await first_of(self._drain(), stop.wait(), asyncio.shield(exited))
+            await cancel(registration)
         with contextlib.suppress(ProcessLookupError):
             if not exited.done():
                 os.kill(pid, signal.SIGTERM)
@@ -151,10 +150,3 @@ class _Supervisor:
             if not left or left["requests"] or left["transfers"]:
                 busy_at = monotonic()
             await asyncio.sleep(_POLL_SECONDS)
-
-
-async def _first_of(*awaitables: Awaitable[object]) -> None:
-    tasks = [asyncio.ensure_future(awaitable) for awaitable in awaitables]
-    _, pending = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    for task in pending:
-        task.cancel()

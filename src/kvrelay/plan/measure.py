@@ -38,15 +38,9 @@ def reach(
     ctx, gen = config.context_servers, config.generation_servers
     ctx.enable_cuda_graphs = gen.enable_cuda_graphs  # a ctx decodes too, when it serves plainly
     config.disagg_cluster = None  # or these workers would join the real cluster
-    return LocalCluster(
-        ServerProcess,
-        config,
-        ctx=ctx.num_to_start if whole else 1,
-        gen=gen.num_to_start if whole else 1,
-        fork=True,
-        keep_ports=False,
-        capture_logs=True,
-    )
+    if whole:
+        return LocalCluster(ServerProcess, config, ctx=ctx.num_to_start, gen=gen.num_to_start)
+    return LocalCluster(ServerProcess, config, ctx=1, gen=1)
 
 
 def measure_profile(

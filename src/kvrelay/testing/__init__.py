@@ -3,7 +3,7 @@
 from kvrelay.launch.server import wait_until
 from kvrelay.testing.client import Call, Reply
 from kvrelay.testing.cluster import Cluster
+from kvrelay.testing.models import default_model
 from kvrelay.testing.server import Server
-from kvrelay.testing.tiny import default_model
 
 __all__ = ["Call", "Cluster", "Reply", "Server", "default_model", "wait_until"]

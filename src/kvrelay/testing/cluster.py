@@ -11,14 +11,13 @@ from kvrelay.core.config.load import amend_config
 from kvrelay.core.errors import KVRelayError
 from kvrelay.core.faults import Action, Point
 from kvrelay.core.ticket import new_id
-from kvrelay.launch.cluster import LocalCluster
+from kvrelay.launch.cluster import LocalCluster, Workers
 from kvrelay.launch.engines import engine_of
-from kvrelay.launch.placement import Workers
 from kvrelay.launch.running import find_cluster
 from kvrelay.launch.server import wait_until
 from kvrelay.testing.client import Json, Reply
+from kvrelay.testing.models import default_model
 from kvrelay.testing.server import Prompt, Server
-from kvrelay.testing.tiny import default_model
 
 _TEST_SETTINGS = {
     "device": "cpu",
@@ -34,8 +33,8 @@ class Cluster(LocalCluster[Server]):
 
     `settings` are those of the configuration file. Without a `config` file they apply over a tiny
     random model on the CPU, with fault injection on and freed blocks filled with NaN. Servers get
-    free ports, unless `keep_ports` asks for the configured ones. With `fork=False`, and always on
-    a GPU, each process is a fresh interpreter that runs the real command.
+    free ports. With `fork=False`, and always on a GPU, each process is a fresh interpreter that
+    runs the real command.
     """
 
     def __init__(
@@ -47,8 +46,6 @@ class Cluster(LocalCluster[Server]):
         env: Mapping[str, str] | None = None,
         secure: bool = True,
         fork: bool = True,
-        keep_ports: bool = False,
-        capture_logs: bool = True,
         **settings: Any,
     ) -> None:
         if config is None:
@@ -59,17 +56,7 @@ class Cluster(LocalCluster[Server]):
             config = amend_config(config, settings)
         else:
             config = load_config(config, settings)
-        super().__init__(
-            Server,
-            config,
-            ctx=ctx,
-            gen=gen,
-            env=env,
-            secure=secure,
-            fork=fork,
-            keep_ports=keep_ports,
-            capture_logs=capture_logs,
-        )
+        super().__init__(Server, config, ctx=ctx, gen=gen, env=env, secure=secure, fork=fork)
 
     @classmethod
     def attach(cls, url: str, *, secret: str | None = None, key: str | None = None) -> Self:

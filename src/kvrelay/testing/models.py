@@ -1,8 +1,15 @@
-"""Tiny random models that need no network, and transformers' own answer to compare with."""
+"""Tiny random models that need no network."""
 
-from collections.abc import Sequence
+import functools
+import os
+import tempfile
 from pathlib import Path
 from typing import Any
+
+import msgspec
+
+from kvrelay.core.errors import ConfigError
+from kvrelay.launch import launcher
 
 _SPECIAL_TOKENS = ["<|end|>", "<|start|>"]
 _EOS = 256
@@ -46,6 +53,28 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
+def default_model(**variation: Any) -> Path:
+    """The folder of the model that a `Cluster` serves, or of a `variation` as for `tiny_model`."""
+    return Path(_made(msgspec.json.encode(variation, order="sorted").decode()).name) / "tiny"
+
+
+@functools.cache
+def _made(variation: str) -> tempfile.TemporaryDirectory[str]:
+    """Once, and in a fork, so that the caller need not import torch."""
+    folder = tempfile.TemporaryDirectory("-kvrelay")
+    with tempfile.TemporaryFile("w+") as log:
+        arguments = f"{folder.name}/tiny", variation
+        maker = launcher.fork(f"{__name__}:_make", *arguments, env=os.environ, output=log.fileno())
+        if maker.wait():
+            log.seek(0)
+            raise ConfigError(f"cannot make the test model:\n{log.read()}")
+    return folder
+
+
+def _make(folder: str, variation: str) -> None:
+    tiny_model(folder, **msgspec.json.decode(variation))
+
+
 def tiny_model(folder: str | Path, family: str = "llama", *, seed: int = 0, **config: Any) -> Path:
     """Write a random model, with a tokenizer and a chat template, and return its folder.
 
@@ -66,26 +95,6 @@ def tiny_model(folder: str | Path, family: str = "llama", *, seed: int = 0, **co
     model.save_pretrained(folder)
     _write_tokenizer(folder)
     return Path(folder)
-
-
-def reference_tokens(
-    model: str | Path, prompts: Sequence[Sequence[int]], max_tokens: int
-) -> list[list[int]]:
-    """Each prompt's greedy float32 continuation from `generate()`, as with `ignore_eos`."""
-    import torch
-    from transformers import AutoModelForCausalLM, GenerationConfig
-
-    # Only eager attention honours every model's soft cap and sinks.
-    reference: Any = AutoModelForCausalLM.from_pretrained(
-        model, dtype=torch.float32, attn_implementation="eager"
-    )
-    reference.generation_config = GenerationConfig(do_sample=False, max_new_tokens=max_tokens)
-    outputs = []
-    for prompt in prompts:
-        ids = torch.tensor([prompt])
-        output = reference.generate(ids, attention_mask=torch.ones_like(ids))
-        outputs.append(output[0, len(prompt) :].tolist())
-    return outputs
 
 
 def _write_tokenizer(folder: str | Path) -> None:

@@ -16,8 +16,9 @@ from kvrelay.builtin.model.model import Model
 from kvrelay.builtin.model.runner import Runner
 from kvrelay.core.errors import ConfigError
 from kvrelay.core.sampling import SamplingDefaults
-from kvrelay.testing.models import reference_tokens, tiny_model
+from kvrelay.testing.models import tiny_model
 from tests.builtin.engine.driver import generate_ids, random_prompts, running, worker_config
+from tests.reference import reference_tokens
 
 LONGROPE = {
     "rope_type": "longrope",

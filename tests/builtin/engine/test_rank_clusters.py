@@ -4,9 +4,10 @@ import psutil
 import pytest
 
 from kvrelay.testing import Cluster, wait_until
-from kvrelay.testing.models import reference_tokens, tiny_model
+from kvrelay.testing.models import tiny_model
 from tests.builtin.engine.driver import random_prompts
 from tests.caching.observe import loan_from, prefill_with
+from tests.reference import reference_tokens
 
 CTX_RANKS, GEN_RANKS = [1, 2], [1, 2, 4]
 

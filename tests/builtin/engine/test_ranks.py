@@ -13,8 +13,9 @@ from kvrelay.builtin.model.batch import Batch, Row, TokenRequest
 from kvrelay.core.errors import ConfigError, KVRelayError
 from kvrelay.core.layout import BlockTable
 from kvrelay.testing import wait_until
-from kvrelay.testing.models import reference_tokens, tiny_model
+from kvrelay.testing.models import tiny_model
 from tests.builtin.engine.driver import GREEDY, generate_ids, random_prompts, running, worker_config
+from tests.reference import reference_tokens
 
 
 class SidesWithBudget(tuple):

@@ -5,8 +5,9 @@ from transformers import AutoModelForCausalLM
 from kvrelay.builtin.model.batch import Batch, Row, Score, TokenRequest
 from kvrelay.core.layout import BlockTable, GroupLayout
 from kvrelay.core.sampling import SamplingParams
-from kvrelay.testing.models import FAMILIES, reference_tokens, tiny_model
+from kvrelay.testing.models import FAMILIES, tiny_model
 from tests.builtin.engine.driver import GREEDY, generate, generate_ids, random_prompts, running
+from tests.reference import reference_tokens
 
 PROMPTS = random_prompts(1, 7, 8, 9, 26, 70)
 

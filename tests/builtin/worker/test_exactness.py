@@ -9,7 +9,8 @@ import torch
 from openai import OpenAI
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from kvrelay.testing.models import reference_tokens, tiny_model
+from kvrelay.testing.models import tiny_model
+from tests.reference import reference_tokens
 
 # The client marks /v1/completions as deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")

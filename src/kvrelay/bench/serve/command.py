@@ -129,7 +129,7 @@ def command(
             else:
                 run = measure(urls, key, load, *hooks)
             summary = summarize(*uvloop.run(run), targets)
-            rows.append({"mode": name, **summary, "vllm_wait_ms": waits.mean_ms()})
+            rows.append({"mode": name, **summary, **dict(waits.means_ms())})
     print_table(rows)
     if as_json:
         print(json.dumps({"rows": rows}))

@@ -11,6 +11,9 @@ from kvrelay.launch.engines import ENGINES
 from kvrelay.launch.running import find_cluster
 from kvrelay.launch.server import ServerProcess, get
 
+# The engines that have such a metric, by the key of their figure.
+WAITS = {f"{name}_wait_ms": engine for name, engine in ENGINES.items() if engine.queue_metric}
+
 
 class DecoderWaits:
     """How long requests wait for their first step, in the gens whose engine has such a metric."""
@@ -22,25 +25,25 @@ class DecoderWaits:
     def restart(self) -> None:
         self._before = self._totals()
 
-    def mean_ms(self) -> float | None:
-        """Since `restart`."""
+    def means_ms(self) -> Iterator[tuple[str, float | None]]:
+        """Since `restart`, for each of WAITS."""
         since = self._totals() - self._before
-        return 1000 * since["_sum"] / since["_count"] if since["_count"] else None
+        for key, engine in WAITS.items():
+            count = since[f"{engine.queue_metric}_count"]
+            yield key, 1000 * since[f"{engine.queue_metric}_sum"] / count if count else None
 
     def _totals(self) -> Counter[str]:
         totals: Counter[str] = Counter()
-        for gen, metric in self._decoders:
+        for gen in self._decoders:
             page = get(f"{gen.url}/metrics", gen.secret, timeout=60).data.decode()
             for family in text_string_to_metric_families(page):
-                for sample in family.samples if family.name == metric else ():
-                    totals.update({sample.name.removeprefix(metric): sample.value})
+                for sample in family.samples:
+                    totals.update({sample.name: sample.value})
         return totals
 
 
-def _decoders(url: str, key: str | None) -> Iterator[tuple[ServerProcess, str]]:
+def _decoders(url: str, key: str | None) -> Iterator[ServerProcess]:
     with contextlib.suppress(KVRelayError):  # it is not a coordinator
         cluster = find_cluster(ServerProcess, url, key=key)
-        engines = {member["engine"] for member in cluster.members()}
-        for name, engine in ENGINES.items():
-            if name in engines and engine.queue_metric:  # of the gens that can be seen from here
-                yield from ((gen, engine.queue_metric) for gen in cluster.gen if gen.is_healthy())
+        if any(f"{member['engine']}_wait_ms" in WAITS for member in cluster.members()):
+            yield from filter(ServerProcess.is_healthy, cluster.gen)  # those seen from here

@@ -7,6 +7,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
+from kvrelay.bench.serve.decoders import WAITS
 from kvrelay.loadgen.client import LatencySample
 from kvrelay.loadgen.latency import LatencyTargets, percentile
 
@@ -76,8 +77,10 @@ def print_table(rows: Sequence[dict[str, Any]]) -> None:
         cells = [row[measure] for row in rows]
         if any(cells):
             table.add_row(title, *(f"{c['p50']:.2f} / {c['p99']:.2f}" if c else "-" for c in cells))
-    if any(waits := [row["vllm_wait_ms"] for row in rows]):
-        table.add_row("wait in vLLM's decoder, mean ms", *(f"{w:.2f}" if w else "-" for w in waits))
+    for key, engine in WAITS.items():
+        if any(row[key] for row in rows):
+            waits = (f"{row[key]:.2f}" if row[key] else "-" for row in rows)
+            table.add_row(f"wait in {engine.title}'s decoder, mean ms", *waits)
     table.add_row("output tokens a second", *(f"{row['tokens_per_second']:.0f}" for row in rows))
     if any(row["prompt_tokens"]["reused"] or row["prompt_tokens"]["pulled"] for row in rows):
         for source in rows[0]["prompt_tokens"]:

@@ -8,7 +8,7 @@ from typing import Literal
 
 from kvrelay.core.errors import KVRelayError, Overloaded
 from kvrelay.testing.chaos.traffic import Messages
-from kvrelay.testing.client import UNREACHABLE, Call, Json, Reply
+from kvrelay.testing.client import UNREACHABLE, Call, Json
 from kvrelay.testing.cluster import Cluster
 from kvrelay.testing.server import Server
 
@@ -82,14 +82,17 @@ def make_cases(
     return cases
 
 
-def judge(call: Call, case: ChaosCase) -> tuple[Outcome, str]:
-    """Read the reply. Even one that fails must be right as far as it goes."""
+def judge(call: Call, case: ChaosCase | None) -> tuple[Outcome, str]:
+    """Read the reply. Even one that fails must be right as far as it goes.
+
+    A request with no `case` may get any answer, or be told that it is past a limit.
+    """
     tokens: list[int] = []
     try:
         for event in call.events():
             for choice in event.get("choices", ()) if isinstance(event, dict) else ():
                 tokens += choice.get("token_ids") or ()
-            if tokens != case.tokens[: len(tokens)]:
+            if case and tokens != case.tokens[: len(tokens)]:
                 return "wrong", f"streamed {tokens}, not {case.tokens}"
         reply = call.reply()
     except TimeoutError:
@@ -98,29 +101,16 @@ def judge(call: Call, case: ChaosCase) -> tuple[Outcome, str]:
         return ("abandoned", "") if call.abandoned else ("failed", type(error).__name__)
     finally:
         call.close()
-    if reply.error or reply.status != 200:
-        return _error(reply)
+    if not case and reply.status in (200, 400, 413):
+        return "ok", ""
+    if not case or reply.error or reply.status != 200:
+        code = reply.code or f"HTTP {reply.status}"
+        return "refused" if code == Overloaded.code else "failed", code
     if (reply.tokens, reply.text) == (case.tokens, case.text):
         return "ok", ""
     if reply.body is None and "[DONE]" not in reply.events:
         return ("abandoned", "") if call.abandoned else ("failed", "the stream broke off")
     return "wrong", f"got {reply.tokens} {reply.text!r}, not {case.tokens} {case.text!r}"
-
-
-def judge_any_answer(call: Call) -> tuple[Outcome, str]:
-    """For a request that may be served, or be told that it is past a limit."""
-    try:
-        reply = call.reply()
-    except TimeoutError:
-        return "hung", "the coordinator fell silent"
-    except UNREACHABLE as error:
-        return "failed", type(error).__name__
-    return ("ok", "") if reply.status in (200, 400, 413) else _error(reply)
-
-
-def _error(reply: Reply) -> tuple[Outcome, str]:
-    code = reply.code or f"HTTP {reply.status}"
-    return "refused" if code == Overloaded.code else "failed", code
 
 
 def attempts_of(cluster: Cluster, request_id: str) -> list[str]:

@@ -15,12 +15,8 @@ from kvrelay.testing.client import Json
 from kvrelay.testing.cluster import Cluster
 
 
-def find_obstacles(cluster: Cluster, info: Json) -> dict[str, str]:
+def find_obstacles(cluster: Cluster, info: Json) -> Iterator[tuple[list[str], str]]:
     """`info` is the coordinator's `/cluster_info`."""
-    return {kind: reason for kinds, reason in _obstacles(cluster, info) for kind in kinds}
-
-
-def _obstacles(cluster: Cluster, info: Json) -> Iterator[tuple[list[str], str]]:
     if not info["routing"]["ctx"].get("pulls"):
         yield (
             LENDER_FAULTS + LENDER_OUTAGES,

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 
 from kvrelay.http.sockets import raise_file_limit
-from kvrelay.testing.chaos.answers import ChaosCase, Outcome, judge, judge_any_answer
+from kvrelay.testing.chaos.answers import ChaosCase, Outcome, judge
 from kvrelay.testing.client import UNREACHABLE
 from kvrelay.testing.server import Server
 
@@ -98,7 +98,7 @@ class Overload:
             except UNREACHABLE as error:
                 self._tally(request_id, "failed", type(error).__name__)
             else:
-                self._tally(request_id, *judge_any_answer(call))
+                self._tally(request_id, *judge(call, None))
 
     @contextmanager
     def _lasting(self) -> Iterator[None]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from kvrelay.core.config import ScheduleStyle
-from kvrelay.core.errors import KVRelayError
+from kvrelay.core.errors import ConfigError, KVRelayError
 from kvrelay.core.ticket import new_id
 from kvrelay.testing.chaos.answers import ChaosCase, Outcome, attempts_of, judge, make_cases
 from kvrelay.testing.chaos.audit import audit, check_injection
@@ -50,8 +50,10 @@ def run_chaos(
         raise KVRelayError(f"{cluster.url} needs a ctx and a gen worker")
     owned = cluster.coordinator.launch is not None
     info = cluster.info()
-    asked, obstacles = select_kinds(kinds, outages=owned), find_obstacles(cluster, info)
-    kinds = select_kinds(asked, outages=owned, obstacles=obstacles)
+    asked = select_kinds(kinds, outages=owned)
+    obstacles = {kind: why for barred, why in find_obstacles(cluster, info) for kind in barred}
+    if not (kinds := [kind for kind in asked if kind not in obstacles]):
+        raise ConfigError(obstacles[asked[0]])
     schedule = make_schedule(seed, requests, rate, kinds)
     if min_success is None:
         min_success = 0.99 if _can_recover(cluster, kinds, info["max_retries"]) else 1 - rate
@@ -127,9 +129,7 @@ class _ChaosRun:
                 if self._report.findings:
                     break
                 self._answered[request.number] = threading.Event()
-                sent.append(
-                    threads.submit(self._play_one, request, fault, threads, clients.release)
-                )
+                sent.append(threads.submit(self._play_one, request, fault, clients.release))
                 lasting |= dict.fromkeys(targets, sent[-1])
                 if alone:
                     wait([sent[-1]])
@@ -139,11 +139,7 @@ class _ChaosRun:
             threads.shutdown(wait=False)
 
     def _play_one(
-        self,
-        request: ChaosRequest,
-        fault: Fault | None,
-        threads: ThreadPoolExecutor,
-        leave: Callable[[], None],
+        self, request: ChaosRequest, fault: Fault | None, leave: Callable[[], None]
     ) -> None:
         request_id = f"chaos-{self._id}-{request.number}"
         strike = None
@@ -153,7 +149,7 @@ class _ChaosRun:
         if request.follows is not None:
             self._answered[request.follows].wait()
         try:
-            outcome, detail = self._ask(request, request_id, strike, threads)
+            outcome, detail = self._ask(request, request_id, strike)
         finally:
             self._answered[request.number].set()
             leave()
@@ -168,11 +164,7 @@ class _ChaosRun:
             self._on_progress(self._report)
 
     def _ask(
-        self,
-        request: ChaosRequest,
-        request_id: str,
-        strike: Strike | None,
-        threads: ThreadPoolExecutor,
+        self, request: ChaosRequest, request_id: str, strike: Strike | None
     ) -> tuple[Outcome, str]:
         """A request dies with its coordinator, so the client then sends it again, as SDKs do."""
         cases = list(self._cases.values())  # another stands in for a prompt with no clear answer
@@ -188,7 +180,7 @@ class _ChaosRun:
                     self._cluster.coordinator, request_id, self._patience, salt, request.stream
                 )
                 if strike:
-                    strike.begin(call, threads)
+                    strike.begin(call)
                 outcome, detail = judge(call, case)
             except UNREACHABLE as error:
                 outcome, detail = "failed", type(error).__name__

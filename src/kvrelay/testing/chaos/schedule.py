@@ -2,7 +2,7 @@
 
 import fnmatch
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import cast, get_args
 
@@ -82,13 +82,8 @@ class Fault:
 Schedule = list[tuple[ChaosRequest, Fault | None]]
 
 
-def select_kinds(
-    patterns: Sequence[str], *, outages: bool, obstacles: Mapping[str, str] | None = None
-) -> list[str]:
-    """The kinds that `patterns` name: in full, by either half, or with wildcards.
-
-    Those in `obstacles` are left out. It gives the reason for each.
-    """
+def select_kinds(patterns: Sequence[str], *, outages: bool) -> list[str]:
+    """The kinds that `patterns` name: in full, by either half, or with wildcards."""
     possible = [kind for kind in KINDS if outages or kind not in SIGNALLED]
     chosen: set[str] = set() if patterns else set(possible)
     for pattern in patterns:
@@ -98,10 +93,7 @@ def select_kinds(
         if not set(named) & set(possible):
             raise ConfigError(f"{pattern!r} signals processes, so chaos must start the cluster")
         chosen.update(named)
-    kinds, obstacles = [kind for kind in possible if kind in chosen], obstacles or {}
-    if obstacles.keys() >= set(kinds):
-        raise ConfigError(obstacles[kinds[0]])
-    return [kind for kind in kinds if kind not in obstacles]
+    return [kind for kind in possible if kind in chosen]
 
 
 def make_schedule(seed: int, requests: int, rate: float, kinds: Sequence[str]) -> Schedule:

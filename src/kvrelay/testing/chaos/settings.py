@@ -3,10 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from kvrelay.core.config import ClusterConfig, load_config
-from kvrelay.launch.placement import ROLES
+from kvrelay.core.config import ROLES, ClusterConfig, load_config
 from kvrelay.testing.cluster import Cluster
-from kvrelay.testing.tiny import default_model
+from kvrelay.testing.models import default_model
 
 # A request meets more than its own fault. The outages of other requests cut it off too, and three
 # can overlap: one of a ctx, one of a gen, and one of the coordinator or the host.

@@ -4,7 +4,7 @@ import contextlib
 import random
 import threading
 from collections.abc import Callable
-from concurrent.futures import Executor, Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar, cast
 
 from kvrelay.core.faults import Action, Point
@@ -47,6 +47,7 @@ class Strike:
         self._outages = outages
         self._overload = overload
         self._armed: list[Server] = []
+        self._thread = ThreadPoolExecutor(1)
         self._landing: Future[None] | None = None
         self._answered = threading.Event()
         self.fired = False
@@ -63,13 +64,14 @@ class Strike:
         else:
             self._add_rule(point, "delay", _PAUSE_MS)
 
-    def begin(self, call: Call, threads: Executor) -> None:
+    def begin(self, call: Call) -> None:
         """A request that is sent again is not struck again."""
-        self._landing = self._landing or threads.submit(self._land, call)
+        self._landing = self._landing or self._thread.submit(self._land, call)
 
     def finish(self) -> BaseException | None:
         """Wait for the fault to end. Returns what went wrong with carrying it out."""
         self._answered.set()
+        self._thread.shutdown()
         if self._landing:
             return self._landing.exception()
         self._disarm()
