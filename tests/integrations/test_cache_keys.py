@@ -58,6 +58,7 @@ def keys(blocks, salt=None, tokens=TOKENS):
         ([stored(0, 3), event("AllBlocksCleared")], set()),
         ([stored(1, 3)], set()),
         ([stored(0, 3), removed(2), removed(1), stored(1, 2)], keys(2)),
+        ([stored(0, 1, token_ids=[0, 1, 2, -1])], set()),
         ([stored(0, 1, token_ids=[0, 1])], set()),  # a part of a block
         ([stored(0, 3, group_idx=0), removed(0, group_idx=1)], keys(3)),  # out of a window
         ([stored(0, 3, group_idx=1)], set()),

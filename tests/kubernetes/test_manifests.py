@@ -53,6 +53,7 @@ def test_a_vllm_worker_is_not_alive_while_its_server_or_any_rank_is_unhealthy(re
         def do_GET(self):
             self.send_response(503 if self.server.server_port == unhealthy else 200)
             self.end_headers()
+            self.wfile.write(why)
 
     probe = pod_of(render(RANKS), "gen")["containers"][0]["livenessProbe"]["exec"]["command"]
     ports = 8000, 9000, 9001, 9002
@@ -61,8 +62,11 @@ def test_a_vllm_worker_is_not_alive_while_its_server_or_any_rank_is_unhealthy(re
             server = servers.enter_context(HTTPServer(("127.0.0.1", port), Health))
             threading.Thread(target=server.serve_forever).start()
             servers.callback(server.shutdown)
+        why = b"the engine has made no progress"
         for unhealthy in None, *ports:
             assert bool(subprocess.run(probe).returncode) == bool(unhealthy)
+        why = b"the worker is draining"
+        assert not subprocess.run(probe).returncode
 
 
 def test_the_manuals_recipe_for_locking_memory_needs_the_standard_that_it_names(render, node):

@@ -14,8 +14,6 @@ from kvrelay.transfer import Claim, Lease, Receipt, Receiver, Sender
 
 log = logging.getLogger(__name__)
 
-_OTHER_KV = "the ticket is for another prompt"
-
 
 class Outbound:
     """The leases on this worker's blocks."""
@@ -99,9 +97,8 @@ class Inbound:
             self.outcomes[claim.transfer_id] = LoadOutcome(timings_of(promise.result()))
 
     def _note_failure(self, transfer_id: str, error: KVRelayError) -> None:
-        cause = str(error).replace(_OTHER_KV, f"{_OTHER_KV}, or for other weights or settings")
-        log.log(_level_of(error), "transfer %s failed: %s", transfer_id, cause)
-        self.outcomes[transfer_id] = LoadOutcome(error=LoadFailure(cause, error.code))
+        log.log(_level_of(error), "transfer %s failed: %s", transfer_id, error)
+        self.outcomes[transfer_id] = LoadOutcome(error=LoadFailure(str(error), error.code))
 
 
 def timings_of(receipt: Receipt) -> Timings:

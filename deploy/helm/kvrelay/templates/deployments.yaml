@@ -104,8 +104,9 @@ spec:
                   for port in sys.argv[1:]:
                       server = http.client.HTTPConnection("127.0.0.1", int(port))
                       server.request("GET", "/health")
-                      if (reply := server.getresponse()).status != 200:
-                          sys.exit(f"port {port} answers {reply.status}: {reply.read().decode()}")
+                      why = (reply := server.getresponse()).read().decode()
+                      if reply.status != 200 and "is draining" not in why:
+                          sys.exit(f"port {port} answers {reply.status}: {why}")
                 - "8000"
                 {{- range $ranks }}
                 - {{ add 9000 . | quote }}

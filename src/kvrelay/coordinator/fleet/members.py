@@ -28,6 +28,7 @@ State = Literal[WorkerState, "down"]
 T = TypeVar("T")
 
 _NOT_REACHED = "not reached yet"
+_TOKENIZING_AT_ONCE = 64  # that comes before the queue, which so cannot bound its connections
 _RELEASES_AT_ONCE = 8
 _RELEASE_RETRY_SECONDS = 0.05
 _ADMIN_IDLE_SECONDS = 3600  # so that a release finds a connection when none can be opened
@@ -93,6 +94,7 @@ class Member(Candidate):
         self.dismissed_at: float | None = None  # when it was taken off the list on purpose
         self.has_left = False  # the fleet has forgotten it
         self.releases: set[asyncio.Task[None]] = set()
+        self.tokenizing_turns = asyncio.Semaphore(_TOKENIZING_AT_ONCE)
         self._release_turns = asyncio.Semaphore(_RELEASES_AT_ONCE)
         self.timeout = timeout
         self._max_queue_size = max_queue_size
@@ -168,10 +170,10 @@ class Member(Candidate):
         )
 
     async def lend(self, request: LoanRequest, request_id: str, patience: float) -> Loan | None:
-        body = msgspec.json.encode(request)
-        return read_loan(
-            self, *await self.admin.fetch("POST", "/loans", patience, body, request_id)
-        )
+        asked = msgspec.json.encode(request)
+        status, body = await self.admin.fetch("POST", "/loans", patience, asked, request_id)
+        check_status(self.admin, "/loans", status)
+        return decode_reply(self.admin, body, LoanReply).loan
 
     def sweep(self, elapsed: float) -> None:
         self.client.sweep(elapsed)
@@ -293,7 +295,7 @@ def check_status(client: Client, path: str, status: int) -> None:
     if status == 503:
         raise NotServing(f"{client.name} is starting or stopping")
     if status != 200:
-        raise KVRelayError(f"{client.name} answers GET {path} with {status}")
+        raise KVRelayError(f"{client.name} answers {path} with {status}")
 
 
 def decode_reply(client: Client, body: bytes | Raw, kind: type[T]) -> T:
@@ -301,10 +303,3 @@ def decode_reply(client: Client, body: bytes | Raw, kind: type[T]) -> T:
         return msgspec.json.decode(body, type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise KVRelayError(f"{client.name} sent a reply that cannot be read: {error}") from None
-
-
-def read_loan(lender: Member, status: int, reply: bytes) -> Loan | None:
-    try:
-        return msgspec.json.decode(reply, type=LoanReply).loan
-    except (msgspec.DecodeError, UnicodeDecodeError):
-        raise KVRelayError(f"{lender.admin.name} answered {status} when asked to lend") from None

@@ -1,6 +1,5 @@
 """Finds the tokens by which a request is routed."""
 
-import asyncio
 import logging
 from time import monotonic
 
@@ -11,7 +10,6 @@ from kvrelay.core.errors import BadRequest, KVRelayError, TooLarge
 
 log = logging.getLogger(__name__)
 
-_AT_ONCE = 64  # this comes before the queue, so the queue does not bound its connections
 _PROBLEM_SECONDS = 60  # for which one request's trouble shows in /cluster_info
 
 
@@ -19,7 +17,6 @@ class RoutingTokens:
     def __init__(self, dialect: Dialect, fleet: Fleet) -> None:
         self._dialect = dialect
         self._fleet = fleet
-        self._turns = asyncio.Semaphore(_AT_ONCE)
         self._asked = 0
         self._problem = ""
         self._problem_until = 0.0
@@ -34,13 +31,15 @@ class RoutingTokens:
 
     async def find(self, request: ClientRequest) -> ClientRequest:
         """It stays without tokens if no worker gives them."""
-        async with self._turns:
-            self._fleet.queue_for(request.model).refuse_if_full()
-            pairing = self._fleet.pairing(request.model)
-            workers = pairing.paired["ctx"] or pairing.gens
-            first = self._asked = self._asked + 1
-            for turn in range(min(len(workers), self._dialect.config.max_retries + 1)):
-                worker = workers[(first + turn) % len(workers)]
+        pairing = self._fleet.pairing(request.model)
+        workers = pairing.paired["ctx"] or pairing.gens
+        first = self._asked = self._asked + 1
+        for turn in range(min(len(workers), self._dialect.config.max_retries + 1)):
+            worker = workers[(first + turn) % len(workers)]
+            async with worker.tokenizing_turns:
+                self._fleet.queue_for(request.model).refuse_if_full()
+                if worker.state == "down":  # it was lost during the wait
+                    continue
                 try:
                     return await self._dialect.tokenize(request, worker)
                 except (BadRequest, TooLarge):

@@ -297,7 +297,8 @@ class SenderProtocol(BaseProtocol[Lease, Link]):
     def _on_pull(self, lease: Lease, puller: Claimant, pull: messages.Pull) -> None:
         if (pull.digest, pull.num_tokens) != (lease.digest, lease.num_tokens):
             # The lease stays, so a wrong ticket cannot spoil the request that it belongs to.
-            _refuse(puller, TransferError("the ticket is for another prompt"))
+            cause = "the ticket is for another prompt, or for other weights or settings"
+            _refuse(puller, TransferError(cause))
             self._forget(lease, puller)
             return
         self._renew(lease)

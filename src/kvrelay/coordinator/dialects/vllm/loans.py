@@ -3,11 +3,11 @@
 import msgspec
 
 from kvrelay.coordinator.dialects.vllm.failures import error_of
-from kvrelay.coordinator.fleet.members import Member, read_loan
+from kvrelay.coordinator.fleet.members import Member, check_status, decode_reply
 from kvrelay.coordinator.proxy.reply import WorkerReply
 from kvrelay.coordinator.proxy.request import COMPLETIONS, ClientRequest
 from kvrelay.core.errors import KVRelayError
-from kvrelay.core.handoff import Loan, LoanRequest
+from kvrelay.core.handoff import Loan, LoanReply, LoanRequest
 from kvrelay.core.tasks import first_of
 
 
@@ -33,6 +33,8 @@ async def ask_for_loan(
 
     async def read() -> Loan | None:
         path = f"/loans/{asked.transfer_id}"
-        return read_loan(lender, *await lender.admin.fetch("GET", path, patience))
+        status, body = await lender.admin.fetch("GET", path, patience)
+        check_status(lender.admin, path, status)
+        return decode_reply(lender.admin, body, LoanReply).loan
 
     return await first_of(read(), hold())

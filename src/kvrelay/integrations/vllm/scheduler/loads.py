@@ -2,25 +2,19 @@
 
 from collections.abc import Iterable
 
+from kvrelay.core.recent import Recent
 from kvrelay.core.ticket import Ticket
-from kvrelay.integrations.vllm.scheduler.prompts import (
-    count_as_cached,
-)
-from kvrelay.integrations.vllm.scheduler.siblings import Siblings, is_later_prompt
+from kvrelay.integrations.vllm.scheduler.prompts import count_as_cached
+from kvrelay.integrations.vllm.scheduler.siblings import is_later_prompt
 from kvrelay.integrations.vllm.scheduler.states import Phase, Requests, Tracked
 from kvrelay.integrations.vllm.settings import Settings
-from kvrelay.node.orders import (
-    Blocks,
-    Decline,
-    Expect,
-    Fetch,
-)
+from kvrelay.node.orders import Blocks, Decline, Expect, Fetch
 
 
 class Loads:
     def __init__(self, settings: Settings, requests: Requests) -> None:
         self._settings, self._requests = settings, requests
-        self._siblings = Siblings()
+        self._collectors = Recent[str, str]()  # by transfer id: the request that has come first
 
     def arrive(self, tracked: Tracked) -> None:
         tickets = tracked.params.tickets()
@@ -77,14 +71,14 @@ class Loads:
         key, digest = tracked.key, tracked.digest.hex()
         pairs = zip(tickets, tracked.params.digests(), strict=False)
         for ticket in (ticket for ticket, theirs in pairs if theirs == digest):
-            tracked.sibling = self._siblings.collector(ticket, key)
+            tracked.sibling = self._collectors.setdefault(ticket.transfer_id, key)
             if tracked.sibling == key:
                 self.expect(tracked, ticket)
                 return
         is_alone = len(tickets) == 1 and not is_later_prompt(key)
         if tracked.sibling:
             self._requests.move(tracked, Phase.FOLLOWING)
-        elif is_alone and self._siblings.collector(tickets[0], key) == key:
+        elif is_alone and self._collectors.setdefault(tickets[0].transfer_id, key) == key:
             self._decline(tracked, *tickets)  # it is another prompt's
 
     def _decline(self, tracked: Tracked, *tickets: Ticket) -> None:

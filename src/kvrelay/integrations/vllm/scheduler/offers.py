@@ -12,21 +12,14 @@ from msgspec.structs import replace
 
 from kvrelay.core.config import cluster_secret
 from kvrelay.core.handoff import Loan, LoanReply
+from kvrelay.core.recent import Recent
 from kvrelay.core.ticket import Ticket, new_id
 from kvrelay.integrations.vllm.scheduler.params import decode_params
-from kvrelay.integrations.vllm.scheduler.prompts import (
-    digest_of,
-)
-from kvrelay.integrations.vllm.scheduler.siblings import Siblings
+from kvrelay.integrations.vllm.scheduler.prompts import digest_of
+from kvrelay.integrations.vllm.scheduler.siblings import shared_by_choices
 from kvrelay.integrations.vllm.scheduler.states import Phase, Requests, Tracked
 from kvrelay.integrations.vllm.settings import Settings
-from kvrelay.node.orders import (
-    Advance,
-    Announce,
-    Blocks,
-    Finish,
-    Offer,
-)
+from kvrelay.node.orders import Advance, Announce, Blocks, Finish, Offer
 
 
 class Offers:
@@ -36,7 +29,7 @@ class Offers:
     def __init__(self, settings: Settings, requests: Requests) -> None:
         self.pulled_tokens = 0
         self._settings, self._requests = settings, requests
-        self._siblings = Siblings()
+        self._replies = Recent[str, dict[str, Any]]()  # the first choice's stands for all
 
     def offer_prefill(self, tracked: Tracked, digest: bytes) -> None:
         request, params = tracked.request, tracked.params
@@ -46,7 +39,8 @@ class Offers:
         ticket = self._ticket_for(tracked)
         cached = tracked.cached_tokens + (pulled or 0)
         own = decode_params(ticket, digest, params.request_id, cached, pulled)
-        tracked.reply = own if params.transfer_id() else self._siblings.first(tracked.key, own)
+        shared = None if params.transfer_id() else shared_by_choices(tracked.key)
+        tracked.reply = self._replies.setdefault(shared, own) if shared else own
         if tracked.reply is own:
             self._offer(tracked, ticket, request.num_prompt_tokens, digest)
             self._requests.orders.append(Announce(tracked.key, ticket.transfer_id, own))

@@ -4,10 +4,6 @@ All siblings get the same `kv_transfer_params`, and the reply carries those of o
 """
 
 import re
-from typing import Any
-
-from kvrelay.core.recent import Recent
-from kvrelay.core.ticket import Ticket
 
 # vLLM's ids are [CHOICE_]cmpl-ID-PROMPT-RANDOM for completions, and [CHOICE_]ID-RANDOM otherwise.
 _CHOICE = re.compile(r"\d+_(.+)", re.DOTALL)
@@ -19,16 +15,7 @@ def is_later_prompt(key: str) -> bool:
     return bool(_LATER_PROMPT.fullmatch(key))
 
 
-class Siblings:
-    def __init__(self) -> None:
-        self._replies = Recent[str, dict[str, Any]]()  # by the id that a request's choices share
-        self._collectors = Recent[str, str]()  # by transfer id
-
-    def first(self, key: str, reply: dict[str, Any]) -> dict[str, Any]:
-        """The `kv_transfer_params` that stand for all choices of this prompt."""
-        choice = _CHOICE.fullmatch(key)
-        return self._replies.setdefault(choice[1], reply) if choice else reply
-
-    def collector(self, ticket: Ticket, key: str) -> str:
-        """The request that answers for the ticket: this one, unless another has come first."""
-        return self._collectors.setdefault(ticket.transfer_id, key)
+def shared_by_choices(key: str) -> str | None:
+    """The part of its id that all choices of a prompt have, if it is one of several."""
+    choice = _CHOICE.fullmatch(key)
+    return choice[1] if choice else None

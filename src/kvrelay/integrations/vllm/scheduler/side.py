@@ -17,10 +17,7 @@ from kvrelay.integrations.vllm.scheduler.states import OPEN, Phase, Requests, Tr
 from kvrelay.integrations.vllm.settings import Settings
 from kvrelay.integrations.vllm.step import StepNews
 from kvrelay.node.engine import Activity, EngineCounts
-from kvrelay.node.orders import (
-    Abandon,
-    Blocks,
-)
+from kvrelay.node.orders import Abandon, Blocks
 
 _COMPLETED = ("FINISHED_LENGTH_CAPPED", "FINISHED_STOPPED")
 

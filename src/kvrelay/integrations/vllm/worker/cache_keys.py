@@ -24,7 +24,7 @@ class CacheKeys:
         self._reuses = settings.reuses_blocks
         self._blocks: dict[Name, _Cached] = {}
         self._copies = Counter[Name]()  # vLLM may hold a block twice
-        self._adapters: Mapping[str, str] = {}
+        self.adapters: Mapping[str, str] = {}
 
     def snapshot(self) -> Snapshot:
         keys = [key_of(block.digest) for block in self._blocks.values()]
@@ -52,7 +52,7 @@ class CacheKeys:
 
     def _forget_replaced(self, adapters: Mapping[str, str]) -> list[int]:
         """What is cached under the name of an adapter that has other weights now is of no use."""
-        before, self._adapters = self._adapters, adapters
+        before, self.adapters = self.adapters, adapters
         replaced = {name for name, old in before.items() if adapters.get(name, old) != old}
         if not replaced:
             return []
@@ -92,6 +92,8 @@ class CacheKeys:
 def _as_routed(event: Any, size: int) -> tuple[list[int], str | None] | None:
     """The tokens and salt that a router would have for these blocks; None if it can have none."""
     tokens, salt = list(event.token_ids), None
+    if min(tokens, default=0) < 0:  # placeholders
+        return None
     for start, keys in zip(range(0, len(tokens), size), event.extra_keys or (), strict=False):
         for key in (keys or [])[bool(event.lora_name) :]:
             match key:
