@@ -1,8 +1,11 @@
 """Only workers tokenize, and they do it once for each prompt."""
 
+import asyncio
+
 import pytest
 
 from kvrelay.core.errors import Overloaded
+from tests.coordinator.stage import until
 
 
 @pytest.mark.parametrize("n", [1, 16])
@@ -19,3 +22,13 @@ async def test_a_ctx_that_does_not_tokenize_ahead_costs_no_attempt(stage):
     stage.ctx[0].tokenizer_errors = [Overloaded("full")]
     answer = await stage.complete("ab", max_tokens=1)
     assert (answer.tokens, answer.attempts, stage.ctx[0].tokenizer_errors) == ([ord("c")], 1, [])
+
+
+async def test_a_ctx_that_is_stuck_tokenizing_holds_up_only_its_own_requests(stage):
+    await stage.start(ctx=({}, {}), router={"type": "kv_cache_aware"})
+    stuck, healthy = stage.ctx
+    stuck.may_tokenize.clear()
+    answers = asyncio.gather(*(stage.complete("ab", max_tokens=1) for _ in range(200)))
+    await until(lambda: healthy.tokenized == 100)
+    stuck.may_tokenize.set()
+    assert {answer.status for answer in await answers} == {200}
