@@ -4,7 +4,7 @@ import pytest
 
 from kvrelay.bench import kernels, transfer
 from kvrelay.bench.transfer.case import Case
-from kvrelay.bench.transfer.workload import Memory, blocks
+from kvrelay.bench.transfer.workload import BenchMemory, blocks
 from kvrelay.core.errors import ConfigError, KVRelayError
 
 
@@ -38,7 +38,7 @@ def test_over_tcp_it_times_bare_sockets_too_and_a_busy_sender_from_the_claim(cap
 @pytest.mark.parametrize("wrong_bits", [0, 1])
 def test_its_check_sees_one_wrong_bit(wrong_bits):
     case = Case(256, 32, "scattered", 1)
-    source, target = (Memory([case], "cpu", is_source=side) for side in (True, False))
+    source, target = (BenchMemory([case], "cpu", is_source=side) for side in (True, False))
     failures = 0
     try:
         with target.checked(case, True):

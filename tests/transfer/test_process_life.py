@@ -1,6 +1,7 @@
 """Forks, garbage collection and exits leave nothing behind. The programs are in lives.py."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -20,6 +21,8 @@ def check():
 from tests.transfer import lives
 lives.serve()
 """
+# UCX says so if a lane connects to a sender whose shared memory has just gone.
+EXPECTED = re.compile(r"was collected without|mm_(posix|sysv|ep)\.c:\d+ +UCX +ERROR")
 WAYS = {
     "cma": ({}, {"allow_mapped_reads": False}),
     "ucx": ({"UCX_TLS": "posix"}, {}),
@@ -45,7 +48,7 @@ def run():
                 lines.append(line.strip())
                 if line.startswith("exit code"):
                     break
-            return "\n".join(line for line in lines if "was collected without" not in line)
+            return "\n".join(line for line in lines if not EXPECTED.search(line))
 
         yield run
 

@@ -76,23 +76,24 @@ class Site(web.BaseSite):
         if (descriptor := self._listener.fileno()) >= 0:
             self._loop.add_reader(descriptor, self._accept)
 
-    def _pause(self) -> None:
+    def _make_room(self) -> None:
+        self._keep_alives.others_wait = True
+        self._keep_alives.close_spare()
         self._loop.remove_reader(self._listener.fileno())
         self._loop.call_later(_PAUSE_SECONDS, self._resume)
 
     def _accept(self) -> None:
         room = self._max_connections - len(self._http_server.connections) - len(self._adopting)
-        self._keep_alives.others_wait = room <= 0
+        self._keep_alives.others_wait = False
         if room <= 0:
-            self._keep_alives.close_spare()
-            self._pause()
+            self._make_room()
         for _ in range(min(room, _ACCEPTS_AT_ONCE)):
             try:
                 connection, _ = self._listener.accept()
             except BlockingIOError:
                 return
-            except OSError:  # no descriptor after all, or a client that has already left
-                self._pause()
+            except OSError:  # links have taken the descriptors, or the client has already left
+                self._make_room()
                 return
             task = asyncio.create_task(self._adopt(connection))
             self._adopting.add(task)
