@@ -61,5 +61,6 @@ async def _read_again(workers: list[Member]) -> None:
     async def read(worker: Member, since: float) -> None:
         with suppress(KVRelayError):  # its polls will tell what is wrong
             await worker.read_models(since)
+            await worker.refresh()  # for the versions of its adapters
 
     await asyncio.gather(*(read(w, time.monotonic()) for w in workers if w.state != "down"))
