@@ -113,14 +113,14 @@ class Reports:
         return json_response(dict(sorted(counts.items())))
 
     def _describe_routing(self, role: Role) -> Routing:
-        relay, by_cache = self._relay, role in self._relay.cache_aware
+        relay, by_cache = self._relay, role in self._relay.picker.cache_aware
         live = (m for m in relay.fleet.members.values() if m.role == role and m.state != "down")
         problem = relay.tokens.problem if by_cache else None
         return Routing(
-            policy=relay.routers[role].policy,
+            policy=relay.picker.routers[role].policy,
             degraded=by_cache and bool(problem or any(m.index.degraded for m in live)),
             problem=problem,
-            pulls=role == "ctx" and relay.pulls_prefixes,
+            pulls=role == "ctx" and relay.picker.pulls_prefixes,
         )
 
     def _describe(self, member: Member) -> WorkerInfo:

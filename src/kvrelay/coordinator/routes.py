@@ -101,7 +101,7 @@ class ClientRoutes:
         if (count := n * len(prompts)) > 1:  # each one's legs have their own copy of the fields
             size = n * sum(len(field) for prompt in prompts for field in prompt.fields.values())
             admitted.add(max(0, size - admitted.size), count - 1)
-        if self._relay.cache_aware or n > 1:  # else it is left to the prefill leg
+        if self._relay.picker.cache_aware or n > 1:  # else it is left to the prefill leg
             prompts = [await self._relay.tokens.find(prompt) for prompt in prompts]
         if count == 1:
             return prompts, n

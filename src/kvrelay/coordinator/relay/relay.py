@@ -10,7 +10,7 @@ from kvrelay.coordinator.fleet.leases import Leases
 from kvrelay.coordinator.fleet.members import Member
 from kvrelay.coordinator.fleet.pairing import Pairing
 from kvrelay.coordinator.observe.metrics import Metrics
-from kvrelay.coordinator.observe.timelines import Timeline, Timelines, ms_since, to_microsecond
+from kvrelay.coordinator.observe.timelines import Timeline, Timelines, ms_since
 from kvrelay.coordinator.observe.tracing import ChoiceTrace, Tracer
 from kvrelay.coordinator.proxy import legs
 from kvrelay.coordinator.proxy.dialect import Dialect, Prefilled
@@ -18,19 +18,11 @@ from kvrelay.coordinator.proxy.reply import WorkerReply
 from kvrelay.coordinator.proxy.request import ClientRequest
 from kvrelay.coordinator.proxy.stream import ResumableStream
 from kvrelay.coordinator.proxy.tokens import RoutingTokens
+from kvrelay.coordinator.relay.picker import AllFull, NoWorker, Picker, Picks
 from kvrelay.coordinator.relay.pulls import PrefixPull, forget_pull
 from kvrelay.coordinator.relay.retries import RetryPolicy
-from kvrelay.coordinator.routing.prompt import Prompt
-from kvrelay.coordinator.routing.router import RoutedLeg, Router
-from kvrelay.core.config import ROLES, Role
-from kvrelay.core.errors import (
-    BadRequest,
-    KVRelayError,
-    Overloaded,
-    TooLarge,
-    TransferTimeout,
-    Unavailable,
-)
+from kvrelay.core.config import Role
+from kvrelay.core.errors import BadRequest, KVRelayError, TooLarge, TransferTimeout, Unavailable
 from kvrelay.core.events import WorkerStatus
 from kvrelay.core.faults import Faults
 from kvrelay.core.handoff import LoadOutcome, Loan, Timings
@@ -39,8 +31,6 @@ from kvrelay.http.logs import current_request_id
 
 log = logging.getLogger(__name__)
 
-_HASH_OFF_LOOP_TOKENS = 4096  # below this, hashing costs about as much as changing threads
-_UNKNOWN_PROMPTS = dict.fromkeys(ROLES, Prompt(()))
 _STOPPING = "this coordinator is stopping"
 
 
@@ -56,15 +46,8 @@ class Relay:
         self.metrics = metrics
         self._tracer = tracer
         self.timelines = Timelines(config.perf_metrics_max_requests)
-        self.routers = {role: Router(config.section(role).router.type, role) for role in ROLES}
+        self.picker = Picker(config, fleet, metrics)
         self.max_retries = config.max_retries
-        conditional = config.conditional_disagg_config
-        self.max_local_prefill = conditional.max_local_prefill_length if conditional else None
-        # The roles whose caches decide where a request goes, which takes its tokens.
-        self.cache_aware = {role for role in ROLES if self.routers[role].policy == "kv_cache_aware"}
-        if conditional:
-            self.cache_aware.add("gen")
-        self.pulls_prefixes = config.pulls_prefixes
         self.stopping = False
         self.transfer_timeout, self.queue_timeout = config.transfer_timeout, config.queue_timeout
 
@@ -143,10 +126,10 @@ class _Attempts:
         self._stream = stream
         self._trace = trace
         self._retries = RetryPolicy(relay.max_retries, request.model)
-        self._prompts = _UNKNOWN_PROMPTS
+        self._picks = Picks(relay.picker, request, timeline, self._retries)
         self._waited = 0.0  # for workers
         # Of the current attempt:
-        self._routes: dict[Role, RoutedLeg[Member]] = {}
+        self._routes = self._picks.routes
         self._reached: Role = "ctx"
         self._leases: Leases | None = None
         self._prefilled: Prefilled | None = None
@@ -156,16 +139,16 @@ class _Attempts:
     async def run(self) -> WorkerReply:
         failure = None
         if self._request.tokens:
-            await self._prepare_prompts()
+            await self._picks.prepare()
         while True:
             pairing = self._relay.fleet.pairing(self._request.model)
             try:
                 return await self._attempt(pairing)
             except (BadRequest, TooLarge):
                 raise
-            except _AllFull as error:
+            except AllFull as error:
                 raise failure or error from None
-            except _NoWorker as error:
+            except NoWorker as error:
                 self._end_attempt()
                 if not await self._workers_change(pairing):
                     raise failure or error from None
@@ -181,15 +164,6 @@ class _Attempts:
                 log.warning("attempt %d failed: %s", self._timeline.attempts, error)
             finally:
                 self._end_attempt()
-
-    async def _prepare_prompts(self) -> None:
-        request, aware = self._request, self._relay.cache_aware
-        started, prompt = monotonic(), Prompt(request.tokens, request.salt)
-        opaque = Prompt.of_length(prompt.length)
-        self._prompts = {role: prompt if role in aware else opaque for role in ROLES}
-        if aware and prompt.length > _HASH_OFF_LOOP_TOKENS:
-            await asyncio.to_thread(prompt.prepare, list(self._relay.fleet.members.values()))
-        self._count_routing(started)
 
     async def _workers_change(self, tried: Pairing) -> bool:
         """Whether there are others to try. It waits for one that is paused, or was just listed."""
@@ -212,7 +186,7 @@ class _Attempts:
         return True
 
     async def _attempt(self, pairing: Pairing) -> WorkerReply:
-        ctx = self._pick_ctx(pairing)
+        ctx = self._picks.pick_ctx(pairing)
         self._timeline.attempts += 1
         self._request = self._stream.resumed(self._request)
         if self._timeline.lender:
@@ -221,9 +195,9 @@ class _Attempts:
         if ctx:
             await self._prefill(ctx)
             if "gen" not in self._routes:  # only now, when the loads are freshest
-                self._pick("gen", self._relay.fleet.gens_for(ctx, self._request.model))
+                self._picks.pick("gen", self._relay.fleet.gens_for(ctx, self._request.model))
         reply = await self._decode(self._routes["gen"].candidate, before)
-        self._finish_routes(ok=True)
+        self._picks.finish(ok=True)
         return reply
 
     async def _prefill(self, ctx: Member) -> None:
@@ -339,58 +313,8 @@ class _Attempts:
         self._end_prefill()  # if it was overlapped
         self._retries.note_output(self._routes["gen"].candidate)
 
-    def _pick_ctx(self, pairing: Pairing) -> Member | None:
-        """None if gen, which then has to be picked first, does without."""
-        request, max_local = self._request, self._relay.max_local_prefill
-        self._timeline.ctx = self._timeline.gen = None
-        if pairing.gens and not request.hands_off:
-            self._pick("gen", [gen for gen in pairing.gens if request.only_gen in (None, gen)])
-            return None
-        if pairing.problem:
-            raise _NoWorker(pairing.problem)
-        if pairing.loners and not self._retries.narrow(pairing.paired["ctx"], pairing):
-            self._pick("gen", pairing.loners)
-            return None
-        if max_local is None:
-            return self._pick("ctx", pairing.paired["ctx"])
-        gen = self._pick("gen", pairing.paired["gen"])
-        cached = self._routes["gen"].cached_tokens
-        if cached and len(self._request.tokens) - cached <= max_local:
-            return None
-        return self._pick("ctx", pairing.partners[gen])
-
-    def _pick(self, role: Role, candidates: list[Member]) -> Member:
-        pairing = self._relay.fleet.pairing(self._request.model)
-        if not (preferred := self._retries.narrow(candidates, pairing)):
-            raise _NoWorker(f"no live {role} worker can take the request")
-        if not (able := _with_room(preferred)):  # one that failed this request is better than none
-            others = [worker for worker in candidates if worker not in preferred]
-            able = _with_room(self._retries.narrow(others, pairing))
-        if not able:
-            raise _AllFull(f"every {role} has all that it takes (max_batch_size + max_queue_size)")
-        prompt, started = self._prompts[role], monotonic()
-        pulls = role == "ctx" and self._relay.pulls_prefixes and self._request.can_borrow
-        lenders = pairing.lenders if pulls else ()
-        route = self._relay.routers[role].pick(able, prompt, started, lenders)
-        self._routes[role] = route
-        if role in self._relay.cache_aware:
-            self._relay.metrics.count_hit(role, route.cached_tokens, prompt.length)
-        setattr(self._timeline, role, route.candidate.url)
-        self._count_routing(started)
-        return route.candidate
-
-    def _count_routing(self, started: float) -> None:
-        timings = self._timeline.timings
-        timings.routing_ms = to_microsecond(
-            (timings.routing_ms or 0) + (monotonic() - started) * 1000
-        )
-
-    def _finish_routes(self, ok: bool) -> None:
-        while self._routes:
-            self._routes.popitem()[1].finish(monotonic(), ok)
-
     def _end_attempt(self) -> None:
-        self._finish_routes(ok=False)
+        self._picks.finish(ok=False)
         if self._leases:
             self._leases.release()
         if self._prefilling:
@@ -404,19 +328,3 @@ def _lost_worker(error: KVRelayError, reached: Member, pair: list[Member]) -> st
     if isinstance(error, Disconnected):
         return reached.client.name
     return next((worker.client.name for worker in pair if worker.state == "down"), None)
-
-
-def _with_room(workers: list[Member]) -> list[Member]:
-    """Those that can queue another leg. Gens that can start it soon are preferred."""
-    able = [w for w in workers if not w.requests or w.requests < w.capacity]
-    if len(able) > 1 and able[0].role == "gen":
-        return [gen for gen in able if not gen.requests or gen.requests < gen.room] or able
-    return able
-
-
-class _AllFull(Overloaded):
-    """Another leg would only be refused."""
-
-
-class _NoWorker(Unavailable):
-    """There is nobody left to try."""

@@ -1,0 +1,122 @@
+"""Decides which ctx, if any, and which gen each attempt of a request gets."""
+
+import asyncio
+from time import monotonic
+
+from kvrelay.coordinator.fleet.fleet import Fleet
+from kvrelay.coordinator.fleet.members import Member
+from kvrelay.coordinator.fleet.pairing import Pairing
+from kvrelay.coordinator.observe.metrics import Metrics
+from kvrelay.coordinator.observe.timelines import Timeline, to_microsecond
+from kvrelay.coordinator.proxy.request import ClientRequest
+from kvrelay.coordinator.relay.retries import RetryPolicy
+from kvrelay.coordinator.routing.prompt import Prompt
+from kvrelay.coordinator.routing.router import RoutedLeg, Router
+from kvrelay.core.config import ROLES, ClusterConfig, Role
+from kvrelay.core.errors import Overloaded, Unavailable
+
+_HASH_OFF_LOOP_TOKENS = 4096  # below this, hashing costs about as much as changing threads
+_UNKNOWN_PROMPTS = dict.fromkeys(ROLES, Prompt(()))
+
+
+class Picker:
+    """What all requests' picks share."""
+
+    def __init__(self, config: ClusterConfig, fleet: Fleet, metrics: Metrics) -> None:
+        self.fleet, self.metrics = fleet, metrics
+        self.routers = {role: Router(config.section(role).router.type, role) for role in ROLES}
+        conditional = config.conditional_disagg_config
+        self.max_local_prefill = conditional.max_local_prefill_length if conditional else None
+        # The roles whose caches decide where a request goes, which takes its tokens.
+        self.cache_aware = {role for role in ROLES if self.routers[role].policy == "kv_cache_aware"}
+        if conditional:
+            self.cache_aware.add("gen")
+        self.pulls_prefixes = config.pulls_prefixes
+
+
+class Picks:
+    """One request's."""
+
+    def __init__(
+        self, picker: Picker, request: ClientRequest, timeline: Timeline, retries: RetryPolicy
+    ) -> None:
+        self.routes: dict[Role, RoutedLeg[Member]] = {}  # of the current attempt
+        self._prompts = _UNKNOWN_PROMPTS
+        self._picker, self._request = picker, request
+        self._timeline, self._retries = timeline, retries
+
+    async def prepare(self) -> None:
+        request, aware = self._request, self._picker.cache_aware
+        started, prompt = monotonic(), Prompt(request.tokens, request.salt)
+        opaque = Prompt.of_length(prompt.length)
+        self._prompts = {role: prompt if role in aware else opaque for role in ROLES}
+        if aware and prompt.length > _HASH_OFF_LOOP_TOKENS:
+            await asyncio.to_thread(prompt.prepare, list(self._picker.fleet.members.values()))
+        self._count_routing(started)
+
+    def pick_ctx(self, pairing: Pairing) -> Member | None:
+        """None if gen, which then has to be picked first, does without."""
+        request, max_local = self._request, self._picker.max_local_prefill
+        self._timeline.ctx = self._timeline.gen = None
+        if pairing.gens and not request.hands_off:
+            self.pick("gen", [gen for gen in pairing.gens if request.only_gen in (None, gen)])
+            return None
+        if pairing.problem:
+            raise NoWorker(pairing.problem)
+        if pairing.loners and not self._retries.narrow(pairing.paired["ctx"], pairing):
+            self.pick("gen", pairing.loners)
+            return None
+        if max_local is None:
+            return self.pick("ctx", pairing.paired["ctx"])
+        gen = self.pick("gen", pairing.paired["gen"])
+        cached = self.routes["gen"].cached_tokens
+        if cached and len(self._request.tokens) - cached <= max_local:
+            return None
+        return self.pick("ctx", pairing.partners[gen])
+
+    def pick(self, role: Role, candidates: list[Member]) -> Member:
+        pairing = self._picker.fleet.pairing(self._request.model)
+        if not (preferred := self._retries.narrow(candidates, pairing)):
+            raise NoWorker(f"no live {role} worker can take the request")
+        if not (able := _with_room(preferred)):  # one that failed this request is better than none
+            others = [worker for worker in candidates if worker not in preferred]
+            able = _with_room(self._retries.narrow(others, pairing))
+        if not able:
+            raise AllFull(f"every {role} has all that it takes (max_batch_size + max_queue_size)")
+        prompt, started = self._prompts[role], monotonic()
+        pulls = role == "ctx" and self._picker.pulls_prefixes and self._request.can_borrow
+        lenders = pairing.lenders if pulls else ()
+        route = self._picker.routers[role].pick(able, prompt, started, lenders)
+        self.routes[role] = route
+        if role in self._picker.cache_aware:
+            self._picker.metrics.count_hit(role, route.cached_tokens, prompt.length)
+        setattr(self._timeline, role, route.candidate.url)
+        self._count_routing(started)
+        return route.candidate
+
+    def _count_routing(self, started: float) -> None:
+        timings = self._timeline.timings
+        timings.routing_ms = to_microsecond(
+            (timings.routing_ms or 0) + (monotonic() - started) * 1000
+        )
+
+    def finish(self, ok: bool) -> None:
+        """The attempt is over, so its legs no longer count as load."""
+        while self.routes:
+            self.routes.popitem()[1].finish(monotonic(), ok)
+
+
+def _with_room(workers: list[Member]) -> list[Member]:
+    """Those that can queue another leg. Gens that can start it soon are preferred."""
+    able = [w for w in workers if not w.requests or w.requests < w.capacity]
+    if len(able) > 1 and able[0].role == "gen":
+        return [gen for gen in able if not gen.requests or gen.requests < gen.room] or able
+    return able
+
+
+class AllFull(Overloaded):
+    """Another leg would only be refused."""
+
+
+class NoWorker(Unavailable):
+    """There is nobody left to try."""
