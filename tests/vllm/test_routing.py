@@ -34,7 +34,7 @@ def test_a_repeated_prefix_goes_to_the_server_that_holds_it(cluster, salt):
     assert [served_by(cluster, prompt, cache_salt=salt) for prompt in prompts] == order
 
 
-def test_a_new_coordinator_learns_the_caches_by_replay(cluster):
+def test_a_new_coordinator_learns_the_caches_from_a_snapshot(cluster):
     prefix = fresh_prompt(5 * BLOCK)
     for _ in range(9):  # more than the pool holds, so that there are removals too
         cluster.ctx[1].complete(fresh_prompt(1000), max_tokens=1).ok()
