@@ -35,6 +35,7 @@ def context():
 
 
 async def replay(context, config, start):
+    await asyncio.sleep(0)  # a turn's events become a batch when that turn ends
     with context.socket(zmq.DEALER) as socket:
         socket.connect(config.replay_endpoint)
         await socket.send_multipart([b"garbage"])
