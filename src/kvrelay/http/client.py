@@ -163,22 +163,15 @@ class Response(asyncio.Protocol):
 
     async def read(self) -> bytes:
         """The body's next bytes, or none at its end."""
-        while not self._chunks:
-            if self._complete:
-                return b""
+        while not (self._chunks or self._complete):
             await self._wait()
-        data = b"".join(self._chunks)
-        self._chunks.clear()
-        if self._buffered > _BUFFER_BYTES and not self._transport.is_closing():
-            self._transport.resume_reading()
-        self._buffered = 0
-        return data
+        return self._take()
 
     async def read_all(self) -> bytes:
-        parts = [await self.read()]
-        while self._chunks or not self._complete:
+        parts = []
+        while not self._complete:
             parts.append(await self.read())
-        return b"".join(parts)
+        return b"".join([*parts, self._take()])
 
     async def finish(self) -> None:
         """Wait out a body that has said all that matters, so that the connection can be reused."""
@@ -207,6 +200,14 @@ class Response(asyncio.Protocol):
     def _write(self, request: bytes) -> None:
         if not self._transport.is_closing():  # else `connection_lost` is on its way
             self._transport.write(request)
+
+    def _take(self) -> bytes:
+        data = b"".join(self._chunks)
+        self._chunks.clear()
+        if self._buffered > _BUFFER_BYTES and not self._transport.is_closing():
+            self._transport.resume_reading()
+        self._buffered = 0
+        return data
 
     def _wait(self) -> "asyncio.Future[None]":
         if self._error:

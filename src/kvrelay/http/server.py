@@ -8,7 +8,6 @@ import signal
 import socket
 from codecs import BOM_UTF8
 from collections.abc import Awaitable, Callable
-from contextlib import nullcontext
 from itertools import filterfalse
 from typing import Any, Literal
 
@@ -136,14 +135,19 @@ async def read_body(
     if (http.content_length or 0) > limit:
         raise _too_large(limit)
     content, body = http.content, bytearray()
+
+    def keep(piece: bytes) -> None:
+        if len(body) + len(piece) > limit:
+            raise _too_large(limit)
+        admit(len(piece))
+        body.extend(piece)
+
     try:
-        # Most bodies are here already, and need no timer.
-        async with nullcontext() if content.is_eof() else asyncio.timeout(_BODY_SECONDS):
-            while piece := await content.readany():
-                if len(body) + len(piece) > limit:
-                    raise _too_large(limit)
-                admit(len(piece))
-                body += piece
+        keep(content.read_nowait())
+        if not content.at_eof():  # most bodies are here already, and need no timer
+            async with asyncio.timeout(_BODY_SECONDS):
+                async for piece in content.iter_any():
+                    keep(piece)
     except TimeoutError:
         raise BadRequest(f"the body did not arrive within {_BODY_SECONDS} s") from None
     except web.RequestPayloadError:

@@ -5,7 +5,7 @@ The coordinator times the phases that it can see. What workers report then divid
 
 from collections import defaultdict
 from collections.abc import Mapping
-from itertools import starmap
+from itertools import pairwise, starmap
 from time import monotonic
 from typing import Literal
 
@@ -41,34 +41,33 @@ class Stage(Struct):
 class StageClock:
     """One request's. It is always in one phase, so no time goes unnamed."""
 
-    __slots__ = "_entered", "_failed", "_phase", "_spent", "overlapped"
+    __slots__ = "_changes", "overlapped"
 
     def __init__(self, arrived: float) -> None:
         self.overlapped = False  # ctx answered before it had prefilled
-        self._phase: Phase = "routing"
-        self._entered = arrived
-        self._spent: dict[Phase, float] = {}  # milliseconds, but for those of failed attempts
-        self._failed: list[Stage] = []
+        # When each phase began, and the cause if that was because an attempt had failed.
+        self._changes: list[tuple[float, Phase, str | None]] = [(arrived, "routing", None)]
 
     def enter(self, phase: Phase) -> None:
-        now = monotonic()
-        self._spent[self._phase] = self._spent.get(self._phase, 0) + 1000 * (now - self._entered)
-        self._phase, self._entered = phase, now
+        self._changes.append((monotonic(), phase, None))
 
     def fail_attempt(self, cause: str) -> None:
-        self.enter("routing")
-        ms = sum(self._spent.pop(phase, 0) for phase in _OF_AN_ATTEMPT)
-        self._failed.append(Stage(cause, ms, failed=True))
+        self._changes.append((monotonic(), "routing", cause))
 
     def stages(self, total_ms: float, timings: Timings) -> list[Stage]:
         """The phase that it is in gets what is left of `total_ms`."""
-        spent = self._spent.copy()
-        known = sum(spent.values()) + sum(stage.ms for stage in self._failed)
-        spent[self._phase] = spent.get(self._phase, 0) + max(0, total_ms - known)
+        spent, failed = defaultdict[Phase, float](float), []
+        for (since, phase, _), (until, _, cause) in pairwise(self._changes):
+            spent[phase] += 1000 * (until - since)
+            if cause:
+                ms = sum(spent.pop(each, 0) for each in _OF_AN_ATTEMPT)
+                failed.append(Stage(cause, ms, failed=True))
+        (arrived, _, _), (since, phase, _) = self._changes[0], self._changes[-1]
+        spent[phase] += max(0, total_ms - 1000 * (since - arrived))
         queued, routing = spent.get("coordinator queue", 0), spent["routing"]
         if queued < _NO_WAIT_MS:
             queued, routing = 0, routing + queued
-        stages = [Stage("coordinator queue", queued), Stage("routing", routing), *self._failed]
+        stages = [Stage("coordinator queue", queued), Stage("routing", routing), *failed]
         stages += starmap(Stage, divide_attempt(spent, timings, self.overlapped).items())
         return [replace(stage, ms=round(stage.ms, 3)) for stage in stages if stage.ms]
 

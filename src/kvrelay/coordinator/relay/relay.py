@@ -276,20 +276,12 @@ class _Attempts:
                 timeline.count_prefill(self._prefilled.prompt_tokens, self._prefilled.cached_tokens)
         if leases and leases.ids and not decoded.report.timings:
             leases = leases.take()
-            gen.loads.later(leases.ids, partial(self._note_loads, leases))
+            gen.loads.later(leases.ids, partial(_note_loads, leases, timeline, self._trace))
             return decoded.reply
         if leases and decoded.timings.transfer_ms is not None:  # else gen computed the prompt
             leases.forget()
         self._trace.add_workers_stages()
         return decoded.reply
-
-    def _note_loads(self, leases: Leases, outcomes: dict[str, LoadOutcome]) -> None:
-        """After the request's end. What gen has left is released."""
-        loaded = {id: outcome.timings for id, outcome in outcomes.items() if outcome.timings}
-        leases.release(but=loaded)
-        if leases.ids:
-            self._timeline.timings.update(loaded[leases.ids[0]])
-        self._trace.add_workers_stages()
 
     async def _fire_handoff_fault(self, leases: Leases) -> None:
         rule = self._relay.faults.fire("coordinator.handoff", self._timeline.request_id)
@@ -321,6 +313,17 @@ class _Attempts:
             self._prefilling.cancel()  # hanging up makes ctx abort it
         self._leases = self._prefilled = self._prefilling = None
         self._has_output = False
+
+
+def _note_loads(
+    leases: Leases, timeline: Timeline, trace: ChoiceTrace, outcomes: dict[str, LoadOutcome]
+) -> None:
+    """What gen has left is released. This outlives the request, so it holds on to little of it."""
+    loaded = {id: outcome.timings for id, outcome in outcomes.items() if outcome.timings}
+    leases.release(but=loaded)
+    if leases.ids:
+        timeline.timings.update(loaded[leases.ids[0]])
+    trace.add_workers_stages()
 
 
 def _lost_worker(error: KVRelayError, reached: Member, pair: list[Member]) -> str | None:
