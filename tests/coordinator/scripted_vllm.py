@@ -42,6 +42,8 @@ class ScriptedVllm:
         self.offers = True  # a prefill's ticket can be had before its end
         self.outcome = {"timings": {"transfer_ms": 2}}  # of every load
         self.tokens = {"/tokenize": [1, 2], "prefill": [1, 2]}
+        self.may_render = asyncio.Event()
+        self.may_render.set()
 
     @property
     def legs(self):
@@ -109,6 +111,7 @@ class ScriptedVllm:
     async def _serve(self, http):
         self.received.append(request := Received(http.raw_path, http.headers, await http.read()))
         if http.path.endswith("/render"):
+            await self.may_render.wait()
             return json_response({"token_ids": [1, 2]}, 200 if self.renders else 403)
         if http.path == "/tokenize":
             return json_response({"tokens": self.tokens["/tokenize"]})

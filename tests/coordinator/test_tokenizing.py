@@ -7,6 +7,10 @@ import pytest
 from kvrelay.core.errors import Overloaded
 from tests.coordinator.stage import until
 
+BY_CACHE = {"context_servers": {"router": {"type": "kv_cache_aware"}}}
+CHAT = "/v1/chat/completions"
+QUESTION = {"messages": [{"role": "user", "content": "ab"}]}
+
 
 @pytest.mark.parametrize("n", [1, 16])
 @pytest.mark.parametrize("policy", ["round_robin", "load_balancing", "kv_cache_aware"])
@@ -32,3 +36,64 @@ async def test_a_ctx_that_is_stuck_tokenizing_holds_up_only_its_own_requests(sta
     await until(lambda: healthy.tokenized == 100)
     stuck.may_tokenize.set()
     assert {answer.status for answer in await answers} == {200}
+
+
+def rendered(server):
+    return sum(request.target.endswith("/render") for request in server.received)
+
+
+def carries_tokens(leg):
+    return b"[1,2]" in leg.body
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "carried"),
+    [
+        (CHAT, QUESTION, True),
+        ("/v1/messages", QUESTION, True),
+        ("/v1/completions", {"prompt": "ab"}, True),
+        ("/v1/completions", {"prompt": "ab", "echo": True}, False),
+        ("/v1/completions", {"prompt": ["ab", "cd"]}, False),
+        ("/v1/responses", {"input": "ab"}, False),
+        (CHAT, QUESTION | {"return_prompt_text": True}, False),
+        (CHAT, QUESTION | {"truncate_prompt_tokens": 1}, False),
+        (CHAT, {"messages": [{"content": [{"image_url": {"url": "data:,"}}]}]}, False),
+    ],
+)
+async def test_vllms_legs_carry_a_decoders_tokens_unless_they_need_the_text(
+    stage, path, body, carried
+):
+    await stage.start_vllm(**BY_CACHE)
+    [ctx], [gen] = stage.ctx, stage.gen
+
+    assert (await stage.post(path, body)).status == 200
+
+    assert (rendered(gen), rendered(ctx)) == (carried, not carried)
+    assert {carries_tokens(leg) for leg in ctx.legs + gen.legs} == {carried}
+
+
+async def test_a_decoder_with_another_longest_length_checks_the_prompt_itself(stage):
+    await stage.start_vllm(
+        gen=[{"max_seq_len": 8}, {"max_seq_len": 4, "renders": False}], **BY_CACHE
+    )
+    for _ in stage.gen:
+        await stage.post(CHAT, QUESTION)
+    assert [carries_tokens(gen.legs[0]) for gen in stage.gen] == [True, False]
+
+
+async def test_another_connector_is_given_no_tokens(stage):
+    await stage.start_vllm(side_ports=False, **BY_CACHE)
+    await stage.post(CHAT, QUESTION)
+    assert not any(map(carries_tokens, stage.ctx[0].legs + stage.gen[0].legs))
+
+
+async def test_a_decoder_renders_one_prompt_of_a_burst(stage):
+    await stage.start_vllm(**BY_CACHE)
+    [ctx], [gen] = stage.ctx, stage.gen
+    gen.may_render.clear()
+    answers = asyncio.gather(*(stage.post(CHAT, QUESTION) for _ in range(8)))
+    await until(lambda: len(gen.legs) == 7)
+    gen.may_render.set()
+    await answers
+    assert (rendered(gen), rendered(ctx)) == (1, 7)
+    assert [carries_tokens(leg) for leg in gen.legs] == 7 * [False] + [True]

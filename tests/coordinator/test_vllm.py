@@ -174,7 +174,8 @@ URL_PART = {"type": "image_url", "image_url": {"url": "https://example.invalid/a
 async def test_only_one_server_is_shown_a_url_to_fetch(stage, path, part, is_fetched):
     await stage.start_vllm(**BY_CACHE)
     await stage.post(path, {"messages": [{"role": "user", "content": [part]}]})
-    assert (len(stage.ctx[0].received), len(stage.gen[0].received)) == (0 if is_fetched else 2, 1)
+    shown = stage.ctx[0].received + stage.gen[0].received
+    assert (len(shown), len(stage.gen[0].legs)) == (1 if is_fetched else 3, 1)
 
 
 async def test_a_request_for_tokens_is_handed_off_under_its_own_id(stage):
@@ -339,14 +340,17 @@ async def test_a_stored_response_is_found_on_a_gen_of_any_model(stage):
         (False, "/v1/messages", [1, 2], "routed by load"),
     ],
 )
-async def test_tokens_serve_routing_alone_and_are_checked(stage, renders, path, tokenized, problem):
-    await stage.start_vllm([{"renders": renders}], **BY_CACHE)
+async def test_tokens_from_a_ctx_are_checked_and_never_reach_gen(
+    stage, renders, path, tokenized, problem
+):
+    await stage.start_vllm([{"renders": renders}], [{"renders": False}], **BY_CACHE)
     stage.ctx[0].tokens["/tokenize"] = tokenized
     body = {"messages": [{"role": "user", "content": "Steps:\n\n1. go"}]}
 
     await stage.post(path, body)
 
     assert stage.ctx[0].legs[0]["messages"] == body["messages"]
+    assert ("prompt_token_ids" in stage.ctx[0].legs[0]["kv_transfer_params"]) == renders
     assert json.loads(stage.gen[0].legs[0].body).keys() == {"messages", "kv_transfer_params"}
     assert b"token_ids" not in stage.gen[0].legs[0].body
     info = await stage.get("/cluster_info?details=1")
@@ -361,26 +365,3 @@ async def test_each_data_parallel_rank_gets_requests_of_its_own(stage):
         await stage.complete(headers={rank: "7"})
 
     assert sorted(leg.headers[rank] for leg in stage.gen[0].legs) == ["0", "0", "1", "1"]
-
-
-async def test_under_generation_first_the_decode_leg_begins_during_the_prefill(stage):
-    await stage.start_vllm(schedule_style="generation_first")
-    [ctx], [gen] = stage.ctx, stage.gen
-    ctx.answers = [hang]
-
-    answer = await stage.complete()
-
-    asked = ctx.legs[0]["kv_transfer_params"]
-    assert (answer.status, asked["schedule_style"]) == (200, "generation_first")
-    assert gen.legs[0]["kv_transfer_params"] == {"tickets": [asked["transfer_id"]]}
-
-
-async def test_under_generation_first_a_prefill_that_never_begins_is_retried(stage):
-    await stage.start_vllm(ctx=TWO, schedule_style="generation_first")
-    for ctx in stage.ctx:
-        ctx.offers = False
-    stage.ctx[0].answers = [json_response(FAILURE, 500)]
-
-    answers = [await stage.complete(), await stage.complete()]
-
-    assert sorted((answer.status, answer.attempts) for answer in answers) == [(200, 1), (200, 2)]

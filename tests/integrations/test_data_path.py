@@ -139,8 +139,8 @@ def test_a_prefill_that_is_preempted_fails_the_load_that_follows_it(start):
     ctx.step(preempted=["prefill"])
 
     assert gen.run() == [("decode", False)]
-    keeps_blocks, _ = ctx.scheduler.finished(prefill, ([9, 10, 11, 12],))
-    assert (keeps_blocks, ctx.run()) == (False, [])
+    keeps_blocks, reply = ctx.scheduler.finished(prefill, ([9, 10, 11, 12],))
+    assert (keeps_blocks, reply["preempted"], ctx.run()) == (False, True, [])
 
 
 def test_a_cache_hit_is_not_granted_until_the_step_that_may_be_writing_it_has_returned(start):

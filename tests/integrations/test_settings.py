@@ -22,7 +22,7 @@ def read(transfer=(), parallel=(), sleep=False, specs=None, outer=(), **others):
         kv_transfer_config=SimpleNamespace(**usual | dict(transfer)),
         parallel_config=SimpleNamespace(**ranks | {"data_parallel_index": 0} | dict(parallel)),
         model_config=SimpleNamespace(enable_sleep_mode=sleep, max_model_len=100),
-        scheduler_config=SimpleNamespace(max_num_seqs=8),
+        scheduler_config=SimpleNamespace(max_num_seqs=8, max_num_batched_tokens=64),
         cache_config=SimpleNamespace(enable_prefix_caching=True),
         lora_config=None,
         speculative_config=others.get("speculation"),
@@ -90,6 +90,19 @@ def test_a_section_reaches_the_connector_through_vllms_flags(monkeypatch, tmp_pa
     assert transfer["kv_load_failure_policy"] == "recompute"
     with pytest.raises(ConfigError, match="port 8003"):
         launch.arguments(section, "gen", 8003)
+
+
+@pytest.mark.parametrize(
+    ("given", "passed"),
+    [
+        ({}, []),
+        ({"max_batch_size": 64}, ["--max-num-seqs=64"]),
+        ({"max_num_tokens": 2048}, ["--max-num-batched-tokens=2048"]),
+    ],
+)
+def test_vllm_chooses_the_limits_that_the_file_does_not_set(given, passed):
+    flags = launch.arguments(load_config(EXAMPLE, given).generation_servers, "gen", 8002)
+    assert [flag for flag in flags if flag.startswith("--max-num-")] == passed
 
 
 @pytest.mark.parametrize(

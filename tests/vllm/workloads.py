@@ -48,7 +48,7 @@ class Workload:
         """In rounds. Each change and each shape comes once before any comes again."""
         changes = self._shuffled(self._swap_adapter, self._roll_out, self._reset, self._nothing)
         shapes = self._shuffled(self._crowd, self._conversation, self._burst, self._leavers)
-        styles = self._shuffled("generation_first", "context_first")
+        styles = self._shuffled("generation_first", "auto")  # the second takes either order
         with ThreadPoolExecutor(64) as self._threads:
             self._begin_round("_swap_adapter")
             self._swap_adapter(self._fork())

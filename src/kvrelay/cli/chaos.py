@@ -14,7 +14,7 @@ from rich.table import Column, Table
 
 from kvrelay.console.options import AsJson, ConfigFile, Device, Model, given, require_torch
 from kvrelay.console.progress import progress
-from kvrelay.core.config import ScheduleStyle
+from kvrelay.core.config import LegOrder, ScheduleStyle
 from kvrelay.core.errors import ConfigError
 from kvrelay.testing import Cluster
 from kvrelay.testing.chaos import run_chaos
@@ -37,7 +37,8 @@ retries, and otherwise 1 minus --rate. Kinds that signal processes take two retr
 worker of each role.""".replace("\n", " ")
 _PATIENCE_HELP = """A request that is silent for this many seconds counts as hung. Default: 60, or
 600 with --config or --url.""".replace("\n", " ")
-_STYLE_HELP = "context_first, generation_first or both. Default: the file's style, or both."
+_STYLE_HELP = """auto, context_first, generation_first, or both of the last two. Default: the file's
+style, or both.""".replace("\n", " ")
 _MARGIN_HELP = """Compare an answer only up to the first token whose logit leads the next best by
 less than this, since rounding may decide that token.""".replace("\n", " ")
 
@@ -110,7 +111,7 @@ def chaos(
             seed=seed,
             rate=rate,
             kinds=chosen,
-            styles=[each for each in get_args(ScheduleStyle) if style in (each, "both")],
+            styles=get_args(LegOrder) if style == "both" else [style] if style else [],
             concurrency=concurrency,
             burst=burst,
             patience=patience or (600 if url or config else 60),

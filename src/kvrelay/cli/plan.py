@@ -134,7 +134,7 @@ def plan(
                 from kvrelay.plan.measure import compare, measure_profile, reach
 
                 cluster = held.enter_context(reach(url, settings, whole=check))
-            costs = costs or measure_profile(cluster, settings, traffic, status.update)
+            costs = costs or measure_profile(cluster, traffic, status.update)
             if save_profile:
                 costs.save(save_profile)
             search = Search(traffic, rate, costs, targets, status.update)

@@ -136,6 +136,8 @@ class Reports:
             index_lag=member.index.lag,
             degraded=member.index.degraded,
             load=member.status.load,
+            max_batch_size=member.status.max_batch_size,
+            max_num_tokens=member.status.max_num_tokens,
             protocol=member.status.protocol,
             model=member.status.model,
             models=list(member.models),

@@ -50,11 +50,13 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     pauses: int = 0  # so far, which tells of one that has come and gone
     load: Load = Load()
     max_seq_len: int = 0
+    max_num_tokens: int = 0  # in one step
     # What it has room for. The defaults are for a worker that does not say.
     max_batch_size: int = 1024
     max_queue_size: int = 1024
     bounds_queue: bool = True  # if not, the coordinator's file may lower `max_queue_size`
     waiting: int = 0  # of the load's requests, those that have no blocks yet
+    free_tokens: int = 0  # that its pool surely has room for, if it tells
     lends_prefixes: bool = False
     borrows_prefixes: bool = False
     takes_adapters: bool = False  # so its list of models can change

@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from kvrelay.core.config import ScheduleStyle
+from kvrelay.core.config import LegOrder
 from kvrelay.core.errors import BadRequest
 from kvrelay.core.layout import Positive
 from kvrelay.core.ticket import Id, Ticket
@@ -35,7 +35,7 @@ class DisaggregatedParams(Struct, omit_defaults=True):
     """Makes a request one leg of a hand-off. Ctx's reply fills in the ticket's fields."""
 
     request_type: Literal["context_only", "generation_only", "context_and_generation"]
-    schedule_style: ScheduleStyle = "context_first"
+    schedule_style: LegOrder = "context_first"
     transfer_id: Id | None = None
     epoch: str | None = None
     host: str | None = None
@@ -45,7 +45,7 @@ class DisaggregatedParams(Struct, omit_defaults=True):
     loan: Loan | None = None  # for a context leg
 
     @classmethod
-    def carrying(cls, ticket: Ticket, style: ScheduleStyle) -> "DisaggregatedParams":
+    def carrying(cls, ticket: Ticket, style: LegOrder) -> "DisaggregatedParams":
         return cls("context_only", style, **msgspec.structs.asdict(ticket))
 
     def ticket(self) -> Ticket:
@@ -59,7 +59,7 @@ class ContextLeg(Struct, frozen=True):
     """Prefill the prompt, lease its blocks and answer with the ticket."""
 
     transfer_id: str | None = None  # None leaves it to ctx
-    style: ScheduleStyle = "context_first"
+    style: LegOrder = "context_first"
     loan: Loan | None = None
 
 

@@ -133,7 +133,8 @@ class LocalCluster(RunningCluster[S]):
             members.sort(key=lambda member: member["state"] != "serving")
             return holds({server_url(member["url"]): member["state"] for member in members})
 
-        wait_until(is_so, what, timeout)
+        # Each answer is the view of one of the coordinator's processes, so one is not enough.
+        wait_until(lambda: all(is_so() for _ in range(8)), what, timeout)
 
     def logs(self, lines: int = 60) -> str:
         """The end of each server's log."""

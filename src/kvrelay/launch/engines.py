@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, get_args
 
-from kvrelay.core.config import ClusterConfig, Role, ScheduleStyle
+from kvrelay.core.config import ClusterConfig, LegOrder, Role, ScheduleStyle
 
 
 class EngineTraits(NamedTuple):
@@ -29,11 +29,11 @@ def _serve_vllm(config: ClusterConfig, role: Role, port: int) -> None:
 
 
 ENGINES = {
-    "kvrelay": EngineTraits("kvrelay", _serve_builtin, usual_styles=get_args(ScheduleStyle)),
+    "kvrelay": EngineTraits("kvrelay", _serve_builtin, usual_styles=get_args(LegOrder)),
     "vllm": EngineTraits(
         "vLLM",
         _serve_vllm,
-        usual_styles=("context_first",),
+        usual_styles=("context_first", "auto"),
         is_supervised=True,
         cache_size_flag="--kv-cache-memory-bytes",
         queue_metric="vllm:request_queue_time_seconds",

@@ -23,6 +23,7 @@ class Abilities:
     takes_adapters: bool = False
     max_seq_len: int = 0
     max_batch_size: int = 1
+    max_num_tokens: int = 0  # in one step
     max_legs: int = 1  # that it can have open at once
     bounds_queue: bool = True  # if not, the coordinator's file says how many legs may wait
 
@@ -57,6 +58,7 @@ class Activity:
 
     load: Load = field(default_factory=Load)
     waiting: int = 0  # of the load's requests, those that have no blocks yet
+    free_tokens: int = 0  # that its pool surely has room for, if it tells
     open_requests: int = 0  # a drain waits for these
     is_paused: bool = False
     stalled_for: float = 0  # seconds in which it has had work and made no progress

@@ -3,10 +3,11 @@
 import statistics
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import uvloop
 
-from kvrelay.core.config import ClusterConfig
+from kvrelay.core.config import ROLES, ClusterConfig, Role
 from kvrelay.core.errors import KVRelayError
 from kvrelay.core.layout import blocks_for
 from kvrelay.launch.cluster import LocalCluster
@@ -44,11 +45,11 @@ def reach(
 
 
 def measure_profile(
-    cluster: Cluster, config: ClusterConfig, traffic: TrafficSample, say: Callable[[str], None]
+    cluster: Cluster, traffic: TrafficSample, say: Callable[[str], None]
 ) -> Profile:
     """The cluster must be idle."""
-    gen = config.generation_servers
-    limits = Limits(_pool_tokens(cluster), gen.max_batch_size, gen.max_num_tokens)
+    ctx, gen = (_serving(cluster, role) for role in ROLES)
+    limits = Limits(_pool_tokens(cluster, gen), gen["max_batch_size"], gen["max_num_tokens"])
     usual = traffic.input_quantile(0.5)
     prefills, hand_offs, steps = [], [], []
     for tokens in sorted({_SHORT, usual // 2 + 1, usual, traffic.input_quantile(0.95)}):
@@ -63,8 +64,7 @@ def measure_profile(
         for batch in sorted({1, max(1, largest // 4), largest}):
             say(f"measuring batches of {batch} after {tokens:,} tokens")
             steps.append(_time_steps(cluster.gen[0], limits, batch, tokens))
-    chunk = config.context_servers.max_num_tokens
-    return fit(limits._replace(max_num_tokens=chunk), steps, prefills, hand_offs)
+    return fit(limits._replace(max_num_tokens=ctx["max_num_tokens"]), steps, prefills, hand_offs)
 
 
 def compare(cluster: Cluster, search: Search, say: Callable[[str], None]) -> Iterator[Comparison]:
@@ -85,8 +85,11 @@ def compare(cluster: Cluster, search: Search, say: Callable[[str], None]) -> Ite
         yield Comparison(each, search.outcome(each, policies), real)
 
 
-def _pool_tokens(cluster: Cluster) -> int:
-    gen = next(w for w in cluster.members() if (w["role"], w["state"]) == ("gen", "serving"))
+def _serving(cluster: Cluster, role: Role) -> dict[str, Any]:
+    return next(w for w in cluster.members() if (w["role"], w["state"]) == (role, "serving"))
+
+
+def _pool_tokens(cluster: Cluster, gen: dict[str, Any]) -> int:
     if not (layout := gen["layout"]):
         raise KVRelayError("the workers must be kvrelay's, or servers with its connector")
     stats = get_json(f"{cluster.gen[0].admin_url}/stats", cluster.gen[0].secret)

@@ -120,7 +120,7 @@ class Cluster(LocalCluster[Server]):
             raise AssertionError(f"not clean after {timeout:g} s: {stats}") from None
 
     def use_style(self, style: ScheduleStyle) -> None:
-        """Restart the coordinator with this `schedule_style`, if it has the other."""
+        """Restart the coordinator with this `schedule_style`, if it has another."""
         launch = self.coordinator.launch
         if launch is None or launch.config.schedule_style != style:
             self.coordinator.restart(schedule_style=style)

@@ -48,6 +48,7 @@ async def kvrelay(
 
     settings = {
         "engine": engine,
+        "schedule_style": "context_first",  # as the peer's legs go
         "skip_tokenizer_init": True,
         "log_level": "error",
         "drain_timeout_ms": 1,

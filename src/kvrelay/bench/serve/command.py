@@ -5,7 +5,7 @@ import math
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from functools import partial
-from typing import Annotated
+from typing import Annotated, get_args
 
 import typer
 import uvloop
@@ -21,7 +21,7 @@ from kvrelay.console.options import (
     require_torch,
 )
 from kvrelay.console.progress import progress
-from kvrelay.core.config import ClusterConfig, api_key, load_config
+from kvrelay.core.config import ClusterConfig, ScheduleStyle, api_key, load_config
 from kvrelay.core.errors import ConfigError
 from kvrelay.core.urls import base_url
 from kvrelay.launch.engines import engine_of
@@ -30,7 +30,8 @@ from kvrelay.loadgen.latency import LatencyTargets
 from kvrelay.loadgen.traces import load_trace
 from kvrelay.testing import Cluster
 
-MODES = ("plain", "context_first", "generation_first", "no_pulls")
+_STYLES: dict[str, ScheduleStyle] = {style: style for style in get_args(ScheduleStyle)}
+MODES = ("plain", *_STYLES, "no_pulls")
 
 Column = tuple[str, list[str], str | None]  # its name, the URLs that share its load, the key
 
@@ -167,5 +168,5 @@ def _own_cluster(config: ClusterConfig, modes: Sequence[str]) -> Generator[Colum
                 router = {"enable_prefix_pulls": pulling}
                 cluster.coordinator.restart(context_servers={"router": router})
                 cluster.wait_ready()
-            cluster.use_style("generation_first" if mode == "generation_first" else "context_first")
+            cluster.use_style(_STYLES.get(mode, "context_first"))
             yield mode, [cluster.url], api_key()

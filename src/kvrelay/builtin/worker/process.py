@@ -93,6 +93,7 @@ def _load(cluster: ClusterConfig, role: Role) -> "tuple[Abilities, Tokenizer, Ru
         lends=cluster.pulls_prefixes,
         borrows=cluster.pulls_prefixes and role == "ctx",
         max_batch_size=config.max_batch_size,
+        max_num_tokens=config.max_num_tokens,
     )
     runner = Runner(
         config,

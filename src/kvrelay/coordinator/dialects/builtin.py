@@ -19,6 +19,7 @@ from kvrelay.coordinator.proxy.request import (
     decode_fields,
 )
 from kvrelay.coordinator.proxy.stream import Answer, ResumableStream
+from kvrelay.core.config import LegOrder
 from kvrelay.core.errors import KVRelayError, TransferError
 from kvrelay.core.handoff import DisaggregatedParams, Timings
 from kvrelay.core.relayed import MAX_CHOICES, OPENING_NOTE, LegReport, Relayed
@@ -68,6 +69,7 @@ class BuiltinDialect(Dialect):
     paths = COMPLETIONS, CHAT
     names_models = False
     shows_progress = True
+    gains_from_overlap = False
 
     def check(self, request: ClientRequest, http: web.Request) -> ClientRequest:
         request.refuse(_LEG_FIELDS)
@@ -111,10 +113,11 @@ class BuiltinDialect(Dialect):
         return replace(request, tokens=tokens or (), salt=request.get("cache_salt", str))
 
     def prefill_body(self, leg: PrefillLeg) -> bytes:
+        order: LegOrder = "generation_first" if leg.overlapped else "context_first"
         return self._body(
             leg.request,
             disaggregated_params=DisaggregatedParams(
-                "context_only", self.config.schedule_style, leg.transfer_id, loan=leg.loan
+                "context_only", order, leg.transfer_id, loan=leg.loan
             ),
             stream=False,
             return_token_ids=not (leg.request.tokens or _TOKENS in leg.request.fields),
@@ -133,7 +136,9 @@ class BuiltinDialect(Dialect):
         """A resumed output may have outgrown ctx, which need hold only prompts."""
         return request.has("resume")
 
-    def decode_body(self, request: ClientRequest, params: HandoffParams | None) -> bytes:
+    def decode_body(
+        self, request: ClientRequest, gen: Member, params: HandoffParams | None
+    ) -> bytes:
         return self._body(request, disaggregated_params=params)
 
     def read_whole(self, reply: WorkerReply, gen: str) -> LegReport:

@@ -29,6 +29,10 @@ class Leases:
         taken.ids, self.ids = self.ids, []
         return taken
 
+    def release_claims(self, gen: Member) -> None:
+        for transfer_id in self.ids:
+            gen.release(transfer_id, self._request_id, self.timeout)
+
     def release(self, but: Container[str] = ()) -> None:
         for transfer_id in self.ids:
             if transfer_id not in but:

@@ -93,6 +93,8 @@ class Member(Candidate):
         self.epoch: str | None = None
         self.dismissed_at: float | None = None  # when it was taken off the list on purpose
         self.has_left = False  # the fleet has forgotten it
+        self.promised_tokens = 0  # of its pool, to prompts that are still being prefilled
+        self.is_rendering = False
         self.releases: set[asyncio.Task[None]] = set()
         self.tokenizing_turns = asyncio.Semaphore(_TOKENIZING_AT_ONCE)
         self._release_turns = asyncio.Semaphore(_RELEASES_AT_ONCE)
@@ -128,6 +130,11 @@ class Member(Candidate):
         else:
             room = 2 * status.max_batch_size
         return room + self.client.unread  # a client that is slow to read is no load on it
+
+    def can_spare(self, tokens: int) -> bool:
+        """Whether a gen may hold the blocks of a prompt during its prefill, and keep nobody out."""
+        has_seat = self.requests + self.foreign.requests <= self.status.max_batch_size
+        return has_seat and 2 * (self.promised_tokens + tokens) <= self.status.free_tokens
 
     def version(self, model: str | None) -> tuple[str | None, ...]:
         """Of the weights that answer for `model`."""

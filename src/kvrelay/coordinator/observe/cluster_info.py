@@ -33,6 +33,8 @@ class WorkerInfo(Struct, kw_only=True):
     index_lag: int
     degraded: str | None  # why it is not picked by its cache
     load: Load
+    max_batch_size: int
+    max_num_tokens: int
     protocol: int
     model: str
     models: list[str]

@@ -24,7 +24,7 @@ HandoffParams = dict[str, Any]  # the ticket, with all else that goes from ctx t
 
 
 class Interrupted(Unavailable):
-    """A leg's worker was paused, or given other weights. That is nobody's fault."""
+    """A leg has failed through nobody's fault, as when its worker was paused."""
 
 
 class RoutedByLoad(KVRelayError):
@@ -49,6 +49,7 @@ class Prefilled(Struct, frozen=True):
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
     pulled_tokens: int | None = None  # if ctx tried the loan, and `timings` do not say so
+    was_preempted: bool = False  # which has ended the lease of an overlapped leg
     problem: str | None = None  # with the tokens by which it was routed
     running: "asyncio.Task[Prefilled] | None" = None  # the leg itself, if its ticket came early
 
@@ -60,9 +61,13 @@ class Dialect(ABC):
     queries: ClassVar[Sequence[tuple[str, str]]] = ()  # routes that any gen of the model answers
     names_models: ClassVar[bool]  # whether a request's `model` decides where it goes
     shows_progress: ClassVar[bool]  # whether a worker is heard from while a leg waits in its queue
+    gains_from_overlap: ClassVar[bool]  # whether a gen has much to do before it can load KV
 
     def __init__(self, config: ClusterConfig) -> None:
         self.config = config
+        self.style = config.schedule_style
+        if self.style == "auto" and not self.gains_from_overlap:
+            self.style = "context_first"
         # A leg's longest silence is over T, so that a worker's account of a timeout arrives first.
         self.query_patience = config.transfer_timeout + config.worker_timeout_ms / 1000
         self.patience = self.query_patience + (0 if self.shows_progress else config.queue_timeout)
@@ -85,13 +90,20 @@ class Dialect(ABC):
     async def tokenize(self, request: ClientRequest, worker: Member) -> ClientRequest:
         """With its `tokens` and `salt`. Only workers tokenize, so routing changes no prompt."""
 
+    async def tokenize_on_gen(
+        self, request: ClientRequest, gens: list[Member]
+    ) -> ClientRequest | None:
+        """The same, for an engine whose gens would otherwise do it again. None leaves it to ctx."""
+        return None
+
     # The prefill leg.
 
     def can_hand_off(self, request: ClientRequest, ctx: Member) -> bool:
         return True
 
-    def overlaps(self, request: ClientRequest, ctx: Member) -> bool:
-        return self.config.schedule_style == "generation_first"
+    def can_overlap(self, request: ClientRequest, ctx: Member) -> bool:
+        """Whether the decode leg can begin before the prefill has ended."""
+        return True
 
     async def ask_for_loan(
         self, request: ClientRequest, lender: Member, asked: LoanRequest, patience: float
@@ -122,7 +134,9 @@ class Dialect(ABC):
     # The decode leg.
 
     @abstractmethod
-    def decode_body(self, request: ClientRequest, params: HandoffParams | None) -> bytes:
+    def decode_body(
+        self, request: ClientRequest, gen: Member, params: HandoffParams | None
+    ) -> bytes:
         """With None, gen computes the prompt too."""
 
     @abstractmethod

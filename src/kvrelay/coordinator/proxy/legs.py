@@ -43,7 +43,12 @@ class Decoded(Struct, frozen=True):
 
 
 async def prefill(
-    dialect: Dialect, request: ClientRequest, ctx: Member, leases: Leases, loan: Loan | None
+    dialect: Dialect,
+    request: ClientRequest,
+    ctx: Member,
+    leases: Leases,
+    loan: Loan | None,
+    overlapped: bool,
 ) -> Prefilled | None:
     """Each transfer id is taken from `leases`. None if gen has to compute the prompt after all."""
     if not dialect.can_hand_off(request, ctx):
@@ -51,7 +56,7 @@ async def prefill(
     try:
         if request.batch:
             return await _prefill_batch(dialect, request, ctx, leases)
-        leg = PrefillLeg(request, ctx, leases.new(), loan, dialect.overlaps(request, ctx))
+        leg = PrefillLeg(request, ctx, leases.new(), loan, overlapped)
         if leg.overlapped and (early_ticket := dialect.early_ticket(leg)):
             running = asyncio.create_task(_prefill_one(dialect, leg))
             try:
@@ -127,7 +132,7 @@ async def decode(dialect: Dialect, leg: DecodeLeg) -> Decoded:
         timings.update(report.timings or measured)
         return timings
 
-    body = dialect.decode_body(request, leg.params)
+    body = dialect.decode_body(request, gen, leg.params)
     try:
         with await request.send(gen, body, dialect.patience, leg.on_prefilled) as response:
             reply = WorkerReply.head_of(response)

@@ -66,6 +66,7 @@ class ClientRequest(Struct, frozen=True, kw_only=True):
     only_gen: Member | None = None
     tokens: Sequence[int] = ()  # empty if they are not known
     salt: str | None = None
+    tokenized_by: Member | None = None  # set if the tokens can stand for the prompt in a leg
     doubts_tokens: bool = False  # they are to be checked against those that ctx prefills
 
     @classmethod
@@ -103,6 +104,11 @@ class ClientRequest(Struct, frozen=True, kw_only=True):
         for name in names.intersection(self.fields):
             if self.has(name):
                 raise not_for_clients(name)
+
+    @property
+    def most_tokens(self) -> int:
+        """In its prompt. No token is shorter than a byte."""
+        return len(self.tokens) or sum(map(len, self.fields.values()))
 
     def body(self, **changes: object) -> bytes:
         return _encode(self.fields | changes)

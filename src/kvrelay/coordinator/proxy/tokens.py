@@ -32,6 +32,9 @@ class RoutingTokens:
     async def find(self, request: ClientRequest) -> ClientRequest:
         """It stays without tokens if no worker gives them."""
         pairing = self._fleet.pairing(request.model)
+        self._fleet.queue_for(request.model).refuse_if_full()
+        if tokenized := await self._dialect.tokenize_on_gen(request, pairing.paired["gen"]):
+            return tokenized
         workers = pairing.paired["ctx"] or pairing.gens
         first = self._asked = self._asked + 1
         for turn in range(min(len(workers), self._dialect.config.max_retries + 1)):

@@ -1,4 +1,4 @@
-"""Decides which ctx, if any, and which gen each attempt of a request gets."""
+"""Decides which ctx, if any, and which gen each attempt gets, and whether their legs overlap."""
 
 import asyncio
 from time import monotonic
@@ -8,21 +8,24 @@ from kvrelay.coordinator.fleet.members import Member
 from kvrelay.coordinator.fleet.pairing import Pairing
 from kvrelay.coordinator.observe.metrics import Metrics
 from kvrelay.coordinator.observe.timelines import Timeline, to_microsecond
+from kvrelay.coordinator.proxy.dialect import Dialect
 from kvrelay.coordinator.proxy.request import ClientRequest
 from kvrelay.coordinator.relay.retries import RetryPolicy
 from kvrelay.coordinator.routing.prompt import Prompt
 from kvrelay.coordinator.routing.router import RoutedLeg, Router
-from kvrelay.core.config import ROLES, ClusterConfig, Role
+from kvrelay.core.config import ROLES, Role
 from kvrelay.core.errors import Overloaded, Unavailable
 
 _HASH_OFF_LOOP_TOKENS = 4096  # below this, hashing costs about as much as changing threads
+_SHORT_QUEUE = 4  # legs on a ctx. Behind more, gen will have changed by the time of the prefill
 _UNKNOWN_PROMPTS = dict.fromkeys(ROLES, Prompt(()))
 
 
 class Picker:
     """What all requests' picks share."""
 
-    def __init__(self, config: ClusterConfig, fleet: Fleet, metrics: Metrics) -> None:
+    def __init__(self, dialect: Dialect, fleet: Fleet, metrics: Metrics) -> None:
+        config, self.style = dialect.config, dialect.style
         self.fleet, self.metrics = fleet, metrics
         self.routers = {role: Router(config.section(role).router.type, role) for role in ROLES}
         conditional = config.conditional_disagg_config
@@ -42,6 +45,7 @@ class Picks:
     ) -> None:
         self.routes: dict[Role, RoutedLeg[Member]] = {}  # of the current attempt
         self._prompts = _UNKNOWN_PROMPTS
+        self._promised: tuple[Member, int] | None = None  # a gen's tokens, until prefill ends
         self._picker, self._request = picker, request
         self._timeline, self._retries = timeline, retries
 
@@ -74,6 +78,30 @@ class Picks:
             return None
         return self.pick("ctx", pairing.partners[gen])
 
+    def overlaps(self, ctx: Member) -> bool:
+        """Whether gen is to have the request during its prefill. To tell, `auto` may pick gen."""
+        if (style := self._picker.style) != "auto":
+            return style == "generation_first"
+        if self._timeline.attempts > 1 or ctx.requests + ctx.foreign.requests > _SHORT_QUEUE:
+            return False
+        tokens = self._request.most_tokens
+        if not any(gen.can_spare(tokens) for gen in self._gens_for(ctx)):
+            return False
+        if not (gen := self.gen_for(ctx)).can_spare(tokens):
+            return False
+        gen.promised_tokens += tokens
+        self._promised = gen, tokens
+        return True
+
+    def gen_for(self, ctx: Member) -> Member:
+        """It is picked when it is first asked for, since the loads are then freshest."""
+        if route := self.routes.get("gen"):
+            return route.candidate
+        return self.pick("gen", self._gens_for(ctx))
+
+    def _gens_for(self, ctx: Member) -> list[Member]:
+        return self._picker.fleet.gens_for(ctx, self._request.model)
+
     def pick(self, role: Role, candidates: list[Member]) -> Member:
         pairing = self._picker.fleet.pairing(self._request.model)
         if not (preferred := self._retries.narrow(candidates, pairing)):
@@ -100,10 +128,20 @@ class Picks:
             (timings.routing_ms or 0) + (monotonic() - started) * 1000
         )
 
+    def end_prefill(self, ok: bool = True) -> None:
+        """Repeatable."""
+        if route := self.routes.get("ctx"):
+            route.finish(monotonic(), ok)
+        if self._promised:
+            (gen, tokens), self._promised = self._promised, None
+            gen.promised_tokens -= tokens
+
     def finish(self, ok: bool) -> None:
         """The attempt is over, so its legs no longer count as load."""
-        while self.routes:
-            self.routes.popitem()[1].finish(monotonic(), ok)
+        self.end_prefill(ok)
+        if route := self.routes.get("gen"):
+            route.finish(monotonic(), ok)
+        self.routes.clear()
 
 
 def _with_room(workers: list[Member]) -> list[Member]:

@@ -13,7 +13,7 @@ from kvrelay.coordinator.observe.metrics import Metrics
 from kvrelay.coordinator.observe.timelines import Timeline, Timelines, ms_since
 from kvrelay.coordinator.observe.tracing import ChoiceTrace, Tracer
 from kvrelay.coordinator.proxy import legs
-from kvrelay.coordinator.proxy.dialect import Dialect, Prefilled
+from kvrelay.coordinator.proxy.dialect import Dialect, Interrupted, Prefilled
 from kvrelay.coordinator.proxy.reply import WorkerReply
 from kvrelay.coordinator.proxy.request import ClientRequest
 from kvrelay.coordinator.proxy.stream import ResumableStream
@@ -22,7 +22,14 @@ from kvrelay.coordinator.relay.picker import AllFull, NoWorker, Picker, Picks
 from kvrelay.coordinator.relay.pulls import PrefixPull, forget_pull
 from kvrelay.coordinator.relay.retries import RetryPolicy
 from kvrelay.core.config import Role
-from kvrelay.core.errors import BadRequest, KVRelayError, TooLarge, TransferTimeout, Unavailable
+from kvrelay.core.errors import (
+    BadRequest,
+    KVRelayError,
+    TooLarge,
+    TransferError,
+    TransferTimeout,
+    Unavailable,
+)
 from kvrelay.core.events import WorkerStatus
 from kvrelay.core.faults import Faults
 from kvrelay.core.handoff import LoadOutcome, Loan, Timings
@@ -46,7 +53,7 @@ class Relay:
         self.metrics = metrics
         self._tracer = tracer
         self.timelines = Timelines(config.perf_metrics_max_requests)
-        self.picker = Picker(config, fleet, metrics)
+        self.picker = Picker(dialect, fleet, metrics)
         self.max_retries = config.max_retries
         self.stopping = False
         self.transfer_timeout, self.queue_timeout = config.transfer_timeout, config.queue_timeout
@@ -131,6 +138,7 @@ class _Attempts:
         # Of the current attempt:
         self._routes = self._picks.routes
         self._reached: Role = "ctx"
+        self._overlapped = False
         self._leases: Leases | None = None
         self._prefilled: Prefilled | None = None
         self._prefilling: asyncio.Task[Prefilled] | None = None  # beside the decode leg
@@ -194,15 +202,22 @@ class _Attempts:
         before = {ctx: ctx.status} if ctx else {}
         if ctx:
             await self._prefill(ctx)
-            if "gen" not in self._routes:  # only now, when the loads are freshest
-                self._picks.pick("gen", self._relay.fleet.gens_for(ctx, self._request.model))
-        reply = await self._decode(self._routes["gen"].candidate, before)
+        gen = self._picks.gen_for(ctx) if ctx else self._routes["gen"].candidate
+        try:
+            reply = await self._decode(gen, before)
+        except TransferError as error:
+            is_gens = isinstance(error, Disconnected) or gen.state == "down" or self._has_output
+            if self._prefilling and not is_gens:
+                await self._raise_if_due_to_prefill(self._prefilling, error)
+            raise
         self._picks.finish(ok=True)
         return reply
 
     async def _prefill(self, ctx: Member) -> None:
         relay, timeline, self._reached = self._relay, self._timeline, "ctx"
         leases = self._leases = Leases(ctx, timeline.request_id, relay.transfer_timeout)
+        can_overlap = relay.dialect.can_overlap(self._request, ctx)
+        self._overlapped = can_overlap and self._picks.overlaps(ctx)
         timeline.clock.enter("on ctx")
         with self._trace.leg("ctx", ctx.url):
             if self._routes["ctx"].pull:
@@ -211,13 +226,14 @@ class _Attempts:
                 await self._send_prefill(ctx, leases, None)
         if not self._prefilled:
             leases.release()
-            self._routes.pop("ctx").finish(monotonic(), ok=False)
+            self._picks.end_prefill(ok=False)
+            del self._routes["ctx"]
             timeline.ctx = None
             return
         timeline.clock.enter("hand-off")
-        timeline.clock.overlapped = relay.dialect.overlaps(self._request, ctx)
-        if not timeline.clock.overlapped:
-            self._end_prefill()
+        timeline.clock.overlapped = self._overlapped
+        if not self._overlapped:
+            self._picks.end_prefill()
         if relay.faults.rules:
             await self._fire_handoff_fault(leases)
 
@@ -233,12 +249,17 @@ class _Attempts:
 
     async def _send_prefill(self, ctx: Member, leases: Leases, loan: Loan | None) -> None:
         def note_late_end(task: asyncio.Task[Prefilled]) -> None:
-            if not (task.cancelled() or task.exception()) and task is self._prefilling:
+            has_failed = task.cancelled() or task.exception()
+            if task is not self._prefilling:
+                return
+            if not has_failed:
                 self._note_prefill(task.result(), started)
-                self._end_prefill()
+                self._picks.end_prefill()
+            elif gen := self._routes.get("gen"):  # which would wait for a frozen ctx until T
+                leases.release_claims(gen.candidate)
 
-        started = monotonic()
-        if prefilled := await legs.prefill(self._relay.dialect, self._request, ctx, leases, loan):
+        dialect, request, started = self._relay.dialect, self._request, monotonic()
+        if prefilled := await legs.prefill(dialect, request, ctx, leases, loan, self._overlapped):
             self._note_prefill(prefilled, started)
             if running := prefilled.running:
                 self._prefilling = running
@@ -250,9 +271,20 @@ class _Attempts:
         if prefilled.problem:
             self._relay.tokens.report(prefilled.problem)
 
-    def _end_prefill(self) -> None:
-        if route := self._routes.get("ctx"):
-            route.finish(monotonic())
+    async def _raise_if_due_to_prefill(
+        self, prefilling: asyncio.Task[Prefilled], error: TransferError
+    ) -> None:
+        """For an overlapped load that has failed. Under `auto`, the overlap costs no retry."""
+        is_auto, was_prefilling = self._relay.dialect.style == "auto", not prefilling.done()
+        if was_prefilling and not is_auto:
+            return
+        self._reached = "ctx"
+        prefilled = await prefilling
+        self._reached = "gen"
+        if is_auto and prefilled.was_preempted:
+            raise Interrupted("ctx preempted the prefill that gen was following")
+        if is_auto and was_prefilling and isinstance(error, TransferTimeout):
+            raise Interrupted("a step of the prefill that gen was following outlasted its timeout")
 
     async def _decode(self, gen: Member, before: dict[Member, WorkerStatus]) -> WorkerReply:
         timeline, leases, self._reached = self._timeline, self._leases, "gen"
@@ -264,7 +296,7 @@ class _Attempts:
             before=before | {gen: gen.status},
             timings=timeline.timings,
             stream=self._stream,
-            on_prefilled=self._end_prefill,
+            on_prefilled=self._picks.end_prefill,
             on_output=self._note_output,
         )
         timeline.clock.enter("on gen")
@@ -302,7 +334,7 @@ class _Attempts:
         if self._timeline.ttft_ms is None:
             self._timeline.ttft_ms = self._timeline.elapsed_ms()
         self._timeline.reply_id = self._stream.report.reply_id
-        self._end_prefill()  # if it was overlapped
+        self._picks.end_prefill()  # if it was overlapped
         self._retries.note_output(self._routes["gen"].candidate)
 
     def _end_attempt(self) -> None:

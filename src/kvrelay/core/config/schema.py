@@ -13,7 +13,8 @@ from kvrelay.core.urls import port_of
 Port = Annotated[int, Meta(ge=0, le=65535)]
 Role = Literal["ctx", "gen"]
 ROLES: tuple[Role, Role] = ("ctx", "gen")
-ScheduleStyle = Literal["context_first", "generation_first"]
+LegOrder = Literal["context_first", "generation_first"]
+ScheduleStyle = Literal["auto", LegOrder]  # `auto` chooses the order for each request
 MIB = 1 << 20
 DNS = "dns://"  # before a name that stands for all its addresses
 # Either role may shape an answer, and the two compare only their weights when they pair.
@@ -163,9 +164,9 @@ class WorkerConfig(ProcessConfig, kw_only=True):
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
     device: Annotated[str, Meta(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
     load_format: Literal["auto", "dummy"] = "auto"
-    max_num_tokens: Positive = 2048
+    max_num_tokens: Count = 0  # 0 leaves this, or the batch size, to the engine
     max_seq_len: Positive | None = None
-    max_batch_size: Positive = 64
+    max_batch_size: Count = 0
     max_queue_size: Positive = 1024
     tensor_parallel_size: Positive = 1
     pipeline_parallel_size: Positive = 1  # these two are vLLM's
@@ -178,6 +179,9 @@ class WorkerConfig(ProcessConfig, kw_only=True):
     cache_transceiver_config: TransceiverConfig = field(default_factory=TransceiverConfig)
 
     def __post_init__(self) -> None:
+        if self.is_builtin:
+            self.max_num_tokens = self.max_num_tokens or 2048
+            self.max_batch_size = self.max_batch_size or 64
         self.urls = [_host_and_port(url) for url in self.urls]
         if repeated := [url for url in self.urls if self.urls.count(url) > 1]:
             raise ValueError(f"urls lists {repeated[0]} twice")
@@ -240,7 +244,7 @@ class ClusterConfig(ProcessConfig, kw_only=True):
     max_retries: Count = 1
     max_concurrent_requests: Positive = 8192
     worker_timeout_ms: Positive = 3000
-    schedule_style: ScheduleStyle = "context_first"
+    schedule_style: ScheduleStyle = "auto"
     conditional_disagg_config: ConditionalConfig | None = None
     disagg_cluster: MembershipConfig | None = None
     dns_refresh_ms: Positive = 2000

@@ -49,6 +49,7 @@ class Settings(Abilities):
     reuses_blocks: bool = True
     indexed_group: int = 0  # the cache group whose events tell which prefixes the server has
     indexed_block_size: int = 16
+    tokens_per_free_block: float = 16  # at least, since each cache group takes blocks of its own
     stops_short: bool = False  # the prompt's last token is not handed off
     steps_with_others: bool = False  # data-parallel ranks that share experts wait for each other
     has_other_cache: bool = False  # another connector may keep KV outside the pool
@@ -95,8 +96,10 @@ def read_settings(vllm_config: Any, groups: Sequence[CacheGroup], outer: Any) ->
         reuses_blocks=vllm_config.cache_config.enable_prefix_caching,
         indexed_group=indexed,
         indexed_block_size=groups[indexed].block_size,
+        tokens_per_free_block=1 / sum(1 / group.block_size for group in groups),
         max_seq_len=vllm_config.model_config.max_model_len,
         max_batch_size=vllm_config.scheduler_config.max_num_seqs,
+        max_num_tokens=vllm_config.scheduler_config.max_num_batched_tokens,
         max_legs=affordable_legs(),  # this process has inherited its limit
         bounds_queue=False,
         takes_adapters=vllm_config.lora_config is not None,

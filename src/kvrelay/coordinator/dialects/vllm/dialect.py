@@ -5,11 +5,10 @@ from typing import Any
 
 import msgspec
 
-from kvrelay.coordinator.dialects.vllm import failures, loans, requests
+from kvrelay.coordinator.dialects.vllm import failures, loans, requests, tokens
 from kvrelay.coordinator.dialects.vllm.replies import summarise
 from kvrelay.coordinator.dialects.vllm.requests import MESSAGES, ONE_TOKEN, RESPONSES
 from kvrelay.coordinator.dialects.vllm.stream import ChunkStream, NamedEventStream
-from kvrelay.coordinator.dialects.vllm.tokens import WRONG_TOKENS, find_tokens
 from kvrelay.coordinator.fleet.members import Member
 from kvrelay.coordinator.proxy.dialect import Dialect, HandoffParams, Prefilled, PrefillLeg
 from kvrelay.coordinator.proxy.queries import RESPONSE_ID
@@ -38,6 +37,7 @@ class VllmDialect(Dialect):
     )
     names_models = True
     shows_progress = False  # a dead server shows in its health instead
+    gains_from_overlap = True
 
     check = staticmethod(requests.check)
     ask_for_loan = staticmethod(loans.ask_for_loan)
@@ -45,14 +45,19 @@ class VllmDialect(Dialect):
     diagnose = staticmethod(failures.diagnose)
 
     async def tokenize(self, request: ClientRequest, worker: Member) -> ClientRequest:
-        return await find_tokens(request, worker, self.query_patience)
+        return await tokens.find(request, worker, self.query_patience)
+
+    async def tokenize_on_gen(
+        self, request: ClientRequest, gens: list[Member]
+    ) -> ClientRequest | None:
+        return await tokens.find_on_gen(request, gens, self.query_patience)
 
     def can_hand_off(self, request: ClientRequest, ctx: Member) -> bool:
         """Another connector would give one ticket to several sequences."""
         return bool(ctx.admin_url) or not requests.has_siblings(request)
 
-    def overlaps(self, request: ClientRequest, ctx: Member) -> bool:
-        return super().overlaps(request, ctx) and bool(ctx.admin_url) and not request.batch
+    def can_overlap(self, request: ClientRequest, ctx: Member) -> bool:
+        return bool(ctx.admin_url) and not request.batch
 
     def prefill_body(self, leg: PrefillLeg) -> bytes:
         request = leg.request
@@ -64,7 +69,7 @@ class VllmDialect(Dialect):
         kept = {
             name: raw for name, raw in request.fields.items() if name not in requests.DECODE_ONLY
         }
-        body = kept | ONE_TOKEN[request.path] | {"kv_transfer_params": asked}
+        body = kept | ONE_TOKEN[request.path] | tokens.leg_fields(request, leg.ctx, asked)
         if request.doubts_tokens:
             body["return_token_ids"] = True
         return msgspec.json.encode(body)
@@ -87,14 +92,16 @@ class VllmDialect(Dialect):
         elif usage:  # or gen would count all that it loads as cached
             params.setdefault(_CACHED, usage.cached_tokens)
         is_wrong = leg.request.doubts_tokens and leg.request.tokens != summary.prompt_tokens()
-        return _prefilled(leg, params, usage, WRONG_TOKENS if is_wrong else None)
+        return _prefilled(leg, params, usage, tokens.WRONG_TOKENS if is_wrong else None)
 
     def join_tickets(self, parts: list[HandoffParams]) -> HandoffParams:
         return parts[0] | {name: [part[name][0] for part in parts] for name in _FOR_EACH_PROMPT}
 
-    def decode_body(self, request: ClientRequest, params: HandoffParams | None) -> bytes:
+    def decode_body(
+        self, request: ClientRequest, gen: Member, params: HandoffParams | None
+    ) -> bytes:
         """Gen is never asked for counts that the client did not want: its chunks would change."""
-        return request.body(kv_transfer_params=params) if params else request.body()
+        return request.body(**tokens.leg_fields(request, gen, params)) if params else request.body()
 
     def read_whole(self, reply: WorkerReply, gen: str) -> LegReport:
         summary = summarise(reply.body)
@@ -116,5 +123,6 @@ def _prefilled(
         prompt_tokens=usage.prompt_tokens if usage else None,
         cached_tokens=sum(params.get("cached_tokens") or [usage.cached_tokens if usage else 0]),
         pulled_tokens=params.pop("pulled_tokens", None) if leg.loan else None,
+        was_preempted=params.pop("preempted", False),
         problem=problem,
     )

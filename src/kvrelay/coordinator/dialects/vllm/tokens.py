@@ -1,12 +1,16 @@
-"""The tokens by which a request is routed. They come from a server, and never go back to one."""
+"""A prompt's tokens. A server makes them for the router, and the legs can then carry them."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from kvrelay.coordinator.dialects.vllm.requests import GENERATE, ONE_TOKEN
+from kvrelay.coordinator.dialects.vllm.requests import GENERATE, MESSAGES, ONE_TOKEN
 from kvrelay.coordinator.fleet.members import Member
-from kvrelay.coordinator.proxy.dialect import RoutedByLoad
+from kvrelay.coordinator.proxy.dialect import HandoffParams, RoutedByLoad
 from kvrelay.coordinator.proxy.media import Media
 from kvrelay.coordinator.proxy.request import CHAT, COMPLETIONS, ClientRequest, Fields
 from kvrelay.core.errors import KVRelayError
@@ -17,6 +21,8 @@ _REMEDY = "start vLLM with --enable-scale-out"
 WRONG_TOKENS = f"/tokenize gave other tokens than a ctx prefilled: {_REMEDY}"
 _RENDER = "/render"
 _MAY_BE_IDS = {COMPLETIONS: "prompt", GENERATE: "token_ids"}
+_TEXT = re.compile(b'"')
+_NEED_THE_TEXT = {"echo", "return_prompt_text", "truncate_prompt_tokens"}
 _TOKENIZE_FIELDS = {
     *("model", "prompt", "messages", "tools", "chat_template", "chat_template_kwargs"),
     *("add_special_tokens", "add_generation_prompt", "continue_final_message"),
@@ -43,51 +49,120 @@ class _Tokens(Struct):
     tokens: list[TokenId]
 
 
-async def find_tokens(request: ClientRequest, server: Member, patience: float) -> ClientRequest:
+async def find_on_gen(
+    request: ClientRequest, gens: list[Member], patience: float
+) -> ClientRequest | None:
+    """A decoder renders one prompt at a time, since a burst of them would hold up its streams."""
+    if not _tokens_will_do(request):
+        return None
+    able = [g for g in gens if g.admin_url and not (g.is_rendering or _RENDER in g.absent_routes)]
+    if not able:
+        return None
+    gen = min(able, key=lambda gen: gen.requests)
+    gen.is_rendering = True
+    try:
+        tokens = await _render(request, request.fields, gen, patience)
+    except RoutedByLoad:
+        return None
+    finally:
+        gen.is_rendering = False
+    return _with_tokens(request, tokens, gen, is_exact=True) if tokens else None
+
+
+async def find(request: ClientRequest, server: Member, patience: float) -> ClientRequest:
     """A route's `/render` gives the very prompt. Where that is off, `/tokenize` comes close."""
     if request.path not in ONE_TOKEN or request.media is Media.REMOTE:
         return request
     fields = request.fields | {"prompt": request.batch[0]} if request.batch else request.fields
     given = fields.get(_MAY_BE_IDS[request.path]) if request.path in _MAY_BE_IDS else None
-    tokens, in_doubt = (given and await read_ids(given)) or [], False
-    if not tokens and request.path != GENERATE:
-        tokens, in_doubt = await _ask_for_tokens(request, fields, server, patience)
+    if (tokens := given and await read_ids(given)) or request.path == GENERATE:
+        return _with_tokens(request, tokens or [], server)
+    if (rendered := await _render(request, fields, server, patience)) is not None:
+        return _with_tokens(request, rendered, server, is_exact=True)
+    if request.media or request.path not in (CHAT, COMPLETIONS):
+        kind = "with images or other media" if request.media else f"to {request.path}"
+        raise RoutedByLoad(f"requests {kind} are routed by load: {_REMEDY}")
+    known = {name: fields[name] for name in _TOKENIZE_FIELDS & fields.keys()}
+    with _blaming(server):
+        status, reply = await _ask(server, "/tokenize", known, request, patience)
+        close = msgspec.json.decode(reply, type=_Tokens).tokens if status == 200 else []
+    return replace(_with_tokens(request, close, server), doubts_tokens=bool(close))
+
+
+def leg_fields(request: ClientRequest, server: Member, params: HandoffParams) -> dict[str, object]:
+    """Those that make a request a leg, with its tokens if they spare the server its own work.
+
+    A ticket works only for its own tokens, so no tokens that a ctx is given can change an answer.
+    A gen takes only those that a gen has made, and has checked against the same longest length.
+    """
+    maker = request.tokenized_by
+    if not (maker and server.admin_url) or (
+        server.role == "gen"
+        and (maker.role, maker.status.max_seq_len) != ("gen", server.status.max_seq_len)
+    ):
+        return {"kv_transfer_params": params}
+    if request.path == COMPLETIONS:
+        return {"kv_transfer_params": params, "prompt": request.tokens}
+    return {"kv_transfer_params": params | {"prompt_token_ids": request.tokens}}
+
+
+def _tokens_will_do(request: ClientRequest) -> bool:
+    """Whether vLLM gives the same reply if it has the prompt's tokens in place of its text."""
+    return (
+        request.path in (CHAT, COMPLETIONS, MESSAGES)
+        and request.hands_off
+        and not (request.media or request.batch)
+        and _NEED_THE_TEXT.isdisjoint(request.fields)
+        and (request.path != COMPLETIONS or bool(_TEXT.match(request.fields.get("prompt", b""))))
+    )
+
+
+def _with_tokens(
+    request: ClientRequest, tokens: list[int], server: Member, is_exact: bool = False
+) -> ClientRequest:
     adapter = request.model if server.models.get(request.model or "") else None
-    salt = routing_salt(request.get("cache_salt", str), adapter)
-    return replace(request, tokens=tokens, salt=salt, doubts_tokens=in_doubt)
+    return replace(
+        request,
+        tokens=tokens,
+        salt=routing_salt(request.get("cache_salt", str), adapter),
+        tokenized_by=server if is_exact and tokens and _tokens_will_do(request) else None,
+    )
 
 
-async def _ask_for_tokens(
+async def _render(
     request: ClientRequest, fields: Fields, server: Member, patience: float
-) -> tuple[list[int], bool]:
-    """No tokens if the request is bad. True if they may not be those of the prefill."""
+) -> list[int] | None:
+    """No tokens if the request is bad, and None if the server lacks the route."""
+    if _RENDER in server.absent_routes:
+        return None
+    with _blaming(server):
+        body = fields | {"mm_payload": "none"}
+        status, reply = await _ask(server, request.path + _RENDER, body, request, patience)
+        if status == 200:
+            return _with_media(reply)
+    if status not in (403, 404) or b"does not exist" in reply:
+        return []
+    server.absent_routes.add(_RENDER)
+    return None
 
-    async def ask(path: str, body: object) -> tuple[int, bytes]:
-        encoded = msgspec.json.encode(body)
-        status, reply = await server.client.fetch("POST", path, patience, encoded, request.id)
-        if status >= 500:
-            raise KVRelayError(f"it answers POST {path} with {status}")
-        return status, reply
 
+async def _ask(
+    server: Member, path: str, body: object, request: ClientRequest, patience: float
+) -> tuple[int, bytes]:
+    encoded = msgspec.json.encode(body)
+    status, reply = await server.client.fetch("POST", path, patience, encoded, request.id)
+    if status >= 500:
+        raise KVRelayError(f"it answers POST {path} with {status}")
+    return status, reply
+
+
+@contextmanager
+def _blaming(server: Member) -> Iterator[None]:
     try:
-        if _RENDER not in server.absent_routes:
-            status, reply = await ask(request.path + _RENDER, fields | {"mm_payload": "none"})
-            if status == 200:
-                return _with_media(reply), False
-            if status not in (403, 404) or b"does not exist" in reply:
-                return [], False
-            server.absent_routes.add(_RENDER)
-        if request.path in (CHAT, COMPLETIONS) and not request.media:
-            known = {name: fields[name] for name in _TOKENIZE_FIELDS & fields.keys()}
-            status, reply = await ask("/tokenize", known)
-            if status != 200:
-                return [], False
-            return msgspec.json.decode(reply, type=_Tokens).tokens, True
+        yield
     except (KVRelayError, ValueError, LookupError, RecursionError) as error:
         problem = f"{server.client.name} did not give a prompt's tokens: {error}"
         raise RoutedByLoad(problem) from None
-    kind = "with images or other media" if request.media else f"to {request.path}"
-    raise RoutedByLoad(f"requests {kind} are routed by load: {_REMEDY}")
 
 
 def _with_media(reply: bytes) -> list[int]:

@@ -59,6 +59,12 @@ class Offers:
             tracked.ready_tokens, blocks = ready, self.kv_cache_manager.get_block_ids(tracked.key)
         self._requests.orders.append(Advance(tracked.key, blocks, tracked.ready_tokens))
 
+    def withdraw(self, tracked: Tracked) -> None:
+        """A decoder may be reading the blocks that a preempted prefill has lost."""
+        assert tracked.reply
+        tracked.reply = tracked.reply | {"preempted": True}
+        self._requests.abandon(tracked)
+
     def finish(self, tracked: Tracked, blocks: Blocks) -> None:
         self._requests.orders.append(Finish(tracked.key, blocks))
         self._requests.move(tracked, Phase.LENT, blocks)

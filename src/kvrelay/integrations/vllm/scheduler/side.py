@@ -141,8 +141,8 @@ class SchedulerSide:
                 tracked.awaited_step = tracked.awaited_step or self._steps
                 self._tokens["prefilled"] += min(count, prompt_left(tracked.request))
         for tracked in self._requests.those(Phase.STREAMING):
-            if tracked.key in preempted:  # a decoder may be reading the blocks that it has lost
-                self._requests.abandon(tracked)
+            if tracked.key in preempted:
+                self.offers.withdraw(tracked)
             else:
                 self.offers.advance(tracked, self.returned)
         for tracked in self._requests.those(Phase.UNWRITTEN):
@@ -178,6 +178,9 @@ class SchedulerSide:
         return Activity(
             load=Load(len(tokens), sum(tokens)),
             waiting=self._requests.count(Phase.EXPECTED),
+            free_tokens=int(
+                self._pool.get_num_free_blocks() * self._settings.tokens_per_free_block
+            ),
             open_requests=len(tokens),
             is_paused=self._is_paused(),
         )
