@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from kvrelay.http.server import json_response
+from tests.coordinator.counting_vllm import cut_off
 from tests.coordinator.scripted_vllm import WHOLE
 from tests.coordinator.stage import hang, until
 
@@ -119,6 +120,34 @@ async def test_a_failure_that_only_the_overlap_allowed_costs_no_retry(stage, cod
     answer = await stage.complete()
 
     assert (answer.status, answer.attempts, overlapped(ctx)) == (200, 2, [True, False])
+
+
+@pytest.mark.parametrize(("style", "status"), [("auto", 200), ("generation_first", 502)])
+async def test_by_default_a_gen_lost_during_the_prefill_costs_no_retry(stage, style, status):
+    await stage.start_vllm(gen=[ROOMY, ROOMY], max_retries=0, schedule_style=style)
+    stage.ctx[0].answers = [hang]
+    stage.gen[0].answers = [hang]
+    answer = asyncio.ensure_future(stage.complete())
+    await until(lambda: stage.gen[0].legs)
+
+    await cut_off(stage.gen[0].server)
+
+    assert (await answer).status == status
+
+
+async def test_a_gen_that_pauses_during_the_prefill_is_not_sent_the_request(stage):
+    await stage.start_vllm(gen=[{"free_tokens": 10}, ROOMY])
+    [ctx], [full, roomy] = stage.ctx, stage.gen
+    ctx.answers = [prefill_until(prefilled := asyncio.Event())]
+    answer = asyncio.ensure_future(stage.complete())
+    await until(lambda: ctx.legs)
+    assert overlapped(ctx) == [False]  # the router chose the one without room
+
+    full.pause()
+    await stage.sees(full, "paused")
+    prefilled.set()
+
+    assert ((await answer).attempts, len(full.legs), len(roomy.legs)) == (1, 0, 1)
 
 
 async def test_any_other_failure_of_an_overlapped_load_counts(stage):

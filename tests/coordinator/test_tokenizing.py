@@ -53,7 +53,10 @@ def carries_tokens(leg):
         ("/v1/messages", QUESTION, True),
         ("/v1/completions", {"prompt": "ab"}, True),
         ("/v1/completions", {"prompt": "ab", "echo": True}, False),
+        ("/v1/completions", {"prompt": "ab", "suffix": "cd"}, False),
         ("/v1/completions", {"prompt": ["ab", "cd"]}, False),
+        ("/v1/messages", QUESTION | {"thinking": {"type": "disabled"}}, False),
+        (CHAT, QUESTION | {"a_field_of_a_later_vllm": 1}, False),
         ("/v1/responses", {"input": "ab"}, False),
         (CHAT, QUESTION | {"return_prompt_text": True}, False),
         (CHAT, QUESTION | {"truncate_prompt_tokens": 1}, False),
@@ -79,6 +82,19 @@ async def test_a_decoder_with_another_longest_length_checks_the_prompt_itself(st
     for _ in stage.gen:
         await stage.post(CHAT, QUESTION)
     assert [carries_tokens(gen.legs[0]) for gen in stage.gen] == [True, False]
+
+
+async def test_a_decoder_with_other_weights_renders_the_prompt_itself(stage):
+    await stage.start_vllm(
+        ctx=[{}, {"weights": "v2"}], gen=[{}, {"weights": "v2", "renders": False}], **BY_CACHE
+    )
+    old, new = stage.gen
+    await asyncio.gather(*(stage.post(CHAT, QUESTION) for _ in range(8)))
+    for _ in range(4):
+        await stage.post(CHAT, QUESTION)
+    assert any(map(carries_tokens, old.legs))
+    assert new.legs
+    assert not any(map(carries_tokens, new.legs))
 
 
 async def test_another_connector_is_given_no_tokens(stage):

@@ -40,8 +40,9 @@ class RoutingTokens:
         for turn in range(min(len(workers), self._dialect.config.max_retries + 1)):
             worker = workers[(first + turn) % len(workers)]
             async with worker.tokenizing_turns:
+                # During the wait, the queue may have filled or the worker been lost.
                 self._fleet.queue_for(request.model).refuse_if_full()
-                if worker.state == "down":  # it was lost during the wait
+                if worker.state == "down":
                     continue
                 try:
                     return await self._dialect.tokenize(request, worker)

@@ -78,8 +78,8 @@ class Picks:
             return None
         return self.pick("ctx", pairing.partners[gen])
 
-    def overlaps(self, ctx: Member) -> bool:
-        """Whether gen is to have the request during its prefill. To tell, `auto` may pick gen."""
+    def begin_overlap(self, ctx: Member) -> bool:
+        """Whether gen gets the request during its prefill. `auto` then sets room aside on one."""
         if (style := self._picker.style) != "auto":
             return style == "generation_first"
         if self._timeline.attempts > 1 or ctx.requests + ctx.foreign.requests > _SHORT_QUEUE:
@@ -95,9 +95,12 @@ class Picks:
 
     def gen_for(self, ctx: Member) -> Member:
         """It is picked when it is first asked for, since the loads are then freshest."""
+        gens = self._gens_for(ctx)
         if route := self.routes.get("gen"):
-            return route.candidate
-        return self.pick("gen", self._gens_for(ctx))
+            if route.candidate in gens:
+                return route.candidate
+            self.routes.pop("gen").finish(monotonic(), ok=False)  # it left during the prefill
+        return self.pick("gen", gens)
 
     def _gens_for(self, ctx: Member) -> list[Member]:
         return self._picker.fleet.gens_for(ctx, self._request.model)

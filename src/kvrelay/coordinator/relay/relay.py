@@ -206,9 +206,8 @@ class _Attempts:
         try:
             reply = await self._decode(gen, before)
         except TransferError as error:
-            is_gens = isinstance(error, Disconnected) or gen.state == "down" or self._has_output
-            if self._prefilling and not is_gens:
-                await self._raise_if_due_to_prefill(self._prefilling, error)
+            if self._prefilling and not self._has_output:
+                await self._judge_overlap(self._prefilling, gen, error)
             raise
         self._picks.finish(ok=True)
         return reply
@@ -217,7 +216,7 @@ class _Attempts:
         relay, timeline, self._reached = self._relay, self._timeline, "ctx"
         leases = self._leases = Leases(ctx, timeline.request_id, relay.transfer_timeout)
         can_overlap = relay.dialect.can_overlap(self._request, ctx)
-        self._overlapped = can_overlap and self._picks.overlaps(ctx)
+        self._overlapped = can_overlap and self._picks.begin_overlap(ctx)
         timeline.clock.enter("on ctx")
         with self._trace.leg("ctx", ctx.url):
             if self._routes["ctx"].pull:
@@ -252,9 +251,9 @@ class _Attempts:
             has_failed = task.cancelled() or task.exception()
             if task is not self._prefilling:
                 return
+            self._picks.end_prefill(ok=not has_failed)
             if not has_failed:
                 self._note_prefill(task.result(), started)
-                self._picks.end_prefill()
             elif gen := self._routes.get("gen"):  # which would wait for a frozen ctx until T
                 leases.release_claims(gen.candidate)
 
@@ -271,11 +270,16 @@ class _Attempts:
         if prefilled.problem:
             self._relay.tokens.report(prefilled.problem)
 
-    async def _raise_if_due_to_prefill(
-        self, prefilling: asyncio.Task[Prefilled], error: TransferError
+    async def _judge_overlap(
+        self, prefilling: asyncio.Task[Prefilled], gen: Member, error: TransferError
     ) -> None:
-        """For an overlapped load that has failed. Under `auto`, the overlap costs no retry."""
+        """Raises the prefill's error if that failed the load. Under `auto`, what could not have
+        happened without the overlap costs no retry."""
         is_auto, was_prefilling = self._relay.dialect.style == "auto", not prefilling.done()
+        if isinstance(error, Disconnected) or gen.state == "down":
+            if is_auto and was_prefilling:
+                self._retries.excuse(error)
+            return
         if was_prefilling and not is_auto:
             return
         self._reached = "ctx"

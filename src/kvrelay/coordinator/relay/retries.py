@@ -21,6 +21,7 @@ class RetryPolicy:
         self._retries_left = max_retries
         self._avoided: set[Member] = set()  # used again only for want of others
         self._excluded: dict[Member, str | None] = {}  # by epoch: a restart lifts it
+        self._excused: KVRelayError | None = None
         self._version: object = None  # of the weights whose tokens the client already has
 
     @property
@@ -35,11 +36,15 @@ class RetryPolicy:
         turned_away = isinstance(error, Unavailable | CannotConnect) or (
             isinstance(error, Disconnected) and worker.status.state == "draining"
         )
-        self._retries_left -= not turned_away
+        self._retries_left -= not (turned_away or error is self._excused)
         if turned_away or isinstance(error, Overloaded):
             self._excluded[worker] = worker.epoch
         elif type(error) in (TransferError, TransferTimeout):  # either end may be at fault
             self._avoided.update(pair)
+
+    def excuse(self, error: KVRelayError) -> None:
+        """It will cost no retry, though its worker is still avoided."""
+        self._excused = error
 
     def note_output(self, gen: Member) -> None:
         self._version = gen.version(self._model)

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from kvrelay.coordinator.dialects.vllm.requests import GENERATE, MESSAGES, ONE_TOKEN
+from kvrelay.coordinator.dialects.vllm.requests import DECODE_ONLY, GENERATE, MESSAGES, ONE_TOKEN
 from kvrelay.coordinator.fleet.members import Member
 from kvrelay.coordinator.proxy.dialect import HandoffParams, RoutedByLoad
 from kvrelay.coordinator.proxy.media import Media
@@ -21,11 +21,22 @@ _REMEDY = "start vLLM with --enable-scale-out"
 WRONG_TOKENS = f"/tokenize gave other tokens than a ctx prefilled: {_REMEDY}"
 _RENDER = "/render"
 _MAY_BE_IDS = {COMPLETIONS: "prompt", GENERATE: "token_ids"}
-_TEXT = re.compile(b'"')
-_NEED_THE_TEXT = {"echo", "return_prompt_text", "truncate_prompt_tokens"}
+_IS_STRING = re.compile(b'"')
 _TOKENIZE_FIELDS = {
     *("model", "prompt", "messages", "tools", "chat_template", "chat_template_kwargs"),
     *("add_special_tokens", "add_generation_prompt", "continue_final_message"),
+}
+# `/render` reads these as the route itself does, and no reply to them needs the prompt's text.
+# Others do, as `echo` and `suffix`, or are rendered another way, as Anthropic's `thinking`.
+_WORK_WITH_TOKENS = {
+    *_TOKENIZE_FIELDS,
+    *DECODE_ONLY,
+    *("system", "tool_choice", "parallel_tool_calls", "response_format", "reasoning_effort"),
+    *("max_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "logit_bias"),
+    *("frequency_penalty", "presence_penalty", "repetition_penalty"),
+    *("ignore_eos", "stop_sequences", "stop_token_ids", "skip_special_tokens"),
+    *("return_token_ids", "return_tokens_as_token_ids"),
+    *("user", "metadata", "priority", "request_id", "cache_salt"),
 }
 
 
@@ -70,7 +81,7 @@ async def find_on_gen(
 
 
 async def find(request: ClientRequest, server: Member, patience: float) -> ClientRequest:
-    """A route's `/render` gives the very prompt. Where that is off, `/tokenize` comes close."""
+    """A route's `/render` makes the prompt as the route does. Else `/tokenize` comes close."""
     if request.path not in ONE_TOKEN or request.media is Media.REMOTE:
         return request
     fields = request.fields | {"prompt": request.batch[0]} if request.batch else request.fields
@@ -93,12 +104,10 @@ def leg_fields(request: ClientRequest, server: Member, params: HandoffParams) ->
     """Those that make a request a leg, with its tokens if they spare the server its own work.
 
     A ticket works only for its own tokens, so no tokens that a ctx is given can change an answer.
-    A gen takes only those that a gen has made, and has checked against the same longest length.
     """
     maker = request.tokenized_by
     if not (maker and server.admin_url) or (
-        server.role == "gen"
-        and (maker.role, maker.status.max_seq_len) != ("gen", server.status.max_seq_len)
+        server.role == "gen" and not _renders_like(maker, server, request.model)
     ):
         return {"kv_transfer_params": params}
     if request.path == COMPLETIONS:
@@ -106,14 +115,24 @@ def leg_fields(request: ClientRequest, server: Member, params: HandoffParams) ->
     return {"kv_transfer_params": params | {"prompt_token_ids": request.tokens}}
 
 
+def _renders_like(maker: Member, gen: Member, model: str | None) -> bool:
+    """A gen of other weights may have another template, and rendering checks the length too."""
+    return (
+        maker.role == "gen"
+        and maker.status.max_seq_len == gen.status.max_seq_len
+        and not maker.mismatch(gen, model)
+    )
+
+
 def _tokens_will_do(request: ClientRequest) -> bool:
     """Whether vLLM gives the same reply if it has the prompt's tokens in place of its text."""
+    fields = request.fields
     return (
         request.path in (CHAT, COMPLETIONS, MESSAGES)
         and request.hands_off
         and not (request.media or request.batch)
-        and _NEED_THE_TEXT.isdisjoint(request.fields)
-        and (request.path != COMPLETIONS or bool(_TEXT.match(request.fields.get("prompt", b""))))
+        and _WORK_WITH_TOKENS.issuperset(fields)
+        and (request.path != COMPLETIONS or bool(_IS_STRING.match(fields.get("prompt", b""))))
     )
 
 
