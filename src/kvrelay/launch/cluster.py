@@ -85,7 +85,7 @@ class LocalCluster(RunningCluster[S]):
 
     def start(self) -> Self:
         try:
-            _start([server for server in self._needed if not server.running])
+            start_servers([server for server in self._needed if not server.running])
             self.wait_ready()
         except BaseException as error:
             self.__exit__(None, error, None)
@@ -160,7 +160,7 @@ def _environment(
     return env
 
 
-def _start(servers: Sequence[ServerProcess]) -> None:
+def start_servers(servers: Sequence[ServerProcess]) -> None:
     """Start them all at once, but for servers that profile a GPU that they share, which take turns.
 
     Such a server sizes its cache by how much of the GPU's memory goes meanwhile, so it would count

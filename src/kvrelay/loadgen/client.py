@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import random
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -17,6 +17,7 @@ from kvrelay.core.network import bearer
 from kvrelay.loadgen.latency import Latency
 from kvrelay.loadgen.request import TraceRequest
 
+_COMPLETIONS = "/v1/completions"
 _SILENCE_SECONDS = 600
 _TOKENS = range(32, 256)  # any vocabulary has these
 
@@ -49,6 +50,7 @@ class LatencySample:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     token_ids: list[int] = field(default_factory=list)  # if they were asked for
+    text: str = ""
 
     @property
     def tpot(self) -> float:
@@ -118,9 +120,17 @@ async def replay(
             body = _body(own, prompt(request))
             due = (request.timestamp - trace[0].timestamp) / 1000 / speed
             await asyncio.sleep(start + due - time.perf_counter())
-            tasks.append(asyncio.create_task(_stream(session, url, body)))
+            tasks.append(asyncio.create_task(stream(session, url + _COMPLETIONS, body)))
             tasks[-1].add_done_callback(lambda _: on_sample())
         return await asyncio.gather(*tasks), time.perf_counter() - start
+
+
+def open_session(key: str | None = None) -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0),
+        headers={"Content-Type": "application/json"} | bearer(key),
+        timeout=aiohttp.ClientTimeout(sock_read=_SILENCE_SECONDS, sock_connect=10),
+    )
 
 
 @asynccontextmanager
@@ -131,11 +141,7 @@ async def _warmed_up(
 
     Each server gets a second turn too, if the load has one, since that sets up other links.
     """
-    async with aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0),
-        headers={"Content-Type": "application/json"} | bearer(key),
-        timeout=aiohttp.ClientTimeout(sock_read=_SILENCE_SECONDS, sock_connect=10),
-    ) as session:
+    async with open_session(key) as session:
         load = replace(load, model=load.model or await _served_model(session, urls[0]))
         brief = replace(load, output_tokens=min(load.output_tokens, 128), turns=min(load.turns, 2))
         for url in [*urls, *urls]:
@@ -151,7 +157,7 @@ async def _converse(
     """A conversation stays with one server, and ends at its first failure."""
     samples = []
     for turn in range(load.turns):
-        samples.append(sample := await _stream(session, url, _body(load, prompt)))
+        samples.append(sample := await stream(session, url + _COMPLETIONS, _body(load, prompt)))
         sample.turn = turn
         if load.turns > 1 and not (sample.error or sample.token_ids):
             sample.error = "a conversation needs the reply's tokens, but return_token_ids gave none"
@@ -190,10 +196,13 @@ def _body(load: ClientLoad, prompt: list[int]) -> bytes:
     return msgspec.json.encode(body)
 
 
-async def _stream(session: aiohttp.ClientSession, url: str, body: bytes) -> LatencySample:
+async def stream(
+    session: aiohttp.ClientSession, url: str, body: bytes, headers: Mapping[str, str] | None = None
+) -> LatencySample:
+    """Time one streamed completion or chat. `url` includes the route."""
     sample, times = LatencySample(), [time.perf_counter()]
     try:
-        async with session.post(f"{url}/v1/completions", data=body) as response:
+        async with session.post(url, data=body, headers=headers) as response:
             if response.status != 200:
                 return LatencySample(error=f"{response.status} {(await response.text())[:300]}")
             async for line in response.content:
@@ -218,6 +227,8 @@ def _note(sample: LatencySample, times: list[float], event: dict[str, Any]) -> N
     for choice in event.get("choices") or ():
         sample.timings = choice.get("timings") or sample.timings
         sample.token_ids += choice.get("token_ids") or ()
-        only_finishes = choice.get("finish_reason") and len(times) > 1
-        if choice.get("text") or choice.get("token_ids") or not only_finishes:
+        delta = choice.get("delta") or {}
+        sample.text += (text := choice.get("text") or delta.get("content") or "")
+        only_opens_or_ends = delta.get("role") or (choice.get("finish_reason") and len(times) > 1)
+        if text or choice.get("token_ids") or not only_opens_or_ends:
             times.append(time.perf_counter())

@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 import tempfile
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -68,16 +68,21 @@ async def kvrelay(
 async def vllm_router(
     program: str, workers: list[MockWorker], core: int
 ) -> AsyncIterator[RouterProcess]:
+    flags, port = vllm_router_flags((worker.role, f"http://{worker.url}") for worker in workers)
+    async with _running([program, *flags], port, "/readiness", core) as router:
+        yield router
+
+
+def vllm_router_flags(workers: Iterable[tuple[str, str]]) -> tuple[list[str], int]:
+    """For workers given by role and URL. Also returns the free port that the flags name."""
     with reserve_port() as one, reserve_port() as other:
         port, metrics_port = one.getsockname()[1], other.getsockname()[1]
-    command = [program, "--vllm-pd-disaggregation", "--policy", "round_robin"]
-    for worker in workers:
-        command += ["--prefill" if worker.role == "ctx" else "--decode", f"http://{worker.url}"]
-    command += ["--host", "127.0.0.1", "--port", str(port), "--log-level", "error"]
-    command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(metrics_port)]
-    command += ["--worker-startup-check-interval", "1"]
-    async with _running(command, port, "/readiness", core) as router:
-        yield router
+    flags = ["--vllm-pd-disaggregation", "--policy", "round_robin"]
+    for role, url in workers:
+        flags += ["--prefill" if role == "ctx" else "--decode", url]
+    flags += ["--host", "127.0.0.1", "--port", str(port), "--log-level", "error"]
+    flags += ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(metrics_port)]
+    return [*flags, "--worker-startup-check-interval", "1"], port
 
 
 @asynccontextmanager

@@ -4,12 +4,11 @@ import contextlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from prometheus_client.parser import text_string_to_metric_families
-
+from kvrelay.bench.metrics import read_metrics
 from kvrelay.core.errors import KVRelayError
 from kvrelay.launch.engines import ENGINES
 from kvrelay.launch.running import find_cluster
-from kvrelay.launch.server import ServerProcess, get
+from kvrelay.launch.server import ServerProcess
 
 # The engines that have such a metric, by the key of their figure.
 WAITS = {f"{name}_wait_ms": engine for name, engine in ENGINES.items() if engine.queue_metric}
@@ -35,10 +34,8 @@ class DecoderWaits:
     def _totals(self) -> Counter[str]:
         totals: Counter[str] = Counter()
         for gen in self._decoders:
-            page = get(f"{gen.url}/metrics", gen.secret, timeout=60).data.decode()
-            for family in text_string_to_metric_families(page):
-                for sample in family.samples:
-                    totals.update({sample.name: sample.value})
+            for sample in read_metrics(gen, *(f"{e.queue_metric}_" for e in WAITS.values())):
+                totals.update({sample.name: sample.value})
         return totals
 
 
