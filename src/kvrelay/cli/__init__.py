@@ -30,6 +30,7 @@ _BENCHMARKS = {
     "kernels": "bench.kernels:command",
     "decode": "bench.decode:command",
     "serve": "bench.serve.command:command",
+    "latency": "bench.latency.command:command",
     "router": "bench.router.command:command",
     "index": "bench.index:command",
     "coordinator": "bench.coordinator:command",

@@ -1,0 +1,1 @@
+"""`kvrelay bench latency`: what a client sees from plain vLLM, from kvrelay and from NIXL."""
