@@ -176,7 +176,7 @@ class Engine:
             self._words.update(results.sent | results.loaded)
             failed |= results.failed
         if returns:
-            self.scheduler.returned = step.number
+            self.scheduler.note_returned(step.number)
         ended = [key for key, words in self._words.items() if words > len(self.followers)]
         assert all(self._words.pop(key) == 1 + len(self.followers) for key in ended)
         self.scheduler.settled(ended)

@@ -41,7 +41,7 @@ def served(requests, layout, **changes):
         [TraceRequest(ms, size, ids, 16, output) for ms, size, output, ids in requests]
     )
     latencies = simulate(traffic, traffic.rate, layout, costs(**changes), Policies())
-    return [(round(1000 * ttft, 3), round(1000 * tpot, 3)) for ttft, tpot in latencies]
+    return [(round(1000 * ttft, 3), round(1000 * tpot, 3)) for ttft, tpot, _ in latencies]
 
 
 @pytest.fixture

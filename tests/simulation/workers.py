@@ -125,12 +125,15 @@ class Worker:
             Engine, self.scheduler, self._begin_step, self.loop.unhandled.append, self.loop.time
         )
         self.transfers = (Outbound if role == "ctx" else Inbound)(self.side)
-        self.handoff = (Prefills if role == "ctx" else Arrivals)(self.engine, self.transfers)
+        prefills = Prefills(self.engine, self.transfers) if role == "ctx" else None
+        arrivals = Arrivals(self.engine, self.transfers) if role == "gen" else None
         limits, metrics = (
             ModelLimits(64, VOCABULARY, frozenset()),
             RequestMetrics(CollectorRegistry()),
         )
-        self.generator = Generator(config, limits, Tokenizer(), self.engine, self.handoff, metrics)
+        self.generator = Generator(
+            config, limits, Tokenizer(), self.engine, prefills, arrivals, metrics
+        )
 
     def _begin_step(self, batch):
         assert self.step is None

@@ -1,6 +1,7 @@
 """`kvrelay plan`: how many workers of each role, and whether plain serving would do better."""
 
 import json
+import math
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any
@@ -49,9 +50,13 @@ def plan(
     trace: Annotated[
         str | None, typer.Argument(help="A trace, in any form that `bench router` reads.")
     ] = None,
+    gap_ms: Annotated[
+        float | None,
+        _option("Targets", "A target for the longest time between two tokens.", min=0.001),
+    ] = None,
     share: Annotated[
         float,
-        _option("Targets", "The share of requests that must meet both targets.", min=0.01, max=1),
+        _option("Targets", "The share of requests that must meet all targets.", min=0.01, max=1),
     ] = 0.9,
     rate: Annotated[
         float | None,
@@ -112,7 +117,7 @@ def plan(
     check_plot(plot)
     if url and (model or device):
         raise ConfigError("--model and --device describe a cluster to start, so not with --url")
-    targets = LatencyTargets(ttft_ms / 1000, tpot_ms / 1000, share)
+    targets = LatencyTargets(ttft_ms / 1000, tpot_ms / 1000, share, (gap_ms or math.inf) / 1000)
     if trace and not (input_tokens or output_tokens or prefix_tokens):
         traffic = from_trace(trace, max_requests, block_tokens, time_unit)
     elif not trace and rate and input_tokens and output_tokens:

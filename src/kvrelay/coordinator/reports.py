@@ -71,6 +71,8 @@ class Reports:
             version=__version__,
             model=config.served_model_name or config.model,
             schedule_style=config.schedule_style,
+            roles=config.roles,
+            why_whole=relay.fleet.pairing().why_whole,
             max_retries=config.max_retries,
             problem=relay.problem,
             etcd_reachable=relay.fleet.discovery.etcd_reachable,
@@ -117,7 +119,7 @@ class Reports:
         live = (m for m in relay.fleet.members.values() if m.role == role and m.state != "down")
         problem = relay.tokens.problem if by_cache else None
         return Routing(
-            policy=relay.picker.routers[role].policy,
+            policy="flexible" if relay.picker.flexible else relay.picker.routers[role].policy,
             degraded=by_cache and bool(problem or any(m.index.degraded for m in live)),
             problem=problem,
             pulls=role == "ctx" and relay.picker.pulls_prefixes,
@@ -129,6 +131,7 @@ class Reports:
             admin_url=member.admin_url,
             engine=self._config.section(member.role).engine,
             role=member.role,
+            roles=member.roles,
             state=member.state,
             problem=member.why_down or self._relay.fleet.pairing().unpaired.get(member),
             epoch=member.epoch,
@@ -136,6 +139,7 @@ class Reports:
             index_lag=member.index.lag,
             degraded=member.index.degraded,
             load=member.status.load,
+            work=member.status.work,
             max_batch_size=member.status.max_batch_size,
             max_num_tokens=member.status.max_num_tokens,
             protocol=member.status.protocol,

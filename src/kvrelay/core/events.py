@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from kvrelay.core.config import Role
+from kvrelay.core.costs import Work
 from kvrelay.core.hashing import HASH_VERSION
 from kvrelay.core.layout import KVLayout, Positive
 
@@ -39,7 +40,7 @@ Event = Stored | Removed | Cleared
 
 class Load(Struct, frozen=True):
     requests: int = 0  # running and queued
-    tokens: int = 0  # on ctx, those still to prefill; on gen, those of all its requests
+    tokens: int = 0  # of a prefill leg, those still to compute; of any other request, all
 
 
 class WorkerStatus(Struct, frozen=True, kw_only=True):
@@ -49,6 +50,7 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     state: WorkerState = "serving"
     pauses: int = 0  # so far, which tells of one that has come and gone
     load: Load = Load()
+    work: Work = Work()
     max_seq_len: int = 0
     max_num_tokens: int = 0  # in one step
     # What it has room for. The defaults are for a worker that does not say.
@@ -56,6 +58,7 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     max_queue_size: int = 1024
     bounds_queue: bool = True  # if not, the coordinator's file may lower `max_queue_size`
     waiting: int = 0  # of the load's requests, those that have no blocks yet
+    pool_tokens: int = 0
     free_tokens: int = 0  # that its pool surely has room for, if it tells
     lends_prefixes: bool = False
     borrows_prefixes: bool = False

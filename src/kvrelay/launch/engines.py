@@ -25,7 +25,7 @@ def _serve_builtin(config: ClusterConfig, role: Role, port: int) -> None:
 def _serve_vllm(config: ClusterConfig, role: Role, port: int) -> None:
     from kvrelay.integrations.vllm.launch import serve
 
-    serve(config.section(role), role, port, config.pulls_prefixes)
+    serve(config.section(role), role, port, config.pulls_prefixes, config.roles == "flexible")
 
 
 ENGINES = {

@@ -59,7 +59,7 @@ class LatencySample:
 
     @property
     def latency(self) -> Latency:
-        return Latency(self.ttft / 1000, self.tpot / 1000)
+        return Latency(self.ttft / 1000, self.tpot / 1000, max(self.gaps, default=0) / 1000)
 
 
 async def measure(

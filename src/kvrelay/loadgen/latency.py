@@ -1,5 +1,6 @@
 """How long a client waits, and how long it should."""
 
+import math
 import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,17 +11,19 @@ class Latency(NamedTuple):
 
     ttft: float
     tpot: float
+    gap: float = 0  # the longest of them
 
 
 class LatencyTargets(NamedTuple):
-    """In seconds. `share` of the requests must meet both."""
+    """In seconds. `share` of the requests must meet all."""
 
     ttft: float
     tpot: float
     share: float = 1
+    gap: float = math.inf
 
     def are_met_by(self, latency: Latency) -> bool:
-        return latency.ttft <= self.ttft and latency.tpot <= self.tpot
+        return latency.ttft <= self.ttft and latency.tpot <= self.tpot and latency.gap <= self.gap
 
 
 def percentile(values: Sequence[float], percent: int) -> float:

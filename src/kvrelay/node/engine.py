@@ -17,7 +17,7 @@ class Abilities:
     """What the worker can do. They are fixed at start-up."""
 
     config: WorkerConfig
-    roles: tuple[Role, ...]  # with both, the coordinator's file says which it has
+    roles: tuple[Role, ...]  # with both, the coordinator's file says which it is given
     lends: bool = False  # cached prefixes
     borrows: bool = False
     takes_adapters: bool = False
@@ -58,6 +58,7 @@ class Activity:
 
     load: Load = field(default_factory=Load)
     waiting: int = 0  # of the load's requests, those that have no blocks yet
+    pool_tokens: int = 0
     free_tokens: int = 0  # that its pool surely has room for, if it tells
     open_requests: int = 0  # a drain waits for these
     is_paused: bool = False

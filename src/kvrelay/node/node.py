@@ -2,6 +2,7 @@
 
 import logging
 from itertools import count
+from time import monotonic
 
 from msgspec import to_builtins
 
@@ -15,6 +16,7 @@ from kvrelay.node.engine import Abilities, Activity, Identity, NodeEngine
 from kvrelay.node.events import EventOutlet
 from kvrelay.node.handoff import Inbound, Outbound
 from kvrelay.node.ranks import RankSockets
+from kvrelay.node.steps import StepTimes
 from kvrelay.node.transceivers import Transceivers
 from kvrelay.transfer import Pool
 
@@ -33,6 +35,7 @@ class Node:
     ) -> None:
         self.abilities, self.identity, self.pool = abilities, identity, pool
         self.transceivers = Transceivers()
+        self.steps = StepTimes()
         self.is_draining = False
         self.pauses = 0  # of the engine, so far
         self._engine = engine
@@ -89,7 +92,9 @@ class Node:
             state=self._state(activity),
             pauses=self.pauses,
             load=activity.load,
+            work=self.steps.report(monotonic()),
             waiting=activity.waiting,
+            pool_tokens=activity.pool_tokens,
             free_tokens=activity.free_tokens,
             max_seq_len=can.max_seq_len,
             max_num_tokens=can.max_num_tokens,

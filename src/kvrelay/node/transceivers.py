@@ -73,7 +73,7 @@ class Transceivers:
 async def _start_sender(abilities: Abilities, pool: Pool, **options: Any) -> Sender:
     """A gen leaves `control_port` to a ctx on its host, and takes one of `ucx_port_range`."""
     config, settings = abilities.config, abilities.config.cache_transceiver_config
-    if "ctx" not in abilities.roles:
+    if abilities.roles[0] == "gen":
         settings = replace(settings, control_port=0)
     first = last = settings.control_port
     if "gen" in abilities.roles and not settings.control_port and settings.ucx_port_range:

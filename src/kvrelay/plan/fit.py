@@ -1,12 +1,10 @@
 """Finds the profile that best explains measured times."""
 
-import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy
-
 from kvrelay.core.layout import blocks_for
+from kvrelay.core.regression import regress
 from kvrelay.plan.profile import Profile
 
 
@@ -34,15 +32,15 @@ def fit(
     hand_offs: Sequence[PromptTime],
 ) -> Profile:
     """`prefills` are times to the first token, and `hand_offs` are the part outside the prefill."""
-    step, per_sequence, per_context_token = _regress(
+    step, per_sequence, per_context_token = regress(
         [(1, s.sequences, s.context_tokens) for s in steps], [s.seconds for s in steps]
     )
-    request, per_prompt_token, per_token_pair = _regress(
+    request, per_prompt_token, per_token_pair = regress(
         [(1, p.tokens, p.tokens**2 / 2) for p in prefills],
         [p.seconds for p in prefills],
         explained=[step * blocks_for(p.tokens, limits.max_num_tokens) for p in prefills],
     )
-    hand_off, per_moved_token = _regress(
+    hand_off, per_moved_token = regress(
         [(1, h.tokens) for h in hand_offs], [h.seconds for h in hand_offs]
     )
     return Profile(
@@ -57,19 +55,3 @@ def fit(
         hand_off=hand_off,
         per_moved_token=per_moved_token,
     )
-
-
-def _regress(
-    rows: Sequence[Sequence[float]], seconds: Sequence[float], explained: Sequence[float] = (0,)
-) -> list[float]:
-    """The coefficients with the least relative error. Noise must not make one negative."""
-    times = numpy.array(seconds)
-    terms, wanted = numpy.array(rows) / times[:, None], 1 - numpy.array(explained) / times
-    candidates = []
-    for is_used in itertools.product([False, True], repeat=terms.shape[1]):
-        coefficients, used = numpy.zeros(terms.shape[1]), list(is_used)
-        coefficients[used] = numpy.linalg.lstsq(terms[:, used], wanted, rcond=None)[0]
-        if (coefficients >= 0).all():
-            candidates.append(coefficients)
-    best = min(candidates, key=lambda c: float(numpy.linalg.norm(terms @ c - wanted)))
-    return [float(coefficient) for coefficient in best]

@@ -41,6 +41,7 @@ def reach(
     config.disagg_cluster = None  # or these workers would join the real cluster
     if whole:
         return LocalCluster(ServerProcess, config, ctx=ctx.num_to_start, gen=gen.num_to_start)
+    config.roles = "fixed"
     return LocalCluster(ServerProcess, config, ctx=1, gen=1)
 
 
@@ -48,6 +49,11 @@ def measure_profile(
     cluster: Cluster, traffic: TrafficSample, say: Callable[[str], None]
 ) -> Profile:
     """The cluster must be idle."""
+    if cluster.info()["roles"] == "flexible":
+        raise KVRelayError(
+            "hand-offs cannot be timed under `roles: flexible`: give a --profile, which "
+            "--save-profile writes in a run without --check and --url"
+        )
     ctx, gen = (_serving(cluster, role) for role in ROLES)
     limits = Limits(_pool_tokens(cluster, gen), gen["max_batch_size"], gen["max_num_tokens"])
     usual = traffic.input_quantile(0.5)
@@ -69,9 +75,13 @@ def measure_profile(
 
 def compare(cluster: Cluster, search: Search, say: Callable[[str], None]) -> Iterator[Comparison]:
     """Serve the traffic for real and in simulation: with the hand-off, and then plainly."""
-    routing = cluster.info()["routing"]
+    info, traffic = cluster.info(), search.traffic
+    routing = info["routing"]
     policies = Policies(routing["ctx"]["policy"], routing["gen"]["policy"], "round_robin")
-    traffic, layout = search.traffic, Layout(len(cluster.ctx), len(cluster.gen))
+    layout = Layout(len(cluster.ctx), len(cluster.gen))
+    if info["roles"] == "flexible":
+        layout = Layout.flexible(layout.workers)
+        policies = Policies(plain="round_robin", aims=search.policies.aims)
     for each, servers in (
         (layout, [cluster.coordinator]),
         (Layout(0, layout.workers), cluster.workers),

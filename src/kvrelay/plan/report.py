@@ -23,6 +23,7 @@ class PlanRow(NamedTuple):
 class Plan(NamedTuple):
     disaggregated: Layout | None  # the fewest workers that meet the targets, at their best ratio
     plain: Layout | None
+    flexible: Layout | None
     rows: list[PlanRow]
 
     @classmethod
@@ -32,12 +33,22 @@ class Plan(NamedTuple):
             [*ratios(disaggregated), Layout(0, disaggregated.workers)] if disaggregated else []
         )
         layouts += [plain] if plain and plain not in layouts else []
+        # Flexible roles are worth a row only if they need no more workers than the others.
+        fewest = min((each.workers for each in (disaggregated, plain) if each), default=0)
+        flexible = search.fewest_flexible(fewest) if fewest else None
+        counts = {fewest, flexible.workers if flexible else 0} - {0}
+        layouts += map(Layout.flexible, sorted(counts))
         rows = [PlanRow(each, search.outcome(each), search.peak_rate(each)) for each in layouts]
         splits = [row for row in rows if row.layout.ctx and search.meets(row.layout)]
         best = max(splits, key=lambda row: row.peak_rate).layout if splits else None
-        return cls(best, plain, rows)
+        return cls(best, plain, flexible, rows)
 
     def verdict(self) -> str:
+        if not self.flexible:
+            return self._split_or_plain()
+        return f"{self._split_or_plain()} With `roles: flexible`, {self.flexible.workers} do."
+
+    def _split_or_plain(self) -> str:
         ours, plain = self.disaggregated, self.plain
         if not ours and not plain:
             return f"Not even {MAX_WORKERS} workers of each role meet these targets."
@@ -93,9 +104,11 @@ def comparison(checks: list[Comparison], targets: LatencyTargets) -> Table:
 
 
 def as_json(plan: Plan, checks: list[Comparison]) -> dict[str, Any]:
+    split = plan.disaggregated
     return {
-        "disaggregated": plan.disaggregated and plan.disaggregated._asdict(),
+        "disaggregated": split and {"ctx": split.ctx, "gen": split.gen},
         "plain": plan.plain and plan.plain.workers,
+        "flexible": plan.flexible and plan.flexible.workers,
         "verdict": plan.verdict(),
         "rows": [
             layout._asdict() | outcome._asdict() | {"peak_rate": peak_rate}
@@ -115,17 +128,27 @@ def _table(*headings: str) -> Table:
 
 def _headings(targets: LatencyTargets) -> list[str]:
     percentile = f"p{100 * targets.share:g}"
-    return [f"TTFT {percentile}", f"TPOT {percentile}", "in targets", "goodput"]
+    return [
+        f"TTFT {percentile}",
+        f"TPOT {percentile}",
+        f"gap {percentile}",
+        "in targets",
+        "goodput",
+    ]
 
 
 def _cells(outcome: LayoutOutcome) -> list[str]:
-    ttft, tpot, within, goodput = outcome
-    return [f"{ttft:,.0f} ms", f"{tpot:,.1f} ms", f"{within:.1%}", f"{goodput:.3g}/s"]
+    ttft, tpot, gap, within, goodput = outcome
+    times = f"{ttft:,.0f} ms", f"{tpot:,.1f} ms", f"{gap:,.0f} ms"
+    return [*times, f"{within:.1%}", f"{goodput:.3g}/s"]
 
 
 def draw(rows: list[PlanRow], rate: float, path: Path) -> None:
-    names = [f"{ctx}:{gen}" if ctx else f"{gen}\nplain" for (ctx, gen), _, _ in rows]
-    colours = ["tab:blue" if row.layout.ctx else "darkgray" for row in rows]
+    layouts = [row.layout for row in rows]
+    names = [f"{e.ctx}:{e.gen}" if e.ctx else str(e).replace(" ", "\n") for e in layouts]
+    colours = [
+        "tab:blue" if e.ctx else "tab:green" if e.is_flexible else "darkgray" for e in layouts
+    ]
     panels = {
         f"Goodput at {rate:.3g} requests a second": [row.outcome.goodput for row in rows],
         "Peak rate that meets the targets": [row.peak_rate for row in rows],

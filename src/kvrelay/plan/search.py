@@ -1,10 +1,12 @@
 """Finds the fewest workers that meet the targets, by simulating one layout after another."""
 
 import functools
+import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from kvrelay.coordinator.routing.flexible.harm import Aims
 from kvrelay.core.errors import ConfigError
 from kvrelay.core.layout import blocks_for
 from kvrelay.loadgen.latency import Latency, LatencyTargets
@@ -23,8 +25,9 @@ class LayoutOutcome(NamedTuple):
 
     ttft_ms: float
     tpot_ms: float
+    gap_ms: float
     within_targets: float
-    goodput: float  # requests a second that meet both targets
+    goodput: float  # requests a second that meet all targets
 
     @classmethod
     def of(
@@ -32,8 +35,8 @@ class LayoutOutcome(NamedTuple):
     ) -> "LayoutOutcome":
         served = list(latencies)
         within = sum(map(targets.are_met_by, served)) / len(served)
-        ttft, tpot = (1000 * quantile(times, targets.share) for times in zip(*served, strict=True))
-        return cls(ttft, tpot, within, within * rate)
+        ttft, tpot, gap = (1000 * quantile(t, targets.share) for t in zip(*served, strict=True))
+        return cls(ttft, tpot, gap, within, within * rate)
 
 
 class Comparison(NamedTuple):
@@ -61,10 +64,12 @@ class Search:
             )
         self.traffic, self.rate, self.targets, self._profile = traffic, rate, targets, profile
         self._on_try = on_try
+        gap = targets.gap if targets.gap < math.inf else None
+        self.policies = Policies(aims=Aims(targets.ttft, targets.tpot, gap))
         self._meets = functools.cache(self._try)
 
     def outcome(self, layout: Layout, policies: Policies | None = None) -> LayoutOutcome:
-        served = simulate(self.traffic, self.rate, layout, self._profile, policies or Policies())
+        served = simulate(self.traffic, self.rate, layout, self._profile, policies or self.policies)
         return LayoutOutcome.of(served, self.rate, self.targets)
 
     def meets(self, layout: Layout) -> bool:
@@ -73,6 +78,10 @@ class Search:
     def fewest_plain(self) -> Layout | None:
         count = self._least(lambda n: Layout(0, n))
         return Layout(0, count) if count else None
+
+    def fewest_flexible(self, most: int) -> Layout | None:
+        count = self._least(Layout.flexible, most)
+        return Layout.flexible(count) if count else None
 
     def fewest_disaggregated(self) -> Layout | None:
         if not (ample := self._least(lambda n: Layout(n, n))):
@@ -114,7 +123,7 @@ class Search:
     def _try(self, layout: Layout, rate: float) -> bool:
         self._on_try(f"{layout} at {rate:.3g} requests/s")
         may_miss = round((1 - self.targets.share) * len(self.traffic.arrivals), 6)
-        for latency in simulate(self.traffic, rate, layout, self._profile, Policies()):
+        for latency in simulate(self.traffic, rate, layout, self._profile, self.policies):
             may_miss -= not self.targets.are_met_by(latency)
             if may_miss < 0:
                 return False

@@ -61,7 +61,8 @@ class Generator:
     limits: ModelLimits
     tokenizer: Tokenizer
     engine: Engine
-    handoff: Prefills | Arrivals
+    prefills: Prefills | None  # if it takes the ctx's role
+    arrivals: Arrivals | None  # and the gen's
     metrics: RequestMetrics
     defaults: SamplingDefaults = field(default_factory=SamplingDefaults)
     borrower: Borrower | None = None
@@ -76,21 +77,21 @@ class Generator:
         except BaseException:
             self.refuse(job)
             raise
-        match job.leg, self.handoff:
-            case ContextLeg() as leg, Prefills() as prefills:
-                last = await self._prefill(choice, leg, prefills)
-            case ContextLeg(), _:
+        match job.leg:
+            case ContextLeg() as leg if self.prefills:
+                last = await self._prefill(choice, leg, self.prefills)
+            case ContextLeg():
                 raise BadRequest("this is a gen worker: send context_only requests to a ctx")
-            case GenerationLeg(), Prefills():
+            case GenerationLeg() if not self.arrivals:
                 raise BadRequest("this is a ctx worker: send generation_only requests to a gen")
             case _ if choice.transcript.finish_reason:  # all that it resumes lacked was its end
                 self.refuse(job)
                 last = Delta(finish_reason=choice.transcript.finish_reason)
-            case GenerationLeg(), Arrivals() if not _can_send_scores(job):
+            case GenerationLeg() if not _can_send_scores(job):
                 self.refuse(job)
                 last = await self._compute(choice)
-            case GenerationLeg() as leg, Arrivals() as arrivals:
-                last = await self._collect(choice, leg, arrivals)
+            case GenerationLeg() as leg if self.arrivals:
+                last = await self._collect(choice, leg, self.arrivals)
             case _:
                 last = await self._compute(choice)
         last.usage = Usage.of(len(job.tokens), choice.transcript.num_tokens, choice.num_cached)
@@ -234,8 +235,8 @@ class Generator:
 
     def refuse(self, job: Job) -> None:
         """Tell ctx if the job has a ticket, which will not be used."""
-        if isinstance(job.leg, GenerationLeg) and isinstance(self.handoff, Arrivals):
-            self.handoff.refuse(job.leg.ticket, job.request_id)
+        if isinstance(job.leg, GenerationLeg) and self.arrivals:
+            self.arrivals.refuse(job.leg.ticket, job.request_id)
 
 
 def _can_send_scores(job: Job) -> bool:

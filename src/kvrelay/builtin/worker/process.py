@@ -89,9 +89,9 @@ def _load(cluster: ClusterConfig, role: Role) -> "tuple[Abilities, Tokenizer, Ru
     adopt_hugging_face_logs(config)
     abilities = Abilities(
         config=config,
-        roles=(role,),
+        roles=cluster.roles_of(role),
         lends=cluster.pulls_prefixes,
-        borrows=cluster.pulls_prefixes and role == "ctx",
+        borrows=cluster.pulls_prefixes and "ctx" in cluster.roles_of(role),
         max_batch_size=config.max_batch_size,
         max_num_tokens=config.max_num_tokens,
     )

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from functools import partial
+from time import monotonic
 from typing import Any
 
 import msgspec
@@ -17,6 +18,8 @@ from kvrelay.builtin.cache.manager import BlockManager
 from kvrelay.builtin.cache.pool import transfer_pool
 from kvrelay.builtin.engine.engine import Engine
 from kvrelay.builtin.engine.scheduler import Scheduler
+from kvrelay.builtin.engine.sequence import SequenceKind
+from kvrelay.builtin.model.batch import Batch
 from kvrelay.builtin.model.runner import Runner
 from kvrelay.builtin.openai.completions import Completions, Emit
 from kvrelay.builtin.openai.jobs import Job
@@ -29,6 +32,7 @@ from kvrelay.builtin.worker.metrics import RequestMetrics
 from kvrelay.core.config import ClusterConfig
 from kvrelay.core.errors import KVRelayError, Unavailable
 from kvrelay.core.events import Load, Snapshot
+from kvrelay.core.sampling import SampledToken
 from kvrelay.core.tasks import callback_errors_to, cancel, spawn
 from kvrelay.discovery.etcd import stay_registered
 from kvrelay.http.server import HttpServer, json_response
@@ -36,6 +40,7 @@ from kvrelay.http.sockets import address, advertised_host, max_open_legs
 from kvrelay.node.admin import AdminRoutes
 from kvrelay.node.engine import Abilities, Activity, EngineCounts, Identity
 from kvrelay.node.node import Node
+from kvrelay.node.steps import StepShape, TimedStep
 
 log = logging.getLogger(__name__)
 
@@ -71,8 +76,7 @@ class BuiltinWorker:
             max_chunk=self._config.max_num_tokens,
         )
         self._scheduler = Scheduler(self._blocks, self._config, self._server.faults)
-        run = partial(on_model_thread, runner.run)
-        self._engine = Engine(self._scheduler, run, self.failure.set_result)
+        self._engine = Engine(self._scheduler, self._run_step, self.failure.set_result)
         abilities = replace(abilities, max_seq_len=runner.max_seq_len, max_legs=self._capacity)
         self._node = Node(abilities, Identity(runner.fingerprint), transfer_pool(runner.pool), self)
 
@@ -128,6 +132,13 @@ class BuiltinWorker:
         await self._on_model_thread(self._runner.shutdown)
         return True
 
+    async def _run_step(self, batch: Batch) -> list[SampledToken]:
+        began = monotonic()
+        sampled: list[SampledToken] = await self._on_model_thread(self._runner.run, batch)
+        shape = StepShape.of((row.position, len(row.tokens)) for row in batch.rows)
+        self._node.steps.add(TimedStep(monotonic() - began, shape), monotonic())
+        return sampled
+
     def _make_generator(self) -> Generator:
         runner, own = self._runner, self._tokenizer.eos_token_id
         eos = runner.eos_token_ids
@@ -140,22 +151,17 @@ class BuiltinWorker:
                 ", ".join(f"{name}={value}" for name, value in changed.items()),
             )
         engine, outbound, inbound = self._engine, self._node.outbound, self._node.inbound
-        handoff: Prefills | Arrivals
-        if self._role == "ctx":
-            assert outbound
-            handoff = Prefills(engine, outbound)
-        else:
-            assert inbound
-            handoff = Arrivals(engine, inbound)
+        can = self._node.abilities
         return Generator(
             self._config,
             ModelLimits(runner.max_seq_len, runner.vocab_size, eos),
             self._tokenizer,
             engine,
-            handoff,
+            Prefills(engine, outbound) if outbound and "ctx" in can.roles else None,
+            Arrivals(engine, inbound) if inbound and "gen" in can.roles else None,
             self._metrics,
             runner.sampling_defaults,
-            Borrower(engine, inbound) if inbound and self._node.abilities.borrows else None,
+            Borrower(engine, inbound) if inbound and can.borrows else None,
         )
 
     def _add_routes(self) -> None:
@@ -189,10 +195,13 @@ class BuiltinWorker:
 
     def activity(self) -> Activity:
         sequences = self._scheduler.sequences
-        tokens = sum(s.num_pending if self._role == "ctx" else len(s.tokens) for s in sequences)
+        tokens = sum(
+            s.num_pending if s.kind is SequenceKind.CONTEXT else len(s.tokens) for s in sequences
+        )
         return Activity(
             load=Load(len(sequences), tokens),
             waiting=len(self._scheduler.waiting),
+            pool_tokens=self._blocks.max_tokens,
             open_requests=self._completions.open,
             stalled_for=self._engine.stalled_for,
             failure=str(self.failure.result()) if self.failure.done() else None,

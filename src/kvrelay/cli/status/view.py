@@ -29,16 +29,18 @@ def view(url: str, info: ClusterDetails | KVRelayError) -> RenderableType:
     parts: list[RenderableType] = [*_summary(url, info)]
     if workers := info.workers:
         versions = [_versions(workers)] if any(worker.weights for worker in workers) else []
+        shares = [_shares(workers)] if info.roles == "flexible" else []
         links, leases = _links(info.links), _leases(workers)
-        for part in _pools(workers), *versions, _transfers(workers), links, leases:
+        for part in _pools(workers), *shares, *versions, _transfers(workers), links, leases:
             parts += "", part
     return Group(*parts)
 
 
 def _summary(url: str, info: ClusterDetails) -> Iterator[Text]:
     yield Text.assemble(_text(url, "bold"), "  ", _state(info))
-    routing = (f"{role} by {how.policy}" for role, how in info.routing.items())
-    yield _text(", ".join([info.model, info.schedule_style, *routing]), "dim")
+    routing = (f"{role} by {each.policy}" for role, each in info.routing.items())
+    how = ["flexible roles"] if info.roles == "flexible" else routing
+    yield _text(", ".join([info.model, info.schedule_style, *how]), "dim")
     usable = sum(_worker_state(worker) == "serving" for worker in info.workers)
     figures = f"{usable} of {len(info.workers)} workers serving"
     if counts := info.last_minute:
@@ -86,6 +88,17 @@ def bar(blocks: dict[str, int]) -> Text:
     return text
 
 
+def _shares(workers: list[WorkerDetails]) -> Table:
+    table = _table("time spent", numbers=("prefill", "decode"))
+    for worker in workers:
+        if worker.state != "down":
+            work = worker.work
+            table.add_row(
+                _text(worker.name), f"{work.prefill_share:.0%}", f"{work.decode_share:.0%}"
+            )
+    return table
+
+
 def _versions(workers: list[WorkerDetails]) -> Table:
     table = _table("versions", "weights", "adapters", numbers=())
     for worker in workers:
@@ -121,7 +134,7 @@ def _leases(workers: list[WorkerDetails]) -> RenderableType:
     leases = [
         (worker, lease)
         for worker in workers
-        if worker.role == "ctx" and worker.transfers
+        if "ctx" in worker.roles and worker.transfers
         for lease in worker.transfers.transfers
     ]
     if not leases:

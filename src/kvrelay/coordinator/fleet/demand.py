@@ -26,14 +26,14 @@ class Demand:
         fresh = -math.expm1(-1000 * elapsed / self._settings.window_ms)
         self._weight += fresh * (1 - self._weight)
         for role in ROLES:
-            now = sum(self._load_of(member) for member in live if member.role == role)
+            now = sum(self._load_of(member, role) for member in live if role in member.roles)
             self.busy[role] += (now - self.busy[role]) * fresh / self._weight
 
-    def _load_of(self, worker: Member) -> float:
+    def _load_of(self, worker: Member, role: Role) -> float:
         """1 is a fully busy worker. Other coordinators' requests count too."""
         requests, status = worker.requests + worker.foreign.requests, worker.status
-        if worker.role == "ctx":  # one prompt is enough to keep a GPU busy
-            return min(1, requests)
+        if role == "ctx":  # one prompt is enough to keep a GPU busy
+            return status.work.prefill_share if "gen" in worker.roles else min(1, requests)
         share = requests / (self._settings.requests_per_gen or status.max_batch_size)
         pool_is_full = 0 < status.waiting < requests
         return max(share, pool_is_full)

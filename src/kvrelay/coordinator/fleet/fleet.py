@@ -25,7 +25,7 @@ class Fleet:
         self.discovery = Discovery(config, self._list)
         self.demand = Demand(config)
         self._linger = config.worker_timeout_ms / 1000
-        self._config = config
+        self._config, self._is_flexible = config, config.roles == "flexible"
         # The models of workers that have left, without their adapters.
         self._former_models: dict[str, None] = {}
         self._models: dict[str, str | None] = {}
@@ -41,7 +41,7 @@ class Fleet:
         """Of the workers that have `model`, which must be a name that some worker has given."""
         self._refresh()
         if model not in self._pairings:
-            self._pairings[model] = Pairing.of(list(self.members.values()), model)
+            self._pairings[model] = self._pair(model)
         return self._pairings[model]
 
     def models(self) -> dict[str, str | None]:
@@ -94,7 +94,14 @@ class Fleet:
         section, timeout = self._config.section(role), self._config.worker_timeout_ms / 1000
         node = url if section.is_builtin else admin_url
         return Member(
-            url, node, role, self._directory, timeout, self._expire, section.max_queue_size
+            url,
+            node,
+            role,
+            self._directory,
+            timeout,
+            self._expire,
+            section.max_queue_size,
+            self._is_flexible,
         )
 
     def _workers_of(self, servers: Listing) -> Listing:
@@ -122,12 +129,15 @@ class Fleet:
         """Not at each change, since hundreds of workers may change at once."""
         if self._stale:
             before, self._stale = self._pairings[None], False
-            self._pairings = {None: (after := Pairing.of(list(self.members.values())))}
+            self._pairings = {None: (after := self._pair(None))}
             known = (member.models.items() for member in self.members.values())
             self._models = dict(chain(*known)) | self._former_models
             for member in after.unpaired.keys() - before.unpaired.keys():
                 log.warning("%s", after.unpaired[member])
             self._fit_queues()
+
+    def _pair(self, model: str | None) -> Pairing:
+        return Pairing.of(list(self.members.values()), model, self._is_flexible)
 
     def _fit_queues(self) -> None:
         serving: dict[str, list[Member]] = {model: [] for model in self.queues}
@@ -136,7 +146,7 @@ class Fleet:
                 serving.setdefault(member.base_model, []).append(member)
         for model, workers in serving.items():
             # While a gen is on its way, the queue keeps its requests and its limits.
-            if any(w.role == "gen" for w in workers) or not self._pairings[None].expects_worker:
+            if any("gen" in w.roles for w in workers) or not self._pairings[None].expects_worker:
                 self.queues[model].fit(workers)
 
     def sweep(self, elapsed: float) -> None:

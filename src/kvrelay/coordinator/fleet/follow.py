@@ -73,5 +73,5 @@ async def _poll_server(member: Member) -> None:
         with suppress(OutOfSockets):
             await member.get(member.client, "/health")
             await member.read_models(since=monotonic() - _MODELS_SECONDS)
-            if member.role == "gen" and member.state != "unhealthy":
+            if "gen" in member.roles and member.state != "unhealthy":
                 member.client.note_progress()  # a reply that is not streamed is silent till its end

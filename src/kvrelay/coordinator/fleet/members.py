@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from kvrelay.coordinator.fleet.loads import LoadOutcomes
 from kvrelay.coordinator.routing.candidate import Candidate
 from kvrelay.coordinator.routing.index.directory import Directory
-from kvrelay.core.config import Role
+from kvrelay.core.config import ROLES, Role
 from kvrelay.core.errors import KVRelayError, TransferTimeout
 from kvrelay.core.events import Update, WorkerState, WorkerStatus
 from kvrelay.core.handoff import Loan, LoanReply, LoanRequest
@@ -66,13 +66,15 @@ class Member(Candidate):
         timeout: float,
         changed: Callable[[], None],
         max_queue_size: int = 1024,
+        is_flexible: bool = False,
     ) -> None:
         """`admin_url` is its node's. A server with another connector has none.
 
         It calls `changed` whenever it may have to be paired anew.
         """
         super().__init__(url, directory)
-        self.role: Role = role
+        self.role: Role = role  # of the section that lists it
+        self.roles, self._is_flexible = (role,), is_flexible
         self.admin_url = admin_url
         name = f"{role} {url}"
         server, _, rank = url.partition("#")
@@ -106,6 +108,11 @@ class Member(Candidate):
     @property
     def base_model(self) -> str:
         return next(iter(self.models), "")
+
+    @property
+    def place(self) -> tuple[Role, str]:
+        """In the line of workers with flexible roles. It is the same for every coordinator."""
+        return self.role, self.url
 
     @property
     def is_new(self) -> bool:
@@ -263,6 +270,9 @@ class Member(Candidate):
         if (status.weights, status.adapters) != (before.weights, before.adapters):
             self._changed()
         self.report(status.load)
+        if self._is_flexible:
+            self.roles = ROLES if status.has_both_roles else (self.role,)
+            self.workload.hear(status, self.foreign)
         is_dismissed = self.dismissed_at is not None and status.state != "unhealthy"
         self._become("draining" if is_dismissed else status.state, epoch)
 

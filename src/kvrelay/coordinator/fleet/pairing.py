@@ -19,17 +19,22 @@ class Pairing:
     misfits: list[Member] = field(default_factory=list)  # gens that must not, given their settings
     paused_gens: list[Member] = field(default_factory=list)
     lenders: list[Member] = field(default_factory=list)  # of cached prefixes, draining or not
+    # Under flexible roles, the workers that match each other. KV is handed only down a line.
+    lines: list[list[Member]] = field(default_factory=list)
+    why_whole: str | None = None  # under flexible roles, why no request can be split now
     expects_worker: bool = False  # one is paused, or is so new that nothing is known of it
     problem: str | None = None  # why nothing can be served now
 
     @classmethod
-    def of(cls, members: list[Member], model: str | None = None) -> "Pairing":
+    def of(
+        cls, members: list[Member], model: str | None = None, is_flexible: bool = False
+    ) -> "Pairing":
         """Among those that have `model`, if one is named."""
         pairing = cls(expects_worker=any(member.is_new for member in members))
         ctxs = [member for member in members if member.role == "ctx"]
         members = [member for member in members if model is None or model in member.models]
         serving = [member for member in members if member.state == "serving"]
-        pairing._pair(serving, model)
+        kinds = pairing._pair(serving, model)
         pairing._sort_gens([m for m in members if m.role == "gen" and _is_live(m)], ctxs)
         pairing.lenders = [
             m for m in members if m.status.lends_prefixes and m.state in ("serving", "draining")
@@ -39,6 +44,8 @@ class Pairing:
             mismatch = next(iter(pairing.unpaired.values()), None)
             lack = f"no live {' or '.join(missing)} worker" + (f" has {model}" if model else "")
             pairing.problem = mismatch or lack
+        if is_flexible:
+            pairing._free_roles(members, kinds)
         return pairing
 
     def live_gens(self) -> list[Member]:
@@ -47,7 +54,8 @@ class Pairing:
             raise Unavailable(self.problem)
         return sorted(self.gens, key=lambda gen: gen.requests) + self.paused_gens
 
-    def _pair(self, serving: list[Member], model: str | None) -> None:
+    def _pair(self, serving: list[Member], model: str | None) -> list[list[Member]]:
+        """Returns the groups of workers that match each other."""
         kinds: dict[Member, dict[Role, list[Member]]] = {}  # by the first of each kind
         for member in serving:
             first = next((other for other in kinds if not member.mismatch(other, model)), member)
@@ -62,6 +70,26 @@ class Pairing:
                         f"{member.client.name} cannot pair with {other.client.name}: "
                         f"{member.mismatch(other, model)}"
                     )
+        return [kind["ctx"] + kind["gen"] for kind in kinds.values()]
+
+    def _free_roles(self, members: list[Member], kinds: list[list[Member]]) -> None:
+        """A ctx decodes too, unless its settings would give other answers than the gens'."""
+        gens = self.gens + self.paused_gens
+        for ctx in (m for m in members if m.role == "ctx" and "gen" in m.roles and _is_live(m)):
+            if gens and not _suits(ctx, gens):
+                self.misfits.append(ctx)
+            else:
+                (self.gens if ctx.state == "serving" else self.paused_gens).append(ctx)
+        self.expects_worker |= bool(self.paused_gens)
+        fit = ([worker for worker in kind if worker not in self.misfits] for kind in kinds)
+        self.lines = [sorted(kind, key=lambda m: m.place) for kind in fit if kind]
+        if self.gens:
+            if not any(
+                line[1:] and "ctx" in line[0].roles and "gen" in line[-1].roles
+                for line in self.lines
+            ):
+                self.why_whole = self.problem or "no two live workers match"
+            self.problem = None
 
     def _sort_gens(self, gens: list[Member], ctxs: list[Member]) -> None:
         """A gen whose settings suit no ctx would give other answers, so it is the last resort."""

@@ -23,7 +23,7 @@ class RequestQueue:
 
     def fit(self, workers: list[Member]) -> None:
         """Take the limits from the model's serving workers."""
-        gens = [worker for worker in workers if worker.role == "gen"]
+        gens = [worker for worker in workers if "gen" in worker.roles]
         prefills = _PREFILLS_PER_CTX * (len(workers) - len(gens))
         self._max_total = sum(gen.capacity for gen in gens)
         self._max_active = min(self._max_total, sum(gen.room for gen in gens) + prefills)

@@ -7,6 +7,7 @@ from msgspec import Struct
 from kvrelay.coordinator.fleet.members import State
 from kvrelay.coordinator.observe.outcomes import Outcomes
 from kvrelay.core.config import Role
+from kvrelay.core.costs import Work
 from kvrelay.core.events import Load
 from kvrelay.core.layout import KVLayout
 from kvrelay.core.stats import LiveTransfers, WorkerStats
@@ -26,6 +27,7 @@ class WorkerInfo(Struct, kw_only=True):
     admin_url: str | None
     engine: str
     role: Role
+    roles: tuple[Role, ...]  # those that it is given
     state: State
     problem: str | None
     epoch: str | None
@@ -33,6 +35,7 @@ class WorkerInfo(Struct, kw_only=True):
     index_lag: int
     degraded: str | None  # why it is not picked by its cache
     load: Load
+    work: Work
     max_batch_size: int
     max_num_tokens: int
     protocol: int
@@ -70,6 +73,8 @@ class ClusterInfo(Struct, Generic[W], kw_only=True):
     version: str
     model: str
     schedule_style: str
+    roles: str
+    why_whole: str | None  # why flexible roles can split no request now
     max_retries: int
     problem: str | None
     etcd_reachable: bool | None

@@ -27,7 +27,7 @@ def links(workers: list[WorkerDetails]) -> list[LinkInfo]:
             slow="tcp" in (link["transport"] or ""),
         )
         for worker in workers
-        if worker.role == "gen" and worker.stats
+        if "gen" in worker.roles and worker.stats
         for link in worker.stats.links
         if not link.get("sends")  # to a ctx that pulls prefixes from it
     ]
@@ -44,6 +44,8 @@ def warnings(info: ClusterDetails) -> Iterator[str]:
         yield "one of the coordinator's processes does not answer"
     else:
         yield from _about_requests(info.last_minute)
+    if info.why_whole:
+        yield f"requests are served whole: {info.why_whole}"
     yield from _about_lost_transfers(info.workers)
     for problem in info.discovery_problems:
         yield f"{problem}. Known workers go on serving, and new ones are not seen"

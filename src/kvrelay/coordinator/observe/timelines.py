@@ -51,6 +51,7 @@ class Timeline(Struct, dict=True):
     usage: Usage | None = None
     timings: Timings = field(default_factory=Timings)
     failures: list[Failure] = []
+    placement: str | None = None  # under flexible roles: "whole" or "split", a colon, and why
     lender: str | None = None  # the worker that was asked for a cached prefix
     prompt_tokens: PromptTokens | None = None
     reply_id: str | None = None  # from an engine that may not make it of the request's

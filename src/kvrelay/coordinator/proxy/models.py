@@ -38,7 +38,7 @@ class Models:
         await _read_again([worker for worker in workers if worker.status.takes_adapters])
         having = [worker for worker in workers if asked in worker.models]
         base = having[0].base_model if having else self._default()
-        if any(w.role == "gen" and w not in fleet.pairing(base).misfits for w in having):
+        if any("gen" in w.roles and w not in fleet.pairing(base).misfits for w in having):
             return replace(request, model=asked)
         # For a gen to load on demand, or to refuse.
         return replace(request, model=base, hands_off=False)
@@ -48,7 +48,7 @@ class Models:
         if not self._are_named:
             return {self._configured: self._card}
         self._fleet.pairing().live_gens()  # an empty list would pass for an answer
-        gens = [worker for worker in self._fleet.members.values() if worker.role == "gen"]
+        gens = [worker for worker in self._fleet.members.values() if "gen" in worker.roles]
         await _read_again(gens)
         return {name: card for g in gens if g.state != "down" for name, card in g.cards.items()}
 

@@ -1,6 +1,7 @@
 """Decides which ctx, if any, and which gen each attempt gets, and whether their legs overlap."""
 
 import asyncio
+from collections.abc import Sequence
 from time import monotonic
 
 from kvrelay.coordinator.fleet.fleet import Fleet
@@ -11,10 +12,13 @@ from kvrelay.coordinator.observe.timelines import Timeline, to_microsecond
 from kvrelay.coordinator.proxy.dialect import Dialect
 from kvrelay.coordinator.proxy.request import ClientRequest
 from kvrelay.coordinator.relay.retries import RetryPolicy
+from kvrelay.coordinator.routing.flexible.harm import Aims
+from kvrelay.coordinator.routing.flexible.router import FlexibleRouter
 from kvrelay.coordinator.routing.prompt import Prompt
 from kvrelay.coordinator.routing.router import RoutedLeg, Router
 from kvrelay.core.config import ROLES, Role
 from kvrelay.core.errors import Overloaded, Unavailable
+from kvrelay.core.handoff import Timings
 
 _HASH_OFF_LOOP_TOKENS = 4096  # below this, hashing costs about as much as changing threads
 _SHORT_QUEUE = 4  # legs on a ctx. Behind more, gen will have changed by the time of the prefill
@@ -34,7 +38,18 @@ class Picker:
         self.cache_aware = {role for role in ROLES if self.routers[role].policy == "kv_cache_aware"}
         if conditional:
             self.cache_aware.add("gen")
+        self.flexible: FlexibleRouter | None = None  # which then takes the others' place
+        if config.roles == "flexible":
+            targets = config.ttft_ms, config.tpot_ms, config.gap_ms
+            self.flexible = FlexibleRouter(Aims(*(ms and ms / 1000 for ms in targets)))
+            self.cache_aware = set(ROLES)
         self.pulls_prefixes = config.pulls_prefixes
+
+    def note_load(self, gen: Member, tokens: int, timings: Timings) -> None:
+        """Of a prompt that was handed off."""
+        ms = timings.transfer_ms if timings.after_prefill_ms is None else timings.after_prefill_ms
+        if self.flexible and tokens and ms is not None:
+            self.flexible.note_copy(gen, tokens, ms / 1000, monotonic())
 
 
 class Picks:
@@ -100,27 +115,42 @@ class Picks:
             if route.candidate in gens:
                 return route.candidate
             self.routes.pop("gen").finish(monotonic(), ok=False)  # it left during the prefill
-        return self.pick("gen", gens)
+        return self._pick_gen(ctx, gens)
 
     def _gens_for(self, ctx: Member) -> list[Member]:
         return self._picker.fleet.gens_for(ctx, self._request.model)
 
+    def _pick_gen(self, ctx: Member, gens: list[Member]) -> Member:
+        return self.pick("gen", gens)
+
     def pick(self, role: Role, candidates: list[Member]) -> Member:
+        started, able = monotonic(), self._able(role, candidates)
+        if role == "gen" and len(able) > 1:  # those that can start it soon are preferred
+            able = [gen for gen in able if not gen.requests or gen.requests < gen.room] or able
+        lenders = self._lenders() if role == "ctx" else ()
+        route = self._picker.routers[role].pick(able, self._prompts[role], started, lenders)
+        return self._take(role, route, started)
+
+    def _able(self, role: Role, candidates: list[Member]) -> list[Member]:
+        """Those that can queue another leg, and that this request has no reason to avoid."""
         pairing = self._picker.fleet.pairing(self._request.model)
         if not (preferred := self._retries.narrow(candidates, pairing)):
             raise NoWorker(f"no live {role} worker can take the request")
-        if not (able := _with_room(preferred)):  # one that failed this request is better than none
+        if not (able := with_room(preferred)):  # one that failed this request is better than none
             others = [worker for worker in candidates if worker not in preferred]
-            able = _with_room(self._retries.narrow(others, pairing))
+            able = with_room(self._retries.narrow(others, pairing))
         if not able:
             raise AllFull(f"every {role} has all that it takes (max_batch_size + max_queue_size)")
-        prompt, started = self._prompts[role], monotonic()
-        pulls = role == "ctx" and self._picker.pulls_prefixes and self._request.can_borrow
-        lenders = pairing.lenders if pulls else ()
-        route = self._picker.routers[role].pick(able, prompt, started, lenders)
+        return able
+
+    def _lenders(self) -> Sequence[Member]:
+        pulls = self._picker.pulls_prefixes and self._request.can_borrow
+        return self._picker.fleet.pairing(self._request.model).lenders if pulls else ()
+
+    def _take(self, role: Role, route: RoutedLeg[Member], started: float) -> Member:
         self.routes[role] = route
         if role in self._picker.cache_aware:
-            self._picker.metrics.count_hit(role, route.cached_tokens, prompt.length)
+            self._picker.metrics.count_hit(role, route.cached_tokens, self._prompts[role].length)
         setattr(self._timeline, role, route.candidate.url)
         self._count_routing(started)
         return route.candidate
@@ -130,6 +160,11 @@ class Picks:
         timings.routing_ms = to_microsecond(
             (timings.routing_ms or 0) + (monotonic() - started) * 1000
         )
+
+    def note_output(self) -> None:
+        """Gen has given its first token."""
+        self.end_prefill()  # if it was overlapped
+        self.routes["gen"].note_prefilled(monotonic())
 
     def end_prefill(self, ok: bool = True) -> None:
         """Repeatable."""
@@ -147,12 +182,8 @@ class Picks:
         self.routes.clear()
 
 
-def _with_room(workers: list[Member]) -> list[Member]:
-    """Those that can queue another leg. Gens that can start it soon are preferred."""
-    able = [w for w in workers if not w.requests or w.requests < w.capacity]
-    if len(able) > 1 and able[0].role == "gen":
-        return [gen for gen in able if not gen.requests or gen.requests < gen.room] or able
-    return able
+def with_room(workers: list[Member]) -> list[Member]:
+    return [w for w in workers if not w.requests or w.requests < w.capacity]
 
 
 class AllFull(Overloaded):

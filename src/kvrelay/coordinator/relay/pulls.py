@@ -34,7 +34,7 @@ class PrefixPull:
         assert isinstance(route.pull.lender, Member)
         self._route, self._timeline, self._lender = route, timeline, route.pull.lender
         self._leases = Leases(self._lender, self._timeline.request_id, transfer_timeout)
-        computing = route.pull.tokens / (route.candidate.pace or _UNMEASURED_PACE)
+        computing = route.pull.tokens / (route.pace or _UNMEASURED_PACE)
         self._patience = min(_SETUP_SECONDS + computing, transfer_timeout)
         self._started, self._asking_ms = monotonic(), 0.0
 

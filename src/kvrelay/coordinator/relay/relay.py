@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 from functools import partial
 from time import monotonic
 
@@ -18,6 +19,7 @@ from kvrelay.coordinator.proxy.reply import WorkerReply
 from kvrelay.coordinator.proxy.request import ClientRequest
 from kvrelay.coordinator.proxy.stream import ResumableStream
 from kvrelay.coordinator.proxy.tokens import RoutingTokens
+from kvrelay.coordinator.relay.flexible import FlexiblePicks
 from kvrelay.coordinator.relay.picker import AllFull, NoWorker, Picker, Picks
 from kvrelay.coordinator.relay.pulls import PrefixPull, forget_pull
 from kvrelay.coordinator.relay.retries import RetryPolicy
@@ -133,7 +135,8 @@ class _Attempts:
         self._stream = stream
         self._trace = trace
         self._retries = RetryPolicy(relay.max_retries, request.model)
-        self._picks = Picks(relay.picker, request, timeline, self._retries)
+        kind = FlexiblePicks if relay.picker.flexible else Picks
+        self._picks = kind(relay.picker, request, timeline, self._retries)
         self._waited = 0.0  # for workers
         # Of the current attempt:
         self._routes = self._picks.routes
@@ -310,12 +313,14 @@ class _Attempts:
             timeline.timings.update(decoded.timings)
             if self._prefilled and self._prefilled.cached_tokens is not None:
                 timeline.count_prefill(self._prefilled.prompt_tokens, self._prefilled.cached_tokens)
+        learn = partial(self._relay.picker.note_load, gen, len(self._request.tokens))
         if leases and leases.ids and not decoded.report.timings:
             leases = leases.take()
-            gen.loads.later(leases.ids, partial(_note_loads, leases, timeline, self._trace))
+            gen.loads.later(leases.ids, partial(_note_loads, leases, timeline, self._trace, learn))
             return decoded.reply
         if leases and decoded.timings.transfer_ms is not None:  # else gen computed the prompt
             leases.forget()
+            learn(decoded.timings)
         self._trace.add_workers_stages()
         return decoded.reply
 
@@ -338,7 +343,7 @@ class _Attempts:
         if self._timeline.ttft_ms is None:
             self._timeline.ttft_ms = self._timeline.elapsed_ms()
         self._timeline.reply_id = self._stream.report.reply_id
-        self._picks.end_prefill()  # if it was overlapped
+        self._picks.note_output()
         self._retries.note_output(self._routes["gen"].candidate)
 
     def _end_attempt(self) -> None:
@@ -352,13 +357,18 @@ class _Attempts:
 
 
 def _note_loads(
-    leases: Leases, timeline: Timeline, trace: ChoiceTrace, outcomes: dict[str, LoadOutcome]
+    leases: Leases,
+    timeline: Timeline,
+    trace: ChoiceTrace,
+    learn: Callable[[Timings], None],
+    outcomes: dict[str, LoadOutcome],
 ) -> None:
     """What gen has left is released. This outlives the request, so it holds on to little of it."""
     loaded = {id: outcome.timings for id, outcome in outcomes.items() if outcome.timings}
     leases.release(but=loaded)
     if leases.ids:
         timeline.timings.update(loaded[leases.ids[0]])
+        learn(timeline.timings)
     trace.add_workers_stages()
 
 

@@ -63,5 +63,7 @@ class RetryPolicy:
             # Other weights never finish an answer.
             and self._version in (None, member.version(self._model))
             # No prefill that every gen would turn away.
-            and not (member.role == "ctx" and self._excluded.keys() >= {*pairing.partners[member]})
+            and not (
+                member.roles == ("ctx",) and self._excluded.keys() >= {*pairing.partners[member]}
+            )
         )

@@ -5,9 +5,11 @@ from collections import Counter, deque
 from typing import TypeVar
 from weakref import WeakKeyDictionary
 
+from kvrelay.coordinator.routing.flexible.workload import Workload
 from kvrelay.coordinator.routing.index.blocks import BlockIndex, Lookup
 from kvrelay.coordinator.routing.index.directory import Directory
 from kvrelay.coordinator.routing.links import LinkCost
+from kvrelay.core.config import ROLES, Role
 from kvrelay.core.events import Load
 
 MEMORY = 10  # running averages look back about so many requests for each worker
@@ -21,6 +23,8 @@ class Candidate:
         """Workers that share a `directory` are looked up at once."""
         self.url = url
         self.index = BlockIndex(directory or Directory())
+        self.roles: tuple[Role, ...] = ROLES  # those that it may be given
+        self.workload = Workload()  # kept only under flexible roles
         self.requests = self.tokens = 0  # of this router's legs that are under way
         self.foreign = Load()  # of other routers' legs
         self._work: dict[object, int] = {}  # by leg, oldest first

@@ -28,11 +28,19 @@ class RoutedLeg(Generic[C]):
         """Repeatable."""
         self.candidate.end(self, self.keys, now, ok)
 
+    def note_prefilled(self, now: float) -> None:
+        """The worker of a whole request has given its first token."""
+
+    @property
+    def pace(self) -> float:
+        """The tokens a second that its worker prefills, or 0 if that is not known."""
+        return self.candidate.pace
+
     def note_pull(self, tokens: int, seconds: float, now: float) -> None:
         """Learn the link's price from a pull that ended `now`, and held its request up so long."""
         self.candidate.note_wait(self, now)
-        if pace := self.candidate.pace:
-            self._link().record(tokens, seconds * pace, now)
+        if self.pace:
+            self._link().record(tokens, seconds * self.pace, now)
 
     def note_failed_pull(self, now: float) -> None:
         assert self.pull

@@ -15,10 +15,16 @@ Role = Literal["ctx", "gen"]
 ROLES: tuple[Role, Role] = ("ctx", "gen")
 LegOrder = Literal["context_first", "generation_first"]
 ScheduleStyle = Literal["auto", LegOrder]  # `auto` chooses the order for each request
+PositiveTime = Annotated[float, Meta(ge=0.001, le=1e9)]
 MIB = 1 << 20
 DNS = "dns://"  # before a name that stands for all its addresses
 # Either role may shape an answer, and the two compare only their weights when they pair.
 _SAME_IN_BOTH_ROLES = "chat_template", "use_generation_config", "tokenizer", "tokenizer_revision"
+# A flag among `engine_args` that shapes only a decoder's answers, with its value.
+_ANSWER_FLAG = re.compile(
+    r"--[\w-]*(?:parser|tool|chat.template|generation.config|model.name|model.len|logprobs)"
+    r".*?(?= --|$)"
+)
 
 
 class TransceiverConfig(Struct, kw_only=True):
@@ -245,6 +251,11 @@ class ClusterConfig(ProcessConfig, kw_only=True):
     max_concurrent_requests: Positive = 8192
     worker_timeout_ms: Positive = 3000
     schedule_style: ScheduleStyle = "auto"
+    roles: Literal["fixed", "flexible"] = "fixed"
+    # What flexible roles aim for.
+    ttft_ms: PositiveTime | None = None
+    tpot_ms: PositiveTime | None = None
+    gap_ms: PositiveTime | None = None
     conditional_disagg_config: ConditionalConfig | None = None
     disagg_cluster: MembershipConfig | None = None
     dns_refresh_ms: Positive = 2000
@@ -261,11 +272,31 @@ class ClusterConfig(ProcessConfig, kw_only=True):
                 raise ValueError(f"context_servers and generation_servers must have the same {key}")
         if engine == "vllm" and self.context_servers.chat_template:
             raise ValueError("with `engine: vllm`, give --chat-template in engine_args")
+        if self.roles == "flexible":
+            self._check_flexible()
         if len(self._secrets) > 1:
             raise ValueError("internal_request_auth_key must be the same wherever it is set")
         ctx, gen = (self.section(role).cache_transceiver_config for role in ("ctx", "gen"))
         if not ctx.max_lease_ms and ctx.max_lease < gen.longest_wait:  # the queue is gen's
             ctx.max_lease_ms = round(1000 * gen.longest_wait)
+
+    def _check_flexible(self) -> None:
+        """Any worker may then answer, so none may answer otherwise than a gen."""
+        if self.conditional_disagg_config:
+            raise ValueError("`roles: flexible` replaces conditional_disagg_config: remove that")
+        ctx, gen = (
+            {f"max_seq_len: {section.max_seq_len}"}
+            | set(_ANSWER_FLAG.findall(" ".join(section.engine_args).replace("=", " ")))
+            for section in map(self.section, ROLES)
+        )
+        if own := sorted(ctx ^ gen):
+            raise ValueError(
+                f"with `roles: flexible` any worker may answer, but only one section has {own[0]}"
+            )
+
+    def roles_of(self, role: Role) -> tuple[Role, ...]:
+        """Those that the workers of a section take, its own first."""
+        return (role, "gen" if role == "ctx" else "ctx") if self.roles == "flexible" else (role,)
 
     @property
     def transfer_timeout(self) -> float:

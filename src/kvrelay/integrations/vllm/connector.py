@@ -128,7 +128,7 @@ class KVRelayConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def update_connector_output(self, connector_output: Any) -> None:
         if returned := connector_output.kv_connector_worker_meta:
-            self._scheduler.returned = returned.step
+            self._scheduler.note_returned(returned.step)
         self._scheduler.settled(connector_output.finished_sending or ())
         self._scheduler.settled(connector_output.finished_recving or ())
 

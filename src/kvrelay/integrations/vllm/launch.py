@@ -9,23 +9,25 @@ from typing import Any, NoReturn
 
 import msgspec
 
-from kvrelay.core.config import Role, WorkerConfig, cluster_secret
+from kvrelay.core.config import ROLES, Role, WorkerConfig, cluster_secret
 from kvrelay.core.errors import ConfigError
 from kvrelay.integrations.vllm.settings import CONNECTOR, KV_ROLES, PROCESS_KEYS, TRANSCEIVER_KEYS
 
 Json = dict[str, Any]
 
 
-def serve(config: WorkerConfig, role: Role, port: int, pulls: bool = False) -> NoReturn:
+def serve(config: WorkerConfig, role: Role, port: int, pulls: bool, flexible: bool) -> NoReturn:
     """Become the vLLM server."""
     if importlib.util.find_spec("vllm") is None:
         raise ConfigError(f"`engine: vllm` needs vLLM installed for {sys.executable}")
     python = [sys.executable, "-m", "vllm.entrypoints.cli.main"]
-    argv = [*python, *arguments(config, role, port, pulls)]
+    argv = [*python, *arguments(config, role, port, pulls, flexible)]
     os.execve(sys.executable, argv, environment(config) | dict(os.environ) | visible_gpus(config))
 
 
-def arguments(config: WorkerConfig, role: Role, port: int, pulls: bool = False) -> list[str]:
+def arguments(
+    config: WorkerConfig, role: Role, port: int, pulls: bool = False, flexible: bool = False
+) -> list[str]:
     """`engine_args` come last, and so have the last word."""
     flags = {
         "--host": config.hostname,
@@ -55,7 +57,7 @@ def arguments(config: WorkerConfig, role: Role, port: int, pulls: bool = False) 
     engine_args = config.engine_args
     if config.loads_connector:
         given, engine_args = _take_transfer_config(engine_args)
-        ours = _transfer_config(config, role, port, pulls)
+        ours = _transfer_config(config, role, port, pulls, flexible)
         flags["--kv-transfer-config"] = json.dumps(_completed(given, ours) if given else ours)
     if cache.kv_events_config.enable_kv_cache_events:  # for other routers
         flags["--kv-events-config"] = msgspec.json.encode(cache.kv_events_config).decode()
@@ -95,18 +97,20 @@ def visible_gpus(config: WorkerConfig) -> dict[str, str]:
     return {"CUDA_VISIBLE_DEVICES": ",".join(gpus[int(first) : end])}
 
 
-def _transfer_config(config: WorkerConfig, role: Role, port: int, pulls: bool) -> Json:
+def _transfer_config(
+    config: WorkerConfig, role: Role, port: int, pulls: bool, flexible: bool
+) -> Json:
     if not (side_port := config.side_port_of(port)):
         raise ConfigError(f"urls and admin_urls must give port {port} exactly one side port")
     transceiver = config.cache_transceiver_config
     extra = {key: getattr(config, key) for key in PROCESS_KEYS}
     extra |= {key: getattr(transceiver, key) for key in TRANSCEIVER_KEYS}
-    kv_role = next(name for name, ours in KV_ROLES.items() if ours == (role,))
-    policy = transceiver.kv_load_failure_policy
-    if pulls and role == "ctx":  # it also receives prefixes, and must outlast a failed pull
-        kv_role, policy = "kv_both", "recompute"
-    elif pulls:  # it also sends them, and leaves the control port to a ctx on its host
-        kv_role, extra["control_port"] = "kv_both", 0
+    roles = ROLES if pulls or flexible else (role,)  # any worker may lend a prefix
+    kv_role = next(name for name, ours in KV_ROLES.items() if ours == roles)
+    if role == "gen" and "ctx" in roles:  # it leaves the control port to a ctx on its host
+        extra["control_port"] = 0
+    borrows = pulls and (flexible or role == "ctx")  # it must then outlast a failed pull
+    policy = "recompute" if borrows else transceiver.kv_load_failure_policy
     return CONNECTOR | {
         "kv_role": kv_role,
         "kv_port": side_port,

@@ -5,6 +5,7 @@ from typing import Any
 
 from kvrelay.node.engine import Activity, EngineCounts
 from kvrelay.node.orders import Order
+from kvrelay.node.steps import TimedStep
 
 NULL_BLOCK = 0  # stands for one that vLLM has dropped, such as before a window
 
@@ -17,6 +18,7 @@ class StepNews:
     activity: Activity
     counts: EngineCounts
     is_empty: bool  # no token is computed in it
-    # Both since the step before.
+    # Since the step before.
+    timed: list[TimedStep]
     cache_was_reset: bool
     cache_events: list[Any]  # vLLM's own

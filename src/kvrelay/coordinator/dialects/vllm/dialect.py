@@ -101,7 +101,9 @@ class VllmDialect(Dialect):
         self, request: ClientRequest, gen: Member, params: HandoffParams | None
     ) -> bytes:
         """Gen is never asked for counts that the client did not want: its chunks would change."""
-        return request.body(**tokens.leg_fields(request, gen, params)) if params else request.body()
+        if not (params or request.tokenized_by):
+            return request.body()
+        return request.body(**tokens.leg_fields(request, gen, params or {}))
 
     def read_whole(self, reply: WorkerReply, gen: str) -> LegReport:
         summary = summarise(reply.body)

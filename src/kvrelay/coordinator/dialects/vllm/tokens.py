@@ -107,7 +107,7 @@ def leg_fields(request: ClientRequest, server: Member, params: HandoffParams) ->
     """
     maker = request.tokenized_by
     if not (maker and server.admin_url) or (
-        server.role == "gen" and not _renders_like(maker, server, request.model)
+        "gen" in server.roles and not _renders_like(maker, server, request.model)
     ):
         return {"kv_transfer_params": params}
     if request.path == COMPLETIONS:
@@ -118,7 +118,7 @@ def leg_fields(request: ClientRequest, server: Member, params: HandoffParams) ->
 def _renders_like(maker: Member, gen: Member, model: str | None) -> bool:
     """A gen of other weights may have another template, and rendering checks the length too."""
     return (
-        maker.role == "gen"
+        "gen" in maker.roles
         and maker.status.max_seq_len == gen.status.max_seq_len
         and not maker.mismatch(gen, model)
     )

@@ -12,12 +12,13 @@ let movedBefore = new Map();
 export function drawMap({ workers, links }) {
   if (!workers.length) return show("#map", empty("No worker has joined yet."));
   const [ctx, gen] = ["ctx", "gen"].map((role) => workers.filter((w) => w.role === role));
-  const row = ROW_PIXELS + (workers.some((worker) => worker.weights) ? LINE_PIXELS : 0);
+  const extras = [(worker) => worker.weights, shares].filter((extra) => workers.some(extra));
+  const row = ROW_PIXELS + LINE_PIXELS * extras.length;
   const height = row * Math.max(ctx.length, gen.length);
   const level = (side, url) => (side.findIndex((w) => w.url === url) + 0.5) / side.length;
   const placed = links
     .map((link) => ({ ...link, from: level(ctx, link.ctx), to: level(gen, link.gen) }))
-    .filter((link) => link.from > 0);
+    .filter((link) => link.from > 0 && link.to > 0);
   const lines = svg(
     "svg",
     { viewBox: "0 0 1 1", preserveAspectRatio: "none" },
@@ -65,13 +66,21 @@ function node(worker) {
     html("b", {}, worker.url),
     html("span", { class: "muted" }, `${worker.role} · `, html("em", {}, state)),
     html("span", { class: "muted" }, activity(worker)),
+    shares(worker) && html("span", { class: "muted" }, shares(worker)),
     worker.weights && html("span", { class: "muted" }, `weights ${worker.weights}`),
   );
 }
 
-function activity({ role, state, load, transfers }) {
+/** Of the last seconds, for a worker with flexible roles. */
+function shares({ roles, state, work }) {
+  if (roles.length < 2 || state === "down") return "";
+  const share = (value) => `${Math.round(100 * value)}%`;
+  return `prefill ${share(work.prefill_share)} · decode ${share(work.decode_share)}`;
+}
+
+function activity({ roles, state, load, transfers }) {
   if (state === "down") return "out of reach";
-  const leases = role === "ctx" ? (transfers?.transfers ?? []) : [];
+  const leases = roles.includes("ctx") ? (transfers?.transfers ?? []) : [];
   if (!leases.length) return count(load.requests, "request");
   const oldest = Math.max(...leases.map((lease) => lease.age_ms));
   return `${count(leases.length, "lease")}, oldest ${duration(oldest)}`;

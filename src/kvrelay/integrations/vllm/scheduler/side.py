@@ -5,6 +5,7 @@ from time import monotonic
 from typing import Any
 
 from kvrelay.core.events import Load
+from kvrelay.integrations.vllm.scheduler.clock import StepClock, row_of
 from kvrelay.integrations.vllm.scheduler.loads import Loads
 from kvrelay.integrations.vllm.scheduler.offers import Offers
 from kvrelay.integrations.vllm.scheduler.prompts import (
@@ -18,6 +19,7 @@ from kvrelay.integrations.vllm.settings import Settings
 from kvrelay.integrations.vllm.step import StepNews
 from kvrelay.node.engine import Activity, EngineCounts
 from kvrelay.node.orders import Abandon, Blocks
+from kvrelay.node.steps import StepShape
 
 _COMPLETED = ("FINISHED_LENGTH_CAPPED", "FINISHED_STOPPED")
 
@@ -32,6 +34,7 @@ class SchedulerSide:
         self.offers = Offers(settings, self._requests)
         self._loads = Loads(settings, self._requests)
         self._steps = 0
+        self._clock = StepClock()
         self._tokens = {"prefilled": 0, "generated": 0}
         # What the next step has to tell.
         self._cache_events: list[Any] = []
@@ -123,6 +126,10 @@ class SchedulerSide:
         """vLLM has tried to empty its pool, and has every connector empty its own cache."""
         self._cache_was_reset |= self._counts().cache_is_empty
 
+    def note_returned(self, step: int) -> None:
+        self.returned = step
+        self._clock.end(step)
+
     @property
     def needs_step(self) -> bool:
         """Only a step carries orders and news out, and the end of a transfer back."""
@@ -136,10 +143,13 @@ class SchedulerSide:
 
     def step(self, scheduled: Mapping[str, int], preempted: Iterable[str] = ()) -> StepNews:
         self._steps += 1
+        rows = []
         for key, count in scheduled.items():
             if tracked := self._requests.by_key.get(key):
                 tracked.awaited_step = tracked.awaited_step or self._steps
                 self._tokens["prefilled"] += min(count, prompt_left(tracked.request))
+                rows.append(row_of(tracked.request, count))
+        self._clock.begin(self._steps, StepShape.of(rows))
         for tracked in self._requests.those(Phase.STREAMING):
             if tracked.key in preempted:
                 self.offers.withdraw(tracked)
@@ -158,6 +168,7 @@ class SchedulerSide:
             activity,
             counts,
             is_empty=not scheduled,
+            timed=self._clock.take(),
             cache_was_reset=self._cache_was_reset,
             cache_events=self._cache_events,
         )
@@ -175,12 +186,12 @@ class SchedulerSide:
 
     def _activity(self) -> Activity:
         tokens = [self._load_of(tracked) for tracked in self._requests.those(*OPEN)]
+        per_block = self._settings.tokens_per_free_block
         return Activity(
             load=Load(len(tokens), sum(tokens)),
             waiting=self._requests.count(Phase.EXPECTED),
-            free_tokens=int(
-                self._pool.get_num_free_blocks() * self._settings.tokens_per_free_block
-            ),
+            pool_tokens=int((self._pool.num_gpu_blocks - 1) * per_block),
+            free_tokens=int(self._pool.get_num_free_blocks() * per_block),
             open_requests=len(tokens),
             is_paused=self._is_paused(),
         )

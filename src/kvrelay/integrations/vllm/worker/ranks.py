@@ -87,6 +87,8 @@ class LeadingRank:
         self._node.pauses += is_paused and not was_paused
         self._activity, self._counts = step.activity, step.counts
         self._step_began, self._is_idle = monotonic(), step.is_empty
+        for timed in step.timed:
+            self._node.steps.add(timed, self._step_began)
         has_other_adapters = self._weights.adapters != self._keys.adapters
         if step.cache_events or is_paused != was_paused or has_other_adapters:
             self._thread.call_soon(partial(self._publish, step, self._weights.adapters))

@@ -1,0 +1,73 @@
+"""One request's picks under `roles: flexible`."""
+
+from time import monotonic
+
+from kvrelay.coordinator.fleet.members import Member
+from kvrelay.coordinator.fleet.pairing import Pairing
+from kvrelay.coordinator.relay.picker import NoWorker, Picks, with_room
+from kvrelay.coordinator.routing.flexible.router import FlexibleRouter
+from kvrelay.coordinator.routing.prompt import Prompt
+
+_BYTES_PER_TOKEN = 4  # of a request whose tokens are not known
+
+
+class FlexiblePicks(Picks):
+    def pick_ctx(self, pairing: Pairing) -> Member | None:
+        request, timeline, started = self._request, self._timeline, monotonic()
+        timeline.ctx = timeline.gen = None
+        if pairing.problem:
+            raise NoWorker(pairing.problem)
+        gens = self._able("gen", [gen for gen in pairing.gens if request.only_gen in (None, gen)])
+        if why_whole := self._why_whole():
+            lines = [[gen] for gen in gens]
+        else:
+            able = {*gens, *(w for w in with_room(pairing.paired["ctx"]) if "gen" not in w.roles)}
+            lines = [[worker for worker in line if worker in able] for line in pairing.lines]
+        leg, is_split, reason = self._router.place(lines, self._prompt, started, self._lenders())
+        timeline.placement = why_whole or reason
+        worker = self._take("ctx" if is_split else "gen", leg, started)
+        return worker if is_split else None
+
+    def finish(self, ok: bool) -> None:
+        if ok:
+            self._note_reply(self.routes["gen"].candidate)
+        super().finish(ok)
+
+    def _why_whole(self) -> str | None:
+        if not self._request.hands_off:
+            return "whole: such a request cannot be handed off"
+        return "whole: a retry risks no hand-off" if self._timeline.attempts else None
+
+    def _gens_for(self, ctx: Member) -> list[Member]:
+        """Also for a ctx that has left the rotation, as one that drains honours its leases."""
+        model = self._request.model
+        for line in self._picker.fleet.pairing(model).lines:
+            if not line[0].mismatch(ctx, model):
+                return [w for w in line if "gen" in w.roles and w.place > ctx.place]
+        return []
+
+    def _pick_gen(self, ctx: Member, gens: list[Member]) -> Member:
+        started, able = monotonic(), self._able("gen", gens)
+        lines = self._picker.fleet.pairing(self._request.model).lines
+        line = next(line for line in lines if able[0] in line)
+        return self._take("gen", self._router.pick_gen(line, able, self._prompt, started), started)
+
+    def _note_reply(self, gen: Member) -> None:
+        timings, usage = self._timeline.timings, self._timeline.usage
+        if usage:
+            self._router.note_reply(usage.completion_tokens)
+        elif timings.decode_ms:  # a stream that gives no counts
+            work, costs = gen.status.work, gen.workload.costs
+            step = costs.step + costs.decode(work.sequences, work.context_tokens)
+            self._router.note_reply(timings.decode_ms / 1000 / step)
+
+    @property
+    def _prompt(self) -> Prompt:
+        if self._request.tokens:
+            return self._prompts["ctx"]
+        return Prompt.of_length(self._request.most_tokens // _BYTES_PER_TOKEN)
+
+    @property
+    def _router(self) -> FlexibleRouter:
+        assert self._picker.flexible
+        return self._picker.flexible

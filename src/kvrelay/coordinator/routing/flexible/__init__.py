@@ -1,0 +1,1 @@
+"""`roles: flexible`: who prefills each request and who decodes it. None of this does I/O."""

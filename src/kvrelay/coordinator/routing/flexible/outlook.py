@@ -1,0 +1,65 @@
+"""The harm that one more prefill, or one more stream, would do on a worker as it is now."""
+
+import math
+from typing import NamedTuple
+
+from kvrelay.coordinator.routing.flexible.harm import Harm
+from kvrelay.coordinator.routing.flexible.workload import Workload
+
+_MOST_SHARE = 0.9  # streams advance even among prefills that never end
+
+
+class Usual(NamedTuple):
+    """Of recent requests. No client tells how long its reply will be."""
+
+    output_tokens: float = 256
+    prefill_seconds: float = 0
+
+
+class Outlook:
+    """Each harm is the request's own, and what it adds to that of others."""
+
+    def __init__(
+        self, workload: Workload, usual: Usual, harm: Harm, least_share: float, now: float
+    ) -> None:
+        """`least_share` is of the prefill that is being kept for this worker."""
+        self._workload, self._usual, self._harm = workload, usual, harm
+        self.costs = costs = workload.costs
+        self.streams = streams = workload.streams + workload.foreign_streams
+        self._tokens = workload.prompt_tokens + workload.foreign_tokens
+        self.wait = workload.backlog(now) + workload.foreign_prefills * usual.prefill_seconds
+        context = self._tokens + streams * usual.output_tokens / 2
+        self._step = costs.step + costs.decode(streams, context)
+        self._share = min(_MOST_SHARE, workload.prefill_share(now))
+        self._coming_share = min(_MOST_SHARE, max(self._share, least_share))
+
+    def time_to_prefill(self, cached: int, length: int) -> float:
+        steps = max(1, math.ceil((length - cached) / self._workload.step_tokens))
+        return self.wait + self.costs.prefill(cached, length) + steps * self._step
+
+    def harm_to_others(self, cached: int, length: int) -> float:
+        """Of a prefill: it pauses the streams, and the prompts that come next wait behind it."""
+        harm, seconds, usual = self._harm, self.costs.prefill(cached, length), self._usual
+        followers, theirs = self._share / (1 - self._share), self.wait + usual.prefill_seconds
+        to_followers = followers * (harm.of_ttft(theirs + seconds) - harm.of_ttft(theirs))
+        if not self.streams:
+            return to_followers
+        tpot = self._step / (1 - self._share)
+        chunk = seconds * min(1, self._workload.step_tokens / (length - cached))
+        to_each = harm.of_tpot(tpot + seconds / usual.output_tokens) - harm.of_tpot(tpot)
+        to_each += harm.of_gap(self._step + chunk) - harm.of_gap(self._step)
+        return to_followers + self.streams * to_each
+
+    def harm_of_stream(self, length: int) -> float:
+        """It shares each step with the others, or else waits for one of them to end."""
+        harm, workload, streams = self._harm, self._workload, self.streams
+        output, free = self._usual.output_tokens, 1 - self._coming_share
+        before = self._step / free
+        after = before + self.costs.decode(1, length + output / 2) / free
+        total = (streams + 1) * harm.of_tpot(after) - streams * harm.of_tpot(before)
+        total += self._coming_share * harm.of_gap(self._step + self._usual.prefill_seconds)
+        tokens = self._tokens + length + (streams + 1) * output
+        excess = max((streams + 1) / workload.max_streams, tokens / workload.pool_tokens) - 1
+        if streams and excess > 0:
+            total += excess + harm.of_ttft((excess + 1 / streams) * output * before)
+        return total

@@ -1,0 +1,61 @@
+"""One worker's prefills and streams, for a router that gives it both."""
+
+import math
+
+from kvrelay.core.costs import USUAL_COSTS, StepCosts
+from kvrelay.core.events import Load, WorkerStatus
+
+_SHARE_STEPS = 400  # how far back the share of prefill looks
+
+
+class Workload:
+    """A stream is a reply that the worker decodes, whether or not its client gets it in pieces."""
+
+    def __init__(self) -> None:
+        # What the worker tells.
+        self.costs: StepCosts = USUAL_COSTS
+        self.max_streams = self.step_tokens = self.pool_tokens = math.inf
+        self.reported_share = 0.0  # of prefill, other routers' included
+        self.foreign_streams = self.foreign_tokens = self.foreign_prefills = 0
+        # What this router has sent it.
+        self.streams = self.prompt_tokens = 0  # the streams' prompts
+        self._placed = 0.0  # the seconds of all prefills so far
+        self._free_at = self._share_at = -math.inf
+        self._share = 0.0
+
+    def hear(self, status: WorkerStatus, foreign: Load) -> None:
+        """Of other routers' requests, those that its last step did not decode are prefills."""
+        work = status.work
+        self.costs, self.reported_share = work.costs or USUAL_COSTS, work.prefill_share
+        self.max_streams = status.max_batch_size
+        self.step_tokens = status.max_num_tokens or math.inf
+        self.pool_tokens = status.pool_tokens or math.inf
+        self.foreign_streams = min(foreign.requests, max(0, work.sequences - self.streams))
+        self.foreign_prefills = foreign.requests - self.foreign_streams
+        self.foreign_tokens = work.context_tokens * self.foreign_streams // max(1, work.sequences)
+
+    def backlog(self, now: float) -> float:
+        """How long this router's prefills will yet take."""
+        return max(0.0, self._free_at - now)
+
+    def prefill_share(self, now: float) -> float:
+        """Of its recent time. That counts the backlog, so it can be more than 1."""
+        return max(self._own_share(now), self.reported_share)
+
+    def add_prefill(self, seconds: float, now: float) -> float:
+        """Returns a mark for `end_prefill`, without which it is taken to end in its time."""
+        self._share, self._share_at = self._own_share(now) + seconds / self._window, now
+        self._free_at = now + self.backlog(now) + seconds
+        self._placed += seconds
+        return self._placed
+
+    def end_prefill(self, mark: float, now: float) -> None:
+        """Only the prefills that were added after that one are left."""
+        self._free_at = now + self._placed - mark
+
+    def _own_share(self, now: float) -> float:
+        return self._share * math.exp((self._share_at - now) / self._window)
+
+    @property
+    def _window(self) -> float:
+        return _SHARE_STEPS * self.costs.step
