@@ -122,7 +122,7 @@ class ScriptedVllm:
             return await _stream(http, answer)
         if answer is not None:
             return answer
-        if self.role == "gen":
+        if b"do_remote_decode" not in request.body:
             return json_response(WHOLE)
         ticket = request["kv_transfer_params"]["transfer_id"]
         params = {

@@ -1,5 +1,7 @@
 import json
+import random
 import statistics
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -12,7 +14,7 @@ from kvrelay.plan.profile import Profile
 from kvrelay.plan.report import Plan
 from kvrelay.plan.search import Search
 from kvrelay.plan.simulation import Layout, Policies, simulate
-from kvrelay.plan.traffic import TrafficSample, from_description
+from kvrelay.plan.traffic import TrafficSample, drawn_length, from_description
 
 COSTS = Profile(
     pool_tokens=4096,
@@ -63,6 +65,40 @@ def test_a_prefill_slows_a_plain_workers_decodes_and_not_a_gens():
     assert served(requests, Layout(0, 1)) == [(65, 0), (60, 15)]
     link = {"hand_off": 0.002, "per_moved_token": 0.0001}
     assert served(requests, Layout(1, 1), **link) == [(67, 0), (67, 10)]
+
+
+def test_the_longest_gap_is_the_step_that_had_a_prefill():
+    requests = [TraceRequest(*r) for r in [(0, 50, [], 16, 11), (85, 50, [], 16, 3)]]
+    traffic = TrafficSample(requests)
+
+    def gaps(layout):
+        served = simulate(traffic, traffic.rate, layout, costs(), Policies())
+        return sorted(round(1000 * latency.gap) for latency in served)
+
+    assert (gaps(Layout(0, 1)), gaps(Layout(1, 1))) == ([10, 60], [10, 10])
+
+
+def test_flexible_roles_follow_a_shifting_load_that_no_fixed_layout_can():
+    profile = Profile.load(Path(__file__).parents[2] / "configs/profile-8b.json")
+    rng, lengths = random.Random(0), [(8000, 100)] * 150 + [(1000, 1200)] * 150
+    traffic = TrafficSample(
+        [
+            TraceRequest(100 * n, drawn_length(tokens_in, rng), [], 2048, drawn_length(out, rng))
+            for n, (tokens_in, out) in enumerate(lengths)
+        ]
+    )
+    search = Search(traffic, 10, profile, LatencyTargets(1, 0.01, 0.9), lambda _: None)
+    assert search.meets(Layout.flexible(4))
+    assert not any(search.meets(Layout(ctx, 4 - ctx)) for ctx in range(4))
+
+
+def test_a_target_for_the_gap_rules_plain_serving_out(plan):
+    flags = f"--profile costs.json {TRAFFIC} --tpot-ms 100 --json"
+    without, with_gap = (
+        json.loads(plan(flags + gap)[1].splitlines()[-1]) for gap in ("", " --gap-ms 20")
+    )
+    assert without["plain"] < with_gap["plain"]
+    assert any(row["is_flexible"] for row in with_gap["rows"])
 
 
 def test_a_prompt_goes_in_chunks_and_a_cached_prefix_is_not_computed():

@@ -25,6 +25,8 @@ else:
     MODEL |= {"initializer_range": 0.03}
 
 RUNS = {"short": (1, 130), "medium": (2, 300), "long": (2, LONG_RUN)}  # servers of a role, requests
+RUNS["flexible"] = RUNS["medium"]
+FLEXIBLE = {"roles": "flexible", "gap_ms": 20}  # without that target, few prompts would be split
 
 
 @pytest.mark.timeout(5400)
@@ -54,6 +56,7 @@ def test_drawn_workloads(run, tmp_path):
         kv_cache_config={"max_tokens": 2048 * SCALE},
         cache_transceiver_config={"kv_transfer_timeout_ms": 60_000},
         context_servers={"router": {"type": "kv_cache_aware"}},
+        **FLEXIBLE if run == "flexible" else {},
     )
     with with_plain_server(cluster) as plain:
         seed = int(os.environ.get("KVRELAY_TEST_SEED", 0))
@@ -68,7 +71,9 @@ def test_drawn_workloads(run, tmp_path):
     kinds = Counter(f"{a.shape} during {a.during.lstrip('_')}" for a, _ in wrong)
     errors = {str(a.reply.error) for a, _ in wrong if a.reply.error}
     assert not wrong, f"{len(wrong)} answers differ: {dict(kinds)} {errors or ''}"
-    assert facts["share of prompt tokens that were handed off"] > 0.25
+    assert facts["share of prompt tokens that were handed off"] > (
+        0.05 if run == "flexible" else 0.25
+    )
 
 
 def compare(answers, plain, weights, adapters):

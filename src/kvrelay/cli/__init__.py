@@ -32,6 +32,7 @@ _BENCHMARKS = {
     "serve": "bench.serve.command:command",
     "latency": "bench.latency.command:command",
     "router": "bench.router.command:command",
+    "roles": "bench.roles:command",
     "index": "bench.index:command",
     "coordinator": "bench.coordinator:command",
 }

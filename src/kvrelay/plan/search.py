@@ -68,12 +68,15 @@ class Search:
         self.policies = Policies(aims=Aims(targets.ttft, targets.tpot, gap))
         self._meets = functools.cache(self._try)
 
-    def outcome(self, layout: Layout, policies: Policies | None = None) -> LayoutOutcome:
-        served = simulate(self.traffic, self.rate, layout, self._profile, policies or self.policies)
-        return LayoutOutcome.of(served, self.rate, self.targets)
+    def outcome(
+        self, layout: Layout, policies: Policies | None = None, rate: float | None = None
+    ) -> LayoutOutcome:
+        rate, policies = rate or self.rate, policies or self.policies
+        served = simulate(self.traffic, rate, layout, self._profile, policies)
+        return LayoutOutcome.of(served, rate, self.targets)
 
-    def meets(self, layout: Layout) -> bool:
-        return self._meets(layout, self.rate)
+    def meets(self, layout: Layout, rate: float | None = None) -> bool:
+        return self._meets(layout, rate or self.rate)
 
     def fewest_plain(self) -> Layout | None:
         count = self._least(lambda n: Layout(0, n))
@@ -93,9 +96,9 @@ class Search:
         layouts.sort(key=lambda layout: layout.workers)
         return next(filter(self.meets, layouts))
 
-    def peak_rate(self, layout: Layout) -> float:
+    def peak_rate(self, layout: Layout, near: float = 0, precision: float = _PRECISION) -> float:
         """The most requests a second at which it meets the targets."""
-        known, meets = self.rate, self.meets(layout)
+        known, meets = near or self.rate, self.meets(layout, near)
         factor = 2 if meets else 0.5
         for _ in range(_DOUBLINGS):
             if self._meets(layout, known * factor) != meets:
@@ -104,7 +107,7 @@ class Search:
         else:
             return known if meets else 0
         low, high = sorted([known, known * factor])
-        while high > low * _PRECISION:
+        while high > low * precision:
             middle = (low * high) ** 0.5
             low, high = (middle, high) if self._meets(layout, middle) else (low, middle)
         return low

@@ -82,15 +82,17 @@ def from_description(
     times = list(itertools.accumulate(rng.expovariate(1) for _ in range(count)))
     scale = 1000 * (count - 1) / rate / (times[-1] - times[0])
 
-    def length(mean: int) -> int:
-        drawn = rng.lognormvariate(math.log(mean) - _SPREAD**2 / 2, _SPREAD)
-        return max(1, min(round(drawn), 3 * mean))
-
     requests = []
     for time in times:
-        prompt = prefix_tokens + length(input_tokens - prefix_tokens)
-        requests.append(TraceRequest(time * scale, prompt, prefix, block, length(output_tokens)))
+        prompt = prefix_tokens + drawn_length(input_tokens - prefix_tokens, rng)
+        output = drawn_length(output_tokens, rng)
+        requests.append(TraceRequest(time * scale, prompt, prefix, block, output))
     return TrafficSample(requests)
+
+
+def drawn_length(mean: int, rng: random.Random) -> int:
+    drawn = rng.lognormvariate(math.log(mean) - _SPREAD**2 / 2, _SPREAD)
+    return max(1, min(round(drawn), 3 * mean))
 
 
 def quantile(values: Sequence[T], share: float) -> T:
