@@ -71,6 +71,7 @@ def command(
         raise ConfigError("a --history holds a question and an answer, each of --turn-tokens")
     wanted = [name for name in _chosen("--peer", peer, [*CONNECTORS, "none"]) if name != "none"]
     flags = {"model": model, "tokenizer": tokenizer, "device": device, "hostname": "127.0.0.1"}
+    flags["roles"] = "fixed"  # so that every request is handed off
     check_config(cluster := load_config(config, flags))
     if not find_spec("vllm"):
         raise ConfigError("this needs vLLM installed beside kvrelay")

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 # So that sooner is better even far from a target, on either side of it.
 _TTFT_SLOPE, _TPOT_SLOPE = 0.1, 0.3
-_TTFT_STEEPNESS, _TPOT_STEEPNESS, _GAP_STEEPNESS = 4, 6, 8
+_TTFT_STEEPNESS, _TPOT_STEEPNESS, _GAP_STEEPNESS = 4, 12, 8
 # What a client is taken to expect where no target says, in the steps of an idle worker.
 _TTFT_STEPS, _TPOT_STEPS = 200, 3
 
@@ -33,7 +33,9 @@ class Harm:
         return _chance_of_miss(seconds / self.aims.gap, _GAP_STEEPNESS) if self.aims.gap else 0
 
 
-def _harm(seconds: float, target: float | None, slope: float, steepness: int, expected: float) -> float:
+def _harm(
+    seconds: float, target: float | None, slope: float, steepness: int, expected: float
+) -> float:
     """Past a target there is little left to lose, so overload falls on few and spares the rest.
 
     Without one it keeps rising, which spreads the delay evenly.

@@ -6,10 +6,7 @@ from typing import NamedTuple
 from kvrelay.coordinator.routing.flexible.harm import Harm
 from kvrelay.coordinator.routing.flexible.workload import Workload
 
-_MOST_SHARE = 0.9  # streams advance even among prefills that never end
-_PAUSE = 1
-_CAP = 9
-_STRAY = 0
+_MOST_SHARE = 0.7  # streams advance even among prefills that never end
 
 
 class Usual(NamedTuple):
@@ -27,7 +24,6 @@ class Outlook:
     ) -> None:
         """`least_share` is of the prefill that is being kept for this worker."""
         self._workload, self._usual, self._harm = workload, usual, harm
-        self._least = least_share
         self.costs = costs = workload.costs
         self.streams = streams = workload.streams + workload.foreign_streams
         self._tokens = workload.prompt_tokens + workload.foreign_tokens
@@ -46,14 +42,13 @@ class Outlook:
         harm, seconds, usual = self._harm, self.costs.prefill(cached, length), self._usual
         followers, theirs = self._share / (1 - self._share), self.wait + usual.prefill_seconds
         to_followers = followers * (harm.of_ttft(theirs + seconds) - harm.of_ttft(theirs))
-        to_followers += _STRAY * seconds / usual.output_tokens / self.costs.step * (1 - min(1, max(0, self._least)))
         if not self.streams:
             return to_followers
-        tpot = min(self._step / (1 - self._share), _CAP * (harm.aims.tpot or 9))
+        tpot = self._step / (1 - self._share)
         chunk = seconds * min(1, self._workload.step_tokens / (length - cached))
         to_each = harm.of_tpot(tpot + seconds / usual.output_tokens) - harm.of_tpot(tpot)
         to_each += harm.of_gap(self._step + chunk) - harm.of_gap(self._step)
-        return to_followers + _PAUSE * self.streams * to_each
+        return to_followers + self.streams * to_each
 
     def harm_of_stream(self, length: int) -> float:
         """It shares each step with the others, or else waits for one of them to end."""

@@ -25,7 +25,7 @@ _MEMORY = 50  # running averages look back about so many requests
 _HAND_OFF_STEPS = 3  # for which a decoder takes a request in, besides the copy
 # The head of a line counts as this busy with prefill, so streams leave it free while they can.
 _HEAD_SHARE = 0.5
-_RESERVE = 0.8
+_RESERVE = 0.8  # of the present prefill. Workers that are kept for all of it would sit idle
 
 
 @dataclass(eq=False, slots=True)
