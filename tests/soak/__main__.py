@@ -6,12 +6,14 @@ import sys
 from tests.soak.chaos import soak_chaos
 from tests.soak.growth import soak_growth
 from tests.soak.protocol import soak_explore, soak_simulate
+from tests.soak.roles import soak_roles
 from tests.soak.steady import soak_steady
 
 PARTS = {
     "chaos": lambda options: soak_chaos(options.scale, options.seed),
     "growth": lambda options: soak_growth(),
     "steady": lambda options: soak_steady(options.scale),
+    "roles": lambda options: soak_roles(options.scale, options.seed),
     "explore": lambda options: soak_explore(),
     "simulate": lambda options: soak_simulate(options.scale, options.seed),
 }

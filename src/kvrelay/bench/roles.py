@@ -83,7 +83,10 @@ def command(
         for count in workers or (2, 8, 32):
             requests = max(_LEAST_REQUESTS, _REQUESTS_A_WORKER * count)
             for name in load or LOADS:
-                traffic = _traffic(name, requests, seed)
+                if name in LOADS:
+                    traffic = draw_load(LOADS[name], requests, seed)
+                else:
+                    traffic = from_trace(name, requests, None, None)
                 for kind in targets or TARGETS:
                     aims = (TARGETS if name in LOADS else _TRACE_TARGETS)[kind]
                     search = Search(traffic, 1, costs, aims, status.update)
@@ -93,9 +96,7 @@ def command(
         print(json.dumps([row._asdict() for row in rows]))
 
 
-def _traffic(name: str, count: int, seed: int) -> TrafficSample:
-    if not (phases := LOADS.get(name)):
-        return from_trace(name, count, None, None)
+def draw_load(phases: Sequence[Mix], count: int, seed: int) -> TrafficSample:
     rng, now, requests = random.Random(seed), 0.0, []
     for number in range(count):
         lengths, pace = phases[number * len(phases) // count]
