@@ -150,7 +150,7 @@ def test_sighup_reloads_every_process_and_a_broken_file_changes_nothing(kvrelay_
 def worker(role, requests, foreign=0, **status):
     status = WorkerStatus(role=role, max_batch_size=10, **status)
     load = {"requests": requests, "foreign": Load(foreign)}
-    return SimpleNamespace(role=role, state="serving", status=status, **load)
+    return SimpleNamespace(roles=(role,), state="serving", status=status, **load)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from kvrelay.coordinator.routing.candidate import Candidate
 from kvrelay.coordinator.routing.flexible.harm import Aims
 from kvrelay.coordinator.routing.flexible.router import FlexibleRouter
 from kvrelay.coordinator.routing.prompt import Prompt
-from kvrelay.core.costs import USUAL_COSTS, Work
+from kvrelay.core.costs import USUAL_COSTS, WorkReport
 from kvrelay.core.events import Load, Stored, WorkerStatus
 
 AIMS = pytest.mark.parametrize("aims", [Aims(), Aims(1, 0.01), Aims(2, 0.05)], ids=str)
@@ -88,7 +88,7 @@ def test_a_quicker_worker_takes_more_of_a_burst():
 
 def test_other_coordinators_streams_count():
     router, line = FlexibleRouter(Aims()), line_of(2)
-    status = WorkerStatus(role="gen", work=Work(sequences=16, context_tokens=8000))
+    status = WorkerStatus(role="gen", work=WorkReport(sequences=16, context_tokens=8000))
     line[1].workload.hear(status, foreign=Load(16, 8000))
     assert place(router, line, 8192).leg.candidate is line[0]
 

@@ -1,3 +1,4 @@
+import re
 import time
 
 import pytest
@@ -164,3 +165,14 @@ def test_it_shows_the_tokens_that_were_reused_pulled_and_computed(page, cluster)
     page.log_in(KEY)
     page.wait_for("#requests .sources", "0 tokens reused, 96 pulled from :")
     page.wait_for("#figures", "96 pulled")
+
+
+def test_flexible_workers_show_their_shares_and_requests_their_placement(browser, start_kvrelay):
+    cluster = start_kvrelay(roles="flexible", env={"KVRELAY_API_KEY": KEY})
+    with browser.open(f"{cluster.url}/dashboard/") as page:
+        page.log_in(KEY)
+        cluster.complete(range(1, 20), max_tokens=200, ignore_eos=True).ok()
+        page.wait_for("#requests", "whole: its prefill pauses no stream")
+        shares = [re.search(r"prefill \d+% · decode \d+%", text) for text in page.each(".node")]
+    assert len(shares) == 2
+    assert all(shares)

@@ -30,7 +30,7 @@ USUAL_COSTS = StepCosts(
 )
 
 
-class Work(Struct, frozen=True):
+class WorkReport(Struct, frozen=True):
     """What a worker has learnt from its steps."""
 
     costs: StepCosts | None = None

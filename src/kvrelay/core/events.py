@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from kvrelay.core.config import Role
-from kvrelay.core.costs import Work
+from kvrelay.core.costs import WorkReport
 from kvrelay.core.hashing import HASH_VERSION
 from kvrelay.core.layout import KVLayout, Positive
 
@@ -50,7 +50,7 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     state: WorkerState = "serving"
     pauses: int = 0  # so far, which tells of one that has come and gone
     load: Load = Load()
-    work: Work = Work()
+    work: WorkReport = WorkReport()
     max_seq_len: int = 0
     max_num_tokens: int = 0  # in one step
     # What it has room for. The defaults are for a worker that does not say.

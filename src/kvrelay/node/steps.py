@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from msgspec.structs import astuple
 
-from kvrelay.core.costs import USUAL_COSTS, StepCosts, Work
-from kvrelay.core.regression import regress
+from kvrelay.core.costs import USUAL_COSTS, StepCosts, WorkReport
+from kvrelay.node.regression import regress
 
 _STEPS_OF_A_SIZE = 5
 _REFIT_SECONDS = 1
@@ -63,13 +63,15 @@ class StepTimes:
         """On any thread, as the step ends."""
         self._unread.append((step, now))
 
-    def report(self, now: float) -> Work:
+    def report(self, now: float) -> WorkReport:
         while self._unread:
             self._count(*self._unread.popleft())
         if self._has_news and now > self._fitted_at + _REFIT_SECONDS:
             self._has_news, self._fitted_at, self._costs = False, now, self._fit()
         self._fade(now)
-        return Work(self._costs, round(self._prefill, 3), round(self._decode, 3), *self._last[:2])
+        return WorkReport(
+            self._costs, round(self._prefill, 3), round(self._decode, 3), *self._last[:2]
+        )
 
     def _count(self, step: TimedStep, now: float) -> None:
         shape, costs = step.shape, self._costs or USUAL_COSTS

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from kvrelay.core.layout import blocks_for
-from kvrelay.core.regression import regress
+from kvrelay.node.regression import regress
 from kvrelay.plan.profile import Profile
 
 

@@ -16,7 +16,7 @@ from kvrelay.loadgen.latency import Latency
 from kvrelay.loadgen.simulation import VirtualClock
 from kvrelay.plan.profile import Profile
 from kvrelay.plan.traffic import Arrival, TrafficSample
-from kvrelay.plan.worker import BatchingWorker, Job
+from kvrelay.plan.worker import BatchingWorker, SimulatedLeg
 
 Leg = RoutedLeg[BatchingWorker]
 
@@ -73,12 +73,12 @@ class _Cluster(ABC):
     def _serve_split(self, request: Arrival, leg: Leg, pick_gen: Callable[[], Leg]) -> None:
         decode = partial(self._decode, request, self.clock.now, pick_gen)
 
-        def hand_off(prefill: Job) -> None:
+        def hand_off(prefill: SimulatedLeg) -> None:
             leg.finish(self.clock.now)
             release = partial(leg.candidate.release, prefill)
             self.clock.after(self._profile.hand_off, partial(decode, release))
 
-        leg.candidate.submit(Job(request.tokens, 0, hand_off, None))
+        leg.candidate.submit(SimulatedLeg(request.tokens, 0, hand_off, None))
 
     def _decode(
         self,
@@ -89,7 +89,7 @@ class _Cluster(ABC):
     ) -> None:
         leg, first_at, gaps = pick(), math.nan, request.output_tokens - 1
 
-        def begin(_: Job) -> None:
+        def begin(_: SimulatedLeg) -> None:
             nonlocal first_at
             leg.note_prefilled(first_at := self.clock.now)
             if release:
@@ -98,9 +98,10 @@ class _Cluster(ABC):
         def end() -> None:
             leg.finish(now := self.clock.now)
             tpot = (now - first_at) / max(1, gaps)
-            self._end(request, Latency(first_at - arrived, tpot, leg.candidate.longest_gap(job)))
+            self._end(request, Latency(first_at - arrived, tpot, leg.candidate.longest_gap(sent)))
 
-        leg.candidate.submit(job := Job(request.tokens, gaps, begin, end, release is not None))
+        sent = SimulatedLeg(request.tokens, gaps, begin, end, release is not None)
+        leg.candidate.submit(sent)
 
     def _end(self, request: Arrival, latency: Latency) -> None:
         self.finished.append(latency)

@@ -18,18 +18,18 @@ _LONGEST_RUN = 64  # decode steps that are taken to cost the same, though their 
 
 
 @dataclass(eq=False, slots=True)
-class Job:
+class SimulatedLeg:
     """One leg of a request, on one worker."""
 
     tokens: Sequence[int]
     to_decode: int  # tokens after the first
-    on_first_token: Callable[["Job"], None]
+    on_first_token: Callable[["SimulatedLeg"], None]
     on_end: Callable[[], None] | None  # None keeps the blocks, as a lease does
     is_handed_off: bool = False
     computed: int = 0
     first_step: int = 0  # of its decoding
 
-    def __lt__(self, other: "Job") -> bool:
+    def __lt__(self, other: "SimulatedLeg") -> bool:
         return False
 
 
@@ -44,11 +44,13 @@ class BatchingWorker(SimulatedWorker):
     ) -> None:
         super().__init__(directory, clock, profile.pool_tokens, block)
         self._profile = profile
-        self._blocks: dict[Job, Allocation] = {}
-        self._waiting: deque[Job] = deque()
-        self._prefilling: deque[Job] = deque()
-        self._arrived: list[Job] = []  # they decode from the next step on
-        self._decoding: list[tuple[int, Job]] = []  # a heap, by the step at which each ends
+        self._blocks: dict[SimulatedLeg, Allocation] = {}
+        self._waiting: deque[SimulatedLeg] = deque()
+        self._prefilling: deque[SimulatedLeg] = deque()
+        self._arrived: list[SimulatedLeg] = []  # they decode from the next step on
+        self._decoding: list[
+            tuple[int, SimulatedLeg]
+        ] = []  # a heap, by the step at which each ends
         self._admitted = self._steps = self._context_tokens = 0
         self._link_free_at = -math.inf
         self._run: _Run | None = None
@@ -58,19 +60,19 @@ class BatchingWorker(SimulatedWorker):
         workload.costs, workload.pool_tokens = profile, profile.pool_tokens
         workload.max_streams, workload.step_tokens = profile.max_batch_size, profile.max_num_tokens
 
-    def submit(self, job: Job) -> None:
-        self._waiting.append(job)
+    def submit(self, leg: SimulatedLeg) -> None:
+        self._waiting.append(leg)
         self._wake()
 
-    def release(self, job: Job) -> None:
-        self._pool.free(self._blocks.pop(job))
+    def release(self, leg: SimulatedLeg) -> None:
+        self._pool.free(self._blocks.pop(leg))
         self._wake()
 
-    def longest_gap(self, job: Job) -> float:
+    def longest_gap(self, leg: SimulatedLeg) -> float:
         """Between the tokens of one that has just ended."""
-        if not job.to_decode:
+        if not leg.to_decode:
             return 0
-        return self._longest[bisect_left(self._longest, (job.first_step,))][1]
+        return self._longest[bisect_left(self._longest, (leg.first_step,))][1]
 
     def close(self) -> None:
         while self._blocks:
@@ -78,11 +80,11 @@ class BatchingWorker(SimulatedWorker):
 
     def _wake(self) -> None:
         """Take up new work: now if idle, and otherwise after the step that is under way."""
-        while self._waiting and self._waiting[0].is_handed_off and (job := self._admit()):
-            moved = len(job.tokens) - job.computed
+        while self._waiting and self._waiting[0].is_handed_off and (leg := self._admit()):
+            moved = len(leg.tokens) - leg.computed
             start = max(self._clock.now, self._link_free_at)
             self._link_free_at = start + moved * self._profile.per_moved_token
-            self._clock.after(self._link_free_at - self._clock.now, partial(self._receive, job))
+            self._clock.after(self._link_free_at - self._clock.now, partial(self._receive, leg))
         if not (run := self._run):
             self._start_run()
         elif self._arrived or (self._waiting and not self._waiting[0].is_handed_off):
@@ -90,42 +92,42 @@ class BatchingWorker(SimulatedWorker):
             if steps < run.steps:
                 self._schedule(run._replace(steps=steps))
 
-    def _admit(self) -> Job | None:
-        job = self._waiting[0]
+    def _admit(self) -> SimulatedLeg | None:
+        leg = self._waiting[0]
         if self._admitted >= self._profile.max_batch_size:
             return None
-        if not (blocks := self._pool.reserve(job.tokens, None)):
+        if not (blocks := self._pool.reserve(leg.tokens, None)):
             return None
-        if not self._pool.grow(blocks, len(job.tokens) + job.to_decode):
+        if not self._pool.grow(blocks, len(leg.tokens) + leg.to_decode):
             self._pool.free(blocks)
             return None
-        self._blocks[job], job.computed = blocks, blocks.num_cached
+        self._blocks[leg], leg.computed = blocks, blocks.num_cached
         self._admitted += 1
         return self._waiting.popleft()
 
-    def _receive(self, job: Job) -> None:
-        self._give_first_token(job)
+    def _receive(self, leg: SimulatedLeg) -> None:
+        self._give_first_token(leg)
         self._wake()
 
-    def _give_first_token(self, job: Job) -> None:
-        self._pool.advance(self._blocks[job], job.tokens, len(job.tokens))
-        job.first_step = self._steps
-        job.on_first_token(job)
-        if job.to_decode:
-            self._arrived.append(job)
+    def _give_first_token(self, leg: SimulatedLeg) -> None:
+        self._pool.advance(self._blocks[leg], leg.tokens, len(leg.tokens))
+        leg.first_step = self._steps
+        leg.on_first_token(leg)
+        if leg.to_decode:
+            self._arrived.append(leg)
         else:
-            self._end(job)
+            self._end(leg)
 
-    def _end(self, job: Job) -> None:
+    def _end(self, leg: SimulatedLeg) -> None:
         self._admitted -= 1
-        if job.on_end:
-            self._pool.free(self._blocks.pop(job))
-            job.on_end()
+        if leg.on_end:
+            self._pool.free(self._blocks.pop(leg))
+            leg.on_end()
 
     def _start_run(self) -> None:
-        for job in self._arrived:
-            heapq.heappush(self._decoding, (self._steps + job.to_decode, job))
-            self._context_tokens += len(job.tokens)
+        for leg in self._arrived:
+            heapq.heappush(self._decoding, (self._steps + leg.to_decode, leg))
+            self._context_tokens += len(leg.tokens)
         self._arrived.clear()
         profile, batch = self._profile, len(self._decoding)
         if prefill := self._take_chunks(profile.max_num_tokens - batch):
@@ -147,10 +149,10 @@ class BatchingWorker(SimulatedWorker):
                 if not (admitted := self._admit()):
                     break
                 self._prefilling.append(admitted)
-            job = self._prefilling[len(chunks)]
-            start, job.computed = job.computed, min(len(job.tokens), job.computed + budget)
-            budget -= job.computed - start
-            chunks.append((start, job.computed))
+            leg = self._prefilling[len(chunks)]
+            start, leg.computed = leg.computed, min(len(leg.tokens), leg.computed + budget)
+            budget -= leg.computed - start
+            chunks.append((start, leg.computed))
         return chunks
 
     def _schedule(self, run: "_Run") -> None:
@@ -167,9 +169,9 @@ class BatchingWorker(SimulatedWorker):
         self._longest.append((self._steps - 1, run.step_seconds))
         self._context_tokens += run.steps * len(self._decoding)
         while self._decoding and self._decoding[0][0] == self._steps:
-            _, job = heapq.heappop(self._decoding)
-            self._context_tokens -= len(job.tokens) + job.to_decode
-            self._end(job)
+            _, leg = heapq.heappop(self._decoding)
+            self._context_tokens -= len(leg.tokens) + leg.to_decode
+            self._end(leg)
         while self._prefilling and self._prefilling[0].computed == len(self._prefilling[0].tokens):
             self._give_first_token(self._prefilling.popleft())
         self._run = None

@@ -7,7 +7,7 @@ from msgspec import Struct
 from kvrelay.coordinator.fleet.members import State
 from kvrelay.coordinator.observe.outcomes import Outcomes
 from kvrelay.core.config import Role
-from kvrelay.core.costs import Work
+from kvrelay.core.costs import WorkReport
 from kvrelay.core.events import Load
 from kvrelay.core.layout import KVLayout
 from kvrelay.core.stats import LiveTransfers, WorkerStats
@@ -35,7 +35,7 @@ class WorkerInfo(Struct, kw_only=True):
     index_lag: int
     degraded: str | None  # why it is not picked by its cache
     load: Load
-    work: Work
+    work: WorkReport
     max_batch_size: int
     max_num_tokens: int
     protocol: int

@@ -101,7 +101,7 @@ function timeline(request, scale) {
     html("div", { class: "timeline" }, ...bars),
     html("div", { class: "stages" }, ...times),
     html("div", { class: "sources" }, sources(request)),
-    html("div", { class: "sources" }, request.placement ?? ""),
+    request.placement ? html("div", { class: "sources" }, request.placement) : "",
   );
 }
 
