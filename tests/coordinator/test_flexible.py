@@ -87,6 +87,34 @@ async def test_a_hand_off_that_fails_is_retried_whole(stage):
     assert await placement(stage) == "whole: a retry risks no hand-off"
 
 
+async def test_a_request_whose_decoders_fill_up_during_its_prefill_is_served_whole(stage):
+    small = BOTH | {"max_batch_size": 8, "max_queue_size": 2}
+    await start(stage, [small], [small], gap_ms=10, max_retries=0)
+    await open_streams(stage, stage.gen[0], 4)
+
+    async def after_a_while(request):
+        await asyncio.sleep(0.3)
+
+    for worker in stage.ctx + stage.gen:
+        worker.answers = [after_a_while] * 20
+    answers = await asyncio.gather(*(stage.complete(LONG[n : n + 2000]) for n in range(10)))
+
+    assert {answer.status for answer in answers} == {200}
+    assert {answer.attempts for answer in answers} == {1, 2}
+
+
+@pytest.mark.parametrize("limit", ["pool_tokens", "max_seq_len"])
+async def test_a_ctx_that_is_sized_for_prompts_alone_only_prefills_those_that_fit(stage, limit):
+    await start(stage, [BOTH | {limit: 4000}], [BOTH | {limit: 30_000}], gap_ms=10)
+    await open_streams(stage, stage.gen[0], 40)
+    for prompt in LONG[:10], LONG[:3000], LONG:
+        assert (await stage.complete(prompt)).status == 200
+
+    timelines = await stage.get("/perf_metrics")
+    assert {each["gen"] for each in timelines} == {stage.gen[0].url}
+    assert [each["ctx"] for each in timelines[1:]] == [stage.ctx[0].url, None]
+
+
 async def test_kv_is_handed_only_down_the_line(stage):
     """That is why workers that prefill for each other cannot deadlock."""
     await start(stage, gen=[BOTH] * 4, gap_ms=10)
@@ -111,6 +139,9 @@ async def test_kv_is_handed_only_down_the_line(stage):
         ({"conditional_disagg_config": {}}, "replaces conditional_disagg_config"),
         ({"context_servers": {"max_seq_len": 99}}, "max_seq_len: 99"),
         ({"generation_servers": {"engine_args": ["--reasoning-parser=qwen3"]}}, "parser qwen3"),
+        ({"context_servers": {"engine_args": ["--chat-template", "a\nb"]}}, "template a"),
+        ({"context_servers": {"engine_args": ["--structured-outputs-config.x=1"]}}, "config.x 1"),
+        ({"context_servers": {"engine_args": ["--config", "c.yaml"]}}, "config c.yaml"),
         ({"ttft_ms": 0}, "ttft_ms"),
     ],
 )
@@ -120,7 +151,7 @@ def test_settings_that_flexible_roles_cannot_honour_are_refused(settings, cause)
 
 
 def test_sections_may_differ_in_what_shapes_no_answer():
-    ctx = {"engine_args": ["--tool-call-parser", "hermes", "--kv-cache-memory-bytes=9"]}
+    ctx = {"engine_args": ["--tool-call-parser", "hermes", "-O1", "--kv-cache-memory-bytes=9"]}
     gen = {"engine_args": ["--tool-call-parser=hermes"], "tensor_parallel_size": 2}
     sections = {"context_servers": ctx, "generation_servers": gen}
     assert load_config(None, {"engine": "vllm", "roles": "flexible"} | sections).roles == "flexible"

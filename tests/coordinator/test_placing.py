@@ -20,7 +20,7 @@ def line_of(count):
 
 
 def place(router, line, length, now=0):
-    return router.place([line], Prompt.of_length(length), now)
+    return router.place([line], line, Prompt.of_length(length), now)
 
 
 def start_streams(router, line, count):
@@ -58,7 +58,7 @@ def test_a_later_turn_is_computed_where_its_kv_is(aims, holder):
     for worker in line:
         worker.index.restart(16)
     line[holder].index.apply(Stored(prompt.keys(16)[: 30_000 // 16]))
-    leg = FlexibleRouter(aims).place([line], prompt, 0).leg
+    leg = FlexibleRouter(aims).place([line], line, prompt, 0).leg
     assert (leg.candidate, leg.cached_tokens) == (line[holder], 30_000)
 
 
@@ -99,7 +99,7 @@ def test_each_worker_gets_only_its_roles_and_every_leg_is_taken_off_its_books(se
     line[0].roles, line[-1].roles = ("ctx",), ("gen",)
     for tick in range(300):
         prompt, now = Prompt.of_length(rng.choice([0, 1, 300, 9000, 200_000])), tick / 30
-        leg, is_split, _ = router.place([line], prompt, now)
+        leg, is_split, _ = router.place([line], line[1:], prompt, now)
         assert ("ctx" if is_split else "gen") in leg.candidate.roles
         legs.append(leg)
         if is_split:
@@ -108,3 +108,18 @@ def test_each_worker_gets_only_its_roles_and_every_leg_is_taken_off_its_books(se
     for leg in legs:
         leg.finish(now)
     assert {(w.requests, w.workload.streams, w.workload.prompt_tokens) for w in line} == {(0, 0, 0)}
+    assert {worker.workload.backlog(now) for worker in line} == {0}
+
+
+@pytest.mark.parametrize("ok", [False, True])
+def test_a_huge_prompt_that_ends_at_once_is_not_held_against_its_worker(ok):
+    router, line = FlexibleRouter(Aims()), line_of(1)
+    earlier = place(router, line, 1000).leg
+    workload, backlog = line[0].workload, line[0].workload.backlog(0)
+    share = workload.prefill_share(0)
+
+    place(router, line, 1_000_000).leg.finish(0, ok)
+
+    assert (workload.backlog(0), workload.prefill_share(0)) == pytest.approx((backlog, share))
+    earlier.note_prefilled(0)
+    assert workload.backlog(0) == 0

@@ -123,7 +123,8 @@ def as_json(plan: Plan, checks: list[Comparison]) -> dict[str, Any]:
 
 def _table(*headings: str) -> Table:
     columns = (Column(heading, justify="right", overflow="fold") for heading in headings[1:])
-    return Table(headings[0], *columns, box=box.SIMPLE_HEAD, pad_edge=False)
+    first = Column(headings[0], no_wrap=True)
+    return Table(first, *columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
 
 
 def _headings(targets: LatencyTargets) -> list[str]:

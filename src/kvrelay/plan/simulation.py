@@ -138,7 +138,8 @@ class _FlexibleCluster(_Cluster):
             worker.publish_cache()
 
     def serve(self, request: Arrival) -> None:
-        leg, is_split, _ = self._router.place([self._workers], request.prompt, self.clock.now)
+        line = self._workers
+        leg, is_split, _ = self._router.place([line], {*line}, request.prompt, self.clock.now)
         if is_split:
             self._serve_split(request, leg, partial(self._pick_gen, leg.candidate, request))
         else:

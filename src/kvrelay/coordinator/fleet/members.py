@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import sys
 from collections.abc import Callable, Iterator
 from time import monotonic
 from typing import Any, Literal, TypeVar
@@ -113,6 +114,11 @@ class Member(Candidate):
     def place(self) -> tuple[Role, str]:
         """In the line of workers with flexible roles. It is the same for every coordinator."""
         return self.role, self.url
+
+    @property
+    def longest(self) -> int:
+        """The most tokens of a prompt and its reply together."""
+        return min(self.status.max_seq_len or sys.maxsize, self.status.pool_tokens or sys.maxsize)
 
     @property
     def is_new(self) -> bool:

@@ -1,6 +1,7 @@
 """Which ctx can hand off to which gen."""
 
 from dataclasses import dataclass, field
+from itertools import combinations
 
 from kvrelay.coordinator.fleet.members import Member
 from kvrelay.core.config import ROLES, Role
@@ -73,21 +74,20 @@ class Pairing:
         return [kind["ctx"] + kind["gen"] for kind in kinds.values()]
 
     def _free_roles(self, members: list[Member], kinds: list[list[Member]]) -> None:
-        """A ctx decodes too, unless its settings would give other answers than the gens'."""
+        """A ctx decodes too, unless it would give other answers than the gens, or shorter ones."""
         gens = self.gens + self.paused_gens
+        longest = min((gen.longest for gen in gens), default=0)
         for ctx in (m for m in members if m.role == "ctx" and "gen" in m.roles and _is_live(m)):
             if gens and not _suits(ctx, gens):
                 self.misfits.append(ctx)
-            else:
+            elif ctx.longest >= longest:
                 (self.gens if ctx.state == "serving" else self.paused_gens).append(ctx)
         self.expects_worker |= bool(self.paused_gens)
         fit = ([worker for worker in kind if worker not in self.misfits] for kind in kinds)
         self.lines = [sorted(kind, key=lambda m: m.place) for kind in fit if kind]
         if self.gens:
-            if not any(
-                line[1:] and "ctx" in line[0].roles and "gen" in line[-1].roles
-                for line in self.lines
-            ):
+            pairs = (pair for line in self.lines for pair in combinations(line, 2))
+            if not any("ctx" in first.roles and second in self.gens for first, second in pairs):
                 self.why_whole = self.problem or "no two live workers match"
             self.problem = None
 

@@ -4,7 +4,8 @@ from time import monotonic
 
 from kvrelay.coordinator.fleet.members import Member
 from kvrelay.coordinator.fleet.pairing import Pairing
-from kvrelay.coordinator.relay.picker import NoWorker, Picks, with_room
+from kvrelay.coordinator.proxy.dialect import Interrupted
+from kvrelay.coordinator.relay.picker import AllFull, NoWorker, Picks, with_room
 from kvrelay.coordinator.routing.flexible.router import FlexibleRouter
 from kvrelay.coordinator.routing.prompt import Prompt
 
@@ -21,9 +22,11 @@ class FlexiblePicks(Picks):
         if why_whole := self._why_whole():
             lines = [[gen] for gen in gens]
         else:
-            able = {*gens, *(w for w in with_room(pairing.paired["ctx"]) if "gen" not in w.roles)}
+            ctxs = (ctx for ctx in with_room(pairing.paired["ctx"]) if ctx not in pairing.gens)
+            able = {*gens, *(ctx for ctx in ctxs if len(request.tokens) < ctx.longest)}
             lines = [[worker for worker in line if worker in able] for line in pairing.lines]
-        leg, is_split, reason = self._router.place(lines, self._prompt, started, self._lenders())
+        prompt = self._prompt
+        leg, is_split, reason = self._router.place(lines, {*gens}, prompt, started, self._lenders())
         timeline.placement = why_whole or reason
         worker = self._take("ctx" if is_split else "gen", leg, started)
         return worker if is_split else None
@@ -41,13 +44,18 @@ class FlexiblePicks(Picks):
     def _gens_for(self, ctx: Member) -> list[Member]:
         """Also for a ctx that has left the rotation, as one that drains honours its leases."""
         model = self._request.model
-        for line in self._picker.fleet.pairing(model).lines:
+        pairing = self._picker.fleet.pairing(model)
+        for line in pairing.lines:
             if not line[0].mismatch(ctx, model):
-                return [w for w in line if "gen" in w.roles and w.place > ctx.place]
+                gens = {*pairing.gens}
+                return [worker for worker in line if worker in gens and worker.place > ctx.place]
         return []
 
     def _pick_gen(self, ctx: Member, gens: list[Member]) -> Member:
-        started, able = monotonic(), self._able("gen", gens)
+        try:
+            started, able = monotonic(), self._able("gen", gens)
+        except (AllFull, NoWorker):  # its retry is whole, and so may go up the line
+            raise Interrupted("no worker after the one that prefilled could decode") from None
         lines = self._picker.fleet.pairing(self._request.model).lines
         line = next(line for line in lines if able[0] in line)
         return self._take("gen", self._router.pick_gen(line, able, self._prompt, started), started)
@@ -65,7 +73,9 @@ class FlexiblePicks(Picks):
     def _prompt(self) -> Prompt:
         if self._request.tokens:
             return self._prompts["ctx"]
-        return Prompt.of_length(self._request.most_tokens // _BYTES_PER_TOKEN)
+        gens = self._picker.fleet.pairing(self._request.model).gens
+        most = max((gen.longest for gen in gens), default=0)  # an image has far more bytes
+        return Prompt.of_length(min(most, self._request.most_tokens // _BYTES_PER_TOKEN))
 
     @property
     def _router(self) -> FlexibleRouter:

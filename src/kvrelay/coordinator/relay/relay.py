@@ -164,7 +164,8 @@ class _Attempts:
                 if not await self._workers_change(pairing):
                     raise failure or error from None
             except KVRelayError as error:
-                failure = error
+                if not isinstance(error, Interrupted):  # which would hide a later 429
+                    failure = error
                 pair = [route.candidate for route in self._routes.values()]
                 reached = self._routes[self._reached].candidate
                 self._timeline.fail(error, _lost_worker(error, reached, pair))

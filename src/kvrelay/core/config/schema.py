@@ -20,10 +20,10 @@ MIB = 1 << 20
 DNS = "dns://"  # before a name that stands for all its addresses
 # Either role may shape an answer, and the two compare only their weights when they pair.
 _SAME_IN_BOTH_ROLES = "chat_template", "use_generation_config", "tokenizer", "tokenizer_revision"
-# A flag among `engine_args` that shapes only a decoder's answers, with its value.
+# The flags among `engine_args` that shape only a decoder's answers, or may hold such flags.
 _ANSWER_FLAG = re.compile(
-    r"--[\w-]*(?:parser|tool|chat.template|generation.config|model.name|model.len|logprobs)"
-    r".*?(?= --|$)"
+    r"parser|tool|chat.template|generation.config|model.name|model.len|logprobs|structured.outputs"
+    r"|^--config$"
 )
 
 
@@ -285,8 +285,7 @@ class ClusterConfig(ProcessConfig, kw_only=True):
         if self.conditional_disagg_config:
             raise ValueError("`roles: flexible` replaces conditional_disagg_config: remove that")
         ctx, gen = (
-            {f"max_seq_len: {section.max_seq_len}"}
-            | set(_ANSWER_FLAG.findall(" ".join(section.engine_args).replace("=", " ")))
+            {f"max_seq_len: {section.max_seq_len}", *_answer_flags(section.engine_args)}
             for section in map(self.section, ROLES)
         )
         if own := sorted(ctx ^ gen):
@@ -349,3 +348,14 @@ def _host_and_port(url: str) -> str:
     if parts.scheme not in ("http", "dns") or not is_whole:
         raise ValueError(f"{url!r} is not host:port, http://host:port or dns://name:port")
     return DNS + parts.netloc if parts.scheme == "dns" else parts.netloc
+
+
+def _answer_flags(engine_args: list[str]) -> list[str]:
+    """Each with its values, however they were joined to it."""
+    flags: list[list[str]] = [[""]]
+    for argument in engine_args:
+        if argument.startswith("-"):
+            flags.append(argument.split("=", 1))
+        else:
+            flags[-1].append(argument)
+    return [" ".join(flag) for flag in flags if _ANSWER_FLAG.search(flag[0])]

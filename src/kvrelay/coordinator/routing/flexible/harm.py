@@ -1,11 +1,12 @@
 """What a delay does to a client, on a scale where a missed target counts as 1."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-# So that sooner is better even far from a target, on either side of it.
-_TTFT_SLOPE, _TPOT_SLOPE = 0.1, 0.3
-_TTFT_STEEPNESS, _TPOT_STEEPNESS, _GAP_STEEPNESS = 4, 12, 8
+_SLOPE = 0.3  # so that sooner is better even far from a target, on either side of it
+_FLATTENING = 20  # of that slope for the first token, as its wait grows
+_TTFT_STEEPNESS, _TPOT_STEEPNESS, _GAP_STEEPNESS = 8, 12, 8
 # What a client is taken to expect where no target says, in the steps of an idle worker.
 _TTFT_STEPS, _TPOT_STEPS = 200, 3
 
@@ -24,25 +25,26 @@ class Harm:
     step: float  # of an idle worker
 
     def of_ttft(self, seconds: float) -> float:
-        return _harm(seconds, self.aims.ttft, _TTFT_SLOPE, _TTFT_STEEPNESS, _TTFT_STEPS * self.step)
+        """Past the target there is little left to lose, so overload falls on few requests."""
+        if not self.aims.ttft:
+            return _unaimed(seconds / (_TTFT_STEPS * self.step))
+        ratio = seconds / self.aims.ttft
+        wait = math.log1p(_FLATTENING * ratio) / _FLATTENING
+        return _SLOPE * wait + _chance_of_miss(ratio, _TTFT_STEEPNESS)
 
     def of_tpot(self, seconds: float) -> float:
-        return _harm(seconds, self.aims.tpot, _TPOT_SLOPE, _TPOT_STEEPNESS, _TPOT_STEPS * self.step)
+        if not self.aims.tpot:
+            return _unaimed(seconds / (_TPOT_STEPS * self.step))
+        ratio = seconds / self.aims.tpot
+        return _SLOPE * ratio + _chance_of_miss(ratio, _TPOT_STEEPNESS)
 
     def of_gap(self, seconds: float) -> float:
         return _chance_of_miss(seconds / self.aims.gap, _GAP_STEEPNESS) if self.aims.gap else 0
 
 
-def _harm(
-    seconds: float, target: float | None, slope: float, steepness: int, expected: float
-) -> float:
-    """Past a target there is little left to lose, so overload falls on few and spares the rest.
-
-    Without one it keeps rising, which spreads the delay evenly.
-    """
-    if target:
-        return slope * seconds / target + _chance_of_miss(seconds / target, steepness)
-    return slope * seconds / expected * (1 + seconds / expected)
+def _unaimed(ratio: float) -> float:
+    """It rises ever faster, which spreads a delay evenly."""
+    return _SLOPE * ratio * (1 + ratio)
 
 
 def _chance_of_miss(ratio: float, steepness: int) -> float:

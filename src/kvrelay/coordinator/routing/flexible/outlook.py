@@ -7,6 +7,7 @@ from kvrelay.coordinator.routing.flexible.harm import Harm
 from kvrelay.coordinator.routing.flexible.workload import Workload
 
 _MOST_SHARE = 0.7  # streams advance even among prefills that never end
+_MOST_QUEUEING = 0.8  # and only so many later prompts wait behind one of those
 
 
 class Usual(NamedTuple):
@@ -30,7 +31,9 @@ class Outlook:
         self.wait = workload.backlog(now) + workload.foreign_prefills * usual.prefill_seconds
         context = self._tokens + streams * usual.output_tokens / 2
         self._step = costs.step + costs.decode(streams, context)
-        self._share = min(_MOST_SHARE, workload.prefill_share(now))
+        share = workload.prefill_share(now)
+        self._share, queueing = min(_MOST_SHARE, share), min(_MOST_QUEUEING, share)
+        self._followers = queueing / (1 - queueing)
         self._coming_share = min(_MOST_SHARE, max(self._share, least_share))
 
     def time_to_prefill(self, cached: int, length: int) -> float:
@@ -40,8 +43,8 @@ class Outlook:
     def harm_to_others(self, cached: int, length: int) -> float:
         """Of a prefill: it pauses the streams, and the prompts that come next wait behind it."""
         harm, seconds, usual = self._harm, self.costs.prefill(cached, length), self._usual
-        followers, theirs = self._share / (1 - self._share), self.wait + usual.prefill_seconds
-        to_followers = followers * (harm.of_ttft(theirs + seconds) - harm.of_ttft(theirs))
+        theirs = self.wait + usual.prefill_seconds
+        to_followers = self._followers * (harm.of_ttft(theirs + seconds) - harm.of_ttft(theirs))
         if not self.streams:
             return to_followers
         tpot = self._step / (1 - self._share)

@@ -8,7 +8,7 @@ it has itself leased to the one that it waits for, whichever router chose either
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple
 
@@ -22,23 +22,21 @@ from kvrelay.coordinator.routing.router import RoutedLeg
 from kvrelay.coordinator.routing.traffic import Traffic
 
 _MEMORY = 50  # running averages look back about so many requests
+_OUTLIER = 30  # a prefill counts in its average as no more than this many usual ones
 _HAND_OFF_STEPS = 3  # for which a decoder takes a request in, besides the copy
 # The head of a line counts as this busy with prefill, so streams leave it free while they can.
 _HEAD_SHARE = 0.5
-_RESERVE = 0.8  # of the present prefill. Workers that are kept for all of it would sit idle
+_RESERVE = 0.7  # of the present prefill. Workers that are kept for all of it would sit idle
 
 
 @dataclass(eq=False, slots=True)
 class PlacedLeg(RoutedLeg[C]):
     """A prefill, a stream, or a whole request, which is both."""
 
-    mark: float | None = None  # of its prefill, until that ends
     stream_tokens: int | None = None  # of its prompt, while it is a stream
 
     def note_prefilled(self, now: float) -> None:
-        if self.mark is not None:
-            self.candidate.workload.end_prefill(self.mark, now)
-            self.mark = None
+        self.candidate.workload.end_prefill(self, now)
 
     def finish(self, now: float, ok: bool = True) -> None:
         workload = self.candidate.workload
@@ -47,7 +45,8 @@ class PlacedLeg(RoutedLeg[C]):
             workload.prompt_tokens -= self.stream_tokens
         elif ok:
             self.note_prefilled(now)
-        self.mark = self.stream_tokens = None
+        workload.forget_prefill(self, now)
+        self.stream_tokens = None
         RoutedLeg.finish(self, now, ok)
 
     @property
@@ -78,21 +77,23 @@ class FlexibleRouter:
     def place(
         self,
         lines: Sequence[Sequence[C]],
+        decoders: Container[C],
         prompt: Prompt,
         now: float,
         lenders: Sequence[Candidate] = (),
     ) -> Placement[C]:
-        """The workers of one line would compute the same KV. Each line has one that decodes."""
+        """The workers of one line would compute the same KV. Some must be `decoders`."""
         query, harm = Query(prompt, now, self._traffic, lenders), self._harm(lines)
-        options = [each for line in lines for each in self._options(line, query, harm)]
+        options = [each for line in lines for each in self._options(line, decoders, query, harm)]
         best = min(options, key=lambda option: option.harm)
         length, sources = max(1, prompt.length), best.sources
         leg = self._begin(best.worker, prompt, now, decodes=not best.gen)
         leg.cached_tokens, leg.pull = sources.cached, sources.pull if best.gen else None
         start = sources.cached + (sources.pulled if best.gen else 0)
         seconds = best.outlook.costs.prefill(min(start, length - 1), length)
-        leg.mark = best.worker.workload.add_prefill(seconds, now)
+        best.worker.workload.add_prefill(leg, seconds, now)
         usual = self._usual.prefill_seconds
+        seconds = min(seconds, _OUTLIER * max(usual, harm.step))
         self._usual = self._usual._replace(prefill_seconds=usual + (seconds - usual) / _MEMORY)
         return Placement(leg, bool(best.gen), _reason(best, options))
 
@@ -115,7 +116,9 @@ class FlexibleRouter:
         if per_token := gen.workload.costs.per_prompt_token:
             self._hand_offs.record(tokens, seconds / per_token, now)
 
-    def _options(self, line: Sequence[C], query: Query, harm: Harm) -> Iterator[_Option[C]]:
+    def _options(
+        self, line: Sequence[C], decoders: Container[C], query: Query, harm: Harm
+    ) -> Iterator[_Option[C]]:
         """From the end of the line, so that the best gen after each worker is known by its turn."""
         length, price = max(1, query.length), self._hand_offs.price(query.now)
         gen, gen_harm = None, math.inf
@@ -133,7 +136,7 @@ class FlexibleRouter:
                 )
                 total = harm.of_ttft(ttft) + outlook.harm_to_others(start, length) + gen_harm
                 yield _Option(total, worker, outlook, sources, gen)
-            if "gen" in worker.roles:
+            if worker in decoders:
                 start, own = min(sources.cached, length - 1), outlook.harm_of_stream(length)
                 total = harm.of_ttft(outlook.time_to_prefill(start, length)) + own
                 yield _Option(

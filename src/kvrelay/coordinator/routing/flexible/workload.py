@@ -19,7 +19,7 @@ class Workload:
         self.foreign_streams = self.foreign_tokens = self.foreign_prefills = 0
         # What this router has sent it.
         self.streams = self.prompt_tokens = 0  # the streams' prompts
-        self._placed = 0.0  # the seconds of all prefills so far
+        self._prefills: dict[object, float] = {}  # the seconds of each that may be open, in order
         self._free_at = self._share_at = -math.inf
         self._share = 0.0
 
@@ -42,16 +42,27 @@ class Workload:
         """Of its recent time. That counts the backlog, so it can be more than 1."""
         return max(self._own_share(now), self.reported_share)
 
-    def add_prefill(self, seconds: float, now: float) -> float:
-        """Returns a mark for `end_prefill`, without which it is taken to end in its time."""
-        self._share, self._share_at = self._own_share(now) + seconds / self._window, now
-        self._free_at = now + self.backlog(now) + seconds
-        self._placed += seconds
-        return self._placed
+    def add_prefill(self, leg: object, seconds: float, now: float) -> None:
+        """Without news of it, it is taken to end in its time."""
+        self._prefills[leg] = seconds
+        self._set_backlog(self.backlog(now) + seconds, now)
 
-    def end_prefill(self, mark: float, now: float) -> None:
+    def end_prefill(self, leg: object, now: float) -> None:
         """Only the prefills that were added after that one are left."""
-        self._free_at = now + self._placed - mark
+        if leg in self._prefills:
+            while leg in self._prefills:
+                del self._prefills[next(iter(self._prefills))]
+            self._free_at = now + sum(self._prefills.values())
+
+    def forget_prefill(self, leg: object, now: float) -> None:
+        """Its leg has ended, and may never have run: a worker refuses a huge prompt at once."""
+        if self._prefills.pop(leg, None):
+            self._set_backlog(min(self.backlog(now), sum(self._prefills.values())), now)
+
+    def _set_backlog(self, seconds: float, now: float) -> None:
+        added = (seconds - self.backlog(now)) / self._window
+        self._share, self._share_at = max(0, self._own_share(now) + added), now
+        self._free_at = now + seconds
 
     def _own_share(self, now: float) -> float:
         return self._share * math.exp((self._share_at - now) / self._window)
