@@ -61,13 +61,13 @@ class ScriptedVllm:
     async def start(self):
         self.server = server = HttpServer(load_config())
         for path, handler in {
-            "GET /health": lambda http: {},
             "GET /v1/models": lambda http: {"data": self.cards},
             "GET /status": self._status,
             "GET /is_paused": lambda http: {"is_paused": self.state == "paused"},
             "DELETE /transfers/{id}": lambda http: self.released.append(http.match_info["id"]),
         }.items():
             server.route(*path.split(), _as_json(handler), "open")
+        server.route("GET", "/health", lambda http: self.health(http), "open")
         server.route("GET", "/events", self._events, "open")
         server.route("POST", "/outcomes", self._outcomes, "open")
         server.route("GET", "/tickets/{id}", self._ticket, "open")
@@ -75,6 +75,9 @@ class ScriptedVllm:
         server.route("*", "/{other:.+}", self._serve, "open")
         await server.start(*(listeners := [listen(server.config, 0) for _ in range(2)]))
         self.url, self.side_port = (f"127.0.0.1:{each.getsockname()[1]}" for each in listeners)
+
+    async def health(self, http):
+        return json_response({})
 
     def _status(self, http):
         identity = {"model": self.cards[0]["root"], "weights": self.weights}

@@ -365,3 +365,19 @@ async def test_each_data_parallel_rank_gets_requests_of_its_own(stage):
         await stage.complete(headers={rank: "7"})
 
     assert sorted(leg.headers[rank] for leg in stage.gen[0].legs) == ["0", "0", "1", "1"]
+
+
+async def test_it_stops_while_a_check_of_health_is_open(stage):
+    await stage.start_vllm()
+    asked = asyncio.Event()
+
+    async def never_answer(http):
+        del stage.gen[0].health  # later checks are answered
+        asked.set()
+        await hang(http)
+
+    stage.gen[0].health = never_answer
+    await asked.wait()
+    stage.stop.set()
+
+    assert (await asyncio.wait([stage.running], timeout=10))[0]

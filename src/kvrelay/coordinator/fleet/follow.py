@@ -4,6 +4,7 @@ import asyncio
 import sys
 from contextlib import closing, suppress
 from time import monotonic
+from typing import NoReturn
 
 from msgspec.structs import replace
 
@@ -11,6 +12,7 @@ from kvrelay.coordinator.fleet.members import Member, NotServing, check_status
 from kvrelay.coordinator.routing.index.feed import EventFeed
 from kvrelay.core.errors import KVRelayError
 from kvrelay.core.events import HEARTBEAT_SECONDS, WorkerStatus
+from kvrelay.core.tasks import first_of
 from kvrelay.http.client import CannotConnect, Disconnected, OutOfSockets
 
 _RECONNECT_SECONDS = 0.2
@@ -33,20 +35,24 @@ async def follow(member: Member) -> None:
         await asyncio.sleep(_RECONNECT_SECONDS)
 
 
-async def _stay_connected(member: Member) -> Exception:
+async def _stay_connected(member: Member) -> KVRelayError:
     """Returns what has ended it."""
     try:
-        async with asyncio.TaskGroup() as tasks:
-            await member.read_models(since=monotonic())
-            if member.admin_url != member.url:
-                await member.get(member.client, "/health")
-                tasks.create_task(_poll_server(member))
-            while member.admin_url:
-                await _read_events(member)
-                await asyncio.sleep(_RECONNECT_SECONDS)
-    except* KVRelayError as errors:
-        ending = errors.exceptions[0]
-    return ending
+        await member.read_models(since=monotonic())
+        watches = [_follow_events] if member.admin_url else []
+        if member.admin_url != member.url:
+            await member.get(member.client, "/health")
+            watches.append(_poll_server)
+        # A TaskGroup would lose a cancellation that comes together with a watch's error.
+        await first_of(*(watch(member) for watch in watches))
+    except KVRelayError as error:
+        return error
+
+
+async def _follow_events(member: Member) -> NoReturn:
+    while True:
+        await _read_events(member)
+        await asyncio.sleep(_RECONNECT_SECONDS)
 
 
 async def _read_events(member: Member) -> None:
@@ -62,7 +68,7 @@ async def _read_events(member: Member) -> None:
                 member.hear(status, feed.epoch)
 
 
-async def _poll_server(member: Member) -> None:
+async def _poll_server(member: Member) -> NoReturn:
     """One that is another process than its node, or that has no node and so tells no more."""
     while True:
         if not member.admin_url:
