@@ -69,6 +69,14 @@ async def test_a_ctx_with_other_settings_never_answers_while_a_gen_lives(stage):
     assert "rope" in (await stage.get("/cluster_info"))["why_whole"]
 
 
+async def test_a_gen_with_other_settings_never_answers_for_an_adapter_that_a_ctx_has(stage):
+    await start(stage, gen=[BOTH, BOTH | {"settings": {"rope": "yarn"}}])
+    for worker in stage.ctx[0], stage.gen[1]:
+        worker.load_adapter("poet")
+    assert (await stage.complete(model="poet")).status == 200
+    assert [len(worker.legs) for worker in stage.ctx + stage.gen] == [1, 0, 0]
+
+
 async def test_a_worker_that_was_started_for_one_role_keeps_it(stage):
     await start(stage, ctx=[{}])
     await cut_off(stage.gen[0].server)

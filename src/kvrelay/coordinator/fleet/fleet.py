@@ -137,7 +137,11 @@ class Fleet:
             self._fit_queues()
 
     def _pair(self, model: str | None) -> Pairing:
-        return Pairing.of(list(self.members.values()), model, self._is_flexible)
+        """Having an adapter that the others lack makes no misfit fit to answer."""
+        members = list(self.members.values())
+        bases = {member.base_model for member in members if member.models.get(model or "")}
+        misfits = [m for b in bases for m in Pairing.of(members, b, self._is_flexible).misfits]
+        return Pairing.of([m for m in members if m not in misfits], model, self._is_flexible)
 
     def _fit_queues(self) -> None:
         serving: dict[str, list[Member]] = {model: [] for model in self.queues}
