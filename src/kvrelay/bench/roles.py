@@ -114,7 +114,8 @@ def _compare(search: Search, load: str, workers: int, targets: str) -> RolesRow:
         if search.meets(split := Layout(ctx, workers - ctx), best * _PRECISION):
             best, best_ctx = _peak(search, split, best * _PRECISION), ctx
     flexible = _peak(search, Layout.flexible(workers), best)
-    goodput = search.outcome(Layout.flexible(workers), rate=flexible * _OVERLOAD).goodput
+    overload = flexible * _OVERLOAD
+    goodput = overload and search.outcome(Layout.flexible(workers), rate=overload).goodput
     return RolesRow(load, workers, targets, plain, best, best_ctx, flexible, goodput)
 
 
