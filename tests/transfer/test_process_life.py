@@ -8,21 +8,22 @@ from pathlib import Path
 
 import pytest
 
-# A thread that is inside torch or UCX when the interpreter goes may abort the process. This handler
-# is the first to be registered, and so the last to run.
+# A thread that is inside torch, UCX or uvloop when the interpreter goes may crash the process. This
+# handler is the first to be registered, and so the last to run.
 MAIN = """
 import atexit, threading
 
 @atexit.register
 def check():
-    if names := [thread.name for thread in threading.enumerate() if "kvrelay-" in thread.name]:
+    if names := [thread.name for thread in threading.enumerate() if "kvrelay" in thread.name]:
         print("still running:", names, flush=True)
 
 from tests.transfer import lives
 lives.serve()
 """
 # UCX says so if a lane connects to a sender whose shared memory has just gone.
-EXPECTED = re.compile(r"was collected without|mm_(posix|sysv|ep)\.c:\d+ +UCX +ERROR")
+GONE = r"mm_(posix|sysv|ep)\.c:\d+ +UCX +ERROR|no active messages transport to .*: posix/memory"
+EXPECTED = re.compile(f"was collected without|{GONE}")
 WAYS = {
     "cma": ({}, {"allow_mapped_reads": False}),
     "ucx": ({"UCX_TLS": "posix"}, {}),

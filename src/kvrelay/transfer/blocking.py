@@ -20,7 +20,7 @@ from kvrelay.core.layout import BlockTable
 from kvrelay.core.stats import LinkStats, LiveTransfer
 from kvrelay.core.ticket import Ticket
 from kvrelay.transfer.data.device import event_for
-from kvrelay.transfer.lifetime import Home
+from kvrelay.transfer.lifetime import Home, join_at_exit
 from kvrelay.transfer.pool import Pool
 from kvrelay.transfer.protocol.base import Receipt, Stats
 from kvrelay.transfer.protocol.ports import Event
@@ -45,6 +45,7 @@ class LoopThread:
         self._stopped, self._ended = False, self.loop.create_future()
         self._thread = threading.Thread(target=self._run, name="kvrelay", daemon=True)
         self._thread.start()
+        join_at_exit(self)
 
     def run(self, work: Coroutine[Any, Any, R], timeout: float | None = None) -> R:
         """Wait for its result."""
@@ -77,9 +78,9 @@ class LoopThread:
                     self._stopped = True
                     self.loop.call_soon_threadsafe(self._ended.set_result, None)
 
-    def join(self) -> None:
+    def join(self, timeout: float | None = None) -> None:
         """After `stop`."""
-        self._thread.join()
+        self._thread.join(timeout)
 
     def _run(self) -> None:
         while not self._ended.done():
@@ -90,7 +91,8 @@ class LoopThread:
         # Calls that were on their way in still get their answers.
         if tasks := asyncio.all_tasks(self.loop):
             self.loop.run_until_complete(asyncio.wait(tasks, timeout=1))
-        self.loop.run_until_complete(self.loop.shutdown_default_executor())
+        with contextlib.suppress(RuntimeError):  # at exit, Python 3.12 starts no thread for this
+            self.loop.run_until_complete(self.loop.shutdown_default_executor())
         self.loop.close()
 
 

@@ -2,7 +2,7 @@
 
 A forked child has none of their threads, and gives up their sockets, so it can neither keep a port
 nor disturb its parent. At exit they are stopped while the interpreter is still whole: a thread
-that is inside torch or UCX when it goes would abort the process, or write to freed memory.
+that is inside torch, UCX or uvloop when it goes would crash the process, or write to freed memory.
 """
 
 import asyncio
@@ -19,6 +19,12 @@ EXIT_SECONDS = 15  # for an event loop on another thread, which may be stuck
 class Abortable(Protocol):
     def abort(self) -> None:
         """Stop, and block until its threads have ended. Repeatable."""
+
+
+class Joinable(Protocol):
+    def stop(self) -> None: ...
+
+    def join(self, timeout: float) -> None: ...
 
 
 class Home:
@@ -41,6 +47,7 @@ class Home:
 
 _sockets: dict[int, os.stat_result] = {}  # by descriptor, which may have been closed and reused
 _running = weakref.WeakKeyDictionary[Abortable, asyncio.AbstractEventLoop]()
+_threads = weakref.WeakSet[Joinable]()
 
 
 def keep_from_children(descriptor: int) -> None:
@@ -53,8 +60,14 @@ def abort_at_exit(owner: Abortable) -> None:
     _running[owner] = asyncio.get_running_loop()
 
 
+def join_at_exit(thread: Joinable) -> None:
+    """It is stopped after the owners are aborted, since their event loop may be on it."""
+    _threads.add(thread)
+
+
 def _after_fork() -> None:
     _running.clear()
+    _threads.clear()
     for descriptor, known in _sockets.items():
         with contextlib.suppress(OSError):
             if os.path.samestat(os.fstat(descriptor), known):
@@ -76,6 +89,9 @@ def _at_exit() -> None:
                 concurrent.futures.wait([aborting], EXIT_SECONDS)
             else:
                 owner.abort()
+    for thread in list(_threads):
+        thread.stop()
+        thread.join(EXIT_SECONDS)
 
 
 os.register_at_fork(after_in_child=_after_fork)
