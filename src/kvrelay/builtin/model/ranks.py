@@ -80,14 +80,13 @@ class Followers:
     def __init__(self, config: WorkerConfig, threads: int, sides: tuple[Role, ...]) -> None:
         self._lines: list[Connection[Any, Any]] = []
         self._stopping = False
-        cleanup = contextlib.ExitStack()
         briefing = Briefing(config, threads, "", sides)
         if config.tensor_parallel_size > 1:
-            folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="kvrelay-"))
-            briefing = briefing._replace(rendezvous=f"{folder}/ranks")
+            self._folder = tempfile.TemporaryDirectory(prefix="kvrelay-")
+            briefing = briefing._replace(rendezvous=f"{self._folder.name}/ranks")
             self._launch(config.tensor_parallel_size - 1)
             self.send(briefing)
-        self.peers = Peers(briefing, 0, self._gather, cleanup)
+        self.peers = Peers(briefing, 0, self._gather, contextlib.ExitStack())
 
     def __bool__(self) -> bool:
         return bool(self._lines)
@@ -141,6 +140,7 @@ class Followers:
             self.kill()
         for line in self._lines:
             line.close()
+        self._folder.cleanup()  # last: a rank that leaves its group writes there, and waits for it
 
     def kill(self) -> None:
         if self._launcher.poll() is None:
