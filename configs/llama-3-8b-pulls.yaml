@@ -11,6 +11,6 @@ kv_cache_config:
 context_servers:
   urls: ["127.0.0.1:8001"]
   enable_cuda_graphs: false
-  router: {type: kv_cache_aware}
+  router: {type: kv_cache_aware, enable_prefix_pulls: always}  # to time pulls on a slow link too
 generation_servers:
   urls: ["127.0.0.1:8002"]

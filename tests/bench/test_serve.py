@@ -16,7 +16,8 @@ from kvrelay.testing import default_model
 
 
 def test_the_same_workers_plainly_and_in_both_styles_and_without_pulls(capsys, tmp_path):
-    (tmp_path / "c.yaml").write_text("context_servers: {router: {type: kv_cache_aware}}")
+    router = "{type: kv_cache_aware, enable_prefix_pulls: always}"
+    (tmp_path / "c.yaml").write_text(f"context_servers: {{router: {router}}}")
     sizes = ["--requests=2", "--turns=2", "--input-tokens=64", "--output-tokens=40"]
     sizes += [f"--config={tmp_path / 'c.yaml'}"]
     with pytest.raises(SystemExit) as exit:

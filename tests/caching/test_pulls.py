@@ -11,7 +11,7 @@ BLOCK = 16
 
 pytestmark = pytest.mark.kvrelay(
     ctx=2,
-    context_servers={"router": {"type": "kv_cache_aware"}},
+    context_servers={"router": {"type": "kv_cache_aware", "enable_prefix_pulls": "always"}},
     kv_cache_config={"max_tokens": 1024, "tokens_per_block": BLOCK, "host_cache_size": 4 << 20},
     cache_transceiver_config={"kv_transfer_timeout_ms": 1500},
 )
@@ -129,11 +129,13 @@ def test_a_hot_prefix_reaches_a_second_ctx_by_a_pull(kvrelay_cluster, fresh):
     assert min(computed) >= 8 * BLOCK
 
 
-def test_one_setting_turns_pulls_off(kvrelay_cluster, fresh):
-    cluster, prompt = kvrelay_cluster, fresh(100)
-    cluster.coordinator.restart(context_servers={"router": {"enable_prefix_pulls": False}})
+@pytest.mark.parametrize("setting", [False, True], ids=["turned off", "slower than computing"])
+def test_a_short_prefix_is_computed_unless_pulls_are_forced(kvrelay_cluster, fresh, setting):
+    cluster, prompt = kvrelay_cluster, fresh(BLOCK + 1)
+    cluster.coordinator.restart(context_servers={"router": {"enable_prefix_pulls": setting}})
     cluster.wait_ready()
     warm(cluster, cluster.gen[0], prompt)
     timeline = ask(cluster, prompt)
-    cluster.coordinator.restart(context_servers={"router": {"enable_prefix_pulls": True}})
-    assert (sources(timeline), timeline["lender"]) == ((0, 0, 100), None)
+    cluster.coordinator.restart(context_servers={"router": {"enable_prefix_pulls": "always"}})
+    cluster.wait_ready()
+    assert (sources(timeline), timeline["lender"]) == ((0, 0, BLOCK + 1), None)

@@ -19,7 +19,7 @@ def test_hand_offs_pulls_and_partial_reuse_change_no_token(
         model=default_model(family=family),
         kv_cache_config={"enable_partial_reuse": True, "tokens_per_block": gen_block},
         context_servers={
-            "router": {"type": "kv_cache_aware"},
+            "router": {"type": "kv_cache_aware", "enable_prefix_pulls": "always"},
             "kv_cache_config": {"tokens_per_block": ctx_block},
         },
     )

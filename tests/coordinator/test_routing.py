@@ -124,23 +124,6 @@ def test_an_idle_worker_pulls_what_a_busy_one_holds():
     assert aware().pick([idle], Prompt(TOKENS, "salt"), 0, trio).pull is None
 
 
-def test_a_link_slower_than_prefill_is_given_up_and_later_tried_again():
-    router, (lender, borrower) = aware(), workers(2)
-    lender.index.store(KEYS)
-
-    def pick(now):
-        route = router.pick([borrower], Prompt(TOKENS), now, [lender])
-        route.finish(now, ok=False)
-        return route
-
-    router.pick([borrower], Prompt.of_length(1000), 0).finish(1)
-    pick(1).note_pull(4000, seconds=0.1, now=1)
-    assert pick(2).pull.price == pytest.approx(0.04, abs=0.005)
-    pick(2).note_pull(4000, seconds=20, now=2)
-    assert pick(3).pull is None
-    assert pick(600).pull.lender is lender
-
-
 @pytest.mark.parametrize("pulls", [False, True])
 def test_a_hot_prefix_spreads_though_its_questions_are_short(pulls):
     router, pair, system = aware(), workers(2), list(range(1024))
@@ -164,15 +147,6 @@ def test_in_bursts_a_long_prompt_leaves_the_idle_worker_to_short_ones(gap, chose
     trio[1].report(Load(1, 100)), trio[2].report(Load(1, 5000))
     assert picks(router, trio, Prompt([7] * 8), now=gap * 200) == [0]
     assert picks(router, trio, Prompt(TOKENS), now=gap * 201) == [chosen]
-
-
-def test_a_slow_pull_does_not_make_prefill_look_slow():
-    router, (lender, borrower) = aware(), workers(2)
-    lender.index.store(KEYS[:50])
-    route = router.pick([borrower], Prompt(TOKENS), 0, [lender])
-    route.note_pull(200, seconds=9, now=9)
-    route.finish(10)
-    assert borrower.pace == 201
 
 
 @pytest.mark.parametrize("role", ["ctx", "gen"])

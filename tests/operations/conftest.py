@@ -14,7 +14,7 @@ def _shared():
         gen=2,
         log_format="json",
         env={"KVRELAY_API_KEY": KEY},
-        context_servers={"router": {"type": "kv_cache_aware"}},
+        context_servers={"router": {"type": "kv_cache_aware", "enable_prefix_pulls": "always"}},
     )
     cluster.gen[1].launch.env["UCX_TLS"] = "tcp"
     with cluster:

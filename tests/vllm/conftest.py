@@ -15,7 +15,10 @@ def running():
         ctx=[{}, {"tensor_parallel_size": 2}],
         gen=[{}, recompute],
         max_retries=0,
-        context_servers={"router": {"type": "kv_cache_aware"}, "max_num_tokens": 200},
+        context_servers={
+            "router": {"type": "kv_cache_aware", "enable_prefix_pulls": "always"},
+            "max_num_tokens": 200,
+        },
         cache_transceiver_config={
             "kv_transfer_timeout_ms": 1000 * TIMEOUT,
             "max_lease_ms": 120_000,

@@ -55,7 +55,7 @@ def test_drawn_workloads(run, tmp_path):
         max_retries=2,
         kv_cache_config={"max_tokens": 2048 * SCALE},
         cache_transceiver_config={"kv_transfer_timeout_ms": 60_000},
-        context_servers={"router": {"type": "kv_cache_aware"}},
+        context_servers={"router": {"type": "kv_cache_aware", "enable_prefix_pulls": "always"}},
         **FLEXIBLE if run == "flexible" else {},
     )
     with with_plain_server(cluster) as plain:

@@ -27,7 +27,7 @@ def test_pipelines_with_different_splits():
 
 @on_the_cpu
 def test_each_data_parallel_rank_is_a_worker():
-    by_cache = {"router": {"type": "kv_cache_aware"}}
+    by_cache = {"router": {"type": "kv_cache_aware", "enable_prefix_pulls": "always"}}
     cluster = pair(data_parallel_size=2, context_servers=by_cache)
     for server in cluster.workers:  # vLLM refuses it with an API server for each rank
         server.start(env={"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "0"})

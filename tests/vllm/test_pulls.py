@@ -18,10 +18,14 @@ def ask(cluster, ctx, prompt, **fields):
     """The request's timeline. Its answer is checked, and its count against vLLM's own."""
     before = ctx.stats()["tokens"]["prefilled"]
     reply = cluster.complete(prompt, **fields).ok()
-    timeline = cluster.coordinator.get("/perf_metrics").body[-1]
+    timeline = last_timeline(cluster)
     assert timeline["prompt_tokens"]["computed"] == ctx.stats()["tokens"]["prefilled"] - before
     assert reply.tokens == cluster.reference(prompt).tokens
     return timeline
+
+
+def last_timeline(cluster):
+    return cluster.coordinator.get("/perf_metrics").body[-1]
 
 
 def sources(timeline):
@@ -39,7 +43,9 @@ def test_a_second_turn_pulls_the_first_answer_from_gen(cluster, style):
     before = computed_tokens(ctx)
     timeline = ask(cluster, ctx, prompt + answer + fresh_prompt(31))
     assert sources(timeline) == (64, 96, 10 + 31)
-    assert timeline["timings"]["pull_transport"]
+    wait_until(lambda: "pull_transport" in last_timeline(cluster)["timings"], "ctx's account")
+    timings = last_timeline(cluster)["timings"]
+    assert 0 < timings["pull_copy_ms"] < timings["pull_ms"]
     assert computed_tokens(ctx) - before == 10 + 31 + 201, "the reference computes it all"
 
 
@@ -50,7 +56,7 @@ def test_a_draining_ctx_with_other_ranks_lends_within_a_salt(cluster, borrower):
     warm(cluster, lender, prompt, cache_salt="a")
     prefilled = lender.stats()["tokens"]["prefilled"]
     reply = cluster.complete(prompt, cache_salt="a").ok()
-    assert sources(cluster.coordinator.get("/perf_metrics").body[-1]) == (0, 288, 12)
+    assert sources(last_timeline(cluster)) == (0, 288, 12)
     assert lender.stats()["tokens"]["prefilled"] == prefilled
     assert sources(ask(cluster, ctx, prompt, cache_salt="b")) == (0, 0, 300)
     assert reply.tokens == cluster.reference(prompt).tokens
@@ -119,12 +125,12 @@ def test_chaos_on_the_lenders(cluster):
 def test_a_model_with_windows():
     model = str(default_model(head_dim=64, **FIVE_WINDOWS_TO_ONE))
     gen = {"engine_args": [f"--prefix-cache-retention-interval={BLOCK}"]}
-    by_cache = {"router": {"type": "kv_cache_aware"}}
+    by_cache = {"router": {"type": "kv_cache_aware", "enable_prefix_pulls": "always"}}
     with pair(gen=gen, model=model, context_servers=by_cache) as cluster:
         answer = cluster.complete(prompt := fresh_prompt(200), max_tokens=100).tokens
         wait_until(lambda: cluster.members()[1]["indexed_blocks"] >= 299 // BLOCK)
         reply = cluster.complete(prompt := prompt + answer + fresh_prompt(31)).ok()
-        timeline = cluster.coordinator.get("/perf_metrics").body[-1]
+        timeline = last_timeline(cluster)
         assert sources(timeline) == (192, 96, 12 + 31), timeline
         assert reply.tokens == cluster.reference(prompt).tokens
         cluster.wait_clean()

@@ -41,7 +41,7 @@ def servers(old, tmp_path_factory):
     copy = shutil.copytree(old, tmp_path_factory.mktemp("copy") / "model")
     harmless = '--hf-overrides={"max_position_embeddings": 8192}', "--max-logprobs=30"
     gen = {"model": str(copy), "max_seq_len": 2048, **flags(*WITH_ADAPTERS, *harmless)}
-    by_cache = {"router": {"type": "kv_cache_aware"}}
+    by_cache = {"router": {"type": "kv_cache_aware", "enable_prefix_pulls": "always"}}
     shared = {"model": str(old), "served_model_name": "base", "context_servers": by_cache}
     with pair(flags(*WITH_ADAPTERS), gen, **shared) as cluster:
         yield cluster

@@ -123,6 +123,7 @@ class Reports:
             degraded=by_cache and bool(problem or any(m.index.degraded for m in live)),
             problem=problem,
             pulls=role == "ctx" and relay.picker.pulls_prefixes,
+            always_pulls=role == "ctx" and relay.dialect.config.always_pulls,
         )
 
     def _describe(self, member: Member) -> WorkerInfo:

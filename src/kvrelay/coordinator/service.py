@@ -34,7 +34,7 @@ class Coordinator:
         self._drain_deadline = 0.0
         self._server = server = HttpServer(config)
         dialect = DIALECTS[config.context_servers.engine](config)
-        self._fleet = Fleet(config)
+        self._fleet = Fleet(config, dialect.pull_delay)
         self._tracer = tracer = make_tracer(config)
         self._relay = Relay(dialect, self._fleet, server.faults, Metrics(server.registry), tracer)
         server.wrap_api = tracer.wrap

@@ -67,6 +67,7 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     protocol: int = 0
     model: str = ""
     layout: KVLayout | None = None
+    token_bytes: int = 0  # of KV, on all ranks together
     settings: dict[str, str] = {}  # those that shape KV, unless `model` covers them
     # These must agree too, but they can change while it runs.
     weights: str = ""

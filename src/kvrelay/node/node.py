@@ -107,6 +107,7 @@ class Node:
             protocol=PROTOCOL_VERSION,
             model=self.identity.model,
             layout=self.pool.layout,
+            token_bytes=self.pool.token_bytes,
             settings=self.identity.settings,
             weights=weights.version if weights else "",
             adapters=weights.adapters if weights else {},

@@ -68,6 +68,10 @@ class Pool:
             for index, (group, all_heads, window, split) in enumerate(described)
         )
         self.layout = KVLayout(_name(first.dtype), first.tokens_per_block, tuple(layouts))
+        self.token_bytes = sum(  # on all ranks together
+            layout.token_elements(layout.heads) * group.dtype.itemsize
+            for layout, group in zip(self.layout.groups, self.groups, strict=True)
+        )
         held = {index: memory for index, memory in enumerate(groups) if not _is_absent(memory)}
         addressing = {index: self.groups[index].addressing for index in held}
         for index, group in addressing.items():

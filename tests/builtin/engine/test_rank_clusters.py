@@ -17,7 +17,9 @@ def cluster(tmp_path_factory):
     # Two KV heads, so four ranks hold each one twice; and two windows, so two pool groups.
     model = tiny_model(tmp_path_factory.mktemp("gemma"), "gemma")
     ctx, gen = ([{"tensor_parallel_size": n} for n in ranks] for ranks in (CTX_RANKS, GEN_RANKS))
-    pulls = {"context_servers": {"router": {"type": "kv_cache_aware"}}}
+    pulls = {
+        "context_servers": {"router": {"type": "kv_cache_aware", "enable_prefix_pulls": "always"}}
+    }
     with Cluster(model=model, ctx=ctx, gen=gen, max_num_tokens=48, **pulls) as started:
         yield started
 

@@ -9,10 +9,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from kvrelay.builtin.cache.allocation import Allocation
 from kvrelay.coordinator.routing.index.directory import Directory
 from kvrelay.coordinator.routing.prompt import Prompt
 from kvrelay.coordinator.routing.router import RoutedLeg, Router
+from kvrelay.core.costs import USUAL_COSTS
 from kvrelay.core.events import HEARTBEAT_SECONDS, Load
 from kvrelay.loadgen.latency import percentile
 from kvrelay.loadgen.request import TraceRequest
@@ -57,6 +60,7 @@ class _PullingWorker(SimulatedWorker):
         super().__init__(directory, clock, pool_tokens, block_tokens)
         self.publish_cache()
         self._rate, self._pull_rate = rate, pull_rate
+        self.workload.costs = replace(USUAL_COSTS, per_prompt_token=1 / rate, per_token_pair=0)
         self._pulls: deque[tuple[_Prefill, _PullingWorker, Allocation]] = deque()
         self._queue: deque[_Prefill] = deque()
         self._busy_until: float | None = None
@@ -92,7 +96,8 @@ class _PullingWorker(SimulatedWorker):
         if room:
             self._pool.advance(room, job.tokens, loan.num_cached)
             self._pool.free(room)
-            job.route.note_pull(job.pulled, job.pulled / self._pull_rate, self._clock.now)
+            self.note_wait(job.route, self._clock.now)
+            job.route.note_pull(job.pulled, job.pulled / self._pull_rate, 0, self._clock.now)
         lender._pool.free(loan)
         if room:
             lender._pool.demote(job.tokens[: loan.num_cached], None)

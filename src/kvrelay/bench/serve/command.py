@@ -158,14 +158,14 @@ def _own_cluster(config: ClusterConfig, modes: Sequence[str]) -> Generator[Colum
     if "plain" in modes:  # in which a ctx decodes too, so it must decode as quickly as a gen
         config.context_servers.enable_cuda_graphs = config.generation_servers.enable_cuda_graphs
     with Cluster(config, ctx=ctx, gen=gen) as cluster:
-        pulling = config.pulls_prefixes
+        pulling, as_given = config.pulls_prefixes, config.context_servers.router.enable_prefix_pulls
         for mode in modes:
             if mode == "plain":
                 yield mode, [worker.url for worker in cluster.workers], cluster.ctx[0].secret
                 continue
             if config.pulls_prefixes and pulling == (mode == "no_pulls"):
                 pulling = not pulling
-                router = {"enable_prefix_pulls": pulling}
+                router = {"enable_prefix_pulls": pulling and as_given}
                 cluster.coordinator.restart(context_servers={"router": router})
                 cluster.wait_ready()
             cluster.use_style(_STYLES.get(mode, "context_first"))

@@ -70,6 +70,7 @@ class BuiltinDialect(Dialect):
     names_models = False
     shows_progress = True
     gains_from_overlap = False
+    pull_delay = 0.004
 
     def check(self, request: ClientRequest, http: web.Request) -> ClientRequest:
         request.refuse(_LEG_FIELDS)

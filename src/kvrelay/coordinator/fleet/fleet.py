@@ -13,6 +13,7 @@ from kvrelay.coordinator.fleet.members import Member, workers_at
 from kvrelay.coordinator.fleet.pairing import Pairing
 from kvrelay.coordinator.fleet.queues import RequestQueue
 from kvrelay.coordinator.routing.index.directory import Directory
+from kvrelay.coordinator.routing.links import PullCosts
 from kvrelay.core.config import ClusterConfig, Role
 from kvrelay.discovery.etcd import Listing
 
@@ -20,7 +21,9 @@ log = logging.getLogger(__name__)
 
 
 class Fleet:
-    def __init__(self, config: ClusterConfig) -> None:
+    def __init__(self, config: ClusterConfig, pull_delay: float) -> None:
+        """`pull_delay` is the engine's usual one."""
+        self._pull_delay = pull_delay
         self.members: dict[tuple[Role, str], Member] = {}
         self.discovery = Discovery(config, self._list)
         self.demand = Demand(config)
@@ -93,7 +96,7 @@ class Fleet:
     def _new_member(self, role: Role, url: str, admin_url: str | None) -> Member:
         section, timeout = self._config.section(role), self._config.worker_timeout_ms / 1000
         node = url if section.is_builtin else admin_url
-        return Member(
+        member = Member(
             url,
             node,
             role,
@@ -103,6 +106,8 @@ class Fleet:
             section.max_queue_size,
             self._is_flexible,
         )
+        member.pull_costs = PullCosts(self._pull_delay, are_ignored=self._config.always_pulls)
+        return member
 
     def _workers_of(self, servers: Listing) -> Listing:
         workers: Listing = {}

@@ -10,7 +10,7 @@ class Leases:
     def __init__(self, ctx: Member, request_id: str, timeout: float) -> None:
         """`timeout` is T, after which ctx ends a lease by itself."""
         self.ids: list[str] = []
-        self._ctx = ctx
+        self.ctx = ctx
         self._request_id = request_id
         self.timeout = timeout
 
@@ -25,7 +25,7 @@ class Leases:
 
     def take(self) -> "Leases":
         """Move them to an object that outlives the attempt."""
-        taken = Leases(self._ctx, self._request_id, self.timeout)
+        taken = Leases(self.ctx, self._request_id, self.timeout)
         taken.ids, self.ids = self.ids, []
         return taken
 
@@ -36,5 +36,5 @@ class Leases:
     def release(self, but: Container[str] = ()) -> None:
         for transfer_id in self.ids:
             if transfer_id not in but:
-                self._ctx.release(transfer_id, self._request_id, self.timeout)
+                self.ctx.release(transfer_id, self._request_id, self.timeout)
         self.ids = [transfer_id for transfer_id in self.ids if transfer_id in but]

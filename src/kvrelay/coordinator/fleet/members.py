@@ -276,9 +276,9 @@ class Member(Candidate):
         if (status.weights, status.adapters) != (before.weights, before.adapters):
             self._changed()
         self.report(status.load)
+        self.workload.hear(status, self.foreign)
         if self._is_flexible:
             self.roles = ROLES if status.has_both_roles else (self.role,)
-            self.workload.hear(status, self.foreign)
         is_dismissed = self.dismissed_at is not None and status.state != "unhealthy"
         self._become("draining" if is_dismissed else status.state, epoch)
 

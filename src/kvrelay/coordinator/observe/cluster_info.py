@@ -20,6 +20,7 @@ class Routing(Struct, omit_defaults=True):
     degraded: bool
     problem: str | None = None
     pulls: bool = False
+    always_pulls: bool = False
 
 
 class WorkerInfo(Struct, kw_only=True):

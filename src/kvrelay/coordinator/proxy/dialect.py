@@ -48,7 +48,7 @@ class Prefilled(Struct, frozen=True):
     # Ctx's counts, if gen's will not be the same.
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
-    pulled_tokens: int | None = None  # if ctx tried the loan, and `timings` do not say so
+    pull: Timings | None = None  # its tokens and time, if ctx tried the loan and has no `timings`
     was_preempted: bool = False  # which has ended the lease of an overlapped leg
     problem: str | None = None  # with the tokens by which it was routed
     running: "asyncio.Task[Prefilled] | None" = None  # the leg itself, if its ticket came early
@@ -62,6 +62,7 @@ class Dialect(ABC):
     names_models: ClassVar[bool]  # whether a request's `model` decides where it goes
     shows_progress: ClassVar[bool]  # whether a worker is heard from while a leg waits in its queue
     gains_from_overlap: ClassVar[bool]  # whether a gen has much to do before it can load KV
+    pull_delay: ClassVar[float]  # the seconds that a pull takes besides its copy, until measured
 
     def __init__(self, config: ClusterConfig) -> None:
         self.config = config

@@ -45,8 +45,11 @@ class Picker:
             self.cache_aware = set(ROLES)
         self.pulls_prefixes = config.pulls_prefixes
 
-    def note_load(self, gen: Member, tokens: int, timings: Timings) -> None:
+    def note_load(self, ctx: Member, gen: Member, tokens: int, timings: Timings) -> None:
         """Of a prompt that was handed off."""
+        if self.pulls_prefixes and timings.transfer_ms and (size := ctx.status.token_bytes):
+            moved = (timings.transfer_bytes or 0) / size
+            ctx.pull_costs.note_hand_off(moved, timings.transfer_ms / 1000)
         ms = timings.transfer_ms if timings.after_prefill_ms is None else timings.after_prefill_ms
         if self.flexible and tokens and ms is not None:
             self.flexible.note_copy(gen, tokens, ms / 1000, monotonic())

@@ -8,6 +8,7 @@ from time import monotonic
 from msgspec.structs import replace
 
 from kvrelay.coordinator.fleet.leases import Leases
+from kvrelay.coordinator.fleet.loads import ByTransfer
 from kvrelay.coordinator.fleet.members import Member
 from kvrelay.coordinator.observe.timelines import Timeline, ms_since, to_microsecond
 from kvrelay.coordinator.proxy.dialect import Dialect
@@ -21,7 +22,6 @@ log = logging.getLogger(__name__)
 
 # A pull may take as long as computing its tokens would, and this much more to set its link up.
 _SETUP_SECONDS = 1.0
-_UNMEASURED_PACE = 5000  # tokens a second, for a ctx that has yet to finish a prefill
 
 
 class PrefixPull:
@@ -34,8 +34,7 @@ class PrefixPull:
         assert isinstance(route.pull.lender, Member)
         self._route, self._timeline, self._lender = route, timeline, route.pull.lender
         self._leases = Leases(self._lender, self._timeline.request_id, transfer_timeout)
-        computing = route.pull.tokens / (route.pace or _UNMEASURED_PACE)
-        self._patience = min(_SETUP_SECONDS + computing, transfer_timeout)
+        self._patience = min(_SETUP_SECONDS + route.pull.computing, transfer_timeout)
         self._started, self._asking_ms = monotonic(), 0.0
 
     async def ask_for_loan(self, dialect: Dialect, request: ClientRequest) -> Loan | None:
@@ -55,15 +54,31 @@ class PrefixPull:
         self._asking_ms = ms_since(self._started)
         return loan and replace(loan, patience_ms=math.ceil(1000 * self._patience))
 
-    async def ask_how_it_went(self, loan: Loan, pulled_tokens: int) -> None:
-        """For a pull of which the context leg's reply has said only that ctx tried it."""
+    async def ask_for_details(self, loan: Loan, told: Timings, is_urgent: bool) -> None:
+        """For a pull of which the context leg has told only the tokens and the time.
+
+        The decode leg waits for the details of a good pull only if the client is to be given them.
+        """
         transfer_id, timings = loan.ticket.transfer_id, self._timeline.timings
-        outcome = (await self._route.candidate.loads.now([transfer_id])).get(transfer_id)
-        if pulled_tokens:
-            load = (outcome and outcome.timings) or Timings()
-            timings.pull_ms = timings.pull_copy_ms = load.transfer_ms
-            timings.pulled_tokens, timings.pull_transport = pulled_tokens, load.transport
-        elif outcome and outcome.error and outcome.error.code != TransferCancelled.code:
+        loads = self._route.candidate.loads
+
+        def note_copy(outcomes: ByTransfer) -> None:
+            if (outcome := outcomes.get(transfer_id)) and (copy := outcome.timings):
+                timings.pull_copy_ms, timings.pull_transport = copy.transfer_ms, copy.transport
+
+        def note_copy_late(outcomes: ByTransfer) -> None:
+            note_copy(outcomes)
+            self._learn(timings)
+
+        if told.pulled_tokens:
+            timings.update(told)
+            if is_urgent:
+                note_copy(await loads.now([transfer_id]))
+            else:
+                loads.later([transfer_id], note_copy_late)
+            return
+        outcome = (await loads.now([transfer_id])).get(transfer_id)
+        if outcome and outcome.error and outcome.error.code != TransferCancelled.code:
             timings.pull_error = outcome.error.message
         else:
             timings.pull_error = (
@@ -76,16 +91,19 @@ class PrefixPull:
         timings.pull_ms = to_microsecond((timings.pull_ms or 0) + self._asking_ms)
         if timings.pulled_tokens:
             self._leases.forget()
-            if timings.pull_copy_ms is not None:
-                seconds = (self._asking_ms + timings.pull_copy_ms) / 1000
-                ended = self._started + timings.pull_ms / 1000
-                self._route.note_pull(timings.pulled_tokens, seconds, ended)
+            self._route.candidate.note_wait(self._route, self._started + timings.pull_ms / 1000)
+            self._learn(timings)
             return "pulled"
         self._leases.release()
         if timings.pull_error:
             self._route.note_failed_pull(monotonic())
             return "failed"
         return "skipped"
+
+    def _learn(self, timings: Timings) -> None:
+        if timings.pulled_tokens and timings.pull_ms and timings.pull_copy_ms is not None:
+            whole, copying = timings.pull_ms / 1000, timings.pull_copy_ms / 1000
+            self._route.note_pull(timings.pulled_tokens, copying, whole - copying, monotonic())
 
 
 def forget_pull(timeline: Timeline) -> None:

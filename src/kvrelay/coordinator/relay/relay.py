@@ -245,8 +245,8 @@ class _Attempts:
         try:
             loan = await pull.ask_for_loan(self._relay.dialect, self._request)
             await self._send_prefill(ctx, leases, loan)
-            if loan and self._prefilled and self._prefilled.pulled_tokens is not None:
-                await pull.ask_how_it_went(loan, self._prefilled.pulled_tokens)
+            if loan and self._prefilled and self._prefilled.pull:
+                await pull.ask_for_details(loan, self._prefilled.pull, self._request.wants_timings)
         finally:
             self._relay.metrics.pulls.labels(pull.end()).inc()
 
@@ -314,14 +314,18 @@ class _Attempts:
             timeline.timings.update(decoded.timings)
             if self._prefilled and self._prefilled.cached_tokens is not None:
                 timeline.count_prefill(self._prefilled.prompt_tokens, self._prefilled.cached_tokens)
-        learn = partial(self._relay.picker.note_load, gen, len(self._request.tokens))
-        if leases and leases.ids and not decoded.report.timings:
-            leases = leases.take()
-            gen.loads.later(leases.ids, partial(_note_loads, leases, timeline, self._trace, learn))
-            return decoded.reply
-        if leases and decoded.timings.transfer_ms is not None:  # else gen computed the prompt
-            leases.forget()
-            learn(decoded.timings)
+        if leases and leases.ids:
+            learn = partial(
+                self._relay.picker.note_load, leases.ctx, gen, len(self._request.tokens)
+            )
+            if not decoded.report.timings:
+                leases = leases.take()
+                note = partial(_note_loads, leases, timeline, self._trace, learn)
+                gen.loads.later(leases.ids, note)
+                return decoded.reply
+            if decoded.timings.transfer_ms is not None:  # else gen computed the prompt
+                leases.forget()
+                learn(decoded.timings)
         self._trace.add_workers_stages()
         return decoded.reply
 

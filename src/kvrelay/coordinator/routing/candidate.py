@@ -3,12 +3,11 @@
 from bisect import bisect_left
 from collections import Counter, deque
 from typing import TypeVar
-from weakref import WeakKeyDictionary
 
 from kvrelay.coordinator.routing.flexible.workload import Workload
 from kvrelay.coordinator.routing.index.blocks import BlockIndex, Lookup
 from kvrelay.coordinator.routing.index.directory import Directory
-from kvrelay.coordinator.routing.links import LinkCost
+from kvrelay.coordinator.routing.links import PullCosts
 from kvrelay.core.config import ROLES, Role
 from kvrelay.core.events import Load
 
@@ -24,7 +23,7 @@ class Candidate:
         self.url = url
         self.index = BlockIndex(directory or Directory())
         self.roles: tuple[Role, ...] = ROLES  # those that it may be given
-        self.workload = Workload()  # kept only under flexible roles
+        self.workload = Workload()  # its prefills and streams count only under flexible roles
         self.requests = self.tokens = 0  # of this router's legs that are under way
         self.foreign = Load()  # of other routers' legs
         self._work: dict[object, int] = {}  # by leg, oldest first
@@ -33,7 +32,7 @@ class Candidate:
         self.expected: Counter[int] = Counter()  # blocks that routed prompts will leave there
         self._expiring: deque[tuple[float, list[int]]] = deque()
         self._expected_of = 0  # the index's generation
-        self.links: WeakKeyDictionary[Candidate, LinkCost] = WeakKeyDictionary()  # by lender
+        self.pull_costs = PullCosts()
 
     def report(self, load: Load) -> None:
         """Take the worker's word for its load. What is more than ours is other routers' doing."""
@@ -69,6 +68,11 @@ class Candidate:
     def queue(self, now: float) -> float:
         """The tokens that a new prompt would wait for, other routers' included."""
         return self.prefill_left(now) + self.foreign.tokens
+
+    def wait(self, now: float) -> float:
+        """The seconds that a new prompt would wait, under fixed or flexible roles."""
+        workload = self.workload
+        return max(self.queue(now) * workload.costs.per_prompt_token, workload.backlog(now))
 
     def begin(self, leg: object, work: int, keys: list[int], now: float) -> None:
         if not self._work:

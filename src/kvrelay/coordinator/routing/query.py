@@ -20,7 +20,14 @@ class PlannedPull(NamedTuple):
     lender: Candidate
     stop: int  # the prefix's length
     tokens: int  # of those, the ones that would move
-    price: float  # of each, as a share of computing it
+    seconds: float  # by which it would hold the request up
+    computing: float  # the seconds that those tokens would take instead
+    is_alone: bool  # the borrower has no other request
+
+    @property
+    def price(self) -> float:
+        """Of pulling a token, as a share of computing it."""
+        return self.seconds / self.computing
 
 
 class Sources(NamedTuple):
@@ -95,12 +102,27 @@ class Query:
         held, best, most = self._held(borrower), None, 0.0
         for length, lender in self._holders_beyond(held):
             stop = min(length, self.length - 1) // size * size  # the last token is computed
-            link = borrower.links.get(lender)
-            price = link.price(self.now) if link else ASSUMED_PRICE
-            saved = max(0, stop - held) * (1 - price)
-            if saved > most and borrower.can_pull_from(lender):
-                best, most = PlannedPull(lender, stop, stop - held, price), saved
+            if stop > held:
+                pull = self._plan_pull(borrower, lender, held, stop)
+                if (saved := pull.computing - pull.seconds) > most and borrower.can_pull_from(
+                    lender
+                ):
+                    best, most = pull, saved
         return best
+
+    def _plan_pull(
+        self, borrower: Candidate, lender: Candidate, start: int, stop: int
+    ) -> PlannedPull:
+        """A delay is no loss for as long as the borrower has other prompts to compute."""
+        costs, tokens, wait = borrower.pull_costs, stop - start, borrower.wait(self.now)
+        computing = borrower.workload.prefill_seconds(start, stop)
+        if costs.are_ignored:
+            seconds = ASSUMED_PRICE * computing
+        else:
+            seconds = tokens * costs.per_token(lender, computing / tokens, self.now)
+            seconds += max(0, costs.delay(lender, self.now) - wait)
+        is_alone = not (borrower.requests or borrower.foreign.requests)
+        return PlannedPull(lender, stop, tokens, seconds, computing, is_alone)
 
     def _holders_beyond(self, tokens: int) -> list[tuple[int, Candidate]]:
         """The lenders with the longest prefixes, and of equal ones the least busy first."""

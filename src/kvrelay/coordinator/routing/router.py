@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Generic
 
 from kvrelay.coordinator.routing.candidate import C, Candidate
-from kvrelay.coordinator.routing.links import LinkCost
 from kvrelay.coordinator.routing.policies import POLICIES, Policy
 from kvrelay.coordinator.routing.prompt import Prompt
 from kvrelay.coordinator.routing.query import PlannedPull, Query
@@ -31,24 +30,17 @@ class RoutedLeg(Generic[C]):
     def note_prefilled(self, now: float) -> None:
         """The worker of a whole request has given its first token."""
 
-    @property
-    def pace(self) -> float:
-        """The tokens a second that its worker prefills, or 0 if that is not known."""
-        return self.candidate.pace
-
-    def note_pull(self, tokens: int, seconds: float, now: float) -> None:
-        """Learn the link's price from a pull that ended `now`, and held its request up so long."""
-        self.candidate.note_wait(self, now)
-        if self.pace:
-            self._link().record(tokens, seconds * self.pace, now)
+    def note_pull(self, tokens: int, copying: float, delay: float, now: float) -> None:
+        """Learn the link's costs from a pull that held its request up for these seconds."""
+        assert self.pull
+        self.candidate.pull_costs.note_copy(self.pull.lender, tokens, copying, now)
+        if self.pull.is_alone:  # else it may have waited for the steps of other prompts
+            self.candidate.pull_costs.note_delay(self.pull.lender, delay, now)
 
     def note_failed_pull(self, now: float) -> None:
         assert self.pull
-        self._link().record(self.pull.tokens, _FAILED_PULL_PRICE * self.pull.tokens, now)
-
-    def _link(self) -> LinkCost:
-        assert self.pull
-        return self.candidate.links.setdefault(self.pull.lender, LinkCost())
+        seconds = _FAILED_PULL_PRICE * self.pull.computing
+        self.candidate.pull_costs.note_copy(self.pull.lender, self.pull.tokens, seconds, now)
 
 
 class Router:

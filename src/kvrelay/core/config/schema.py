@@ -91,7 +91,7 @@ class KVCacheConfig(Struct, kw_only=True):
 
 class RouterConfig(Struct, kw_only=True):
     type: Literal["round_robin", "load_balancing", "kv_cache_aware"] = "round_robin"
-    enable_prefix_pulls: bool = True  # of ctx's router, if it is kv_cache_aware
+    enable_prefix_pulls: bool | Literal["always"] = True  # of ctx's router, if kv_cache_aware
 
 
 class ConditionalConfig(Struct, kw_only=True):
@@ -313,7 +313,12 @@ class ClusterConfig(ProcessConfig, kw_only=True):
     def pulls_prefixes(self) -> bool:
         """Whether a ctx pulls the prefixes that other workers have cached."""
         router = self.context_servers.router
-        return router.type == "kv_cache_aware" and router.enable_prefix_pulls
+        return router.type == "kv_cache_aware" and bool(router.enable_prefix_pulls)
+
+    @property
+    def always_pulls(self) -> bool:
+        """Even where computing would be quicker, as tests of pulls need."""
+        return self.pulls_prefixes and self.context_servers.router.enable_prefix_pulls == "always"
 
     def section(self, role: Role) -> WorkerConfig:
         return self.context_servers if role == "ctx" else self.generation_servers

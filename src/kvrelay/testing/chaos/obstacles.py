@@ -17,10 +17,11 @@ from kvrelay.testing.cluster import Cluster
 
 def find_obstacles(cluster: Cluster, info: Json) -> Iterator[tuple[list[str], str]]:
     """`info` is the coordinator's `/cluster_info`."""
-    if not info["routing"]["ctx"].get("pulls"):
+    if not info["routing"]["ctx"].get("always_pulls"):
         yield (
             LENDER_FAULTS + LENDER_OUTAGES,
-            "a lender's faults need pulls: route ctx by kv_cache_aware",
+            "a lender's faults need pulls: route ctx by kv_cache_aware, with "
+            "`enable_prefix_pulls: always`",
         )
     if not cluster.coordinator.launch:
         return

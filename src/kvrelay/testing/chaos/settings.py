@@ -41,6 +41,7 @@ def _suit_to_chaos(config: ClusterConfig) -> None:
 
     config.enable_fault_injection = True
     unless_set(config, max_retries=_RETRIES, worker_timeout_ms=2000)
+    unless_set(config.context_servers.router, enable_prefix_pulls="always")
     for section in map(config.section, ROLES):
         section.enable_fault_injection = section.kv_cache_config.poison_freed_blocks = True
         unless_set(section, dtype="float32")

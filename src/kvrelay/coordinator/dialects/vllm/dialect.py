@@ -15,6 +15,7 @@ from kvrelay.coordinator.proxy.queries import RESPONSE_ID
 from kvrelay.coordinator.proxy.reply import Aborted, WorkerReply
 from kvrelay.coordinator.proxy.request import ClientRequest
 from kvrelay.coordinator.proxy.stream import Answer, ResumableStream
+from kvrelay.core.handoff import Timings
 from kvrelay.core.relayed import LegReport
 from kvrelay.core.usage import Usage
 
@@ -38,6 +39,7 @@ class VllmDialect(Dialect):
     names_models = True
     shows_progress = False  # a dead server shows in its health instead
     gains_from_overlap = True
+    pull_delay = 0.03  # a loan is a request that passes through the lender's scheduler twice
 
     check = staticmethod(requests.check)
     ask_for_loan = staticmethod(loans.ask_for_loan)
@@ -124,7 +126,7 @@ def _prefilled(
         params,
         prompt_tokens=usage.prompt_tokens if usage else None,
         cached_tokens=sum(params.get("cached_tokens") or [usage.cached_tokens if usage else 0]),
-        pulled_tokens=params.pop("pulled_tokens", None) if leg.loan else None,
+        pull=msgspec.convert(params.pop("pull", None), Timings | None) if leg.loan else None,
         was_preempted=params.pop("preempted", False),
         problem=problem,
     )

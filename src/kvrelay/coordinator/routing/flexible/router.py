@@ -15,7 +15,7 @@ from typing import Generic, NamedTuple
 from kvrelay.coordinator.routing.candidate import C, Candidate
 from kvrelay.coordinator.routing.flexible.harm import Aims, Harm
 from kvrelay.coordinator.routing.flexible.outlook import Outlook, Usual
-from kvrelay.coordinator.routing.links import LinkCost
+from kvrelay.coordinator.routing.links import ASSUMED_PRICE, RecentCost
 from kvrelay.coordinator.routing.prompt import Prompt
 from kvrelay.coordinator.routing.query import Query, Sources
 from kvrelay.coordinator.routing.router import RoutedLeg
@@ -49,10 +49,6 @@ class PlacedLeg(RoutedLeg[C]):
         self.stream_tokens = None
         RoutedLeg.finish(self, now, ok)
 
-    @property
-    def pace(self) -> float:
-        return 1 / max(self.candidate.workload.costs.prefill(0, 1), 1e-9)
-
 
 class Placement(NamedTuple, Generic[C]):
     leg: PlacedLeg[C]
@@ -72,7 +68,7 @@ class FlexibleRouter:
     def __init__(self, aims: Aims) -> None:
         self._aims = aims
         self._usual, self._replies = Usual(), 1
-        self._hand_offs, self._traffic = LinkCost(), Traffic()
+        self._hand_offs, self._traffic = RecentCost(), Traffic()
 
     def place(
         self,
@@ -114,23 +110,21 @@ class FlexibleRouter:
     def note_copy(self, gen: Candidate, tokens: int, seconds: float, now: float) -> None:
         """A hand-off's copy has held its request up for so long."""
         if per_token := gen.workload.costs.per_prompt_token:
-            self._hand_offs.record(tokens, seconds / per_token, now)
+            self._hand_offs.add(tokens, seconds / per_token, now)
 
     def _options(
         self, line: Sequence[C], decoders: Container[C], query: Query, harm: Harm
     ) -> Iterator[_Option[C]]:
         """From the end of the line, so that the best gen after each worker is known by its turn."""
-        length, price = max(1, query.length), self._hand_offs.price(query.now)
+        length, price = max(1, query.length), self._hand_offs.mean(ASSUMED_PRICE, query.now)
         gen, gen_harm = None, math.inf
         outlooks = self._outlooks(line, harm, query.now)
         for worker, outlook in zip(reversed(line), reversed(outlooks), strict=True):
             sources = query.sources(worker)
             if gen and "ctx" in worker.roles:
                 start = min(sources.cached + sources.pulled, length - 1)
-                pull = sources.pulled * sources.pull.price if sources.pull else 0
-                ttft = (
-                    outlook.time_to_prefill(start, length) + pull * outlook.costs.per_prompt_token
-                )
+                pull = sources.pull.seconds if sources.pull and sources.pulled else 0
+                ttft = outlook.time_to_prefill(start, length) + pull
                 ttft += (
                     _HAND_OFF_STEPS * gen.costs.step + length * price * gen.costs.per_prompt_token
                 )

@@ -34,6 +34,10 @@ class Workload:
         self.foreign_prefills = foreign.requests - self.foreign_streams
         self.foreign_tokens = work.context_tokens * self.foreign_streams // max(1, work.sequences)
 
+    def prefill_seconds(self, start: int, stop: int) -> float:
+        """What these tokens add to a prompt's prefill, their share of its steps included."""
+        return self.costs.prefill(start, stop) + self.costs.step * (stop - start) / self.step_tokens
+
     def backlog(self, now: float) -> float:
         """How long this router's prefills will yet take."""
         return max(0.0, self._free_at - now)

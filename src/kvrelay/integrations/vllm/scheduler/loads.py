@@ -1,6 +1,7 @@
 """A request's load of another server's blocks: a hand-off, or the pull of a loan."""
 
 from collections.abc import Iterable
+from time import monotonic
 
 from kvrelay.core.recent import Recent
 from kvrelay.core.ticket import Ticket
@@ -50,6 +51,7 @@ class Loads:
         )
         if tracked.loan:
             fetch.patience_ms, tracked.pulling = tracked.loan.patience_ms, to_load
+            tracked.pulling_since = monotonic()
         elif tracked.ticket:
             count_as_cached(request, min(tracked.params.cached_tokens(tracked.ticket), end))
         self._requests.orders.append(fetch)

@@ -11,7 +11,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from kvrelay.core.config import cluster_secret
-from kvrelay.core.handoff import Loan, LoanReply
+from kvrelay.core.handoff import Loan, LoanReply, Timings
 from kvrelay.core.recent import Recent
 from kvrelay.core.ticket import Ticket, new_id
 from kvrelay.integrations.vllm.scheduler.params import decode_params
@@ -33,12 +33,14 @@ class Offers:
 
     def offer_prefill(self, tracked: Tracked, digest: bytes) -> None:
         request, params = tracked.request, tracked.params
-        # After a load that has failed, vLLM starts again from no computed token.
-        pulled = tracked.pulling and (tracked.pulling if request.num_computed_tokens else 0)
-        self.pulled_tokens += pulled or 0
-        ticket = self._ticket_for(tracked)
-        cached = tracked.cached_tokens + (pulled or 0)
-        own = decode_params(ticket, digest, params.request_id, cached, pulled)
+        ticket, cached, pull = self._ticket_for(tracked), tracked.cached_tokens, None
+        if tracked.pulling:
+            # After a load that has failed, vLLM starts again from no computed token.
+            pulled = tracked.pulling if request.num_computed_tokens else 0
+            self.pulled_tokens, cached = self.pulled_tokens + pulled, cached + pulled
+            ms = round(1000 * (monotonic() - tracked.pulling_since), 3)
+            pull = Timings(pulled_tokens=pulled, pull_ms=ms)
+        own = decode_params(ticket, digest, params.request_id, cached, pull)
         shared = None if params.transfer_id() else shared_by_choices(tracked.key)
         tracked.reply = self._replies.setdefault(shared, own) if shared else own
         if tracked.reply is own:

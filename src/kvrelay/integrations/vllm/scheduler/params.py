@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from kvrelay.core.handoff import Loan
+from kvrelay.core.handoff import Loan, Timings
 from kvrelay.core.ticket import Id, Ticket
 
 
@@ -53,11 +53,11 @@ class Params:
 
 
 def decode_params(
-    ticket: Ticket, digest: bytes, request_id: str, cached_tokens: int, pulled_tokens: int | None
+    ticket: Ticket, digest: bytes, request_id: str, cached_tokens: int, pull: Timings | None
 ) -> dict[str, Any]:
     """Those with which a decoder collects a lease.
 
-    `pulled_tokens` are among the cached ones: 0 if a pull has failed, and None if none was tried.
+    A `pull` that has failed has no tokens. Those of one that has not are among the cached ones.
     """
     return {
         "do_remote_decode": False,
@@ -67,4 +67,4 @@ def decode_params(
         "cached_tokens": [cached_tokens],
         "shared": True,
         "request_id": request_id,
-    } | ({} if pulled_tokens is None else {"pulled_tokens": pulled_tokens})
+    } | ({"pull": msgspec.to_builtins(pull)} if pull else {})

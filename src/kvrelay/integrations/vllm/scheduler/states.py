@@ -64,6 +64,7 @@ class Tracked:
     sibling: str | None = None  # the one that it follows
     loan: Loan | None = None  # of a prefix, to pull before the prefill
     pulling: int | None = None  # the tokens of it that were to be loaded
+    pulling_since: float = 0
     # To hand off.
     to_lend: bytes | None = None  # the digest of its whole prompt
     reply: dict[str, Any] | None = None  # `kv_transfer_params` for its lease, or for a sibling's
