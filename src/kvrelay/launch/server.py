@@ -1,5 +1,6 @@
 """The process of one coordinator or worker, and how code with no event loop asks after it."""
 
+import re
 import sys
 import time
 from collections.abc import Callable, Mapping
@@ -88,9 +89,8 @@ class ServerProcess:
 
     def check_running(self) -> None:
         if not self.running:
-            last_words = "\n".join(self.log().splitlines()[-20:])
-            code = self._process.wait()
-            raise KVRelayError(f"{self.name} exited with code {code}\n{last_words}".strip())
+            code, words = self._process.wait(), last_words(self.log())
+            raise KVRelayError(f"{self.name} exited with code {code}\n{words}".strip())
 
     def is_healthy(self) -> bool:
         try:
@@ -164,3 +164,11 @@ def wait_until(condition: Callable[[], T], what: str = "a condition", timeout: f
         if waited > timeout:
             raise TimeoutError(f"waited {timeout:g} s for {what}")
         time.sleep(min(0.05, 0.002 + waited / 20))
+
+
+def last_words(log: str) -> str:
+    """Also the errors shortly before them: vLLM's last lines only say to "see root cause above"."""
+    lines = log.splitlines()
+    matches = (re.search(r"\b[\w.]*(Error|Exception): .*", line) for line in lines[-400:-20])
+    errors = dict.fromkeys(match[0] for match in matches if match)
+    return "\n".join([*errors, *lines[-20:]])

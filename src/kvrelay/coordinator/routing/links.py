@@ -29,7 +29,7 @@ class RecentCost:
         return float(0.5 ** (max(0.0, now - self._measured_at) / _HALF_LIFE_SECONDS))
 
 
-class _Link:
+class _LinkCosts:
     def __init__(self) -> None:
         self.per_token, self.delay = RecentCost(), RecentCost(assumed_units=0.5)
         self.is_open = False
@@ -42,7 +42,7 @@ class PullCosts:
 
     def __init__(self, assumed_delay: float = 0, are_ignored: bool = False) -> None:
         self._assumed_delay, self.are_ignored = assumed_delay, are_ignored
-        self._links = WeakKeyDictionary[object, _Link]()  # by lender
+        self._links = WeakKeyDictionary[object, _LinkCosts]()  # by lender
         self._handed_off = self._handing_off = 0.0  # tokens, and their seconds
 
     def per_token(self, lender: object, computing: float, now: float) -> float:
@@ -63,10 +63,10 @@ class PullCosts:
         self._handing_off = kept * self._handing_off + seconds
 
     def note_copy(self, lender: object, tokens: int, seconds: float, now: float) -> None:
-        self._links.setdefault(lender, _Link()).per_token.add(tokens, seconds, now)
+        self._links.setdefault(lender, _LinkCosts()).per_token.add(tokens, seconds, now)
 
     def note_delay(self, lender: object, seconds: float, now: float) -> None:
-        link = self._links.setdefault(lender, _Link())
+        link = self._links.setdefault(lender, _LinkCosts())
         if link.is_open:  # the first pull also sets its link up, which no other will have to
             link.delay.add(1, seconds, now)
         link.is_open = True
