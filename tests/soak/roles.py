@@ -16,7 +16,7 @@ LOADS = {
 }
 TARGETS = LatencyTargets(1.5, 0.06, 0.9)
 AIMS = {"ttft_ms": 1000 * TARGETS.ttft, "tpot_ms": 1000 * TARGETS.tpot}
-REQUESTS, WORKERS, ERROR = 300, 4, 0.15
+REQUESTS, WORKERS, ERROR = 510, 4, 0.15
 PACED = {
     "fork": False,
     "env": {"PYTHONPATH": os.pathsep.join(["tests/plan/paced", *sys.path[1:]])},
