@@ -14,8 +14,8 @@ BOTH = {"has_both_roles": True}
 LONG = list(range(8000))
 
 
-async def start(stage, ctx=(BOTH,), gen=(BOTH,), **settings):
-    await stage.start_vllm(ctx, gen, roles="flexible", schedule_style="context_first", **settings)
+async def start(stage, ctx=(BOTH,), gen=(BOTH,), style="context_first", **settings):
+    await stage.start_vllm(ctx, gen, roles="flexible", schedule_style=style, **settings)
 
 
 async def open_streams(stage, worker, count=8):
@@ -93,6 +93,29 @@ async def test_a_hand_off_that_fails_is_retried_whole(stage):
 
     assert (answer.status, answer.attempts) == (200, 2)
     assert await placement(stage) == "whole: a retry risks no hand-off"
+
+
+@pytest.mark.parametrize("style", ["context_first", "generation_first", "auto"])
+@pytest.mark.parametrize("status", [200, 404, 500])
+@pytest.mark.parametrize("state", ["paused", "draining"])
+async def test_a_request_whose_decoder_leaves_during_its_prefill_is_served_whole(
+    stage, style, status, state
+):
+    """A ctx answers 404 for an adapter that it has unloaded since it was last asked."""
+    await start(stage, style=style)
+    [ctx], [gen] = stage.ctx, stage.gen
+    await open_streams(stage, gen)
+
+    async def once_gen_has_left(request):
+        gen.state = state
+        await stage.sees(gen, state)
+        return None if status == 200 else json_response({}, status)
+
+    ctx.answers, ctx.offers = [once_gen_has_left], False
+    answer = await stage.complete(LONG)
+
+    assert (answer.status, answer.attempts) == (200, 2)
+    assert [b"do_remote_decode" in leg.body for leg in ctx.legs] == [True, False]
 
 
 async def test_a_request_whose_decoders_fill_up_during_its_prefill_is_served_whole(stage):

@@ -23,7 +23,6 @@ from kvrelay.coordinator.relay.flexible import FlexiblePicks
 from kvrelay.coordinator.relay.picker import AllFull, NoWorker, Picker, Picks
 from kvrelay.coordinator.relay.pulls import PrefixPull, forget_pull
 from kvrelay.coordinator.relay.retries import RetryPolicy
-from kvrelay.core.config import Role
 from kvrelay.core.errors import (
     BadRequest,
     KVRelayError,
@@ -140,7 +139,7 @@ class _Attempts:
         self._waited = 0.0  # for workers
         # Of the current attempt:
         self._routes = self._picks.routes
-        self._reached: Role = "ctx"
+        self._reached: Member  # whose leg is the latest to have begun
         self._overlapped = False
         self._leases: Leases | None = None
         self._prefilled: Prefilled | None = None
@@ -167,9 +166,8 @@ class _Attempts:
                 if not isinstance(error, Interrupted):  # which would hide a later 429
                     failure = error
                 pair = [route.candidate for route in self._routes.values()]
-                reached = self._routes[self._reached].candidate
-                self._timeline.fail(error, _lost_worker(error, reached, pair))
-                self._retries.blame(error, reached, pair)
+                self._timeline.fail(error, _lost_worker(error, self._reached, pair))
+                self._retries.blame(error, self._reached, pair)
                 if self._retries.is_exhausted or not self._stream.can_resume:
                     raise
                 self._relay.metrics.retries.labels(self._timeline.failures[-1].cause).inc()
@@ -217,7 +215,7 @@ class _Attempts:
         return reply
 
     async def _prefill(self, ctx: Member) -> None:
-        relay, timeline, self._reached = self._relay, self._timeline, "ctx"
+        relay, timeline, self._reached = self._relay, self._timeline, ctx
         leases = self._leases = Leases(ctx, timeline.request_id, relay.transfer_timeout)
         can_overlap = relay.dialect.can_overlap(self._request, ctx)
         self._overlapped = can_overlap and self._picks.begin_overlap(ctx)
@@ -286,16 +284,16 @@ class _Attempts:
             return
         if was_prefilling and not is_auto:
             return
-        self._reached = "ctx"
+        self._reached = self._routes["ctx"].candidate
         prefilled = await prefilling
-        self._reached = "gen"
+        self._reached = gen
         if is_auto and prefilled.was_preempted:
             raise Interrupted("ctx preempted the prefill that gen was following")
         if is_auto and was_prefilling and isinstance(error, TransferTimeout):
             raise Interrupted("a step of the prefill that gen was following outlasted its timeout")
 
     async def _decode(self, gen: Member, before: dict[Member, WorkerStatus]) -> WorkerReply:
-        timeline, leases, self._reached = self._timeline, self._leases, "gen"
+        timeline, leases, self._reached = self._timeline, self._leases, gen
         leg = legs.DecodeLeg(
             self._request,
             gen,
