@@ -36,10 +36,11 @@ def test_each_data_parallel_rank_is_a_worker():
         check_pair(cluster)
 
         ranks = Cluster.attach(cluster.url, secret=cluster.coordinator.secret)
-        assert all(rank.stats()["transfers"]["completed"] for rank in ranks.workers)
         assert len({rank.stats()["epoch"] for rank in ranks.workers}) == 4
         for holder in 1, 0, 1:
             check_that_a_prefix_finds_its_rank(cluster, ranks, holder)
+        # Not sooner: a rank whose last report still counts a reference can miss a whole burst.
+        assert all(rank.stats()["transfers"]["completed"] for rank in ranks.workers)
 
 
 def check_that_a_prefix_finds_its_rank(cluster, ranks, holder):
