@@ -204,9 +204,7 @@ async def test_a_retry_resumes_each_field_of_each_choice(stage):
     assert answer.parts == [*first, delta(1, "stop", reasoning="c", content="d")]
 
 
-@pytest.mark.parametrize(
-    "retry", [[chunk("a"), chunk("x"), chunk("cd")], [chunk("a", "stop")], [chunk("a")]]
-)
+@pytest.mark.parametrize("retry", [[chunk("a"), chunk("x"), chunk("cd")], [chunk("a", "stop")]])
 async def test_a_retry_that_says_something_else_ends_the_stream(stage, retry):
     await stage.start_vllm()
     stage.gen[0].answers = [[chunk("a"), chunk("b")], [*retry, DONE]]

@@ -23,20 +23,24 @@ def have_ended(processes):
     return all(not p.is_running() or p.status() == psutil.STATUS_ZOMBIE for p in processes)
 
 
-def test_streams_that_outlast_a_drain_go_on_elsewhere(servers):
+def test_answers_that_outlast_a_drain_go_on_elsewhere(servers):
     (ctx,), (leaving, spare) = servers.ctx, servers.gen
     rotate(servers, ctx, leaving)
     fields = {"max_tokens": 1500, "stream": True, "logit_bias": {"120": 100}, "timeout": 30}
     calls = [servers.coordinator.send(fresh_prompt(40), **fields) for _ in range(4)]
     for call in calls:
         next(call.events())
+    asked = {"input": "a", "max_output_tokens": 1500, "ignore_eos": True}
+    response = servers.coordinator.call("POST", "/v1/responses", asked)  # vLLM hides its abort
+    wait_until(lambda: leaving.stats()["transfers"]["completed"] == 5, "its hand-off")
     rotate(servers, ctx, leaving, spare)
     processes = processes_of(leaving)
 
     leaving.signal(15)
 
     assert [call.reply().tokens for call in calls] == [[120] * 1500] * 4
-    assert spare.stats()["transfers"]["completed"] == 4
+    assert response.reply().ok().body["usage"]["output_tokens"] == 1500
+    assert spare.stats()["transfers"]["completed"] == 5
     assert leaving.wait_exit() == 0
     wait_until(lambda: have_ended(processes), "vLLM's processes to end")
 

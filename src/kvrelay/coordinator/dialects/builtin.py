@@ -142,8 +142,8 @@ class BuiltinDialect(Dialect):
     ) -> bytes:
         return self._body(request, disaggregated_params=params)
 
-    def read_whole(self, reply: WorkerReply, gen: str) -> LegReport:
-        return _parse(reply.report, LegReport, gen)
+    def read_whole(self, request: ClientRequest, reply: WorkerReply, gen: Member) -> LegReport:
+        return _parse(reply.report, LegReport, gen.client.name)
 
     def stream(self, request: ClientRequest, answer: Answer) -> ResumableStream:
         return _BuiltinStream(request, answer)
@@ -174,7 +174,7 @@ class _BuiltinStream(ResumableStream):
         resume = Raw(b"[%b]" % bytes(self._delivered[:-1]))
         return replace(request, fields=request.fields | {"resume": resume})
 
-    def _begin(self) -> None:
+    def _begin(self, gen: Member) -> None:
         self._role = b""
         self._ending: list[bytes] = []  # from the last chunk on
         if not self.has_output:

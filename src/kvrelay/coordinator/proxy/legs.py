@@ -138,13 +138,13 @@ async def decode(dialect: Dialect, leg: DecodeLeg) -> Decoded:
             reply = WorkerReply.head_of(response)
             if is_stream := reply.is_stream:
                 report, wanted = leg.stream.report, measure if request.wants_timings else None
-                await leg.stream.relay(name, reply, response, leg.on_output, wanted)
+                await leg.stream.relay(gen, reply, response, leg.on_output, wanted)
             else:
                 reply.body = await response.read_all()
         if reply.status != 200:
             raise dialect.error_of(reply, name)
         if not is_stream:
-            report = dialect.read_whole(reply, name)
+            report = dialect.read_whole(request, reply, gen)
             if request.wants_timings:
                 reply.body = await with_timings(reply.body, measure)
     except KVRelayError as error:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from aiohttp import web
 
+from kvrelay.coordinator.fleet.members import Member
 from kvrelay.coordinator.observe.timelines import Timeline
 from kvrelay.coordinator.proxy.reply import Aborted, ErrorReply, Measure, WorkerReply, with_timings
 from kvrelay.coordinator.proxy.request import ClientRequest
@@ -60,15 +61,15 @@ class ResumableStream(ABC):
 
     async def relay(
         self,
-        gen: str,
+        gen: Member,
         head: WorkerReply,
         response: Response,
         on_output: Callable[[], None],
         measure: Measure | None,
     ) -> None:
         """What is to end the client's stream is left in `head.body`."""
-        self._gen, self._head = gen, head
-        self._begin()
+        self._gen, self._head = gen.client.name, head
+        self._begin(gen)
         held: list[bytes] = []
 
         async def flush() -> None:
@@ -96,7 +97,7 @@ class ResumableStream(ABC):
             if self._is_last(events[-1]):
                 await response.finish()
                 return
-        raise Disconnected(f"{gen} ended its stream early")
+        raise Disconnected(f"{self._gen} ended its stream early")
 
     def ending_for(self, error: KVRelayError) -> bytes:
         """The last events of a stream that no attempt could finish."""
@@ -111,7 +112,7 @@ class ResumableStream(ABC):
         opening = [] if self._answer.stream else self._opening()
         await self._answer.write(self._head, opening + events)
 
-    def _begin(self) -> None:  # noqa: B027
+    def _begin(self, gen: Member) -> None:  # noqa: B027
         """An attempt's events will follow."""
 
     @abstractmethod

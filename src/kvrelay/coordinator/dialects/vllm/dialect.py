@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from kvrelay.coordinator.dialects.vllm import failures, loans, requests, tokens
+from kvrelay.coordinator.dialects.vllm import confirmation, failures, loans, requests, tokens
 from kvrelay.coordinator.dialects.vllm.replies import summarise
 from kvrelay.coordinator.dialects.vllm.requests import MESSAGES, ONE_TOKEN, RESPONSES
 from kvrelay.coordinator.dialects.vllm.stream import ChunkStream, NamedEventStream
@@ -103,14 +103,18 @@ class VllmDialect(Dialect):
         self, request: ClientRequest, gen: Member, params: HandoffParams | None
     ) -> bytes:
         """Gen is never asked for counts that the client did not want: its chunks would change."""
+        if confirmation.is_needed(request, gen):
+            params = (params or {}) | confirmation.ASK
         if not (params or request.tokenized_by):
             return request.body()
         return request.body(**tokens.leg_fields(request, gen, params or {}))
 
-    def read_whole(self, reply: WorkerReply, gen: str) -> LegReport:
+    def read_whole(self, request: ClientRequest, reply: WorkerReply, gen: Member) -> LegReport:
         summary = summarise(reply.body)
         if summary.is_aborted:
-            raise Aborted(f"{gen} gave the request up", reply)
+            raise Aborted(f"{gen.client.name} gave the request up", reply)
+        if summary.has_ended and confirmation.is_needed(request, gen):
+            reply.body = confirmation.checked(reply.body, gen.client.name, reply)
         return LegReport(summary.counted(), reply_id=summary.id)
 
     def stream(self, request: ClientRequest, answer: Answer) -> ResumableStream:

@@ -6,6 +6,7 @@ from http import HTTPStatus
 
 from msgspec import Struct
 
+from kvrelay.coordinator.dialects.vllm.confirmation import Unconfirmed
 from kvrelay.coordinator.fleet.members import Member, decode_reply
 from kvrelay.coordinator.proxy.dialect import Interrupted
 from kvrelay.coordinator.proxy.reply import Aborted, ErrorReply, WorkerReply
@@ -67,7 +68,8 @@ async def diagnose(
     if isinstance(error, Aborted):
         if (await _status_now(worker)).pauses != before[worker].pauses:
             return Interrupted(f"{worker.client.name} was paused")
-        return error if await _takes_aborts(worker) else Disconnected(str(error))
+        is_answer = await (_is_serving if isinstance(error, Unconfirmed) else _takes_aborts)(worker)
+        return error if is_answer else Disconnected(str(error))
     if error.status < 500 or not isinstance(error, ErrorReply | NoTicket | Disconnected):
         return error
     if not isinstance(error, Disconnected) and (interrupted := await interruption([worker])):
@@ -101,11 +103,18 @@ async def _status_now(server: Member) -> WorkerStatus:
 async def _takes_aborts(server: Member) -> bool:
     """Whether an `abort` was somebody's wish. vLLM also ends its requests so when it stops."""
     try:
-        await _is_paused(server)  # which an engine that is stopping refuses
         status, _ = await server.client.fetch("GET", "/abort_requests", server.timeout)
     except KVRelayError:
         return False
-    return server.state == "serving" and status == HTTPStatus.METHOD_NOT_ALLOWED
+    return status == HTTPStatus.METHOD_NOT_ALLOWED and await _is_serving(server)
+
+
+async def _is_serving(server: Member) -> bool:
+    try:
+        await _is_paused(server)  # which an engine that is stopping refuses
+    except KVRelayError:
+        return False
+    return server.state == "serving"
 
 
 async def _is_paused(server: Member) -> bool:

@@ -3,7 +3,7 @@
 from typing import Any
 
 import msgspec
-from msgspec import UNSET, Struct, UnsetType
+from msgspec import Struct
 
 from kvrelay.coordinator.proxy.request import UNREADABLE
 from kvrelay.core.usage import Usage
@@ -48,12 +48,22 @@ class Summary(Struct):
     prompt_token_ids: list[int] | None = None  # a chat's; a completion's are in its choice
     kv_transfer_params: dict[str, Any] | None = None
     status: str | None = None  # a response's
-    stop_reason: str | UnsetType | None = UNSET  # a message's
+    type: str | None = None
+    stop_reason: str | None = None  # a message's
+
+    @property
+    def has_ended(self) -> bool:
+        """Of a response, which in the background is answered before it has."""
+        return self.status in ("completed", "incomplete")
 
     @property
     def is_aborted(self) -> bool:
-        reasons = [choice.finish_reason for choice in self.choices]
-        return "abort" in reasons or self.status == "cancelled" or self.stop_reason is None
+        """A response says nothing of an abort, but any other has at least one token."""
+        if self.type == "message":
+            return not self.stop_reason
+        if self.has_ended and self.usage:
+            return not self.usage.output_tokens
+        return self.status == "cancelled" or "abort" in [c.finish_reason for c in self.choices]
 
     def counted(self) -> Usage | None:
         return self.usage.as_usage() if self.usage else None

@@ -73,6 +73,13 @@ def has_siblings(request: ClientRequest) -> bool:
     return bool(request.batch) or choices not in (NULL, _ONE)
 
 
+def least_choices(request: ClientRequest) -> int:
+    """That its stream must finish. Prompts that are given as embeddings are not counted."""
+    if request.path not in (COMPLETIONS, CHAT) or request.get("use_beam_search", bool):
+        return 1
+    return max(1, len(request.batch)) * (request.get("n", int) or 1)
+
+
 def _gains_from_prefill(request: ClientRequest, sampling: Fields) -> bool:
     """False where gen would compute the prompt anyway, or where ctx would see another."""
     if request.path not in ONE_TOKEN or len(request.batch) > MAX_CHOICES:

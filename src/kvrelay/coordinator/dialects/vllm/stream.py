@@ -2,8 +2,11 @@
 
 import re
 
+from kvrelay.coordinator.dialects.vllm import confirmation
 from kvrelay.coordinator.dialects.vllm.replies import read_object, usage_of
+from kvrelay.coordinator.dialects.vllm.requests import least_choices
 from kvrelay.coordinator.dialects.vllm.resume import SentChoices
+from kvrelay.coordinator.fleet.members import Member
 from kvrelay.coordinator.proxy.reply import Aborted, ErrorReply
 from kvrelay.coordinator.proxy.stream import ResumableStream
 from kvrelay.core.errors import KVRelayError
@@ -15,13 +18,9 @@ from kvrelay.http.errors import named_error_event
 _ROLE = re.compile(rb'data: [^[]*\[\{"index":\d+,"delta":\{"role":"\w+","content":""\}')
 _CREATED = b"event: message_start\n", b"event: response.created\n"
 _IN_PROGRESS = b"event: response.in_progress\n"
-_ENDINGS = (
-    sse.DONE,
-    b"event: message_stop\n",
-    b"event: response.completed\n",
-    b"event: response.incomplete\n",
-    b"event: response.failed\n",
-)
+_MESSAGE_ENDED = b"event: message_delta\n"
+_RESPONSE_ENDED = b"event: response.completed\n", b"event: response.incomplete\n"
+_ENDINGS = sse.DONE, b"event: message_stop\n", b"event: response.failed\n", *_RESPONSE_ENDED
 
 
 class ChunkStream(ResumableStream):
@@ -30,7 +29,8 @@ class ChunkStream(ResumableStream):
     _sent: SentChoices
     _created: object  # as the client first saw it
 
-    def _begin(self) -> None:
+    def _begin(self, gen: Member) -> None:
+        self._unfinished = least_choices(self._request)
         self._resuming = self.has_output
         if self._resuming:
             self._sent.rewind()
@@ -40,17 +40,22 @@ class ChunkStream(ResumableStream):
     def _examine(self, event: bytes) -> list[bytes]:
         if not (chunk := read_object(sse.data_of(event))):
             if self._is_last(event):
-                self._sent.check_repeated()
+                self._check_end()
             return [event]
-        if "error" in chunk and (self._resuming or not _blames_request(chunk["error"])):
-            raise ErrorReply(f"{self._gen} ended its stream with an error", self._head)
+        if "error" in chunk:
+            if self._resuming or not _blames_request(chunk["error"]):
+                raise ErrorReply(f"{self._gen} ended its stream with an error", self._head)
+            self._unfinished = 0
+        choices = chunk.get("choices") or []
         if counts := chunk.get("usage"):
             self.report.usage = usage_of(counts)
-        choices = chunk.get("choices") or []
-        if any(choice.get("finish_reason") == "abort" for choice in choices):
-            if self._sent.is_repeating:
-                raise Disconnected("the decoder gave the request up")
-            raise Aborted(f"{self._gen} gave the request up", self._head)
+            if not choices:
+                self._check_end()
+        for choice in choices:
+            if reason := choice.get("finish_reason"):
+                if reason == "abort":
+                    raise self._abort()
+                self._unfinished -= 1
         news = list(filter(self._sent.add, choices))
         if choices and not news:
             return []
@@ -60,6 +65,16 @@ class ChunkStream(ResumableStream):
             return [event]
         first = {"created": self._created} if "created" in chunk else {}
         return [sse.event(chunk | first | {"choices": news})]
+
+    def _check_end(self) -> None:
+        """vLLM sends nothing for a choice that it aborts before its first token."""
+        if self._unfinished > 0:
+            raise self._abort()
+        self._sent.check_repeated()
+
+    def _abort(self) -> KVRelayError:
+        message = f"{self._gen} gave the request up"
+        return Disconnected(message) if self._sent.is_repeating else Aborted(message, self._head)
 
     def _is_preamble(self, event: bytes) -> bool:
         return bool(_ROLE.match(event))
@@ -71,17 +86,34 @@ class NamedEventStream(ResumableStream):
         """The events carry random ids, so a retry could not repeat them."""
         return not self.has_output
 
+    def ending_for(self, error: KVRelayError) -> bytes:
+        self._aborted_end = b""  # which would pass for the end of a whole answer
+        return super().ending_for(error)
+
+    def _begin(self, gen: Member) -> None:
+        self._expects_confirmation = confirmation.is_needed(self._request, gen)
+
     def _examine(self, event: bytes) -> list[bytes]:
         if event.startswith(b"event: error\n"):
             raise ErrorReply(f"{self._gen} ended its stream with an error", self._head)
-        if event.startswith((b"event: message_delta\n", *_ENDINGS)):
-            data = read_object(sse.data_of(event))
-            usage = usage_of(data.get("response", data).get("usage"))
-            self.report.usage = usage or self.report.usage
-        elif event.startswith(_CREATED):
+        if event.startswith((_MESSAGE_ENDED, *_RESPONSE_ENDED)):
+            return [self._check_end(event)]
+        if event.startswith(_CREATED):
             data = read_object(sse.data_of(event))
             self.report.reply_id = (data.get("message") or data.get("response") or {}).get("id")
         return [event]
+
+    def _check_end(self, event: bytes) -> bytes:
+        """vLLM gives a usual ending to a request that it aborts before its first token."""
+        data = read_object(sse.data_of(event))
+        ended = data.get("response") or data.get("delta") or {}
+        usage = self.report.usage = usage_of(ended.get("usage") or data.get("usage"))
+        says_so = ended.get("status") == "cancelled" or ended.get("stop_reason", "") is None
+        if says_so or (usage and not usage.completion_tokens):
+            raise Aborted(f"{self._gen} gave the request up", self._head)
+        if self._expects_confirmation:
+            return confirmation.checked(event, self._gen, self._head)
+        return event
 
     def _is_preamble(self, event: bytes) -> bool:
         return event.startswith((*_CREATED, _IN_PROGRESS))

@@ -16,6 +16,7 @@ class Params:
         self.wants_lease = self._is("do_remote_decode") and request.prompt_embeds is None
         self.wants_load = self._is("do_remote_prefill")
         self.asks_for_loan = self._is("lend_prefix")
+        self.wants_confirmation = self._is("confirm_finish")
         self.is_shared = self._is("shared")
         self.is_overlapped = self._fields.get("schedule_style") == "generation_first"
         # The client's, for logs and fault rules. vLLM's own has a prefix and a random end.

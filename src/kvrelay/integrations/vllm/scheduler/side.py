@@ -105,6 +105,8 @@ class SchedulerSide:
         if tracked.phase in OPEN:
             self._requests.move(tracked, Phase.GONE)
         keeps_blocks = tracked.phase in (Phase.UNWRITTEN, Phase.LENT)
+        if tracked.params.wants_confirmation and request.status.name != "FINISHED_ABORTED":
+            return keeps_blocks, {"finish_confirmed": True}  # vLLM's own reply may not tell
         return keeps_blocks, tracked.reply if is_complete else None
 
     def settled(self, keys: Iterable[str]) -> None:
