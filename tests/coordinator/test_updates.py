@@ -145,6 +145,23 @@ async def test_an_adapter_that_only_a_gen_with_other_settings_has_is_not_served_
     assert (loads(misfit), loads(gen)) == ([], [False, False, True])
 
 
+@pytest.mark.parametrize("status", [200, 404])
+async def test_a_gen_judges_a_request_whose_adapter_is_unloaded_during_its_prefill(stage, status):
+    await stage.start_vllm(*[[{"adapters": ["sql"]}]] * 2, schedule_style="context_first")
+    [ctx], [gen] = stage.ctx, stage.gen
+
+    async def unload(request):
+        del ctx.cards[1:], gen.cards[1:]
+        await stage.get("/v1/models")  # from which the coordinator learns of it
+        return None if status == 200 else json_response({}, status)
+
+    ctx.answers, gen.answers = [unload], [json_response({"from": "gen"}, 404)]
+    answer = await stage.complete(model="sql")
+
+    assert (answer.status, answer.parts) == (404, [{"from": "gen"}])
+    assert ([leg["model"] for leg in gen.legs], loads(gen)) == (["sql"], [False])
+
+
 async def test_a_gen_with_other_settings_serves_nothing_while_the_ctx_is_down(stage):
     await stage.start_vllm(gen=[YARN, {}])
     await stage.ctx[0].server.stop()

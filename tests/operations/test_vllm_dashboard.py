@@ -43,11 +43,12 @@ async def prefill_with_a_cached_prefix(request):
 async def test_a_stream_without_usage_is_counted_and_left_as_it_is(browser, stage, prompt, prompts):
     await stage.start_vllm()
     [ctx], [gen] = stage.ctx, stage.gen
-    ctx.answers, gen.answers = [prefill_with_a_cached_prefix] * prompts, [[CHUNK, LAST, DONE]]
+    events = [CHUNK, *(LAST.replace(b'"index":0', b'"index":%d' % n) for n in range(prompts)), DONE]
+    ctx.answers, gen.answers = [prefill_with_a_cached_prefix] * prompts, [events]
 
     answer = await stage.complete(prompt, stream=True)
 
-    assert answer.text.encode() == CHUNK + LAST + DONE
+    assert answer.text.encode() == b"".join(events)
     assert "stream_options" not in json.loads(gen.legs[0].body)  # it would move the fingerprint
     reused, computed, metrics = 64 * prompts, 36 * prompts, await stage.get("/metrics")
     assert f'prompt_tokens_total{{source="reused"}} {reused}.0' in metrics

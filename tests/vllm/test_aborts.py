@@ -17,9 +17,19 @@ def cluster():
         yield cluster
 
 
-def send(cluster, path, stream, **fields):
-    text = bytes(fresh_prompt(100)).decode()
-    body = {"model": "base", "temperature": 0, "ignore_eos": True, "stream": stream} | fields
+@pytest.fixture(scope="module")
+def wordy(cluster):
+    """A text with a long answer, since /v1/messages has no `ignore_eos`."""
+    texts = (fresh_text() for _ in range(50))
+    return next(t for t in texts if tokens_of(send(cluster, MESSAGES, False, t).reply()) == TOKENS)
+
+
+def fresh_text():
+    return bytes(fresh_prompt(100)).decode()
+
+
+def send(cluster, path, stream, text):
+    body = {"model": "base", "temperature": 0, "ignore_eos": True, "stream": stream}
     if path == RESPONSES:
         body |= {"input": text, "max_output_tokens": TOKENS}
     elif path == COMPLETIONS:
@@ -51,30 +61,30 @@ def wait_for_output(cluster):
 def test_a_request_that_has_no_token_yet_is_tried_again(cluster, path, stream):
     cluster.clear_faults()
     cluster.inject("ctx.send", "delay", ms=1500, count=1)
-    call = send(cluster, path, stream)
+    call = send(cluster, path, stream, fresh_text())
     wait_until(lambda: cluster.fired("ctx.send"), "the decoder to ask for the prompt")
 
     pause(cluster.gen[0])
 
     reply = call.reply()
     assert reply.attempts == 2
-    assert tokens_of(reply) == TOKENS or path == MESSAGES  # which has no ignore_eos
-    assert tokens_of(reply)
+    assert tokens_of(reply) >= (1 if path == MESSAGES else TOKENS)
 
 
 @pytest.mark.parametrize("path", [MESSAGES, RESPONSES])
-def test_a_whole_reply_that_was_begun_is_tried_again(cluster, path):
-    call = send(cluster, path, stream=False)
+def test_a_whole_reply_that_was_begun_is_tried_again(cluster, wordy, path):
+    call = send(cluster, path, False, wordy)
     wait_for_output(cluster)
 
     pause(cluster.gen[0])
 
-    assert call.reply().ok().attempts == 2
+    reply = call.reply()
+    assert (tokens_of(reply), reply.attempts) == (TOKENS, 2)
 
 
 @pytest.mark.parametrize("path", [MESSAGES, RESPONSES])
-def test_a_stream_of_named_events_that_was_begun_ends_with_an_error(cluster, path):
-    call = send(cluster, path, stream=True)
+def test_a_stream_of_named_events_that_was_begun_ends_with_an_error(cluster, wordy, path):
+    call = send(cluster, path, True, wordy)
     next(call.events())
 
     pause(cluster.gen[0])
@@ -84,7 +94,7 @@ def test_a_stream_of_named_events_that_was_begun_ends_with_an_error(cluster, pat
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_response_that_a_pause_waits_for_is_left_alone(cluster, stream):
-    call = send(cluster, RESPONSES, stream)
+    call = send(cluster, RESPONSES, stream, fresh_text())
     wait_for_output(cluster)
 
     pause(cluster.gen[0], "wait")

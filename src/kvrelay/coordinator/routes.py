@@ -7,7 +7,6 @@ from msgspec.structs import replace
 
 from kvrelay.coordinator.observe.timelines import Timeline
 from kvrelay.coordinator.proxy.dialect import Dialect
-from kvrelay.coordinator.proxy.models import Models
 from kvrelay.coordinator.proxy.queries import GenQueries
 from kvrelay.coordinator.proxy.reply import WorkerReply, response_for
 from kvrelay.coordinator.proxy.request import ClientRequest
@@ -35,7 +34,7 @@ class ClientRoutes:
         self._dialect = dialect
         self._relay = relay
         self._admission = admission
-        self._models = Models(dialect, relay.fleet)
+        self._models = relay.models
         self._queries = GenQueries(dialect, relay.fleet)
         self._reading = asyncio.Lock()
         for path in dialect.paths:

@@ -14,7 +14,7 @@ _BYTES_PER_TOKEN = 4  # of a request whose tokens are not known
 
 class FlexiblePicks(Picks):
     def pick_ctx(self, pairing: Pairing) -> Member | None:
-        request, timeline, started = self._request, self._timeline, monotonic()
+        request, timeline, started = self.request, self._timeline, monotonic()
         timeline.ctx = timeline.gen = None
         if pairing.problem:
             raise NoWorker(pairing.problem)
@@ -37,13 +37,13 @@ class FlexiblePicks(Picks):
         super().finish(ok)
 
     def _why_whole(self) -> str | None:
-        if not self._request.hands_off:
+        if not self.request.hands_off:
             return "whole: such a request cannot be handed off"
         return "whole: a retry risks no hand-off" if self._timeline.attempts else None
 
     def _gens_for(self, ctx: Member) -> list[Member]:
         """Also for a ctx that has left the rotation, as one that drains honours its leases."""
-        model = self._request.model
+        model = self.request.model
         pairing = self._picker.fleet.pairing(model)
         for line in pairing.lines:
             if not line[0].mismatch(ctx, model):
@@ -56,7 +56,7 @@ class FlexiblePicks(Picks):
             started, able = monotonic(), self._able("gen", gens)
         except (AllFull, NoWorker):  # its retry is whole, and so may go up the line
             raise Interrupted("no worker after the one that prefilled could decode") from None
-        lines = self._picker.fleet.pairing(self._request.model).lines
+        lines = self._picker.fleet.pairing(self.request.model).lines
         line = next(line for line in lines if able[0] in line)
         return self._take("gen", self._router.pick_gen(line, able, self._prompt, started), started)
 
@@ -71,11 +71,11 @@ class FlexiblePicks(Picks):
 
     @property
     def _prompt(self) -> Prompt:
-        if self._request.tokens:
+        if self.request.tokens:
             return self._prompts["ctx"]
-        gens = self._picker.fleet.pairing(self._request.model).gens
+        gens = self._picker.fleet.pairing(self.request.model).gens
         most = max((gen.longest for gen in gens), default=0)  # an image has far more bytes
-        return Prompt.of_length(min(most, self._request.most_tokens // _BYTES_PER_TOKEN))
+        return Prompt.of_length(min(most, self.request.most_tokens // _BYTES_PER_TOKEN))
 
     @property
     def _router(self) -> FlexibleRouter:

@@ -64,11 +64,11 @@ class Picks:
         self.routes: dict[Role, RoutedLeg[Member]] = {}  # of the current attempt
         self._prompts = _UNKNOWN_PROMPTS
         self._promised: tuple[Member, int] | None = None  # a gen's tokens, until prefill ends
-        self._picker, self._request = picker, request
+        self._picker, self.request = picker, request
         self._timeline, self._retries = timeline, retries
 
     async def prepare(self) -> None:
-        request, aware = self._request, self._picker.cache_aware
+        request, aware = self.request, self._picker.cache_aware
         started, prompt = monotonic(), Prompt(request.tokens, request.salt)
         opaque = Prompt.of_length(prompt.length)
         self._prompts = {role: prompt if role in aware else opaque for role in ROLES}
@@ -78,7 +78,7 @@ class Picks:
 
     def pick_ctx(self, pairing: Pairing) -> Member | None:
         """None if gen, which then has to be picked first, does without."""
-        request, max_local = self._request, self._picker.max_local_prefill
+        request, max_local = self.request, self._picker.max_local_prefill
         self._timeline.ctx = self._timeline.gen = None
         if pairing.gens and not request.hands_off:
             self.pick("gen", [gen for gen in pairing.gens if request.only_gen in (None, gen)])
@@ -92,7 +92,7 @@ class Picks:
             return self.pick("ctx", pairing.paired["ctx"])
         gen = self.pick("gen", pairing.paired["gen"])
         cached = self.routes["gen"].cached_tokens
-        if cached and len(self._request.tokens) - cached <= max_local:
+        if cached and len(self.request.tokens) - cached <= max_local:
             return None
         return self.pick("ctx", pairing.partners[gen])
 
@@ -102,7 +102,7 @@ class Picks:
             return style == "generation_first"
         if self._timeline.attempts > 1 or ctx.requests + ctx.foreign.requests > _SHORT_QUEUE:
             return False
-        tokens = self._request.most_tokens
+        tokens = self.request.most_tokens
         if not any(gen.can_spare(tokens) for gen in self._gens_for(ctx)):
             return False
         if not (gen := self.gen_for(ctx)).can_spare(tokens):
@@ -121,7 +121,7 @@ class Picks:
         return self._pick_gen(ctx, gens)
 
     def _gens_for(self, ctx: Member) -> list[Member]:
-        return self._picker.fleet.gens_for(ctx, self._request.model)
+        return self._picker.fleet.gens_for(ctx, self.request.model)
 
     def _pick_gen(self, ctx: Member, gens: list[Member]) -> Member:
         return self.pick("gen", gens)
@@ -136,7 +136,7 @@ class Picks:
 
     def _able(self, role: Role, candidates: list[Member]) -> list[Member]:
         """Those that can queue another leg, and that this request has no reason to avoid."""
-        pairing = self._picker.fleet.pairing(self._request.model)
+        pairing = self._picker.fleet.pairing(self.request.model)
         if not (preferred := self._retries.narrow(candidates, pairing)):
             raise NoWorker(f"no live {role} worker can take the request")
         if not (able := with_room(preferred)):  # one that failed this request is better than none
@@ -147,8 +147,8 @@ class Picks:
         return able
 
     def _lenders(self) -> Sequence[Member]:
-        pulls = self._picker.pulls_prefixes and self._request.can_borrow
-        return self._picker.fleet.pairing(self._request.model).lenders if pulls else ()
+        pulls = self._picker.pulls_prefixes and self.request.can_borrow
+        return self._picker.fleet.pairing(self.request.model).lenders if pulls else ()
 
     def _take(self, role: Role, route: RoutedLeg[Member], started: float) -> Member:
         self.routes[role] = route

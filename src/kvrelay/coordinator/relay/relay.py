@@ -15,6 +15,7 @@ from kvrelay.coordinator.observe.timelines import Timeline, Timelines, ms_since
 from kvrelay.coordinator.observe.tracing import ChoiceTrace, Tracer
 from kvrelay.coordinator.proxy import legs
 from kvrelay.coordinator.proxy.dialect import Dialect, Interrupted, Prefilled
+from kvrelay.coordinator.proxy.models import Models
 from kvrelay.coordinator.proxy.reply import WorkerReply
 from kvrelay.coordinator.proxy.request import ClientRequest
 from kvrelay.coordinator.proxy.stream import ResumableStream
@@ -49,6 +50,7 @@ class Relay:
         config = dialect.config
         self.dialect = dialect
         self.fleet = fleet
+        self.models = Models(dialect, fleet)
         self.tokens = RoutingTokens(dialect, fleet)
         self.faults = faults
         self.metrics = metrics
@@ -160,7 +162,7 @@ class _Attempts:
                 raise failure or error from None
             except NoWorker as error:
                 self._end_attempt()
-                if not await self._workers_change(pairing):
+                if not (await self._loses_adapter() or await self._workers_change(pairing)):
                     raise failure or error from None
             except KVRelayError as error:
                 if not isinstance(error, Interrupted):  # which would hide a later 429
@@ -174,6 +176,16 @@ class _Attempts:
                 log.warning("attempt %d failed: %s", self._timeline.attempts, error)
             finally:
                 self._end_attempt()
+
+    async def _loses_adapter(self) -> bool:
+        """Whether it was unloaded since the request arrived, which is then for a gen to judge."""
+        request = self._request
+        if request.model != request.get("model", str):
+            return False
+        if (again := await self._relay.models.resolve(request)).model == request.model:
+            return False
+        self._request = self._picks.request = again
+        return True
 
     async def _workers_change(self, tried: Pairing) -> bool:
         """Whether there are others to try. It waits for one that is paused, or was just listed."""
