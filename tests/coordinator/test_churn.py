@@ -9,9 +9,8 @@ import pytest
 from kvrelay.http.server import json_response
 from tests.coordinator.scripted_vllm import DONE
 from tests.coordinator.stage import until
-from tests.coordinator.test_vllm import chunk
+from tests.coordinator.test_vllm import BY_CACHE, chunk
 
-BY_CACHE = {"context_servers": {"router": {"type": "kv_cache_aware"}}}
 PLACING = {
     "fixed": {},
     "by cache": BY_CACHE,

@@ -64,6 +64,9 @@ class ErrorReply(KVRelayError):
 class Aborted(ErrorReply):
     """The worker has ended its answer early, which somebody may have asked it to do."""
 
+    def __init__(self, worker: str, reply: WorkerReply) -> None:
+        super().__init__(f"{worker} gave the request up", reply)
+
 
 def response_for(error: Exception) -> web.Response:
     return error.reply.to_client() if isinstance(error, ErrorReply) else failure_response(error)

@@ -22,5 +22,5 @@ def checked(response: bytes, gen: str, reply: WorkerReply) -> bytes:
     """Without its confirmation, and so as one server would give it."""
     before, found, after = response.rpartition(_CONFIRMED)
     if not found:
-        raise Unconfirmed(f"{gen} gave the request up", reply)
+        raise Unconfirmed(gen, reply)
     return b'%b"kv_transfer_params":null%b' % (before, after)

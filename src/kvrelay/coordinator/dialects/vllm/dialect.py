@@ -112,7 +112,7 @@ class VllmDialect(Dialect):
     def read_whole(self, request: ClientRequest, reply: WorkerReply, gen: Member) -> LegReport:
         summary = summarise(reply.body)
         if summary.is_aborted:
-            raise Aborted(f"{gen.client.name} gave the request up", reply)
+            raise Aborted(gen.client.name, reply)
         if summary.has_ended and confirmation.is_needed(request, gen):
             reply.body = confirmation.checked(reply.body, gen.client.name, reply)
         return LegReport(summary.counted(), reply_id=summary.id)

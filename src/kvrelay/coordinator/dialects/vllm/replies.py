@@ -58,7 +58,7 @@ class Summary(Struct):
 
     @property
     def is_aborted(self) -> bool:
-        """A response says nothing of an abort, but any other has at least one token."""
+        """A response that has ended without a token was aborted, whatever its status says."""
         if self.type == "message":
             return not self.stop_reason
         if self.has_ended and self.usage:

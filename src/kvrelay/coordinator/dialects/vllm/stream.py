@@ -73,8 +73,8 @@ class ChunkStream(ResumableStream):
         self._sent.check_repeated()
 
     def _abort(self) -> KVRelayError:
-        message = f"{self._gen} gave the request up"
-        return Disconnected(message) if self._sent.is_repeating else Aborted(message, self._head)
+        aborted = Aborted(self._gen, self._head)
+        return Disconnected(str(aborted)) if self._sent.is_repeating else aborted
 
     def _is_preamble(self, event: bytes) -> bool:
         return bool(_ROLE.match(event))
@@ -110,7 +110,7 @@ class NamedEventStream(ResumableStream):
         usage = self.report.usage = usage_of(ended.get("usage") or data.get("usage"))
         says_so = ended.get("status") == "cancelled" or ended.get("stop_reason", "") is None
         if says_so or (usage and not usage.completion_tokens):
-            raise Aborted(f"{self._gen} gave the request up", self._head)
+            raise Aborted(self._gen, self._head)
         if self._expects_confirmation:
             return confirmation.checked(event, self._gen, self._head)
         return event
