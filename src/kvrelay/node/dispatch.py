@@ -37,12 +37,13 @@ class Tables(Protocol):
 class Dispatcher:
     """Each `Finish` puts its key in `sent` once, and each `Fetch` its key in `loaded`.
 
-    By then no transfer can touch the blocks. `loaded` also says whether they hold the prompt.
+    By then no transfer can touch the blocks. `loaded` has the sender's payload if they hold the
+    prompt, and else None.
     """
 
     def __init__(self, node: Node, routes: AdminRoutes, tables: Tables) -> None:
         self.sent = queue.SimpleQueue[str]()
-        self.loaded = queue.SimpleQueue[tuple[str, bool]]()
+        self.loaded = queue.SimpleQueue[tuple[str, bytes | None]]()
         self._node, self._routes, self._tables = node, routes, tables
         self._prefilling: dict[str, Lease] = {}  # a lease that ends this early has nothing to free
         self._claims: dict[str, Claim] = {}
@@ -93,7 +94,7 @@ class Dispatcher:
             self.sent.put(order.key)
             return
         try:
-            lease.finish(self._tables(order.blocks, lease.num_tokens), event=fence)
+            lease.finish(self._tables(order.blocks, lease.num_tokens), order.payload, event=fence)
         except ValueError:
             log.exception("the blocks of transfer %s cannot be lent", lease.transfer_id)
             lease.release()
@@ -107,7 +108,7 @@ class Dispatcher:
             claim.promise.add_done_callback(partial(self._concluded, order.key))
 
     def _fetch(self, order: Fetch, fence: Event | None) -> None:
-        failed = partial(self.loaded.put, (order.key, False))
+        failed = partial(self.loaded.put, (order.key, None))
         claim = self._claims.get(order.key)
         if claim is None or claim.error:
             failed()
@@ -128,4 +129,4 @@ class Dispatcher:
     def _concluded(self, key: str, promise: asyncio.Future[Receipt]) -> None:
         self._claims.pop(key, None)
         if not promise.exception():
-            self.loaded.put((key, True))
+            self.loaded.put((key, promise.result().payload))

@@ -51,6 +51,7 @@ class Finish(Order):
     """All is written, and the engine keeps these blocks until it hears that they are sent."""
 
     blocks: Blocks
+    payload: bytes = b""  # for the decoder's engine, such as the first token
 
 
 @dataclass
@@ -90,3 +91,4 @@ class Results:
     sent: set[str] = field(default_factory=set)
     loaded: set[str] = field(default_factory=set)  # whether or not that has succeeded
     failed: set[str] = field(default_factory=set)  # of the loaded
+    payloads: dict[str, bytes] = field(default_factory=dict)  # of the others

@@ -53,10 +53,12 @@ class NodeThread:
         results, sent, loaded = Results(), self._dispatcher.sent, self._dispatcher.loaded
         with suppress(queue.Empty):
             while True:
-                key, ok = loaded.get(bool(wait and not results.loaded), wait)
+                key, payload = loaded.get(bool(wait and not results.loaded), wait)
                 results.loaded.add(key)
-                if not ok:
+                if payload is None:
                     results.failed.add(key)
+                else:
+                    results.payloads[key] = payload
         while not sent.empty():
             results.sent.add(sent.get())
         return results
