@@ -36,7 +36,8 @@ class Fleet:
         self._listed: Listing = {}
         self._following: dict[Member, asyncio.Task[None]] = {}
         self._pairings: dict[str | None, Pairing] = {None: Pairing.of([])}  # by model
-        self.queues: defaultdict[str, RequestQueue] = defaultdict(RequestQueue)  # by base model
+        # By base model.
+        self.queues = defaultdict[str, RequestQueue](lambda: RequestQueue(config.num_workers))
         self._stale = False
         self._changed = asyncio.Event()
 
