@@ -71,6 +71,7 @@ class BuiltinDialect(Dialect):
     shows_progress = True
     gains_from_overlap = False
     pull_delay = 0.004
+    salt_field = "cache_salt"
 
     def check(self, request: ClientRequest, http: web.Request) -> ClientRequest:
         request.refuse(_LEG_FIELDS)

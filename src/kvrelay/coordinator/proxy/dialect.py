@@ -12,6 +12,7 @@ from kvrelay.coordinator.fleet.members import Member
 from kvrelay.coordinator.proxy.reply import WorkerReply
 from kvrelay.coordinator.proxy.request import ClientRequest
 from kvrelay.coordinator.proxy.stream import Answer, ResumableStream
+from kvrelay.coordinator.tenants.tenant import Tenant
 from kvrelay.core.config import ClusterConfig
 from kvrelay.core.errors import KVRelayError, Unavailable
 from kvrelay.core.events import WorkerStatus
@@ -63,6 +64,9 @@ class Dialect(ABC):
     shows_progress: ClassVar[bool]  # whether a worker is heard from while a leg waits in its queue
     gains_from_overlap: ClassVar[bool]  # whether a gen has much to do before it can load KV
     pull_delay: ClassVar[float]  # the seconds that a pull takes besides its copy, until measured
+    # The field that keeps caches apart on all of `paths`. Without one, there can be no tenants.
+    salt_field: ClassVar[str | None] = None
+    priority_header: ClassVar[str] = ""  # one that the engine reads in place of `priority`
 
     def __init__(self, config: ClusterConfig) -> None:
         self.config = config
@@ -78,6 +82,14 @@ class Dialect(ABC):
     @abstractmethod
     def check(self, request: ClientRequest, http: web.Request) -> ClientRequest:
         """Refuse a leg's fields, and note what routing must know. It may run on any thread."""
+
+    def confine(self, request: ClientRequest, tenant: Tenant) -> ClientRequest:
+        """Keep to `tenant` whatever else the engine stores under a name that a client can give.
+
+        The request has its salt, and has lost its `priority`. An engine that has priorities may be
+        given that of `request.standing`. It may run on any thread.
+        """
+        return request
 
     def split(self, request: ClientRequest) -> tuple[list[ClientRequest], int]:
         """The requests that get hand-offs of their own, and how many each gets."""

@@ -12,6 +12,7 @@ from msgspec import Raw, Struct
 from kvrelay.coordinator.fleet.members import Member
 from kvrelay.coordinator.observe.tracing import current_traceparent
 from kvrelay.coordinator.proxy.media import Media
+from kvrelay.coordinator.tenants.tenant import ORDINARY, Standing
 from kvrelay.core.errors import BadRequest
 from kvrelay.http import json_limits
 from kvrelay.http.client import Response
@@ -51,6 +52,7 @@ class ClientRequest(Struct, frozen=True, kw_only=True):
     fields: Fields
     wants_timings: bool
     batch: Sequence[Raw]  # its prompts, if it gives a list of them
+    standing: Standing = ORDINARY  # its tenant and its priority
 
     # From the dialect.
     sends_id: bool = True  # in the legs' X-Request-Id

@@ -32,7 +32,7 @@ class RoutingTokens:
     async def find(self, request: ClientRequest) -> ClientRequest:
         """It stays without tokens if no worker gives them."""
         pairing = self._fleet.pairing(request.model)
-        self._fleet.queue_for(request.model).refuse_if_full()
+        self._fleet.queue_for(request.model).refuse_if_full(request.standing)
         if tokenized := await self._dialect.tokenize_on_gen(request, pairing.paired["gen"]):
             return tokenized
         workers = pairing.paired["ctx"] or pairing.gens
@@ -41,7 +41,7 @@ class RoutingTokens:
             worker = workers[(first + turn) % len(workers)]
             async with worker.tokenizing_turns:
                 # During the wait, the queue may have filled or the worker been lost.
-                self._fleet.queue_for(request.model).refuse_if_full()
+                self._fleet.queue_for(request.model).refuse_if_full(request.standing)
                 if worker.state == "down":
                     continue
                 try:

@@ -93,12 +93,13 @@ class Relay:
             self.refuse_if_stopping()
             if not queue.enter_at_once():
                 timeline.clock.enter("coordinator queue")
-                timeline.timings.coordinator_queue_ms = await queue.enter(self.queue_timeout)
+                waited = await queue.enter(self.queue_timeout, request.standing)
+                timeline.timings.coordinator_queue_ms = waited
                 timeline.clock.enter("routing")
             try:
                 reply = await _Attempts(self, request, timeline, stream, trace).run()
             finally:
-                queue.leave()
+                queue.leave(request.standing)
             timeline.succeed()
         except KVRelayError as error:
             timeline.outcome = error.code

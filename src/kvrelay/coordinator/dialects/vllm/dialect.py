@@ -5,7 +5,14 @@ from typing import Any
 
 import msgspec
 
-from kvrelay.coordinator.dialects.vllm import confirmation, failures, loans, requests, tokens
+from kvrelay.coordinator.dialects.vllm import (
+    confirmation,
+    failures,
+    loans,
+    requests,
+    tenants,
+    tokens,
+)
 from kvrelay.coordinator.dialects.vllm.replies import summarise
 from kvrelay.coordinator.dialects.vllm.requests import MESSAGES, ONE_TOKEN, RESPONSES
 from kvrelay.coordinator.dialects.vllm.stream import ChunkStream, NamedEventStream
@@ -40,8 +47,11 @@ class VllmDialect(Dialect):
     shows_progress = False  # a dead server shows in its health instead
     gains_from_overlap = True
     pull_delay = 0.03  # a loan is a request that passes through the lender's scheduler twice
+    salt_field = "cache_salt"
+    priority_header = tenants.PRIORITY_HEADER
 
     check = staticmethod(requests.check)
+    confine = staticmethod(tenants.confine)
     ask_for_loan = staticmethod(loans.ask_for_loan)
     error_of = staticmethod(failures.error_of)
     diagnose = staticmethod(failures.diagnose)
