@@ -4,13 +4,10 @@ import pytest
 
 from kvrelay.coordinator.routing.index.blocks import BlockIndex
 from kvrelay.coordinator.routing.index.directory import Directory
-from kvrelay.core.config import WorkerConfig
 from kvrelay.core.hashing import block_keys, media_token, routing_salt
-from kvrelay.integrations.vllm.settings import Settings
-from kvrelay.integrations.vllm.worker.cache_keys import CacheKeys
+from kvrelay.node.cache_keys import CacheKeys
 
 TOKENS = list(range(12))
-SETTINGS = Settings(config=WorkerConfig(), roles=("ctx",), indexed_block_size=4)
 
 
 def event(kind, **fields):
@@ -34,7 +31,7 @@ def removed(block, **fields):
 
 def follow(*steps):
     """The keys after these steps, which a snapshot and a reader of the changes must agree on."""
-    cache, index = CacheKeys(SETTINGS), BlockIndex(Directory())
+    cache, index = CacheKeys(4, reuses=True, group=0), BlockIndex(Directory())
     index.restart(4)
     for events, adapters in steps:
         for change in cache.follow(events, adapters):
@@ -45,6 +42,13 @@ def follow(*steps):
 
 def keys(blocks, salt=None, tokens=TOKENS):
     return set(block_keys(tokens, salt, 4)[:blocks])
+
+
+def test_a_key_stays_while_any_block_has_it():
+    """SGLang names a block by its salt too, which the keys leave out."""
+    twice = [stored(0, 1), stored(0, 1, names_from=5)]
+    assert follow(([*twice, removed(0)], {})) == keys(1)
+    assert not follow(([*twice, removed(0), event("BlockRemoved", block_hashes=[5])], {}))
 
 
 @pytest.mark.parametrize(

@@ -5,16 +5,23 @@ from collections.abc import Awaitable, Callable
 
 from aiohttp import web
 
-from kvrelay.core.errors import NotFound, Unavailable
+from kvrelay.core.config import cluster_secret
+from kvrelay.core.errors import NotFound, Unauthorized, Unavailable
 from kvrelay.core.handoff import Loan, LoanReply, LoanRequest
 from kvrelay.core.recent import Recent
 from kvrelay.core.stats import LiveTransfers
+from kvrelay.core.ticket import sign, signatures_match
 from kvrelay.http.logs import current_request_id
 from kvrelay.http.server import HttpServer, json_response
 from kvrelay.node.metrics import StatsCollector
 from kvrelay.node.node import Node
 
 Lend = Callable[[LoanRequest, str], Awaitable[Loan | None]]  # also given the request's id
+
+
+def proof_for(transfer_id: str) -> str:
+    """It stands in for the secret, which must not go to an address that a request has named."""
+    return sign(cluster_secret(), "ticket wanted", transfer_id) or "none"
 
 
 class AdminRoutes:
@@ -36,6 +43,7 @@ class AdminRoutes:
         server.route("DELETE", "/transfers/{id}", self._release)
         server.route("POST", "/outcomes", self._many_outcomes)
         server.route("GET", "/tickets/{id}", self._announcement)
+        server.route("GET", "/tickets/{id}/{proof}", self._proven_announcement, "open")
         server.route("GET", "/loans/{id}", self._announcement)
 
     def announce(self, transfer_id: str, answer: object) -> None:
@@ -84,6 +92,12 @@ class AdminRoutes:
     async def _many_outcomes(self, http: web.Request) -> web.Response:
         ids = await self._server.read_json(http, list[str], "list of transfer ids")
         return json_response({id: self._outcomes[id] for id in ids if id in self._outcomes})
+
+    async def _proven_announcement(self, http: web.Request) -> web.Response:
+        """For a decoder that a router has only told where to ask."""
+        if not signatures_match(http.match_info["proof"], proof_for(http.match_info["id"])):
+            raise Unauthorized("the decoder has another KVRELAY_CLUSTER_SECRET")
+        return await self._announcement(http)
 
     async def _announcement(self, http: web.Request) -> web.Response:
         """It may overtake its request, and so waits for as long as that may queue."""

@@ -1,13 +1,13 @@
 """kvrelay's own workers. Each choice has its own hand-off, and a stream resumes by token ids."""
 
-import re
-from typing import Annotated, Any, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 from aiohttp import web
-from msgspec import Meta, Raw, Struct
+from msgspec import Raw, Struct
 from msgspec.structs import replace
 
+from kvrelay.coordinator.dialects.openai.choices import TEXT, join, split
 from kvrelay.coordinator.fleet.members import Member
 from kvrelay.coordinator.proxy.dialect import Dialect, HandoffParams, Prefilled, PrefillLeg
 from kvrelay.coordinator.proxy.reply import WorkerReply
@@ -16,14 +16,12 @@ from kvrelay.coordinator.proxy.request import (
     COMPLETIONS,
     UNREADABLE,
     ClientRequest,
-    decode_fields,
 )
 from kvrelay.coordinator.proxy.stream import Answer, ResumableStream
 from kvrelay.core.config import LegOrder
 from kvrelay.core.errors import KVRelayError, TransferError
 from kvrelay.core.handoff import DisaggregatedParams, Timings
-from kvrelay.core.relayed import MAX_CHOICES, OPENING_NOTE, LegReport, Relayed
-from kvrelay.core.usage import Usage
+from kvrelay.core.relayed import OPENING_NOTE, LegReport, Relayed
 from kvrelay.http import sse
 from kvrelay.http.errors import ErrorDetail
 from kvrelay.http.token_ids import read_ids
@@ -42,8 +40,6 @@ _LEG_FIELDS = frozenset(
         _TOKENS,
     ]
 )
-_CHOICE_COUNT = Annotated[int, Meta(ge=1, le=MAX_CHOICES)]
-_TEXT, _IDS = re.compile(b'"'), re.compile(rb"\[\s*\d")  # how a prompt begins
 _INDEX = b'"choices":[{"index":%d,'
 
 
@@ -71,6 +67,9 @@ class BuiltinDialect(Dialect):
     shows_progress = True
     gains_from_overlap = False
     pull_delay = 0.004
+
+    split = staticmethod(split)
+    join = staticmethod(join)
     salt_field = "cache_salt"
 
     def check(self, request: ClientRequest, http: web.Request) -> ClientRequest:
@@ -80,29 +79,6 @@ class BuiltinDialect(Dialect):
         )
         # A cached block has no logits.
         return replace(request, can_borrow=False) if scores_prompt else request
-
-    def split(self, request: ClientRequest) -> tuple[list[ClientRequest], int]:
-        """One that is malformed stays whole, for a worker to refuse."""
-        batch, n = request.batch, request.get("n", _CHOICE_COUNT) or 1
-        if not batch:
-            return [request], n
-        whole = replace(request, batch=())
-        is_uniform = any(all(map(kind.match, batch)) for kind in (_TEXT, _IDS))
-        if n * len(batch) > MAX_CHOICES or not is_uniform:
-            return [whole], 1
-        return [replace(whole, fields=whole.fields | {"prompt": each}) for each in batch], n
-
-    def join(self, replies: list[WorkerReply], usage: Usage) -> WorkerReply:
-        first = replies[0]
-        if not first.is_stream:
-            parts = [decode_fields(reply.body) for reply in replies]
-            choices = [msgspec.json.decode(part["choices"], type=list[Raw])[0] for part in parts]
-            whole = parts[0] | {"choices": choices, "usage": usage}
-            return replace(first, body=msgspec.json.encode(whole))
-        if first.body.startswith(sse.DONE):
-            return first
-        counts = decode_fields(sse.data_of(first.body.partition(sse.END)[0])) | {"usage": usage}
-        return replace(first, body=sse.joined([sse.event(counts), sse.DONE]))
 
     async def tokenize(self, request: ClientRequest, worker: Member) -> ClientRequest:
         prompt = request.fields.get("prompt") if request.path == COMPLETIONS else None
@@ -220,7 +196,7 @@ def _pinned(request: ClientRequest, tokens: Raw) -> ClientRequest:
     fields = request.fields | {_TOKENS: tokens}
     fields.pop("messages", None)
     fields.pop("chat_template_kwargs", None)
-    if not (request.get("echo", bool) and _TEXT.match(fields.get("prompt", b""))):
+    if not (request.get("echo", bool) and TEXT.match(fields.get("prompt", b""))):
         fields.pop("prompt", None)
     return replace(request, fields=fields)
 

@@ -5,6 +5,9 @@ from typing import Any
 
 import msgspec
 
+from kvrelay.coordinator.dialects.openai.failures import error_of
+from kvrelay.coordinator.dialects.openai.replies import summarise
+from kvrelay.coordinator.dialects.openai.stream import ChunkStream
 from kvrelay.coordinator.dialects.vllm import (
     confirmation,
     failures,
@@ -13,9 +16,8 @@ from kvrelay.coordinator.dialects.vllm import (
     tenants,
     tokens,
 )
-from kvrelay.coordinator.dialects.vllm.replies import summarise
 from kvrelay.coordinator.dialects.vllm.requests import MESSAGES, ONE_TOKEN, RESPONSES
-from kvrelay.coordinator.dialects.vllm.stream import ChunkStream, NamedEventStream
+from kvrelay.coordinator.dialects.vllm.stream import NamedEventStream
 from kvrelay.coordinator.fleet.members import Member
 from kvrelay.coordinator.proxy.dialect import Dialect, HandoffParams, Prefilled, PrefillLeg
 from kvrelay.coordinator.proxy.queries import RESPONSE_ID
@@ -53,7 +55,7 @@ class VllmDialect(Dialect):
     check = staticmethod(requests.check)
     confine = staticmethod(tenants.confine)
     ask_for_loan = staticmethod(loans.ask_for_loan)
-    error_of = staticmethod(failures.error_of)
+    error_of = staticmethod(error_of)
     diagnose = staticmethod(failures.diagnose)
 
     async def tokenize(self, request: ClientRequest, worker: Member) -> ClientRequest:
@@ -128,8 +130,9 @@ class VllmDialect(Dialect):
         return LegReport(summary.counted(), reply_id=summary.id)
 
     def stream(self, request: ClientRequest, answer: Answer) -> ResumableStream:
-        names_events = request.path in (MESSAGES, RESPONSES)
-        return NamedEventStream(request, answer) if names_events else ChunkStream(request, answer)
+        if request.path in (MESSAGES, RESPONSES):
+            return NamedEventStream(request, answer)
+        return ChunkStream(request, answer, requests.least_choices(request))
 
 
 def _prefilled(

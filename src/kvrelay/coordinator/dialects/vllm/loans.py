@@ -2,7 +2,7 @@
 
 import msgspec
 
-from kvrelay.coordinator.dialects.vllm.failures import error_of
+from kvrelay.coordinator.dialects.openai.failures import error_of
 from kvrelay.coordinator.fleet.members import Member, check_status, decode_reply
 from kvrelay.coordinator.proxy.reply import WorkerReply
 from kvrelay.coordinator.proxy.request import COMPLETIONS, ClientRequest

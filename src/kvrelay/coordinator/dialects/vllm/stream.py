@@ -1,83 +1,20 @@
-"""vLLM's two kinds of stream: OpenAI's chunks, and named events."""
+"""vLLM's streams of named events."""
 
-import re
-
+from kvrelay.coordinator.dialects.openai.replies import read_object, usage_of
 from kvrelay.coordinator.dialects.vllm import confirmation
-from kvrelay.coordinator.dialects.vllm.replies import read_object, usage_of
-from kvrelay.coordinator.dialects.vllm.requests import least_choices
-from kvrelay.coordinator.dialects.vllm.resume import SentChoices
 from kvrelay.coordinator.fleet.members import Member
 from kvrelay.coordinator.proxy.reply import Aborted, ErrorReply
 from kvrelay.coordinator.proxy.stream import ResumableStream
 from kvrelay.core.errors import KVRelayError
 from kvrelay.http import sse
-from kvrelay.http.client import Disconnected
 from kvrelay.http.errors import named_error_event
 
 # vLLM sends these even if it could not load the prompt.
-_ROLE = re.compile(rb'data: [^[]*\[\{"index":\d+,"delta":\{"role":"\w+","content":""\}')
 _CREATED = b"event: message_start\n", b"event: response.created\n"
 _IN_PROGRESS = b"event: response.in_progress\n"
 _MESSAGE_ENDED = b"event: message_delta\n"
 _RESPONSE_ENDED = b"event: response.completed\n", b"event: response.incomplete\n"
 _ENDINGS = sse.DONE, b"event: message_stop\n", b"event: response.failed\n", *_RESPONSE_ENDED
-
-
-class ChunkStream(ResumableStream):
-    """A retry starts from the top, and what the client has is cut off it."""
-
-    _sent: SentChoices
-    _created: object  # as the client first saw it
-
-    def _begin(self, gen: Member) -> None:
-        self._unfinished = least_choices(self._request)
-        self._resuming = self.has_output
-        if self._resuming:
-            self._sent.rewind()
-        else:
-            self._sent, self._created = SentChoices(), None
-
-    def _examine(self, event: bytes) -> list[bytes]:
-        if not (chunk := read_object(sse.data_of(event))):
-            if self._is_last(event):
-                self._check_end()
-            return [event]
-        if "error" in chunk:
-            if self._resuming or not _blames_request(chunk["error"]):
-                raise ErrorReply(f"{self._gen} ended its stream with an error", self._head)
-            self._unfinished = 0
-        choices = chunk.get("choices") or []
-        if counts := chunk.get("usage"):
-            self.report.usage = usage_of(counts)
-            if not choices:
-                self._check_end()
-        for choice in choices:
-            if reason := choice.get("finish_reason"):
-                if reason == "abort":
-                    raise self._abort()
-                self._unfinished -= 1
-        news = list(filter(self._sent.add, choices))
-        if choices and not news:
-            return []
-        self.report.reply_id = self.report.reply_id or chunk.get("id")
-        self._created = self._created or chunk.get("created")
-        if not self._resuming:
-            return [event]
-        first = {"created": self._created} if "created" in chunk else {}
-        return [sse.event(chunk | first | {"choices": news})]
-
-    def _check_end(self) -> None:
-        """vLLM sends nothing for a choice that it aborts before its first token."""
-        if self._unfinished > 0:
-            raise self._abort()
-        self._sent.check_repeated()
-
-    def _abort(self) -> KVRelayError:
-        aborted = Aborted(self._gen, self._head)
-        return Disconnected(str(aborted)) if self._sent.is_repeating else aborted
-
-    def _is_preamble(self, event: bytes) -> bool:
-        return bool(_ROLE.match(event))
 
 
 class NamedEventStream(ResumableStream):
@@ -123,7 +60,3 @@ class NamedEventStream(ResumableStream):
 
     def _error_event(self, error: KVRelayError) -> bytes:
         return named_error_event(error, self._answer.events_sent)
-
-
-def _blames_request(error: object) -> bool:
-    return isinstance(error, dict) and error.get("code") in range(400, 500)

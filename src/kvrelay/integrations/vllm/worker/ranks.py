@@ -9,8 +9,8 @@ from kvrelay.core.config import WorkerConfig
 from kvrelay.core.events import Snapshot
 from kvrelay.integrations.vllm.settings import Settings
 from kvrelay.integrations.vllm.step import StepNews
-from kvrelay.integrations.vllm.worker.cache_keys import CacheKeys
 from kvrelay.integrations.vllm.worker.layout import Cache
+from kvrelay.node.cache_keys import CacheKeys
 from kvrelay.node.engine import Activity, EngineCounts, Identity
 from kvrelay.node.node import Node
 from kvrelay.node.orders import Fetch, Finish, Results
@@ -72,7 +72,9 @@ class LeadingRank:
         self._fences: dict[int, Event | None] = {}  # behind each step, from the latest to return
         self._loading: set[str] = set()
         self._is_idle = self._has_just_loaded = False
-        self._keys = CacheKeys(settings)
+        self._keys = CacheKeys(
+            settings.indexed_block_size, settings.reuses_blocks, settings.indexed_group
+        )
         self._node = Node(settings, identity, cache.pool, self)
         self._thread = NodeThread(self._node, sockets, cache.tables, settings.side_port)
         self.blank_ticket = self._thread.blank_ticket

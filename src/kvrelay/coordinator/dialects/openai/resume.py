@@ -1,4 +1,4 @@
-"""Resumes a stream of OpenAI's chunks. vLLM starts a retry from the top, so it must repeat itself.
+"""Resumes a stream of OpenAI's chunks. A retry starts from the top, so it must repeat itself.
 
 A choice's strings and lists grow by concatenation, whatever their names and however the server
 cuts them into chunks. So each is recorded by its path, and a retry's copy is compared and cut off.

@@ -1,4 +1,4 @@
-"""Turns vLLM's KV events, which hold prompts, into events that name blocks by our keys."""
+"""Turns vLLM's and SGLang's KV events, which hold prompts, into events that name our keys."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 from kvrelay.core.events import Cleared, Event, Removed, Snapshot, Stored
 from kvrelay.core.hashing import block_digests, key_of, media_token, root_digest, routing_salt
-from kvrelay.integrations.vllm.settings import Settings
 
-Name = int | bytes  # vLLM's, for a block
+Name = int | bytes  # the engine's, for a block
 
 
 class _Cached(NamedTuple):
@@ -19,16 +18,15 @@ class _Cached(NamedTuple):
 class CacheKeys:
     """Each cache group tells of the same prefixes, so only one is followed."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._group, self._size = settings.indexed_group, settings.indexed_block_size
-        self._reuses = settings.reuses_blocks
+    def __init__(self, size: int, reuses: bool, group: int | None = None) -> None:
+        self._size, self._reuses, self._group = size, reuses, group
         self._blocks: dict[Name, _Cached] = {}
         self._copies = Counter[Name]()  # vLLM may hold a block twice
+        self._names = Counter[int]()  # by key, which blocks share if their events omit the salt
         self.adapters: Mapping[str, str] = {}
 
     def snapshot(self) -> Snapshot:
-        keys = [key_of(block.digest) for block in self._blocks.values()]
-        return Snapshot(tokens_per_block=self._size, reuse=self._reuses, device=keys)
+        return Snapshot(tokens_per_block=self._size, reuse=self._reuses, device=list(self._names))
 
     def follow(self, events: Iterable[Any], adapters: Mapping[str, str]) -> Iterator[Event]:
         """`adapters` has each one's version now."""
@@ -36,16 +34,16 @@ class CacheKeys:
             yield Removed(stale)
         gone: list[int] = []  # vLLM has an event for each
         for event in events:
-            kind = type(event).__name__
-            if kind == "BlockRemoved" and event.group_idx == self._group:
+            kind, is_ours = type(event).__name__, getattr(event, "group_idx", None) == self._group
+            if kind == "BlockRemoved" and is_ours:
                 gone += self._remove(event.block_hashes)
-            elif kind == "BlockStored" and event.group_idx == self._group:
+            elif kind == "BlockStored" and is_ours:
                 if gone:
                     yield Removed(gone)
                 gone = []
                 yield Stored(self._store(event))
             elif kind == "AllBlocksCleared":
-                self._blocks, self._copies = {}, Counter()
+                self._blocks, self._copies, self._names = {}, Counter(), Counter()
                 yield Cleared()
         if gone:
             yield Removed(gone)
@@ -75,7 +73,8 @@ class CacheKeys:
             return []
         digests = block_digests(parent, tokens, self._size)
         for name, digest in zip(names, digests, strict=True):
-            self._blocks[name] = _Cached(digest, event.lora_name)
+            self._names[key_of(digest)] += name not in self._blocks
+            self._blocks[name] = _Cached(digest, getattr(event, "lora_name", None))
         self._copies.update(names)
         return list(map(key_of, digests))
 
@@ -85,17 +84,21 @@ class CacheKeys:
             if (copies := self._copies.pop(name, 0)) > 1:
                 self._copies[name] = copies - 1
             elif copies:
-                gone.append(key_of(self._blocks.pop(name).digest))
+                self._names[key := key_of(self._blocks.pop(name).digest)] -= 1
+                if not self._names[key]:
+                    del self._names[key]
+                    gone.append(key)
         return gone
 
 
 def _as_routed(event: Any, size: int) -> tuple[list[int], str | None] | None:
     """The tokens and salt that a router would have for these blocks; None if it can have none."""
     tokens, salt = list(event.token_ids), None
+    adapter, extra_keys = getattr(event, "lora_name", None), getattr(event, "extra_keys", None)
     if min(tokens, default=0) < 0:  # placeholders
         return None
-    for start, keys in zip(range(0, len(tokens), size), event.extra_keys or (), strict=False):
-        for key in (keys or [])[bool(event.lora_name) :]:
+    for start, keys in zip(range(0, len(tokens), size), extra_keys or (), strict=False):
+        for key in (keys or [])[bool(adapter) :]:
             match key:
                 case [str(identifier), int(offset)]:
                     if 0 <= offset < size:  # else it began in an earlier block
@@ -104,4 +107,4 @@ def _as_routed(event: Any, size: int) -> tuple[list[int], str | None] | None:
                     salt = key
                 case _:  # such as the digest of a prompt's embeddings
                     return None
-    return tokens, routing_salt(salt, event.lora_name)
+    return tokens, routing_salt(salt, adapter)

@@ -1,4 +1,4 @@
-"""The little that is read of a vLLM server's replies, in the words of any route."""
+"""The little that is read of another project's replies, in the words of any route."""
 
 from typing import Any
 

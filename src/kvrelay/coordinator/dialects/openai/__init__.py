@@ -1,0 +1,1 @@
+"""What the dialects share, since their engines all answer in OpenAI's shapes."""
