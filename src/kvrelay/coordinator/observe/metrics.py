@@ -59,6 +59,7 @@ class Metrics:
         self.pulls = counter(
             "pulls", "Pulls of cached prefixes: pulled, skipped, failed", "outcome"
         )
+        self.moves = counter("moves", "Of streams: pulled, computed, failed", "outcome")
         prompt_tokens = counter("prompt_tokens", "By where their KV came from", "source")
         self._prompt_tokens = [prompt_tokens.labels(s) for s in PromptTokens.__struct_fields__]
         self._ttft = _Durations("time_to_first_token_seconds", "From arrival to the first token")
