@@ -31,6 +31,8 @@ def listen(config: ProcessConfig, port: int, *, shared: bool = False) -> socket.
 def _require_credential(config: ProcessConfig, host: str) -> None:
     """The cluster secret guards a worker, but not the routes that a coordinator has for clients."""
     if isinstance(config, ClusterConfig):
+        if config.tenants:  # all those routes then need a key
+            return
         credential, kind, variable = api_key(), "an API key", "KVRELAY_API_KEY"
     else:
         credential, kind, variable = cluster_secret(), "a secret", "KVRELAY_CLUSTER_SECRET"

@@ -58,7 +58,7 @@ def _exposure(config: ClusterConfig) -> Iterator[Finding]:
         if _is_loopback(process.hostname):
             continue
         level: Level = "warning" if process.allow_insecure_bind else "problem"
-        if process is config and not api_key():
+        if process is config and not (api_key() or config.tenants):
             text = f"{process.hostname} is beyond loopback, and there is no API key"
             yield _finding(level, text, "set KVRELAY_API_KEY")
         if process is not config and not (cluster_secret() or config.secret_variables()):

@@ -13,6 +13,7 @@ import msgspec
 
 from kvrelay.core.config.foreign import FOREIGN_KEYS, ignore, translate
 from kvrelay.core.config.schema import ClusterConfig, WorkerConfig
+from kvrelay.core.config.tenants import TenantConfig
 from kvrelay.core.config.yaml_file import read_settings
 from kvrelay.core.errors import ConfigError
 
@@ -75,7 +76,9 @@ def _known(settings: Settings, struct: type, where: str, ignored: dict[str, Any]
     for key, value in translate(settings, struct, where).items():
         if key in fields:
             inner = next((kind for kind in fields[key] if hasattr(kind, "__struct_fields__")), None)
-            if inner and isinstance(value, Mapping):
+            if inner is TenantConfig and isinstance(value, Mapping):
+                known[key] = {str(name): _tenant(name, own) for name, own in value.items()}
+            elif inner and isinstance(value, Mapping):
                 known[key] = _known(value, inner, f"{where}{key}.", ignored)
             elif value is not None or NoneType in fields[key]:
                 known[key] = _respelt(value, fields[key])
@@ -84,6 +87,20 @@ def _known(settings: Settings, struct: type, where: str, ignored: dict[str, Any]
         else:
             (nearest,) = difflib.get_close_matches(str(key), fields, n=1, cutoff=0)
             raise ConfigError(f"unknown setting {where}{key}; the nearest is {where}{nearest}")
+    return known
+
+
+def _tenant(name: object, written: Any) -> dict[str, Any]:
+    """Checked by itself, since msgspec's errors leave a mapping's keys out."""
+    where = f"tenants.{name}"
+    if not isinstance(written, Mapping):
+        raise ConfigError(f"{where} must hold settings, such as api_key_env")
+    known = _known(written, TenantConfig, f"{where}.", {})
+    try:
+        msgspec.convert(known, TenantConfig, strict=False)
+    except msgspec.ValidationError as error:
+        problem, _, key = str(error).partition(" - at `$")
+        raise ConfigError(f"{problem} (at {where}{key.removesuffix('`')})") from None
     return known
 
 

@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 
 from msgspec import Meta, Struct, field
 
+from kvrelay.core.config.tenants import TenantConfig, check_tenant_names
 from kvrelay.core.layout import Count, Positive
 from kvrelay.core.urls import port_of
 
@@ -249,6 +250,7 @@ class ClusterConfig(ProcessConfig, kw_only=True):
     num_workers: Positive = 1
     max_retries: Count = 1
     max_concurrent_requests: Positive = 8192
+    tenants: dict[str, TenantConfig] = {}
     worker_timeout_ms: Positive = 3000
     schedule_style: ScheduleStyle = "auto"
     roles: Literal["fixed", "flexible"] = "fixed"
@@ -265,6 +267,7 @@ class ClusterConfig(ProcessConfig, kw_only=True):
     generation_servers: WorkerConfig = field(default_factory=WorkerConfig)
 
     def __post_init__(self) -> None:
+        check_tenant_names(self.tenants)
         if (engine := self.context_servers.engine) != self.generation_servers.engine:
             raise ValueError("context_servers and generation_servers must have the same engine")
         for key in _SAME_IN_BOTH_ROLES:
