@@ -2,7 +2,7 @@
 # ports. Coordinators find the workers by DNS, or in etcd if you set `disagg_cluster` here.
 config:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
-  engine: vllm  # or kvrelay; the workers' image must match
+  engine: vllm  # or sglang or kvrelay; the workers' image must match
   drain_timeout_ms: 120000  # the pods' grace period follows it
   log_format: json
   context_servers:

@@ -71,8 +71,17 @@ class Cluster(LocalCluster[Server]):
         return self.coordinator.complete(prompt, **fields)
 
     def reference(self, prompt: Prompt, **fields: Any) -> Reply:
-        """One worker's answer by itself, under a salt that leaves nothing for others to reuse."""
-        return self.ctx[0].complete(prompt, **{**fields, "cache_salt": new_id()}).ok()
+        """One worker's answer by itself, under a salt that leaves nothing for others to reuse.
+
+        No SGLang server answers by itself, so there it is the cluster's.
+        """
+        is_sglang = self.ctx[0].has_side_port and self._engine() == "sglang"
+        server = self.coordinator if is_sglang else self.ctx[0]
+        return server.complete(prompt, **{**fields, "cache_salt": new_id()}).ok()
+
+    def _engine(self) -> str:
+        launch = self.coordinator.launch
+        return launch.config.context_servers.engine if launch else self.members()[0]["engine"]
 
     def context_only(self, prompt: Prompt, on: Server | None = None, **fields: Any) -> Json:
         """Have a ctx prefill `prompt` and lease its blocks. Returns the ticket."""

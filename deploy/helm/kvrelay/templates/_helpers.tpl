@@ -28,13 +28,14 @@ labels: {{- include "kvrelay.labels" . | nindent 2 }}
 {{ .Values.existingSecret | default (include "kvrelay.name" (list . "keys")) }}
 {{- end }}
 
-{{/* Not empty if the role's workers are vLLM servers with kvrelay's connector. */}}
+{{/* Not empty if the role's workers are SGLang's, or vLLM's with kvrelay's connector. */}}
 {{- define "kvrelay.hasSidePort" -}}
 {{- $config := (first .).Values.config }}
 {{- $section := eq (last .) "ctx" | ternary "context_servers" "generation_servers" }}
 {{- $arguments := dig $section "engine_args" $config.engine_args $config | toJson }}
 {{- $namesOthers := regexMatch "--kv[-_]transfer[-_]config" $arguments }}
-{{- if and (eq $config.engine "vllm") (or (not $namesOthers) (contains "KVRelayConnector" $arguments)) }}yes{{ end }}
+{{- if eq $config.engine "sglang" }}yes
+{{- else if and (eq $config.engine "vllm") (or (not $namesOthers) (contains "KVRelayConnector" $arguments)) }}yes{{ end }}
 {{- end }}
 
 {{/* The data-parallel ranks of each of the role's workers. Each has its own side port. */}}

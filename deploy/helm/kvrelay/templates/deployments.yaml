@@ -78,6 +78,8 @@ spec:
             {{- $env := $own.env }}
             {{- if and $isWorker (eq $.Values.config.engine "vllm") }}
               {{- $env = merge $env (dict "VLLM_HOST_IP" "$(POD_IP)") }}
+            {{- else if and $isWorker (eq $.Values.config.engine "sglang") }}
+              {{- $env = merge $env (dict "SGLANG_HOST_IP" "$(POD_IP)") }}
             {{- end }}
             {{- range $name, $value := $env }}
             - name: {{ $name | quote }}

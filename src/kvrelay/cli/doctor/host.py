@@ -12,7 +12,7 @@ from kvrelay import __version__
 from kvrelay.cli.doctor.findings import Finding
 from kvrelay.launch.host import count_gpus
 
-_PACKAGES = "torch", "transformers", "libucx-cu13", "nixl-cu13", "nixl-cu12", "vllm"
+_PACKAGES = "torch", "transformers", "libucx-cu13", "nixl-cu13", "nixl-cu12", "vllm", "sglang"
 _FIRST_PID_NAMESPACE = 0xEFFFFFFC  # the kernel's PROC_PID_INIT_INO
 
 

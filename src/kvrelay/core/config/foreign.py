@@ -154,7 +154,7 @@ def ignore(settings: Mapping[str, Any], engine: str) -> None:
 
 def _has_effect(key: str, value: Any, engine: str) -> bool:
     match key, value:
-        case "reasoning_parser", _ if engine != "vllm":  # it finds the model's format by itself
+        case "reasoning_parser", _ if engine == "kvrelay":  # it finds the model's format by itself
             return False
         case "env_overrides", Mapping():  # TensorRT-LLM's own variables mean nothing here
             return not all(str(name).startswith(("TRTLLM_", "TLLM_")) for name in value)

@@ -164,9 +164,9 @@ class WorkerConfig(ProcessConfig, kw_only=True):
     urls: list[str] = []  # normalised to host:port or dns://name:port
     num_instances: Count | None = None  # how many `kvrelay up` starts, if there are no urls
     router: RouterConfig = field(default_factory=RouterConfig)
-    engine: Literal["kvrelay", "vllm"] = "kvrelay"
-    admin_urls: list[str] = []  # for each of vLLM's urls, the connector's side port
-    engine_args: list[str] = []  # for `vllm serve`
+    engine: Literal["kvrelay", "vllm", "sglang"] = "kvrelay"
+    admin_urls: list[str] = []  # for each of another engine's urls, its side port
+    engine_args: list[str] = []  # for that engine's server
     advertised_hostname: str | None = None
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
     device: Annotated[str, Meta(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
@@ -193,20 +193,22 @@ class WorkerConfig(ProcessConfig, kw_only=True):
         if repeated := [url for url in self.urls if self.urls.count(url) > 1]:
             raise ValueError(f"urls lists {repeated[0]} twice")
         self.admin_urls = [_host_and_port(url) for url in self.admin_urls]
-        if (self.admin_urls or self.engine_args) and self.engine != "vllm":
-            raise ValueError("admin_urls and engine_args are for `engine: vllm`")
+        if (self.admin_urls or self.engine_args) and self.is_builtin:
+            raise ValueError(
+                "admin_urls and engine_args are for `engine: vllm` or `sglang`"
+            )
         if self.data_parallel_size > 1 and self.engine != "vllm":
             raise ValueError("data_parallel_size is for `engine: vllm`: list more urls instead")
         cache = self.kv_cache_config
-        if self.engine != "vllm" and cache.dtype not in ("auto", self.dtype):
+        if self.is_builtin and cache.dtype not in ("auto", self.dtype):
             raise ValueError(
                 f"kv_cache_config.dtype is {cache.dtype}, but the built-in engine keeps KV in the "
                 "model's dtype: remove it, or use `engine: vllm`"
             )
-        if self.engine == "vllm" and cache.max_attention_window:
+        if not self.is_builtin and cache.max_attention_window:
             raise ValueError(
                 "kv_cache_config.max_attention_window is for the built-in engine: remove it, "
-                "and set the model's sliding_window with --hf-overrides in engine_args"
+                "and override the model's sliding_window in engine_args, as by --hf-overrides"
             )
         if self.admin_urls and len(self.admin_urls) != len(self.urls):
             raise ValueError("admin_urls needs one side port for each of urls")
@@ -239,7 +241,9 @@ class WorkerConfig(ProcessConfig, kw_only=True):
 
     @property
     def loads_connector(self) -> bool:
-        """Whether starting this worker means starting vLLM with kvrelay's connector."""
+        """Whether starting this worker means starting another engine with kvrelay inside it."""
+        if self.engine == "sglang":
+            return True
         given = " ".join(self.engine_args)
         names_others = re.search("--kv[-_]transfer[-_]config", given)
         return self.engine == "vllm" and (not names_others or "KVRelayConnector" in given)
@@ -273,8 +277,13 @@ class ClusterConfig(ProcessConfig, kw_only=True):
         for key in _SAME_IN_BOTH_ROLES:
             if getattr(self.context_servers, key) != getattr(self.generation_servers, key):
                 raise ValueError(f"context_servers and generation_servers must have the same {key}")
-        if engine == "vllm" and self.context_servers.chat_template:
-            raise ValueError("with `engine: vllm`, give --chat-template in engine_args")
+        if engine != "kvrelay" and self.context_servers.chat_template:
+            raise ValueError(f"with `engine: {engine}`, give --chat-template in engine_args")
+        if engine == "sglang" and (self.roles == "flexible" or self.conditional_disagg_config):
+            raise ValueError(
+                "an SGLang server cannot both prefill and decode: remove `roles: flexible` and "
+                "conditional_disagg_config"
+            )
         if self.roles == "flexible":
             self._check_flexible()
         if len(self._secrets) > 1:
