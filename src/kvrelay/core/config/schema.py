@@ -194,9 +194,7 @@ class WorkerConfig(ProcessConfig, kw_only=True):
             raise ValueError(f"urls lists {repeated[0]} twice")
         self.admin_urls = [_host_and_port(url) for url in self.admin_urls]
         if (self.admin_urls or self.engine_args) and self.is_builtin:
-            raise ValueError(
-                "admin_urls and engine_args are for `engine: vllm` or `sglang`"
-            )
+            raise ValueError("admin_urls and engine_args are for `engine: vllm` or `sglang`")
         if self.data_parallel_size > 1 and self.engine != "vllm":
             raise ValueError("data_parallel_size is for `engine: vllm`: list more urls instead")
         cache = self.kv_cache_config
