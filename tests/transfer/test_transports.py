@@ -44,7 +44,7 @@ WAYS = {
     "cma": Way("cpu", "cma", True),
     "cma packed": Way("cpu", "cma", False, mapped=False),
     "tcp": Way("cpu", "tcp", False, tls="tcp"),
-    "ucx": Way("cpu", "posix", False, tls="posix"),
+    "ucx": Way("cpu", "posix+sysv", False, tls="posix"),
     "nixl": Way("cpu", "nixl", True, backend="NIXL"),
     "cuda_ipc": Way("cuda", "cuda_ipc", True),
     "cuda_ipc packed": Way("cuda", "cuda_ipc", False, mapped=False),

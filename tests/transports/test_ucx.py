@@ -14,6 +14,7 @@ from kvrelay.transfer.transport.interface import Pieces, Region
 from kvrelay.transfer.transport.ucx import binding
 from kvrelay.transfer.transport.ucx import context as contexts
 from kvrelay.transfer.transport.ucx.context import context
+from tests.transports.peers import ProcessPeer
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
@@ -48,6 +49,9 @@ def test_a_damaged_address_never_reaches_ucx():
         ("rc, sm,cuda", "cma cuda_ipc", "cuda,rc,sm"),
         ("^cma,cuda_ipc", "tcp", "^cma,cuda_ipc,tcp"),
         ("^tcp", "cma cuda_ipc", "^tcp"),
+        ("posix", "", "posix,sysv"),
+        ("^sysv", "cma cuda_ipc tcp", "^tcp"),
+        ("^posix,sysv", "cma cuda_ipc tcp", "^posix,sysv,tcp"),
     ],
 )
 def test_ucx_tls_steers_every_transport_and_ucx_never_gets_tcp(monkeypatch, tls, allowed, for_ucx):
@@ -81,6 +85,23 @@ def test_cma_reads_only_the_process_that_exposed_its_memory():
     assert np.array_equal(ours, theirs)
     with pytest.raises(TransferError, match="is not the sender"):
         connection.read(pieces)
+
+
+def test_a_sender_outlives_a_receiver_that_vanishes_during_the_handshake(monkeypatch):
+    monkeypatch.setenv("UCX_TLS", "posix")
+    peer, stopped = ProcessPeer("ucx", "cpu"), threading.Event()
+    stopped.set()
+    try:
+        descriptor = peer.expose()
+        peer.freeze()
+        with pytest.raises(TransferError, match="stopped"):
+            peer.transport.connect(descriptor, [], stopped)
+        peer.thaw()
+        with contextlib.closing(peer.transport.connect(descriptor, [], threading.Event())) as later:
+            assert "posix" in later.name
+        peer.close_exposures()
+    finally:
+        peer.kill()
 
 
 def test_shared_memory_does_not_pass_for_cma(monkeypatch):

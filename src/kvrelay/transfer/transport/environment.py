@@ -50,8 +50,11 @@ def ucx_tls_without_tcp() -> str | None:
     """`UCX_TLS` for a UCX that may not use TCP, or None if that leaves it no way to a peer.
 
     kvrelay's own sockets are quicker, and a UCX without TCP cannot fall back to it unseen.
+    `posix` brings `sysv`: with it alone, UCX crashes if a peer vanishes during the handshake.
     """
     excludes, names = _ucx_tls()
+    if ("posix" in names) != excludes and "all" not in names:
+        names = names - {"sysv"} if excludes else names | {"sysv"}
     if excludes or "all" in names:
         return "^" + ",".join(sorted(names - {"all"} | {"tcp"}))
     names.discard("tcp")
