@@ -17,10 +17,10 @@ def base_url(given: str) -> str:
     return url.removesuffix("/v1")
 
 
-def server_url(address: str) -> str:
+def server_url(address: str, *, secure: bool = False) -> str:
     """With a scheme, and without the `#rank` that tells data-parallel siblings apart."""
     server = address.partition("#")[0]
-    return server if "://" in server else f"http://{server}"
+    return server if "://" in server else f"{'https' if secure else 'http'}://{server}"
 
 
 def port_of(url: str) -> int:

@@ -34,7 +34,23 @@ def load_config(path: str | Path | None = None, overrides: Settings | None = Non
     sections = config.context_servers, config.generation_servers
     if any(each.pipeline_parallel_size > 1 and each.engine != "vllm" for each in sections):
         log.warning("ignoring pipeline_parallel_size, which only `engine: vllm` has")
+    for section in sections if config.tls else ():
+        _keep_from_the_clear(section)
     return config
+
+
+def _keep_from_the_clear(section: WorkerConfig) -> None:
+    """What TLS cannot cover."""
+    events = section.kv_cache_config.kv_events_config
+    endpoints = filter(None, [events.endpoint, events.replay_endpoint])
+    if events.enable_kv_cache_events and not all(e.startswith("ipc://") for e in endpoints):
+        events.enable_kv_cache_events = False
+        log.warning(
+            "kv_events_config stays off: ZMQ would carry prompts and salts in the clear, "
+            "so with tls its endpoints must be ipc://"
+        )
+    if not (section.is_builtin or section.loads_connector):
+        log.warning("tls does not cover the KV that another connector than kvrelay's moves")
 
 
 def amend_config(config: ClusterConfig, overrides: Settings) -> ClusterConfig:

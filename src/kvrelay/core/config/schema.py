@@ -137,6 +137,15 @@ class OtlpConfig(Struct, kw_only=True):
             raise ValueError(f"otlp_traces_endpoint is not an address: {error}") from None
 
 
+class TlsConfig(Struct, kw_only=True, frozen=True):
+    """PEM files: this process's certificate, its key, and who signs the cluster's certificates."""
+
+    cert_file: Annotated[str, Meta(min_length=1)]
+    key_file: Annotated[str, Meta(min_length=1)]
+    ca_file: Annotated[str, Meta(min_length=1)]
+    trusted_fabric: bool = False  # KV may cross hosts by RDMA, which nothing here encrypts
+
+
 class ProcessConfig(Struct, kw_only=True):
     """What workers and coordinators both have."""
 
@@ -150,6 +159,7 @@ class ProcessConfig(Struct, kw_only=True):
     hostname: str = "127.0.0.1"
     allow_insecure_bind: bool = False
     internal_request_auth_key: str | None = None  # TensorRT-LLM's name for the cluster secret
+    tls: TlsConfig | None = None
     enable_fault_injection: bool = False
     max_body_bytes: Positive = 8 * MIB
     drain_timeout_ms: Positive = 120_000
@@ -189,10 +199,10 @@ class WorkerConfig(ProcessConfig, kw_only=True):
         if self.is_builtin:
             self.max_num_tokens = self.max_num_tokens or 2048
             self.max_batch_size = self.max_batch_size or 64
-        self.urls = [_host_and_port(url) for url in self.urls]
+        self.urls = [_host_and_port(url, self.tls) for url in self.urls]
         if repeated := [url for url in self.urls if self.urls.count(url) > 1]:
             raise ValueError(f"urls lists {repeated[0]} twice")
-        self.admin_urls = [_host_and_port(url) for url in self.admin_urls]
+        self.admin_urls = [_host_and_port(url, self.tls) for url in self.admin_urls]
         if (self.admin_urls or self.engine_args) and self.is_builtin:
             raise ValueError("admin_urls and engine_args are for `engine: vllm` or `sglang`")
         if self.data_parallel_size > 1 and self.engine != "vllm":
@@ -286,6 +296,8 @@ class ClusterConfig(ProcessConfig, kw_only=True):
             self._check_flexible()
         if len(self._secrets) > 1:
             raise ValueError("internal_request_auth_key must be the same wherever it is set")
+        if any(bool(self.section(role).tls) != bool(self.tls) for role in ROLES):
+            raise ValueError("tls is for every process or for none: set it at the top of the file")
         ctx, gen = (self.section(role).cache_transceiver_config for role in ("ctx", "gen"))
         if not ctx.max_lease_ms and ctx.max_lease < gen.longest_wait:  # the queue is gen's
             ctx.max_lease_ms = round(1000 * gen.longest_wait)
@@ -357,10 +369,12 @@ def etcd_password() -> str | None:
     return os.environ.get("KVRELAY_ETCD_PASSWORD", "").rstrip("\r\n") or None
 
 
-def _host_and_port(url: str) -> str:
+def _host_and_port(url: str, tls: TlsConfig | None) -> str:
     parts = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
     is_whole = parts.hostname and parts.port and not parts.path.strip("/")
-    if parts.scheme not in ("http", "dns") or not is_whole:
+    if parts.scheme == "https" and not tls:
+        raise ValueError(f"{url!r} needs the section `tls`")
+    if parts.scheme not in ("http", "https", "dns") or not is_whole:
         raise ValueError(f"{url!r} is not host:port, http://host:port or dns://name:port")
     return DNS + parts.netloc if parts.scheme == "dns" else parts.netloc
 
