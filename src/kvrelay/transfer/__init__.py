@@ -6,7 +6,7 @@ docs/library.md shows how to use it, and docs/architecture.md how it works.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from kvrelay.core.config import TransceiverConfig
+from kvrelay.core.config import TlsConfig, TransceiverConfig
 from kvrelay.core.errors import TransferCancelled, TransferError, TransferTimeout
 from kvrelay.core.layout import BlockTable
 from kvrelay.core.ticket import Ticket
@@ -30,6 +30,7 @@ __all__ = [
     "Receiver",
     "Sender",
     "Ticket",
+    "TlsConfig",
     "TransceiverConfig",
     "TransferCancelled",
     "TransferError",

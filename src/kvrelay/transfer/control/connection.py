@@ -48,7 +48,7 @@ class ControlConnection(asyncio.Protocol):
 
     def close(self) -> None:
         self.closed = True
-        if self._transport is not None:
+        if self._transport is not None and not self._transport.is_closing():
             # A frozen peer would keep a graceful close waiting for ever.
             stalled = self._transport.get_write_buffer_size() > MAX_INBOUND_FRAME_BYTES
             (self._transport.abort if stalled else self._transport.close)()

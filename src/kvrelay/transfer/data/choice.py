@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple, get_args
 
+from kvrelay.core.config import TlsConfig
 from kvrelay.core.errors import TransferError
 from kvrelay.transfer.data import sample
 from kvrelay.transfer.data.requests import SenderRank
@@ -48,16 +49,22 @@ def choose_backend(name: str) -> Backend:
     return wanted
 
 
-def allowed_transports(terms: Terms) -> list[Transport]:
+def allowed_transports(terms: Terms, tls: TlsConfig | None = None) -> list[Transport]:
     """By this side's settings and environment, the best first."""
     allowed = [
         transport
         for transport in TRANSPORTS.values()
         if transport.is_allowed()
         and (transport.one_sided or terms.allow_tcp)
+        and not (transport.one_sided and transport.crosses_hosts and bars_rdma(tls))
         and (transport.backend is None or terms.backend in (transport.backend, "DEFAULT"))
     ]
     return sorted(allowed, key=lambda transport: transport.backend != terms.backend)
+
+
+def bars_rdma(tls: TlsConfig | None) -> bool:
+    """A network card reads KV as it lies in memory, so nothing can seal it."""
+    return tls is not None and not tls.trusted_fabric
 
 
 def methods(
@@ -66,17 +73,18 @@ def methods(
     routes: Mapping[int, Route],
     patterns: Mapping[int, Pattern],
     terms: Terms,
+    tls: TlsConfig | None = None,
 ) -> Iterator[Method]:
     """The best first. `routes` and `patterns` are by group, and the latter may lack any."""
     devices = {sender.device, pool.device.type}
-    for transport in _transports(sender, terms):
+    for transport in _transports(sender, terms, tls):
         reaches_pools = devices <= transport.memory
         if not (reaches_pools or "cpu" in transport.memory):
             continue
         direct = frozenset[int]()
         if transport.maps:  # the kernel converts whatever differs
             direct = frozenset(routes)
-        elif reaches_pools:
+        elif reaches_pools and (transport.one_sided or not tls):  # a cipher cannot gather pieces
             shortest = transport.shortest_piece
             direct = frozenset(g for g in patterns if patterns[g].is_worth_reading(shortest))
         if direct and (terms.allow_mapped_reads or not transport.one_sided):
@@ -85,8 +93,8 @@ def methods(
         yield _sized(transport, frozenset(), pool, routes, terms, devices)
 
 
-def _transports(sender: SenderRank, terms: Terms) -> Iterator[Transport]:
-    shared = [t for t in allowed_transports(terms) if t.name in sender.transports]
+def _transports(sender: SenderRank, terms: Terms, tls: TlsConfig | None) -> Iterator[Transport]:
+    shared = [t for t in allowed_transports(terms, tls) if t.name in sender.transports]
     is_local = sender.host_id == environment.host_id()
     has_sockets = not all(transport.one_sided for transport in shared)
     for transport in shared:

@@ -1,17 +1,14 @@
 """Reads over a plain socket. A thread of the exposing process sends what it is asked for.
 
-The kernel gathers the pieces on one side and scatters them on the other, without the GIL. A read
-can also carry a request, for the owner of the port to answer.
+A read can also carry a request, for the owner of the port to answer.
 """
 
 import contextlib
-import ctypes
-import errno
 import hmac
 import logging
-import os
 import secrets
 import socket
+import ssl
 import struct
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +16,9 @@ from collections.abc import Callable, Iterator, Sequence
 import msgspec
 import numpy as np
 
+from kvrelay.core.config import TlsConfig
 from kvrelay.core.errors import ConfigError, TransferError
+from kvrelay.core.tls import credentials, explain, log_refusal
 from kvrelay.transfer.lifetime import keep_from_children
 from kvrelay.transfer.transport import environment
 from kvrelay.transfer.transport.interface import (
@@ -27,30 +26,24 @@ from kvrelay.transfer.transport.interface import (
     MIB,
     NOTHING,
     STOP_POLL_SECONDS,
-    Addresses,
     Connection,
     Exposure,
     Pieces,
     Region,
     Regions,
     Transport,
-    raise_if_stopped,
 )
+from kvrelay.transfer.transport.sealed import SealedStream, exchange_keys
+from kvrelay.transfer.transport.stream import PlainStream, ignore
 
 log = logging.getLogger(__name__)
 
 CONNECT_SECONDS = 10
-MAX_FRAME_BYTES = 16 << 20
 
 _TOKEN_BYTES = 16
 _ASK = struct.Struct("<II")  # the request's length and the number of pieces; then both
 _ANSWER = struct.Struct("<?I")  # success and the length of the reply or error; then that, and KV
-_MOST_PIECES = os.sysconf("SC_IOV_MAX")
 _NEVER = threading.Event()
-
-
-def _ignore() -> None:
-    pass
 
 
 class Address(msgspec.Struct, array_like=True, frozen=True):
@@ -80,8 +73,9 @@ class TcpServer(Exposure):
         new_session: Callable[[], Session],
         hosts: Sequence[str] = ("127.0.0.1",),
         ports: range = range(1),
+        tls: TlsConfig | None = None,
     ) -> None:
-        self._new_session = new_session
+        self._new_session, self._tls = new_session, tls
         self._threads: dict[socket.socket, threading.Thread] = {}
         self._lock = threading.Lock()
         self._closed = False
@@ -135,17 +129,25 @@ class TcpServer(Exposure):
 
     def _serve(self, sock: socket.socket) -> None:
         sock.settimeout(CONNECT_SECONDS)
-        if not hmac.compare_digest(_receive(sock, _TOKEN_BYTES), self.address.token):
+        stream = PlainStream(sock, _NEVER)
+        if self._tls:
+            host, context = sock.getpeername()[0], credentials(self._tls).for_members
+            try:
+                stream = SealedStream(sock, _NEVER, *exchange_keys(sock, context, _NEVER))
+            except ssl.SSLError as error:
+                log_refusal(host, explain(error))
+                return
+        if not hmac.compare_digest(stream.receive(_TOKEN_BYTES), self.address.token):
             return
         _tune(sock)
         with contextlib.closing(self._new_session()) as session:
             while True:
-                _answer(sock, session)
+                _answer(stream, session)
 
 
-def _answer(sock: socket.socket, session: Session) -> None:
-    length, count = _ASK.unpack(_receive(sock, _ASK.size))
-    frame = _receive(sock, length + 16 * count)
+def _answer(stream: PlainStream, session: Session) -> None:
+    length, count = _ASK.unpack(stream.receive(_ASK.size))
+    frame = stream.receive(length + 16 * count)
     addresses, nbytes = np.frombuffer(frame, "<i8", offset=length).reshape(2, count)
     try:
         reply = session.handle(frame[:length]) if length else b""
@@ -153,29 +155,44 @@ def _answer(sock: socket.socket, session: Session) -> None:
             session.regions.holding(addresses, nbytes)
     except Exception as error:  # whatever it was, the peer must hear of it
         cause = str(error).encode()
-        sock.sendall(_ANSWER.pack(False, len(cause)) + cause)
+        stream.send(_ANSWER.pack(False, len(cause)), cause)
         return
     if isinstance(reply, bytes):
-        sock.sendall(_ANSWER.pack(True, len(reply)) + reply, socket.MSG_MORE * bool(count))
-        _move(_libc.sendmsg, socket.MSG_NOSIGNAL, sock, addresses, nbytes, _NEVER)
+        stream.send(_ANSWER.pack(True, len(reply)), reply, more=bool(count))
+        stream.send_pieces(addresses, nbytes)
     else:
-        sock.sendall(_ANSWER.pack(True, 0), socket.MSG_MORE)
+        stream.send(_ANSWER.pack(True, 0), more=True)
         for buffer in reply:
-            sock.sendall(buffer)
+            stream.send_buffer(buffer)
 
 
 class TcpConnection(Connection):
     name = "tcp"
 
-    def __init__(self, endpoint: tuple[str, int], token: bytes, stop: threading.Event) -> None:
-        self.on_progress: Callable[[], None] = _ignore  # called whenever bytes of a read arrive
-        self._stop, self._peer = stop, "{}:{}".format(*endpoint)
+    def __init__(
+        self,
+        endpoint: tuple[str, int],
+        token: bytes,
+        stop: threading.Event,
+        tls: TlsConfig | None = None,
+    ) -> None:
+        self.on_progress: Callable[[], None] = ignore  # called whenever bytes of a read arrive
+        self._peer = "{}:{}".format(*endpoint)
         try:
-            self._sock = socket.create_connection(endpoint, CONNECT_SECONDS)
-            keep_from_children(self._sock.fileno())
-            self._sock.sendall(token)
+            with contextlib.ExitStack() as on_error:
+                sock = on_error.enter_context(socket.create_connection(endpoint, CONNECT_SECONDS))
+                keep_from_children(sock.fileno())
+                self._sock, self._stream = sock, PlainStream(sock, stop)
+                if tls:
+                    sock.settimeout(STOP_POLL_SECONDS)
+                    keys = exchange_keys(sock, credentials(tls).dialling, stop, endpoint[0])
+                    self._stream = SealedStream(sock, stop, *keys)
+                self._stream.send(token)
+                on_error.pop_all()
         except OSError as error:
-            raise TransferError(f"cannot reach the KV port {self._peer}: {error}") from None
+            raise TransferError(
+                f"cannot reach the KV port {self._peer}: {explain(error)}"
+            ) from None
         _tune(self._sock)
         # The kernel's own timeouts, unlike Python's, leave a call free to wait for all its bytes.
         timeval = struct.pack("ll", 0, int(1e6 * STOP_POLL_SECONDS))
@@ -189,101 +206,24 @@ class TcpConnection(Connection):
         """The session's reply to `request`. The pieces are read once it has been handled."""
         places = np.stack([pieces.theirs, pieces.nbytes]).astype("<i8").tobytes()
         try:
-            _send(
-                self._sock, _ASK.pack(len(request), len(pieces.ours)) + request + places, self._stop
-            )
-            succeeded, length = _ANSWER.unpack(_receive(self._sock, _ANSWER.size, self._stop))
-            reply = _receive(self._sock, length, self._stop)
+            self._stream.send(_ASK.pack(len(request), len(pieces.ours)), request + places)
+            succeeded, length = _ANSWER.unpack(self._stream.receive(_ANSWER.size))
+            reply = self._stream.receive(length)
             if not succeeded:
                 raise TransferError(reply[:500].decode(errors="replace"))
-            targets, watchers = (pieces.ours, pieces.nbytes), (self._stop, self.on_progress)
-            _move(_libc.recvmsg, socket.MSG_WAITALL, self._sock, *targets, *watchers)
+            self._stream.receive_pieces(pieces.ours, pieces.nbytes, self.on_progress)
         except OSError as error:
             raise TransferError(f"the connection to {self._peer} failed: {error}") from None
         return reply
 
     def receive_into(self, buffer: memoryview) -> None:
         try:
-            _receive_into(self._sock, buffer, self._stop, self.on_progress)
+            self._stream.receive_into(buffer, self.on_progress)
         except OSError as error:
             raise TransferError(f"the connection to {self._peer} failed: {error}") from None
 
     def close(self) -> None:
         self._sock.close()
-
-
-class _MessageHeader(ctypes.Structure):
-    """struct msghdr."""
-
-    _fields_ = (
-        ("name", ctypes.c_void_p),
-        ("namelen", ctypes.c_uint32),
-        ("iov", ctypes.c_void_p),
-        ("iovlen", ctypes.c_size_t),
-        ("control", ctypes.c_void_p),
-        ("controllen", ctypes.c_size_t),
-        ("flags", ctypes.c_int),
-    )
-
-
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.sendmsg.restype = _libc.recvmsg.restype = ctypes.c_ssize_t
-
-
-def _move(
-    call: Callable[..., int],
-    flags: int,
-    sock: socket.socket,
-    addresses: Addresses,
-    nbytes: Addresses,
-    stop: threading.Event,
-    on_progress: Callable[[], None] = _ignore,
-) -> None:
-    """Send or receive all the pieces. Python's own calls would need an object for each."""
-    vectors = np.stack([addresses, nbytes], 1)
-    while len(batch := vectors[:_MOST_PIECES]):
-        raise_if_stopped(stop)
-        message = _MessageHeader(iov=batch.ctypes.data, iovlen=len(batch))
-        moved = call(sock.fileno(), ctypes.byref(message), flags)
-        if moved == 0:
-            raise ConnectionError("the peer closed it")
-        if moved < 0 and (code := ctypes.get_errno()) not in (errno.EAGAIN, errno.EINTR):
-            raise OSError(code, os.strerror(code))
-        if moved > 0:
-            on_progress()
-        left = batch[:, 1].cumsum() - max(moved, 0)
-        vectors = vectors[(whole := left.searchsorted(0, "right")) :]
-        if whole < len(batch):
-            vectors[0] = vectors[0].sum() - left[whole], left[whole]
-
-
-def _send(sock: socket.socket, data: bytes, stop: threading.Event) -> None:
-    while data:
-        raise_if_stopped(stop)
-        with contextlib.suppress(BlockingIOError):
-            data = data[sock.send(data) :]
-
-
-def _receive(sock: socket.socket, nbytes: int, stop: threading.Event = _NEVER) -> bytes:
-    if nbytes > MAX_FRAME_BYTES:
-        raise ConnectionError(f"a frame is over {MAX_FRAME_BYTES} bytes")
-    _receive_into(sock, memoryview(data := bytearray(nbytes)), stop)
-    return bytes(data)
-
-
-def _receive_into(
-    sock: socket.socket,
-    buffer: memoryview,
-    stop: threading.Event,
-    on_progress: Callable[[], None] = _ignore,
-) -> None:
-    while buffer:
-        raise_if_stopped(stop)
-        with contextlib.suppress(BlockingIOError):
-            if not (received := sock.recv_into(buffer, 0, socket.MSG_WAITALL)):
-                raise ConnectionError("the peer closed it")
-            buffer = buffer[received:]
-            on_progress()
 
 
 def _tune(sock: socket.socket) -> None:
