@@ -14,7 +14,9 @@ from urllib.parse import urlsplit
 
 import httptools
 
+from kvrelay.core.config import TlsConfig
 from kvrelay.core.errors import Overloaded, TransferError, TransferTimeout
+from kvrelay.core.tls import dialling, explain
 
 _BUFFER_BYTES = 64 * 1024  # with more than this unread, the worker has to wait
 _IDLE_SECONDS = 4  # under the shortest common keep-alive, uvicorn's 5 s
@@ -47,10 +49,11 @@ class Client:
         headers: dict[str, str],
         connect_timeout: float,
         idle_seconds: float = _IDLE_SECONDS,
+        tls: TlsConfig | None = None,
     ) -> None:
         self.unread = 0  # responses that nobody was reading at the last two sweeps
         self.name = name
-        self._address = urlsplit(f"//{url}")
+        self._address, self._tls = urlsplit(f"//{url}"), tls
         self._connect_timeout = connect_timeout
         self._idle_seconds = idle_seconds
         fixed = {"Host": url, "Content-Type": "application/json"} | headers
@@ -130,12 +133,15 @@ class Client:
             async with deadline:
                 self._connecting[deadline] = 0.0
                 _, response = await loop.create_connection(
-                    lambda: Response(self), address.hostname or "", address.port or 80
+                    lambda: Response(self),
+                    address.hostname or "",
+                    address.port or 80,
+                    ssl=dialling(self._tls),
                 )
         except TimeoutError:
             raise Silent(f"{self.name} did not accept a connection in time") from None
         except (OSError, ValueError) as error:
-            cause = getattr(error, "strerror", None) or error
+            cause = explain(error)
             if getattr(error, "errno", None) in _OUR_OWN_LACK:
                 raise OutOfSockets(f"the coordinator cannot open a connection: {cause}") from None
             raise CannotConnect(f"cannot connect to {self.name}: {cause}") from None

@@ -2,17 +2,26 @@
 
 import asyncio
 import socket
+from contextlib import suppress
 from itertools import islice
 from time import monotonic
 from weakref import WeakKeyDictionary
 
 from aiohttp import web
 
+from kvrelay.core.config import ClusterConfig, ProcessConfig
+from kvrelay.core.tls import credentials
+from kvrelay.http.handshake import accept_tls
 from kvrelay.http.sockets import max_connections
 
 _ACCEPTS_AT_ONCE = 64  # then the requests under way get a turn
 _PAUSE_SECONDS = 0.01
 _SPARE_AFTER_SECONDS = 1  # a connection that has been idle for less may be about to be used
+_ONLY_TLS = (
+    b"HTTP/1.1 426 Upgrade Required\r\nUpgrade: TLS/1.3\r\nConnection: Upgrade, close\r\n"
+    b"Content-Type: application/json\r\nContent-Length: %d\r\n\r\n%b"
+)
+_WHY = b'{"error":{"message":"this port speaks only TLS: use https://","code":"tls_required"}}'
 
 
 class KeepAlives:
@@ -20,23 +29,33 @@ class KeepAlives:
 
     def __init__(self) -> None:
         self.others_wait = False
-        self._idle_since = WeakKeyDictionary[asyncio.Transport, float]()  # the oldest is first
+        # The oldest is first. By their tasks: uvloop's TLS transports take no weak reference.
+        self._idle = WeakKeyDictionary[asyncio.Task[None], tuple[asyncio.Transport, float]]()
 
     def begin(self, http: web.Request) -> None:
-        if transport := http.transport:
-            self._idle_since.pop(transport, None)
+        self._idle.pop(http.task, None)
 
     def end(self, http: web.Request, response: web.StreamResponse) -> None:
         if self.others_wait and not response.prepared:
             response.force_close()
         elif transport := http.transport:
-            self._idle_since[transport] = monotonic()
+            self._idle[http.task] = transport, monotonic()
 
     def close_spare(self) -> None:
-        for transport, since in list(islice(self._idle_since.items(), _ACCEPTS_AT_ONCE)):
+        for task, (transport, since) in list(islice(self._idle.items(), _ACCEPTS_AT_ONCE)):
             if monotonic() - since > _SPARE_AFTER_SECONDS:
-                del self._idle_since[transport]
-                transport.close()
+                del self._idle[task]
+                _hang_up(transport)
+
+
+def _hang_up(transport: asyncio.Transport) -> None:
+    """TLS would keep the descriptor until the peer has said goodbye, which an idle one does not."""
+    if not transport.is_closing():
+        borrowed = socket.socket(fileno=transport.get_extra_info("socket").fileno())
+        transport.close()
+        with suppress(OSError):
+            borrowed.shutdown(socket.SHUT_RD)
+        borrowed.detach()
 
 
 class Site(web.BaseSite):
@@ -46,12 +65,16 @@ class Site(web.BaseSite):
     """
 
     def __init__(
-        self, runner: web.BaseRunner, listener: socket.socket, keep_alives: KeepAlives
+        self,
+        runner: web.BaseRunner,
+        listener: socket.socket,
+        keep_alives: KeepAlives,
+        config: ProcessConfig | None = None,
     ) -> None:
         super().__init__(runner)
         assert runner.server
         self._http_server = runner.server
-        self._listener = listener
+        self._listener, self._config = listener, config or ProcessConfig()
         self._keep_alives = keep_alives
         self._max_connections = max_connections()
         self._adopting: set[asyncio.Task[None]] = set()
@@ -69,7 +92,9 @@ class Site(web.BaseSite):
     async def stop(self) -> None:
         self._loop.remove_reader(self._listener.fileno())
         self._listener.close()
-        await asyncio.gather(*self._adopting)
+        for task in self._adopting if self._config.tls else ():  # a handshake waits for its peer
+            task.cancel()
+        await asyncio.gather(*self._adopting, return_exceptions=True)
         await super().stop()
 
     def _resume(self) -> None:
@@ -100,6 +125,14 @@ class Site(web.BaseSite):
             task.add_done_callback(self._adopting.discard)
 
     async def _adopt(self, connection: socket.socket) -> None:
+        if self._config.tls:
+            ours, has_clients = (
+                credentials(self._config.tls),
+                isinstance(self._config, ClusterConfig),
+            )
+            context = ours.for_clients if has_clients else ours.for_members
+            await accept_tls(connection, self._http_server, context, _ONLY_TLS % (len(_WHY), _WHY))
+            return
         try:
             await self._loop.connect_accepted_socket(self._http_server, connection)
         except OSError:

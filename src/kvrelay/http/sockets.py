@@ -7,6 +7,7 @@ import socket
 from kvrelay.core.config import ClusterConfig, ProcessConfig, WorkerConfig, api_key, cluster_secret
 from kvrelay.core.errors import ConfigError
 from kvrelay.core.network import check_bind
+from kvrelay.core.tls import credentials
 
 BACKLOG = 4096
 _SPARE_DESCRIPTORS = 512  # for following workers, for releases and for saying no
@@ -15,6 +16,8 @@ _SPARE_DESCRIPTORS = 512  # for following workers, for releases and for saying n
 def listen(config: ProcessConfig, port: int, *, shared: bool = False) -> socket.socket:
     """Call it before any slow start-up work. Processes that all pass `shared` split the port."""
     where = address(config.hostname, port)
+    if config.tls:
+        credentials(config.tls)
     try:
         found = socket.getaddrinfo(config.hostname, port, type=socket.SOCK_STREAM)
         family, *_, bound = min(found, key=lambda entry: entry[0])  # IPv4, if the name has both

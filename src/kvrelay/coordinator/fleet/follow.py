@@ -38,7 +38,7 @@ async def follow(member: Member) -> None:
 async def _stay_connected(member: Member) -> KVRelayError:
     """Returns what has ended it."""
     try:
-        await member.read_models(since=monotonic())
+        await _first_contact(member)
         watches = [_follow_events] if member.admin_url else []
         if member.admin_url != member.url:
             await member.get(member.client, "/health")
@@ -47,6 +47,17 @@ async def _stay_connected(member: Member) -> KVRelayError:
         await first_of(*(watch(member) for watch in watches))
     except KVRelayError as error:
         return error
+
+
+async def _first_contact(member: Member) -> None:
+    try:
+        await member.read_models(since=monotonic())
+    except Disconnected as error:
+        # Another project's server hangs up on a caller without TLS, where its node says why.
+        if type(error) is Disconnected and member.admin_url not in (None, member.url):
+            with suppress(Disconnected):
+                await member.get(member.admin, "/live")
+        raise
 
 
 async def _follow_events(member: Member) -> NoReturn:

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from kvrelay.coordinator.fleet.loads import LoadOutcomes
 from kvrelay.coordinator.routing.candidate import Candidate
 from kvrelay.coordinator.routing.index.directory import Directory
-from kvrelay.core.config import ROLES, Role
+from kvrelay.core.config import ROLES, Role, TlsConfig
 from kvrelay.core.errors import KVRelayError, TransferTimeout
 from kvrelay.core.events import Update, WorkerState, WorkerStatus
 from kvrelay.core.handoff import Loan, LoanReply, LoanRequest
@@ -68,6 +68,7 @@ class Member(Candidate):
         changed: Callable[[], None],
         max_queue_size: int = 1024,
         is_flexible: bool = False,
+        tls: TlsConfig | None = None,
     ) -> None:
         """`admin_url` is its node's. A server with another connector has none.
 
@@ -80,11 +81,11 @@ class Member(Candidate):
         name = f"{role} {url}"
         server, _, rank = url.partition("#")
         headers = authorization() | ({"X-data-parallel-rank": rank} if rank else {})
-        self.client = Client(server, name, headers, timeout)
+        self.client = Client(server, name, headers, timeout, tls=tls)
         if admin_url != url:
             name = f"the side port {admin_url} of {name}"
         # Connections of its own, which requests cannot use up.
-        self.admin = Client(admin_url or server, name, headers, timeout, _ADMIN_IDLE_SECONDS)
+        self.admin = Client(admin_url or server, name, headers, timeout, _ADMIN_IDLE_SECONDS, tls)
         # The names that it answers to, its model's first. An adapter's has the adapter's path.
         self.models: dict[str, str | None] = {}
         self.cards: dict[str, Raw] = {}  # its /v1/models, by name
@@ -315,6 +316,8 @@ def _settings_mismatch(ours: dict[str, str], theirs: dict[str, str]) -> str | No
 def check_status(client: Client, path: str, status: int) -> None:
     if status == 401:
         raise KVRelayError(f"{client.name} has another KVRELAY_CLUSTER_SECRET")
+    if status == 426:
+        raise KVRelayError(f"{client.name} speaks only TLS, and this coordinator has no `tls`")
     if status == 503:
         raise NotServing(f"{client.name} is starting or stopping")
     if status != 200:
