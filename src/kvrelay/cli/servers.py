@@ -18,6 +18,7 @@ from kvrelay.console.options import (
 )
 from kvrelay.core.config import Role, WorkerConfig, load_config
 from kvrelay.core.errors import ConfigError
+from kvrelay.core.tls import credentials
 from kvrelay.core.urls import port_of
 from kvrelay.discovery.etcd import check_credentials
 from kvrelay.launch.engines import ENGINES, engine_of
@@ -62,6 +63,8 @@ def _worker_command(role: Role, summary: str) -> Callable[..., None]:
         settings = load_config(config, flags)
         os.environ.update(settings.secret_variables())
         port = port or _only_port(settings.section(role), role)
+        if tls := settings.section(role).tls:
+            credentials(tls)  # before another project's server spends minutes on its model
         if settings.disagg_cluster:
             check_credentials(settings.disagg_cluster)
         if admin_port and not settings.section(role).loads_connector:

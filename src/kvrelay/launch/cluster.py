@@ -13,6 +13,7 @@ from kvrelay.core.config import ROLES, ClusterConfig
 from kvrelay.core.config.load import amend_config
 from kvrelay.core.errors import KVRelayError
 from kvrelay.core.urls import reachable, server_url
+from kvrelay.http.known_servers import call_as_member
 from kvrelay.launch.engines import engine_of
 from kvrelay.launch.host import give_ports, gpus_of, reserve_ports, share_host
 from kvrelay.launch.running import RunningCluster, S
@@ -64,8 +65,9 @@ class LocalCluster(RunningCluster[S]):
         def add(role: str, name: str, own: ClusterConfig, address: str, admin: str) -> None:
             log_file = None if foreground else folder / f"{name}.log"
             launch = Launch(own, folder / f"{name}.yaml", log_file, dict(env), fork)
-            urls = server_url(address), server_url(admin)
-            self.servers.append(kind(role, name, *urls, *keys, launch))
+            urls = [server_url(each, secure=bool(config.tls)) for each in (address, admin)]
+            call_as_member(urls, config.tls)
+            self.servers.append(kind(role, name, urls[0], urls[1], *keys, launch))
 
         super().__init__([])
         address = f"{reachable(config.hostname)}:{config.port}"
@@ -131,7 +133,8 @@ class LocalCluster(RunningCluster[S]):
                 return False
             # A server is serving only if all its data-parallel ranks are, so the others come last.
             members.sort(key=lambda member: member["state"] != "serving")
-            return holds({server_url(member["url"]): member["state"] for member in members})
+            secure = self.url.startswith("https:")
+            return holds({server_url(m["url"], secure=secure): m["state"] for m in members})
 
         # Each answer is the view of one of the coordinator's processes, so one is not enough.
         wait_until(lambda: all(is_so() for _ in range(8)), what, timeout)

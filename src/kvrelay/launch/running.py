@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
-from kvrelay.core.config import api_key, cluster_secret
+from kvrelay.core.config import TlsConfig, api_key, cluster_secret
 from kvrelay.core.errors import KVRelayError
 from kvrelay.core.urls import base_url, server_url
+from kvrelay.http.known_servers import call_as_member, tls_for
 from kvrelay.launch.server import ServerProcess, get_json
 
 S = TypeVar("S", bound=ServerProcess)
@@ -49,19 +50,30 @@ class RunningCluster(Generic[S]):
 
 
 def find_cluster(
-    kind: type[S], url: str, secret: str | None = None, key: str | None = None
+    kind: type[S],
+    url: str,
+    secret: str | None = None,
+    key: str | None = None,
+    tls: TlsConfig | None = None,
 ) -> RunningCluster[S]:
     """The coordinator at `url` and its serving workers. Keys default to the environment's."""
     url, secret = base_url(url), secret or cluster_secret()
+    call_as_member([url], tls := tls or tls_for(url))
     coordinator = kind("coordinator", "coordinator", url, url, secret, key or api_key())
     cluster = RunningCluster([coordinator])
     try:
-        workers = cluster.members()
+        workers, secure = (info := cluster.info())["workers"], bool(info.get("tls"))
     except (ConnectionError, TypeError, KeyError, ValueError) as error:
         raise KVRelayError(f"cannot read {url}/cluster_info: {error}") from None
+    if secure and not tls:
+        raise KVRelayError(
+            f"the workers of {url} ask for a member's certificate: "
+            "set KVRELAY_CLUSTER_FILE to a file that has the section `tls`"
+        )
     for worker in (worker for worker in workers if worker["state"] == "serving"):
-        role, address = worker["role"], server_url(worker["url"])
-        admin_url = server_url(worker["admin_url"] or address)
+        role, address = worker["role"], server_url(worker["url"], secure=secure)
+        admin_url = server_url(worker["admin_url"] or address, secure=secure)
+        call_as_member([address, admin_url], tls)
         name = f"{role}{len(cluster._of(role))}"
         cluster.servers.append(kind(role, name, address, admin_url, secret))
     return cluster

@@ -19,6 +19,7 @@ from kvrelay.core.config.load import amend_config
 from kvrelay.core.errors import KVRelayError
 from kvrelay.core.network import bearer
 from kvrelay.core.urls import port_of
+from kvrelay.http.known_servers import context_for
 from kvrelay.launch import launcher
 
 T = TypeVar("T")
@@ -140,8 +141,10 @@ class ServerProcess:
 def get(url: str, key: str | None, timeout: float) -> urllib3.BaseHTTPResponse:
     """Raises ConnectionError if the server is dead or silent."""
     headers = bearer(key) | {"Connection": "close"}  # an idle one would outlive its server
+    context = context_for(url)  # a member's checks names by itself
+    pool = urllib3.PoolManager(ssl_context=context, assert_hostname=False if context else None)
     try:
-        return urllib3.request("GET", url, headers=headers, timeout=timeout, retries=False)
+        return pool.request("GET", url, headers=headers, timeout=timeout, retries=False)
     except urllib3.exceptions.HTTPError as error:
         raise ConnectionError(error.__cause__ or error) from None
 

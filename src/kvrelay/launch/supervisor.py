@@ -18,7 +18,8 @@ from kvrelay.core.config import ClusterConfig, Role
 from kvrelay.core.errors import ConfigError
 from kvrelay.core.events import HEARTBEAT_SECONDS
 from kvrelay.core.tasks import cancel, first_of
-from kvrelay.core.urls import reachable
+from kvrelay.core.tls import dialling
+from kvrelay.core.urls import reachable, server_url
 from kvrelay.discovery.etcd import stay_registered
 from kvrelay.http.logs import configure_logging
 from kvrelay.http.server import authorization, stop_signal
@@ -81,7 +82,6 @@ class _Supervisor:
         self._role: Role = role
         self._port = port
         self._admin_port = admin_port
-        self._host = reachable(self._section.hostname)
 
     async def run(self, pid: int) -> int:
         stop = stop_signal()
@@ -121,9 +121,16 @@ class _Supervisor:
 
     async def _is_healthy(self) -> bool:
         with contextlib.suppress(*_FAILURES):
-            async with self._session.get(f"http://{self._host}:{self._port}/health") as response:
+            async with self._call("GET", self._port, "/health") as response:
                 return response.ok
         return False
+
+    def _call(
+        self, method: str, port: int, path: str
+    ) -> contextlib.AbstractAsyncContextManager[aiohttp.ClientResponse]:
+        tls = self._section.tls
+        url = server_url(f"{reachable(self._section.hostname)}:{port}", secure=bool(tls))
+        return self._session.request(method, url + path, ssl=dialling(tls) or True)
 
     async def _drain(self) -> None:
         """A server with another connector has no side port, and so cannot be drained."""
@@ -134,14 +141,15 @@ class _Supervisor:
         await asyncio.gather(*map(self._drain_rank, ports))
 
     async def _drain_rank(self, admin_port: int) -> None:
-        url, busy_at = f"http://{self._host}:{admin_port}/drain", monotonic()
+        busy_at = monotonic()
         deadline = busy_at + self._section.drain_timeout_ms / 1000
         while monotonic() < busy_at + _QUIET_SECONDS:
             if monotonic() > deadline:
                 log.warning("drain_timeout_ms has passed: ending the requests that are left")
                 return
             try:
-                async with self._session.post(url, raise_for_status=True) as response:
+                async with self._call("POST", admin_port, "/drain") as response:
+                    response.raise_for_status()
                     left = await response.json()
             except aiohttp.ClientConnectorError:  # it is still loading, and has served nothing
                 return

@@ -14,6 +14,7 @@ import msgspec
 
 from kvrelay.core.errors import KVRelayError
 from kvrelay.core.network import bearer
+from kvrelay.http.known_servers import context_for
 from kvrelay.loadgen.latency import Latency
 from kvrelay.loadgen.request import TraceRequest
 
@@ -174,7 +175,9 @@ def _random_prompt(load: ClientLoad) -> list[int]:
 
 async def _served_model(session: aiohttp.ClientSession, url: str) -> str:
     try:
-        async with session.get(f"{url}/v1/models", raise_for_status=True) as response:
+        async with session.get(
+            f"{url}/v1/models", raise_for_status=True, ssl=context_for(url) or True
+        ) as response:
             return str((await response.json())["data"][0]["id"])
     except (aiohttp.ClientError, TimeoutError, LookupError, TypeError, ValueError) as error:
         raise KVRelayError(f"cannot read {url}/v1/models (--model skips that): {error}") from None
@@ -202,7 +205,9 @@ async def stream(
     """Time one streamed completion or chat. `url` includes the route."""
     sample, times = LatencySample(), [time.perf_counter()]
     try:
-        async with session.post(url, data=body, headers=headers) as response:
+        async with session.post(
+            url, ssl=context_for(url) or True, data=body, headers=headers
+        ) as response:
             if response.status != 200:
                 return LatencySample(error=f"{response.status} {(await response.text())[:300]}")
             async for line in response.content:

@@ -15,6 +15,8 @@ from urllib.parse import urlsplit
 
 import msgspec
 
+from kvrelay.http.known_servers import context_for
+
 Json = dict[str, Any]
 
 UNREACHABLE = (OSError, http.client.HTTPException)  # what a dead or silent server raises
@@ -91,8 +93,11 @@ class Call:
         self, method: str, url: str, body: Any, headers: Mapping[str, str], timeout: float
     ) -> None:
         scheme, address, path, query, _ = urlsplit(url)
-        kind = http.client.HTTPSConnection if scheme == "https" else http.client.HTTPConnection
-        self._connection = kind(address, timeout=timeout)
+        self._connection = (
+            http.client.HTTPSConnection(address, timeout=timeout, context=context_for(url))
+            if scheme == "https"
+            else http.client.HTTPConnection(address, timeout=timeout)
+        )
         self._response: http.client.HTTPResponse | None = None
         self._events: list[Any] = []
         self.abandoned = False
@@ -134,7 +139,9 @@ class Call:
         """Walk away. Another thread may be reading."""
         self.abandoned = True
         with contextlib.suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
+            socket.socket.shutdown(
+                self._socket, socket.SHUT_RDWR
+            )  # TLS's own would stop decrypting
 
     def close(self) -> None:
         self._connection.close()

@@ -1,12 +1,15 @@
 """A cluster of real processes on this host, or a handle on one that is already running."""
 
 import signal
+import tempfile
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
 
-from kvrelay.core.config import ClusterConfig, ScheduleStyle, load_config
+import msgspec
+
+from kvrelay.core.config import ClusterConfig, ScheduleStyle, TlsConfig, load_config
 from kvrelay.core.config.load import amend_config
 from kvrelay.core.errors import KVRelayError
 from kvrelay.core.faults import Action, Point
@@ -34,7 +37,7 @@ class Cluster(LocalCluster[Server]):
     `settings` are those of the configuration file. Without a `config` file they apply over a tiny
     random model on the CPU, with fault injection on and freed blocks filled with NaN. Servers get
     free ports. With `fork=False`, and always on a GPU, each process is a fresh interpreter that
-    runs the real command.
+    runs the real command. `tls=True` gives them all a certificate of a throwaway authority.
     """
 
     def __init__(
@@ -46,8 +49,15 @@ class Cluster(LocalCluster[Server]):
         env: Mapping[str, str] | None = None,
         secure: bool = True,
         fork: bool = True,
+        tls: bool | TlsConfig | Mapping[str, Any] | None = None,
         **settings: Any,
     ) -> None:
+        if tls is True:
+            from kvrelay.testing.certificates import Authority  # a coordinator's install lacks it
+
+            self._certificates = tempfile.TemporaryDirectory("-kvrelay")
+            tls = Authority().issue(Path(self._certificates.name))
+        settings["tls"] = msgspec.to_builtins(tls or None)
         if config is None:
             config = load_config(None, _TEST_SETTINGS)
             shape = engine_of(amend_config(config, {"engine": settings.get("engine")})).tiny_model
@@ -59,11 +69,18 @@ class Cluster(LocalCluster[Server]):
         super().__init__(Server, config, ctx=ctx, gen=gen, env=env, secure=secure, fork=fork)
 
     @classmethod
-    def attach(cls, url: str, *, secret: str | None = None, key: str | None = None) -> Self:
-        """A handle on a coordinator and its serving workers. Keys default to the environment's."""
+    def attach(
+        cls,
+        url: str,
+        *,
+        secret: str | None = None,
+        key: str | None = None,
+        tls: TlsConfig | None = None,
+    ) -> Self:
+        """A handle on a coordinator and its serving workers. The environment has the defaults."""
         self = cls.__new__(cls)
         self._resources = ExitStack()
-        self.servers = find_cluster(Server, url, secret, key).servers
+        self.servers = find_cluster(Server, url, secret, key, tls).servers
         return self
 
     def complete(self, prompt: Prompt, **fields: Any) -> Reply:
@@ -140,9 +157,9 @@ class Cluster(LocalCluster[Server]):
         if not (launch := self.coordinator.launch):
             raise KVRelayError("the coordinator was started elsewhere, so its file is out of reach")
         section = launch.config.section("ctx" if workers[0].role == "ctx" else "gen")
-        section.urls = [worker.url.removeprefix("http://") for worker in workers]
+        section.urls = [worker.url.partition("://")[2] for worker in workers]
         side_ports = (worker.admin_url for worker in workers if worker.has_side_port)
-        section.admin_urls = [url.removeprefix("http://") for url in side_ports]
+        section.admin_urls = [url.partition("://")[2] for url in side_ports]
         launch.write_config()
         self.coordinator.signal(signal.SIGHUP)
 

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
+from kvrelay.cli.doctor import certificates
 from kvrelay.cli.doctor.findings import Finding, Level
 from kvrelay.core.config import ClusterConfig, Role, api_key, cluster_secret, load_config
 from kvrelay.core.errors import ConfigError
@@ -27,6 +28,7 @@ def check(file: Path) -> list[Finding]:
         log.removeHandler(heard)
     found = [_finding("warning", record.getMessage()) for record in heard.buffer]
     found += *_addresses(config), *_exposure(config), *_pairing(config), *_leases(config)
+    found += certificates.check(config)
     for role in _SECTIONS:
         found += _workers(config, role)
     if all(finding.level != "problem" for finding in found):

@@ -18,7 +18,8 @@ from kvrelay.console.options import ConfigFile
 from kvrelay.coordinator.observe.cluster_info import ClusterDetails
 from kvrelay.core.config import api_key, cluster_secret, load_config
 from kvrelay.core.errors import ConfigError, KVRelayError
-from kvrelay.core.urls import base_url, reachable
+from kvrelay.core.urls import base_url, reachable, server_url
+from kvrelay.http.known_servers import call_as_member
 from kvrelay.launch.server import get
 
 Json = dict[str, Any]
@@ -65,7 +66,8 @@ def _coordinator(url: str | None, file: Path | None) -> str:
         raise ConfigError("give --url or --config, not both")
     if not url:
         config = load_config(file)
-        url = f"{reachable(config.hostname)}:{config.port}"
+        url = server_url(f"{reachable(config.hostname)}:{config.port}", secure=bool(config.tls))
+        call_as_member([url], config.tls)
     return base_url(url).removesuffix("/dashboard")
 
 
@@ -79,6 +81,8 @@ def _read(url: str, patience: float) -> Json:
         raise KVRelayError(f"cannot reach a coordinator at {url}: {error}") from None
     if response.status == 401:
         raise KVRelayError(f"{url} asks for a key: set KVRELAY_API_KEY to the coordinator's")
+    if response.status == 426:
+        raise KVRelayError(f"{url} speaks only TLS: give its file, or a --url with https://")
     with contextlib.suppress(msgspec.DecodeError):
         if "state" in (info := msgspec.json.decode(response.data, type=Json)):
             return info

@@ -4,6 +4,7 @@ import argparse
 import importlib.util
 import json
 import os
+import ssl
 import sys
 from typing import Any, NoReturn
 
@@ -50,6 +51,9 @@ def arguments(
         "--disable-access-log-for-endpoints": "/health,/v1/models",
         "--middleware": f"{__package__}.guard.RequireSecret",
     }
+    if tls := config.tls:
+        flags |= {"--ssl-certfile": tls.cert_file, "--ssl-keyfile": tls.key_file}
+        flags |= {"--ssl-ca-certs": tls.ca_file, "--ssl-cert-reqs": ssl.CERT_REQUIRED.value}
     if cache.max_tokens:
         flags["--num-gpu-blocks-override"] = cache.max_tokens // cache.tokens_per_block + 1
     if config.device != "cpu":
@@ -64,6 +68,7 @@ def arguments(
     switches = {
         "--enable-prompt-tokens-details": True,
         "--enable-scale-out": True,  # for the routes that tell a router a request's tokens
+        "--enable-ssl-refresh": config.tls is not None,
         "--skip-tokenizer-init": config.skip_tokenizer_init,
         "--no-enable-prefix-caching": not cache.enable_block_reuse,
         "--enforce-eager": not config.enable_cuda_graphs,
@@ -82,6 +87,8 @@ def environment(config: WorkerConfig) -> dict[str, str]:
     variables = {"VLLM_API_KEY": cluster_secret(), "OMP_NUM_THREADS": config.num_threads}
     if config.hostname in ("127.0.0.1", "localhost"):
         variables |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    if config.tls:  # vLLM's watch on a certificate would end when the file is replaced
+        variables["WATCHFILES_FORCE_POLLING"] = "true"
     return {name: str(value) for name, value in variables.items() if value}
 
 
@@ -103,7 +110,7 @@ def _transfer_config(
     if not (side_port := config.side_port_of(port)):
         raise ConfigError(f"urls and admin_urls must give port {port} exactly one side port")
     transceiver = config.cache_transceiver_config
-    extra = {key: getattr(config, key) for key in PROCESS_KEYS}
+    extra = {key: msgspec.to_builtins(getattr(config, key)) for key in PROCESS_KEYS}
     extra |= {key: getattr(transceiver, key) for key in TRANSCEIVER_KEYS}
     roles = ROLES if pulls or flexible else (role,)  # any worker may lend a prefix
     kv_role = next(name for name, ours in KV_ROLES.items() if ours == roles)

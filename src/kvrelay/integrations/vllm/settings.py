@@ -27,6 +27,7 @@ PROCESS_KEYS = (
     "hostname",
     "advertised_hostname",
     "allow_insecure_bind",
+    "tls",
     "enable_fault_injection",
     "stall_timeout_ms",
 )
