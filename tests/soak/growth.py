@@ -105,7 +105,7 @@ def growth_of_text():
             SamplingParams(max_tokens=count, stop=tuple(stops)),
             outputs.of(request, [0]),
         )
-        transcript = Transcript(tokenizer, [0], params, frozenset(), output)
+        transcript = Transcript(tokenizer, [0], params, output)
         began = time.thread_time()
         transcript.replay([*start.encode(), *[token] * count])
         return time.thread_time() - began

@@ -29,10 +29,12 @@ class Bench:
         self.faults, self.made = Faults(), 0
         self.scheduler = Scheduler(self.blocks, config, self.faults)
 
-    def sequence(self, length, max_tokens=1, prompt_logprobs=None, **fields):
+    def sequence(self, length, max_tokens=1, prompt_logprobs=None, stop_token_ids=(), **fields):
         self.made += 1
         fields = {"request_id": str(self.made), "tokens": [100 + self.made] * length, **fields}
-        params = SamplingParams(max_tokens=max_tokens, prompt_logprobs=prompt_logprobs)
+        params = SamplingParams(
+            max_tokens=max_tokens, prompt_logprobs=prompt_logprobs, stop_token_ids=stop_token_ids
+        )
         return Sequence(num_prompt_tokens=length, params=params, **fields)
 
     def add(self, *args, now=0, **fields):
@@ -116,7 +118,7 @@ def test_a_batch_has_at_most_max_batch_size_rows():
 
 def test_an_end_token_finishes_a_sequence_but_not_one_in_its_prompt():
     bench = Bench()
-    sequence = bench.add(2, max_tokens=9, tokens=[TOKEN, TOKEN], end_tokens=frozenset([TOKEN]))
+    sequence = bench.add(2, max_tokens=9, tokens=[TOKEN, TOKEN], stop_token_ids=(TOKEN,))
     assert sequence.finish_reason is None
     assert (bench.run(), sequence.finish_reason) == ([[(0, 2)]], "stop")
 

@@ -81,8 +81,10 @@ class Choice:
         request = parse_request(body, ChatRequest)
         tokens = self.tokenizer.encode_text(prompt)
         self.output = outputs.of(request, tokens)
-        params, ends = SamplingParams(max_tokens=max_tokens), {EOS, *self.output.end_tokens}
-        self.transcript = Transcript(self.tokenizer, tokens, params, ends, self.output)
+        params = SamplingParams(
+            max_tokens=max_tokens, stop_token_ids=(EOS, *self.output.end_tokens)
+        )
+        self.transcript = Transcript(self.tokenizer, tokens, params, self.output)
 
     def says(self, text, resume=0):
         tokens, deltas = [*self.tokenizer.encode_text(text), EOS], []

@@ -10,9 +10,9 @@ END = ord("$")
 
 
 def run(output, delivered=0, **params):
-    params = SamplingParams(**{"max_tokens": len(output), **params})
+    params = SamplingParams(**{"max_tokens": len(output), **params}, stop_token_ids=(END,))
     tokenizer, plain = tokenizer_of("byte_level")[0], Output(frozenset())
-    transcript = Transcript(tokenizer, list(b"prompt"), params, frozenset([END]), plain)
+    transcript = Transcript(tokenizer, list(b"prompt"), params, plain)
     transcript.replay(list(output[:delivered]))
     texts = []
     for token in output[delivered:]:

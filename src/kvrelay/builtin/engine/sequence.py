@@ -40,7 +40,6 @@ class Sequence:
     params: SamplingParams
     kind: SequenceKind = SequenceKind.PLAIN
     salt: str | None = None
-    end_tokens: frozenset[int] = frozenset()
     constraint: Constraint | None = None
     on_change: Callable[[], None] = lambda: None  # must not call back into the scheduler
 
@@ -118,6 +117,6 @@ class Sequence:
 
     @property
     def finish_reason(self) -> FinishReason | None:
-        if self.num_output_tokens and self.tokens[-1] in self.end_tokens:
+        if self.num_output_tokens and self.tokens[-1] in self.params.stop_token_ids:
             return "stop"
         return "length" if self.num_output_tokens >= self.params.max_tokens else None

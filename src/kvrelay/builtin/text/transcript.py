@@ -11,16 +11,10 @@ class Transcript:
     """Its deltas depend on the tokens alone, so any worker can replay them and carry on."""
 
     def __init__(
-        self,
-        tokenizer: Tokenizer,
-        prompt: list[int],
-        params: SamplingParams,
-        end_tokens: frozenset[int],
-        output: Output,
+        self, tokenizer: Tokenizer, prompt: list[int], params: SamplingParams, output: Output
     ) -> None:
         self._tokenizer = tokenizer
         self._params = params
-        self._end_tokens = end_tokens
         self._text = Detokenizer(tokenizer, prompt, output.hidden)
         self._parser = output.parser
         self._stops = StopScanner(params.stop)
@@ -51,7 +45,7 @@ class Transcript:
 
     def _text_of(self, token: int) -> str:
         self.num_tokens += 1
-        ended = token in self._end_tokens
+        ended = token in self._params.stop_token_ids
         last = ended or self.num_tokens >= self._params.max_tokens
         text = "" if ended else self._text.push(token)
         if last:

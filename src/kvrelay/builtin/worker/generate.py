@@ -47,7 +47,6 @@ class _Generation:
     job: Job
     emit: Emit
     params: SamplingParams
-    end_tokens: frozenset[int]
     output: Output
     transcript: Transcript
     began_at: float
@@ -188,14 +187,13 @@ class Generator:
         if output.constraint or not params.ignore_eos:  # a grammar has nothing after its end
             ends = {*params.stop_token_ids, *self.limits.eos_token_ids, *output.end_tokens}
             params = replace(params, stop_token_ids=tuple(ends))
-        end_tokens = frozenset(params.stop_token_ids)
-        transcript = Transcript(self.tokenizer, job.tokens, params, end_tokens, output)
+        transcript = Transcript(self.tokenizer, job.tokens, params, output)
         resumed = job.request.resume or []
         if len(resumed) > params.max_tokens:
             raise BadRequest(f"resume has {len(resumed)} tokens, which is more than max_tokens")
         transcript.replay(resumed)
         job.text_offset = resumed_offset(job, self.tokenizer)
-        return _Generation(job, emit, params, end_tokens, output, transcript, began_at)
+        return _Generation(job, emit, params, output, transcript, began_at)
 
     def _params(self, job: Job) -> SamplingParams:
         max_seq_len, vocab_size = self.limits.max_seq_len, self.limits.vocab_size
@@ -223,7 +221,6 @@ class Generator:
             params=choice.params,
             kind=kind,
             salt=job.request.cache_salt,
-            end_tokens=choice.end_tokens,
             constraint=choice.output.constraint,
         )
         job.is_progressing = lambda: sequence.paused_until != math.inf and not self.is_stalled
