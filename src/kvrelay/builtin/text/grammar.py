@@ -26,15 +26,9 @@ class Rules:
     parallel: bool = True
 
 
-def write_grammar(
-    rules: Rules, output: OutputFormat, thinking: Thinking, markers: Mapping[str, int]
-) -> str:
-    """`markers` has the tokens that a grammar must name by their ids."""
-    return _Writer(output, markers).write(rules, thinking)
-
-
-class _Writer:
+class GrammarWriter:
     def __init__(self, output: OutputFormat, markers: Mapping[str, int]) -> None:
+        """It writes one grammar. `markers` has the tokens that this must name by their ids."""
         self._output = output
         self._markers = markers
         names = "|".join(map(re.escape, sorted(markers, key=len, reverse=True)))

@@ -13,7 +13,7 @@ from kvrelay.builtin.openai.chat import Json, NamedToolChoice
 from kvrelay.builtin.openai.requests import ChatRequest, Request
 from kvrelay.builtin.text.constraints import GrammarCompiler, GrammarConstraint
 from kvrelay.builtin.text.formats import HERMES_SPELLING, OutputFormat, find_format
-from kvrelay.builtin.text.grammar import Rules, Thinking, write_grammar
+from kvrelay.builtin.text.grammar import GrammarWriter, Rules, Thinking
 from kvrelay.builtin.text.parsing import MessageParser
 from kvrelay.builtin.text.tokenizer import Tokenizer
 from kvrelay.core.errors import BadRequest
@@ -149,7 +149,7 @@ class Outputs:
                 raise BadRequest(
                     "response_format and tool_choice need a tokenizer and an end-of-sequence token"
                 )
-            grammar = write_grammar(rules, output, demands.thinking, self._markers)
+            grammar = GrammarWriter(output, self._markers).write(rules, demands.thinking)
             names = ["response_format"] * isinstance(rules.content, dict) + ["tools"] * bool(tools)
             plan.constraint = self._compiler.compile(grammar, " or ".join(names))
         return plan

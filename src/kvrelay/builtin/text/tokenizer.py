@@ -53,14 +53,6 @@ class Tokenizer:
         """The tokens of a request that has one prompt, computed off the event loop."""
         raise BadRequest("with skip_tokenizer_init, the prompt must be token ids")
 
-    def encode_text(self, text: str) -> list[int]:
-        """Blocking, and with no special tokens added."""
-        return []
-
-    def decode(self, tokens: list[int]) -> str:
-        """Without the special tokens."""
-        return ""
-
     def spell(self, tokens: list[int]) -> str:
         """With the special tokens."""
         return ""
@@ -124,12 +116,9 @@ class _TextTokenizer(Tokenizer):
         return await loop.run_in_executor(self._threads, self._encode, request, max_seq_len)
 
     def encode_text(self, text: str) -> list[int]:
+        """Blocking, and with no special tokens added."""
         tokens: list[int] = self._backend.encode(text, add_special_tokens=False).ids
         return tokens
-
-    def decode(self, tokens: list[int]) -> str:
-        text: str = self._backend.decode(tokens, skip_special_tokens=True)
-        return text
 
     def spell(self, tokens: list[int]) -> str:
         # Some decoders panic when they are given nothing.
@@ -163,14 +152,11 @@ class _TextTokenizer(Tokenizer):
             raise _too_long(f"{len(encoding)} tokens", max_seq_len)
         if not len(encoding):
             raise BadRequest("the prompt is empty")
-        if isinstance(request, ChatRequest) and self._escapes_control_tokens:
+        # A tokenizer may ask that control tokens in messages be plain text.
+        escapes = self._library.init_kwargs.get("sanitize_control_tokens")
+        if escapes and isinstance(request, ChatRequest):
             return list(self._render(request, tokenize=True, return_dict=False))
         return list(encoding.ids)
-
-    @property
-    def _escapes_control_tokens(self) -> bool:
-        """A tokenizer may ask that control tokens in messages be plain text."""
-        return bool(self._library.init_kwargs.get("sanitize_control_tokens"))
 
     def _render(self, request: ChatRequest, tokenize: bool = False, **options: Any) -> Any:
         from jinja2 import TemplateError
