@@ -11,11 +11,10 @@ from functools import partial
 from typing import Annotated, Any
 
 import psutil
-import rich
 import typer
-from rich.table import Column, Table
 
 from kvrelay.console.options import AsJson
+from kvrelay.console.tables import figures, plain_console
 from kvrelay.coordinator.routing.candidate import Candidate
 from kvrelay.coordinator.routing.index.directory import Directory
 from kvrelay.coordinator.routing.prompt import Prompt
@@ -54,12 +53,12 @@ def command(
     if peer and importlib.util.find_spec("dynamo"):
         result["dynamo"] = _measure_dynamo(stored, workers)
 
-    table = Table("", *(Column(label, justify="right") for label in COLUMNS.values()))
-    table.title = f"{result['blocks']:,} blocks, {workers:,} workers"
+    title = f"{result['blocks']:,} blocks, {workers:,} workers"
+    table = figures("", *COLUMNS.values(), title=title)
     for name in ("kvrelay", "dynamo"):
         row = result[name] or {}
         table.add_row(name, *(f"{row[key]:,.1f}" if key in row else "-" for key in COLUMNS))
-    rich.print(table)
+    plain_console().print(table)
     if as_json:
         print(json.dumps(result))
 

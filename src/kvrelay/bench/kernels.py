@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from typing import Annotated, Any, NamedTuple
 
 import typer
-from rich.console import Console
-from rich.table import Table
 
 from kvrelay.console.options import require_device
+from kvrelay.console.tables import figures, plain_console
 
 
 class Shape(NamedTuple):
@@ -48,11 +47,11 @@ def command(
     if as_json:
         print(json.dumps({"rows": rows}))
         return
-    table = Table("pool", "gather", "scatter", title="GB/s, and share of one contiguous copy")
+    table = figures("pool", "gather", "scatter", title="GB/s, and share of one contiguous copy")
     for row in rows:
         rates = row["gather_gbps"], row["scatter_gbps"]
         table.add_row(row["pool"], *(f"{r:.1f} ({r / row['copy_gbps']:.0%})" for r in rates))
-    Console().print(table)
+    plain_console().print(table)
 
 
 def _rows(device: str, nbytes: int, repeats: int) -> Iterator[dict[str, Any]]:

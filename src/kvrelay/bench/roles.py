@@ -3,15 +3,16 @@
 import json
 import random
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
 import typer
-from rich import box
 from rich.console import Console
-from rich.table import Column, Table
+from rich.table import Table
 
 from kvrelay.console.options import AsJson
+from kvrelay.console.tables import figures, plain_console
 from kvrelay.core.errors import ConfigError
 from kvrelay.loadgen.latency import LatencyTargets
 from kvrelay.loadgen.request import TraceRequest
@@ -91,7 +92,7 @@ def command(
                     aims = (TARGETS if name in LOADS else _TRACE_TARGETS)[kind]
                     search = Search(traffic, 1, costs, aims, status.update)
                     rows.append(_compare(search, Path(name).name, count, kind))
-    Console(width=120, markup=False).print(_table(rows))
+    plain_console(width=120).print(_table(rows))
     if as_json:
         print(json.dumps([row._asdict() for row in rows]))
 
@@ -107,33 +108,22 @@ def draw_load(phases: Sequence[Mix], count: int, seed: int) -> TrafficSample:
 
 
 def _compare(search: Search, load: str, workers: int, targets: str) -> RolesRow:
-    plain = best = _peak(search, Layout(0, workers), workers)
+    peak = partial(search.peak_rate, precision=_PRECISION)
+    plain = best = peak(Layout(0, workers), workers)
     best_ctx = 0
     # Most splits fail soon at the best rate so far, so the likely ones go first.
     for ctx in sorted(range(1, workers), key=lambda ctx: abs(ctx - 0.6 * workers)):
         if search.meets(split := Layout(ctx, workers - ctx), best * _PRECISION):
-            best, best_ctx = _peak(search, split, best * _PRECISION), ctx
-    flexible = _peak(search, Layout.flexible(workers), best)
+            best, best_ctx = peak(split, best * _PRECISION), ctx
+    flexible = peak(Layout.flexible(workers), best)
     overload = flexible * _OVERLOAD
     goodput = overload and search.outcome(Layout.flexible(workers), rate=overload).goodput
     return RolesRow(load, workers, targets, plain, best, best_ctx, flexible, goodput)
 
 
-def _peak(search: Search, layout: Layout, near: float) -> float:
-    return search.peak_rate(layout, near, _PRECISION)
-
-
 def _table(rows: list[RolesRow]) -> Table:
-    numbers = (
-        "plain",
-        "best fixed",
-        "its ctx",
-        "flexible",
-        "of the best",
-        f"goodput at {_OVERLOAD}x",
-    )
-    columns = (Column(heading, justify="right") for heading in numbers)
-    table = Table("load", "workers", "targets", *columns, box=box.SIMPLE_HEAD, pad_edge=False)
+    rates = "plain", "best fixed", "its ctx", "flexible", "of the best", f"goodput at {_OVERLOAD}x"
+    table = figures("load", "workers", "targets", *rates)
     for row in rows:
         table.add_row(
             *map(str, row[:3]),

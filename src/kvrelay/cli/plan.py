@@ -20,6 +20,7 @@ from kvrelay.console.options import (
     require_torch,
 )
 from kvrelay.console.plots import check_plot
+from kvrelay.console.tables import plain_console
 from kvrelay.core.config import load_config
 from kvrelay.core.errors import ConfigError
 from kvrelay.loadgen.latency import LatencyTargets
@@ -131,7 +132,7 @@ def plan(
     settings = load_config(config, given(model=model, device=device))
     costs, checks = Profile.load(profile) if profile else None, []
 
-    console = Console(markup=False, highlight=False, emoji=False)
+    console = plain_console()
     with Console(stderr=True).status("starting the workers") as status:
         with ExitStack() as held:
             if check or not costs:

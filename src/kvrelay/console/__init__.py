@@ -1,1 +1,1 @@
-"""What commands and benchmarks share: options, progress and plots."""
+"""What commands and benchmarks share: options, tables, progress and plots."""

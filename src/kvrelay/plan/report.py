@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rich import box
-from rich.table import Column, Table
+from rich.table import Table
 
 from kvrelay.console.plots import drawing
+from kvrelay.console.tables import figures
 from kvrelay.loadgen.latency import LatencyTargets
 from kvrelay.plan.profile import Profile
 from kvrelay.plan.search import MAX_WORKERS, Comparison, LayoutOutcome, Search, ratios
@@ -87,14 +87,14 @@ def describe_inputs(traffic: TrafficSample, rate: float, profile: Profile, share
 
 
 def table(rows: list[PlanRow], targets: LatencyTargets) -> Table:
-    result = _table("workers", *_headings(targets), "peak rate")
+    result = figures("workers", *_headings(targets), "peak rate")
     for layout, outcome, peak_rate in rows:
         result.add_row(str(layout), *_cells(outcome), f"{peak_rate:.3g}/s")
     return result
 
 
 def comparison(checks: list[Comparison], targets: LatencyTargets) -> Table:
-    result = _table("workers", "", *_headings(targets))
+    result = figures("workers", "", *_headings(targets))
     for layout, predicted, real in checks:
         errors = (f"{p / r - 1:+.0%}" if r else "-" for p, r in zip(predicted, real, strict=True))
         result.add_row(str(layout), "predicted", *_cells(predicted))
@@ -119,12 +119,6 @@ def as_json(plan: Plan, checks: list[Comparison]) -> dict[str, Any]:
             for layout, predicted, real in checks
         ],
     }
-
-
-def _table(*headings: str) -> Table:
-    columns = (Column(heading, justify="right", overflow="fold") for heading in headings[1:])
-    first = Column(headings[0], no_wrap=True)
-    return Table(first, *columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
 
 
 def _headings(targets: LatencyTargets) -> list[str]:

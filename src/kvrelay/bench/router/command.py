@@ -4,15 +4,14 @@ import json
 from pathlib import Path
 from typing import Annotated, Any
 
-import rich
 import typer
-from rich.table import Column, Table
 
 from kvrelay.bench.router.peers import routers
 from kvrelay.bench.router.replay import rate_for_load, replay, round_robin_hit_rate
 from kvrelay.console.options import AsJson, BlockTokens, TraceUnit
 from kvrelay.console.plots import check_plot, drawing
 from kvrelay.console.progress import progress
+from kvrelay.console.tables import figures, plain_console
 from kvrelay.core.errors import ConfigError
 from kvrelay.loadgen.traces import load_trace
 
@@ -87,20 +86,15 @@ def command(
     title = f"{len(requests):,} requests, {workers} workers at {rate:,.0f} tokens/s"
     if pull_speed:
         title += f", pulls at {pull_speed * rate:,.0f}"
-    _print_table(rows, title)
+    table = figures("policy", *_COLUMNS.values(), title=title)
+    for row in rows:
+        table.add_row(row["policy"], *(f"{row[key]:.3f}" for key in _COLUMNS))
+    plain_console().print(table)
     print(f"one pooled cache of the same size would hit {pooled:.3f}")
     if as_json:
         print(json.dumps({"rows": rows, "tokens_per_second": rate, "pooled_hit_rate": pooled}))
     if plot:
         _draw(rows, title, plot)
-
-
-def _print_table(rows: list[dict[str, Any]], title: str) -> None:
-    columns = (Column(label, justify="right") for label in _COLUMNS.values())
-    table = Table(Column("policy", no_wrap=True), *columns, title=title)
-    for row in rows:
-        table.add_row(row["policy"], *(f"{row[key]:.3f}" for key in _COLUMNS))
-    rich.print(table)
 
 
 def _draw(rows: list[dict[str, Any]], title: str, path: Path) -> None:

@@ -3,11 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from rich import box
-from rich.console import Console
-from rich.table import Column, Table
-
 from kvrelay.bench.serve.decoders import WAITS
+from kvrelay.console.tables import figures, plain_console
 from kvrelay.loadgen.client import LatencySample
 from kvrelay.loadgen.latency import LatencyTargets, percentile
 
@@ -71,8 +68,7 @@ def _percentiles(values: Sequence[float]) -> dict[str, float] | None:
 
 
 def print_table(rows: Sequence[dict[str, Any]]) -> None:
-    columns = (Column(row["mode"], justify="right", overflow="fold") for row in rows)
-    table = Table("p50 / p99", *columns, box=box.SIMPLE_HEAD, pad_edge=False)
+    table = figures("p50 / p99", *(row["mode"] for row in rows))
     for measure, title in _MEASURES.items():
         cells = [row[measure] for row in rows]
         if any(cells):
@@ -92,7 +88,7 @@ def print_table(rows: Sequence[dict[str, Any]]) -> None:
     for key, title in _TRANSPORTS.items():
         if any(row[key] for row in rows):
             table.add_row(title, *(row[key] or "-" for row in rows))
-    console = Console(markup=False, highlight=False, emoji=False)
+    console = plain_console()
     console.print(table)
     for row in rows:
         if row["failed"]:

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from rich import box
 from rich.table import Table
+
+from kvrelay.console.tables import figures
 
 Row = dict[str, Any]
 
@@ -28,16 +29,14 @@ def table_of(rows: list[Row], small: list[Row]) -> Table:
     usual = {"transfers": {1}, "clock": {"pull"}, "sender": {"idle"}}
     shown = [key for key in _CASE if {row[key] for row in rows} != usual.get(key)]
     times = (f"{r['kvrelay_ms']:.3f} ms from {r['clock']}, sender {r['sender']}" for r in small)
-    table = Table(
+    table = figures(
         *(_CASE[key] for key in shown),
         "kvrelay",
         *(heading for name in rates.values() for heading in (name, "ratio")),
         *limits.values(),
-        box=box.SIMPLE_HEAD,
-        collapse_padding=True,
         title=f"GB/s over {rows[0]['transport']}, bytes checked",
-        caption=f"One block of {small[0]['piece_kib']} KiB: {'; '.join(times)}",
     )
+    table.caption = f"One block of {small[0]['piece_kib']} KiB: {'; '.join(times)}"
     for row in rows:
         ours = row["kvrelay_gbps"]
         table.add_row(
