@@ -1,10 +1,12 @@
 """A decode step, beside the time that the device needs to read the weights and the KV once."""
 
+import gc
 import json
 import random
 import statistics
 import tempfile
 import time
+import timeit
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -13,7 +15,7 @@ import msgspec
 import typer
 
 from kvrelay.builtin.model.batch import Batch, Row, TokenRequest
-from kvrelay.console.options import require_torch
+from kvrelay.console.options import AsJson, require_torch
 from kvrelay.core.config import WorkerConfig
 from kvrelay.core.errors import ConfigError
 from kvrelay.core.layout import BlockTable, blocks_for
@@ -49,7 +51,7 @@ def command(
     context: Annotated[int, typer.Option(min=1, help="Tokens in each prompt.")] = 1024,
     steps: Annotated[int, typer.Option(min=1, help="Steps to time.")] = 30,
     graphs: Annotated[bool, typer.Option(help="Use CUDA graphs.")] = True,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Time decode steps, with random weights, against one read of the weights and the KV."""
     require_torch()
@@ -161,11 +163,7 @@ def _memory_bandwidth(device: "torch.device") -> tuple[str, float]:
 
 
 def _median_seconds(work: Callable[[], object], repeats: int) -> float:
-    seconds = []
-    for _ in range(_WARM_UP_STEPS + repeats):
-        began = time.perf_counter()
-        work()
-        seconds.append(time.perf_counter() - began)
+    seconds = timeit.repeat(work, gc.enable, number=1, repeat=_WARM_UP_STEPS + repeats)
     return statistics.median(seconds[_WARM_UP_STEPS:])
 
 

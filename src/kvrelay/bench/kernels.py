@@ -6,7 +6,7 @@ from typing import Annotated, Any, NamedTuple
 
 import typer
 
-from kvrelay.console.options import require_device
+from kvrelay.console.options import AsJson, require_device
 from kvrelay.console.tables import figures, plain_console
 
 
@@ -39,7 +39,7 @@ def command(
     device: Annotated[str, typer.Option(help="cpu or cuda.")] = "cpu",
     total_mib: Annotated[int, typer.Option(min=16, help="How many MiB each run copies.")] = 512,
     repeats: Annotated[int, typer.Option(min=1, help="How often to time each row.")] = 15,
-    as_json: Annotated[bool, typer.Option("--json", help="End with one JSON object.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Time gather and scatter on scattered blocks, with and without a change of layout."""
     require_device(device)
@@ -62,16 +62,10 @@ def _rows(device: str, nbytes: int, repeats: int) -> Iterator[dict[str, Any]]:
     torch.set_num_threads(1)
     limit = nbytes / copy_seconds(nbytes, device, repeats) / 1e9
     for shape in SHAPES:
-        gather, scatter = _rates(shape, device, nbytes, repeats)
-        yield {
-            "pool": shape.name,
-            "gather_gbps": gather,
-            "scatter_gbps": scatter,
-            "copy_gbps": limit,
-        }
+        yield {"pool": shape.name, **_rates(shape, device, nbytes, repeats), "copy_gbps": limit}
 
 
-def _rates(shape: Shape, device: str, nbytes: int, repeats: int) -> list[float]:
+def _rates(shape: Shape, device: str, nbytes: int, repeats: int) -> dict[str, float]:
     import numpy as np
     import torch
 
@@ -79,10 +73,8 @@ def _rates(shape: Shape, device: str, nbytes: int, repeats: int) -> list[float]:
     from kvrelay.kernels.copy import gathering, scattering
     from kvrelay.kernels.paged import Paged, allocate
 
-    heads, packed_tokens = (
-        range(shape.moved_heads or shape.heads),
-        shape.packed_tokens or shape.tokens,
-    )
+    heads = range(shape.moved_heads or shape.heads)
+    packed_tokens = shape.packed_tokens or shape.tokens
     token_bytes = shape.layers * shape.parts * len(heads) * shape.dim * 2
     count = nbytes // (token_bytes * packed_tokens)
     blocks = np.random.default_rng(0).permutation(count * packed_tokens // shape.tokens)
@@ -92,4 +84,5 @@ def _rates(shape: Shape, device: str, nbytes: int, repeats: int) -> list[float]:
     packed = allocate([count * packed_tokens * token_bytes], torch.uint8, device)
     where = paged, blocks.astype(np.int32), heads, packed
     work = gathering(*where, count=count, tokens_per_block=packed_tokens), scattering(*where)
-    return [packed.nbytes / median_seconds(copy, device, repeats) / 1e9 for copy in work]
+    gather, scatter = (packed.nbytes / median_seconds(copy, device, repeats) / 1e9 for copy in work)
+    return {"gather_gbps": gather, "scatter_gbps": scatter}

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-import time
+import timeit
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -77,11 +77,7 @@ def median_seconds(work: Callable[[], object], device: str, repeats: int) -> flo
     """Of work on one device. A GPU is timed by events, with its queue kept full."""
     work()
     if not device.startswith("cuda"):
-        marks = [time.perf_counter()]
-        for _ in range(repeats):
-            work()
-            marks.append(time.perf_counter())
-        return float(np.median(np.diff(marks)))
+        return float(np.median(timeit.repeat(work, number=1, repeat=repeats)))
     events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
     for event in events:
         work()
