@@ -34,6 +34,7 @@ from kvrelay.core.errors import KVRelayError, Unavailable
 from kvrelay.core.events import Load, Snapshot
 from kvrelay.core.sampling import SampledToken
 from kvrelay.core.tasks import callback_errors_to, cancel, spawn
+from kvrelay.core.urls import server_url
 from kvrelay.discovery.etcd import stay_registered
 from kvrelay.http.server import HttpServer, json_response
 from kvrelay.http.sockets import address, advertised_host, max_open_legs
@@ -105,9 +106,9 @@ class BuiltinWorker:
             url = address(advertised_host(config), port)
             started.push_async_callback(cancel, spawn(stay_registered(membership, self._role, url)))
         log.info(
-            "serving %s on http://%s, with room for %d tokens",
+            "serving %s on %s, with room for %d tokens",
             config.model,
-            address(config.hostname, port),
+            server_url(address(config.hostname, port), secure=bool(config.tls)),
             max(runner.pool.size.blocks) * runner.layout.tokens_per_block,
         )
         if self._capacity < config.max_batch_size + config.max_queue_size:

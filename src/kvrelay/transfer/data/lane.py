@@ -8,6 +8,7 @@ from itertools import starmap
 import msgspec
 import numpy as np
 
+from kvrelay.core.config import TlsConfig
 from kvrelay.core.errors import TransferError
 from kvrelay.kernels.copy_cuda import Buffer
 from kvrelay.transfer.data import requests
@@ -31,6 +32,7 @@ class Lane:
         endpoint: tuple[str, int],
         token: bytes,
         stop: threading.Event,
+        tls: TlsConfig | None,
     ) -> None:
         self.stop = stop
         self._pool, self._transport, self._word = pool, method.transport, np.zeros(1, np.int64)
@@ -42,7 +44,7 @@ class Lane:
             self._slot = Slot(pool, transport, method.slot_bytes)
             ours.append(self._slot.region)
         with contextlib.ExitStack() as held:
-            self._socket = TcpConnection(endpoint, token, stop)
+            self._socket = TcpConnection(endpoint, token, stop, tls)
             held.callback(self._socket.close)
             expose = requests.Expose(transport.name, bool(method.direct), method.slot_bytes)
             answer = self._socket.ask(requests.encode(expose))

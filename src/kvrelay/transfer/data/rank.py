@@ -9,8 +9,9 @@ from collections.abc import Callable
 
 import torch
 
-from kvrelay.core.config import TransceiverConfig
+from kvrelay.core.config import TlsConfig, TransceiverConfig
 from kvrelay.core.network import check_bind
+from kvrelay.core.tls import credentials
 from kvrelay.kernels import copy_cuda
 from kvrelay.kernels.cuda import keeping_context
 from kvrelay.transfer.data import requests
@@ -32,8 +33,14 @@ class Rank:
     backend: Backend
 
     def __init__(
-        self, pool: Pool, config: TransceiverConfig, host: str, words: Region | None
+        self,
+        pool: Pool,
+        config: TransceiverConfig,
+        host: str,
+        words: Region | None,
+        tls: TlsConfig | None,
     ) -> None:
+        self._tls = tls
         self._pool, self._config, self._host, self._words = pool, config, host, words
         self._loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
         self._server: PoolServer | None = None
@@ -45,11 +52,16 @@ class Rank:
 
     @classmethod
     async def start(
-        cls, pool: Pool, config: TransceiverConfig, host: str, words: Region | None = None
+        cls,
+        pool: Pool,
+        config: TransceiverConfig,
+        host: str,
+        words: Region | None = None,
+        tls: TlsConfig | None = None,
     ) -> "Rank":
         """`words` is the lease table, on a sender's rank 0."""
         enter_device(pool.device)
-        rank = cls(pool, config, host, words)
+        rank = cls(pool, config, host, words, tls)
         await _off_the_loop(rank._prepare)
         return rank
 
@@ -72,14 +84,17 @@ class Rank:
             case commands.Cancel():
                 self._links[command.link].cancel(command.job)
             case commands.Open():
-                self._links[command.link] = _Link(self._pool, command, self._loop, self._report)
+                link = _Link(self._pool, command, self._loop, self._report, self._tls)
+                self._links[command.link] = link
             case commands.Close():
                 self._close(command.link)
             case commands.Listen(terms, beyond_loopback):
                 check_bind(self._host, is_allowed=beyond_loopback, credential="rank 0's `secret`")
                 first, _, last = (self._config.ucx_port_range or "0-0").partition("-")
                 ports = range(int(first), int(last) + 1)
-                self._server = PoolServer(self._pool, terms, self._host, ports, self._words)
+                self._server = PoolServer(
+                    self._pool, terms, self._host, ports, self._words, self._tls
+                )
                 self._report(commands.Listening(requests.encode(self._server.description)))
 
     def stop(self) -> None:
@@ -104,6 +119,8 @@ class Rank:
 
     def _prepare(self) -> None:
         enter_device(self._pool.device)
+        if self._tls:
+            credentials(self._tls)  # so that bad files fail the start
         self.backend = choose_backend(self._config.backend)
         for transport in TRANSPORTS.values():
             transport.reaches_adapter()  # so that it loads its library now, and not on the loop
@@ -164,8 +181,10 @@ class _Link:
         command: commands.Open,
         loop: asyncio.AbstractEventLoop,
         report: Callable[[commands.RankReport], None],
+        tls: TlsConfig | None,
     ) -> None:
         self.sources: dict[int, Source] = {}
+        self._tls = tls
         self._pool, self._command, self._loop, self._report = pool, command, loop, report
         self._stops = {route.source: threading.Event() for route in command.routes}
         self._closed = threading.Event()
@@ -197,7 +216,9 @@ class _Link:
         try:
             enter_device(self._pool.device)
             for rank, stop in self._stops.items():
-                source = Source(self._pool, self._command, rank, self._loop, self._report, stop)
+                source = Source(
+                    self._pool, self._command, rank, self._loop, self._report, stop, self._tls
+                )
                 sources[rank] = held.enter_context(contextlib.closing(source))
         except Exception as error:  # whatever it was, the claims must hear of it
             return commands.Unreachable(self._command.link, str(error))

@@ -8,6 +8,7 @@ import contextlib
 import secrets
 from collections.abc import Iterator
 
+from kvrelay.core.config import TlsConfig
 from kvrelay.core.errors import TransferError
 from kvrelay.transfer.data import requests
 from kvrelay.transfer.data.choice import allowed_transports
@@ -22,15 +23,21 @@ from kvrelay.transfer.transport.interface import Exposure, Region, Regions
 
 class PoolServer:
     def __init__(
-        self, pool: Pool, terms: Terms, host: str, ports: range, words: Region | None
+        self,
+        pool: Pool,
+        terms: Terms,
+        host: str,
+        ports: range,
+        words: Region | None,
+        tls: TlsConfig | None = None,
     ) -> None:
         sample, seed = Sample(pool), secrets.token_bytes(16)
         sample.write(pattern(seed))
         pool, tables = sample.pool, [words] if words else []
         self._port = tcp.TcpServer(
-            lambda: _Session(pool, terms, tables), environment.data_hosts(host), ports
+            lambda: _Session(pool, terms, tables, tls), environment.data_hosts(host), ports, tls
         )
-        allowed = allowed_transports(terms)
+        allowed = allowed_transports(terms, tls)
         self.description = requests.SenderRank(
             port=self._port.address,
             host_id=environment.host_id(),
@@ -51,10 +58,12 @@ class PoolServer:
 
 
 class _Session(tcp.Session):
-    def __init__(self, pool: Pool, terms: Terms, tables: list[Region]) -> None:
+    def __init__(
+        self, pool: Pool, terms: Terms, tables: list[Region], tls: TlsConfig | None
+    ) -> None:
         super().__init__(tables)
         enter_device(pool.device)
-        self._pool, self._terms, self._tables = pool, terms, tables
+        self._pool, self._terms, self._tables, self._tls = pool, terms, tables, tls
         self._slot: Slot | None = None
         self._exposure: Exposure | None = None
 
@@ -87,7 +96,7 @@ class _Session(tcp.Session):
     def _expose(self, expose: requests.Expose) -> requests.Exposed:
         self.close()
         transport = TRANSPORTS.get(expose.transport)
-        if transport is None or transport not in allowed_transports(self._terms):
+        if transport is None or transport not in allowed_transports(self._terms, self._tls):
             raise TransferError(f"the sender does not allow {expose.transport}")
         if expose.pool and transport.one_sided and not self._terms.allow_mapped_reads:
             raise TransferError("the sender's allow_mapped_reads is false")

@@ -11,8 +11,9 @@ from functools import partial
 import msgspec
 import numpy as np
 
+from kvrelay.core.config import TlsConfig
 from kvrelay.core.errors import TransferError
-from kvrelay.transfer.data.choice import Method, methods
+from kvrelay.transfer.data.choice import Method, bars_rdma, methods
 from kvrelay.transfer.data.lane import Lane
 from kvrelay.transfer.data.lanes import Lanes, Step, Work, cause_of
 from kvrelay.transfer.data.mapped import MappedReader
@@ -48,9 +49,10 @@ class Source:
         loop: asyncio.AbstractEventLoop,
         report: Callable[[commands.RankReport], None],
         stop: threading.Event,
+        tls: TlsConfig | None,
     ) -> None:
         """`stop` ends the search for a transport."""
-        sample = Sample(pool)
+        sample, self._tls = Sample(pool), tls
         self._pool, self._terms, self._loop, self._report = sample.pool, link.terms, loop, report
         self._note_opening = partial(report, commands.Opening(link.link))
         self._sender = sender = msgspec.msgpack.decode(link.senders[rank], type=SenderRank)
@@ -132,7 +134,8 @@ class Source:
 
     def _find_method(self, probe: Probe, stop: threading.Event) -> tuple[Method, Lane]:
         failures: list[tuple[str, str]] = []  # each with its transport
-        for method in methods(self._pool, self._sender, self._routes, self._patterns, self._terms):
+        between = self._pool, self._sender, self._routes, self._patterns
+        for method in methods(*between, self._terms, self._tls):
             try:
                 with contextlib.ExitStack() as on_error:
                     lane = on_error.enter_context(contextlib.closing(self._connect(method, stop)))
@@ -153,10 +156,13 @@ class Source:
         if all(TRANSPORTS[name].one_sided for name, _ in failures):
             barred = "UCX_TLS does not allow it" if self._terms.allow_tcp else "allow_tcp is false"
             failures.append(("tcp", barred))
+            if bars_rdma(self._tls):
+                failures.append(("RDMA", "tls.trusted_fabric is false"))
         raise TransferError(f"no transport reaches the sender: {_list(failures)}")
 
     def _connect(self, method: Method, stop: threading.Event) -> Lane:
-        return Lane(self._pool, method, next(self._endpoints), self._sender.port.token, stop)
+        endpoint, token = next(self._endpoints), self._sender.port.token
+        return Lane(self._pool, method, endpoint, token, stop, self._tls)
 
     def _steps(self, route: Route, chunk: Chunk) -> Iterator[Step]:
         method, nbytes = self._method, len(chunk.ours) * route.block_bytes
