@@ -49,7 +49,12 @@ async def test_requests_and_replies_pass_through_byte_for_byte(stage):
     for leg in prefill, decode:
         assert (leg.target, unheard_of in leg.body) == (f"{CHAT}?beta=1", True)
         assert [leg.headers.get(name) for name in headers] == ["00-1-2-01", "mine", None]
-    assert json.loads(prefill.body).keys() == {"new", "max_tokens", "kv_transfer_params"}
+    assert json.loads(prefill.body).keys() == {
+        "new",
+        "max_tokens",
+        "min_tokens",
+        "kv_transfer_params",
+    }
     assert json.loads(decode.body).items() >= json.loads(body).items()
     assert (prefill["max_tokens"], decode["kv_transfer_params"]["theirs"]) == (1, 1)
 

@@ -21,7 +21,16 @@ def read(transfer=(), parallel=(), sleep=False, specs=None, outer=(), **others):
     vllm_config = SimpleNamespace(
         kv_transfer_config=SimpleNamespace(**usual | dict(transfer)),
         parallel_config=SimpleNamespace(**ranks | {"data_parallel_index": 0} | dict(parallel)),
-        model_config=SimpleNamespace(enable_sleep_mode=sleep, max_model_len=100),
+        model_config=SimpleNamespace(
+            enable_sleep_mode=sleep,
+            max_model_len=100,
+            get_vocab_size=lambda: 256,
+            logits_processors=others.get("logits_processors"),
+            is_diffusion=False,
+            return_sampling_mask=False,
+        ),
+        watermark_config=None,
+        use_v2_model_runner=True,
         scheduler_config=SimpleNamespace(max_num_seqs=8, max_num_batched_tokens=64),
         cache_config=SimpleNamespace(enable_prefix_caching=True),
         lora_config=None,

@@ -59,7 +59,7 @@ def on_a_shared_card(section, cache_bytes=64 << 20):
     return {**section, "engine_args": [*flags, *section.get("engine_args", ())]}
 
 
-def pair(ctx=None, gen=None, count=1, more_gens=(), cache_bytes=64 << 20, **settings):
+def pair(ctx=None, gen=None, count=1, more_gens=(), cache_bytes=64 << 20, env=(), **settings):
     """A ctx that prefills in several chunks, and a gen, each with its own settings."""
     usual = {
         "device": DEVICE,
@@ -70,7 +70,7 @@ def pair(ctx=None, gen=None, count=1, more_gens=(), cache_bytes=64 << 20, **sett
         "cache_transceiver_config": {"kv_transfer_timeout_ms": 1000 * TIMEOUT},
     }
     # Either spares a server one import of vLLM, which is a good part of its time to start.
-    env = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"} if DEVICE == "cpu" else FORKING
+    env = dict(env) | ({"VLLM_ENABLE_V1_MULTIPROCESSING": "0"} if DEVICE == "cpu" else FORKING)
     if gen and gen.get("enable_cuda_graphs"):
         env = env | {"TORCH_COMPILE_DISABLE": "0"}
     ctx, gen = ([on_a_shared_card(own or {}, cache_bytes)] * count for own in (ctx, gen))

@@ -10,11 +10,13 @@ from kvrelay.core.errors import BadRequest
 from kvrelay.core.layout import Positive
 from kvrelay.core.ticket import Id, Ticket
 
+Tokens = Annotated[list[Annotated[int, Meta(ge=0, lt=2**32)]], Meta(min_length=1)]
+
 
 class LoanRequest(Struct):
     """The body of `POST /loans`, which asks a worker to lend what it has cached of a prompt."""
 
-    tokens: Annotated[list[Annotated[int, Meta(ge=0, lt=2**32)]], Meta(min_length=1)]
+    tokens: Tokens
     cache_salt: str | None = None
     transfer_id: Id | None = None
 
@@ -29,6 +31,14 @@ class Loan(Struct, frozen=True, omit_defaults=True):
 
 class LoanReply(Struct):
     loan: Loan | None  # None if nothing of the prompt is cached
+
+
+class Borrowing(Struct):
+    """The body of `POST /borrowings`, which has a worker pull a loan into its cache."""
+
+    tokens: Tokens
+    cache_salt: str | None
+    loan: Loan
 
 
 class DisaggregatedParams(Struct, omit_defaults=True):

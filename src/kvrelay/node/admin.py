@@ -6,8 +6,8 @@ from collections.abc import Awaitable, Callable
 from aiohttp import web
 
 from kvrelay.core.config import cluster_secret
-from kvrelay.core.errors import NotFound, Unauthorized, Unavailable
-from kvrelay.core.handoff import Loan, LoanReply, LoanRequest
+from kvrelay.core.errors import NotFound, TransferError, Unauthorized, Unavailable
+from kvrelay.core.handoff import Borrowing, Loan, LoanReply, LoanRequest, Timings
 from kvrelay.core.recent import Recent
 from kvrelay.core.stats import LiveTransfers
 from kvrelay.core.ticket import sign, signatures_match
@@ -17,6 +17,7 @@ from kvrelay.node.metrics import StatsCollector
 from kvrelay.node.node import Node
 
 Lend = Callable[[LoanRequest, str], Awaitable[Loan | None]]  # also given the request's id
+Borrow = Callable[[Borrowing, str], Awaitable[Timings]]
 
 
 def proof_for(transfer_id: str) -> str:
@@ -60,6 +61,18 @@ class AdminRoutes:
             return json_response(LoanReply(await lend(request, current_request_id.get())))
 
         self._server.route("POST", "/loans", post_loan)
+
+    def take_borrowings(self, borrow: Borrow) -> None:
+        """Likewise."""
+
+        async def post_borrowing(http: web.Request) -> web.Response:
+            asked = await self._server.read_json(http, Borrowing, "loan with its tokens")
+            timings = await borrow(asked, current_request_id.get())
+            if timings.pull_error:
+                raise TransferError(timings.pull_error)
+            return json_response(timings)
+
+        self._server.route("POST", "/borrowings", post_borrowing)
 
     async def _health(self, http: web.Request) -> web.Response:
         node = self._node

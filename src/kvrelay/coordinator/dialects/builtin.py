@@ -145,11 +145,18 @@ class _BuiltinStream(ResumableStream):
 
     _delivered: bytearray  # token ids, each with a comma
 
+    @property
+    def output_tokens(self) -> list[int]:
+        return msgspec.json.decode(self._resume, type=list[int])
+
+    @property
+    def _resume(self) -> Raw:
+        return Raw(b"[%b]" % bytes(self._delivered[:-1]))
+
     def resumed(self, request: ClientRequest) -> ClientRequest:
         if not self.has_output:
             return request
-        resume = Raw(b"[%b]" % bytes(self._delivered[:-1]))
-        return replace(request, fields=request.fields | {"resume": resume})
+        return replace(request, fields=request.fields | {"resume": self._resume})
 
     def _begin(self, gen: Member) -> None:
         self._role = b""

@@ -5,10 +5,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Coroutine, Mapping, Sequence
 from typing import Any, ClassVar
 
+import msgspec
 from aiohttp import web
 from msgspec import Struct
 
-from kvrelay.coordinator.fleet.members import Member
+from kvrelay.coordinator.fleet.members import Member, check_status
 from kvrelay.coordinator.proxy.reply import WorkerReply
 from kvrelay.coordinator.proxy.request import ClientRequest
 from kvrelay.coordinator.proxy.stream import Answer, ResumableStream
@@ -16,7 +17,7 @@ from kvrelay.coordinator.tenants.tenant import Tenant
 from kvrelay.core.config import ClusterConfig
 from kvrelay.core.errors import KVRelayError, Unavailable
 from kvrelay.core.events import WorkerStatus
-from kvrelay.core.handoff import Loan, LoanRequest, Timings
+from kvrelay.core.handoff import Borrowing, Loan, LoanRequest, Timings
 from kvrelay.core.relayed import LegReport
 from kvrelay.core.usage import Usage
 from kvrelay.http.client import Response
@@ -157,6 +158,15 @@ class Dialect(ABC):
 
     @abstractmethod
     def stream(self, request: ClientRequest, answer: Answer) -> ResumableStream: ...
+
+    async def stock_cache(
+        self, request: ClientRequest, gen: Member, loan: Loan | None, patience: float
+    ) -> None:
+        """Have `gen` cache the request's `tokens`, or as many as are lent, for a stream to move."""
+        if loan:
+            body = msgspec.json.encode(Borrowing(list(request.tokens), request.salt, loan))
+            status, _ = await gen.admin.fetch("POST", "/borrowings", patience, body, request.id)
+            check_status(gen.admin, "/borrowings", status)
 
     # Failures.
 

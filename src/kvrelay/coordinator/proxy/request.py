@@ -60,6 +60,7 @@ class ClientRequest(Struct, frozen=True, kw_only=True):
     can_borrow: bool = True  # whether a cached prefix would be of use to it
     media: Media = Media.NONE
     stored_id: str | None = None  # of a response that it refers to, which one gen holds
+    bookmarks: Raw | None = None  # of the answer so far, if it is resumed by them
     choice: int = 0
     choices: int = 1  # into which the client's request was split
 

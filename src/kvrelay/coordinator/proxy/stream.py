@@ -1,7 +1,7 @@
 """Passes a gen's events on to the client, across as many attempts as it takes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from aiohttp import web
 
@@ -47,6 +47,8 @@ class ResumableStream(ABC):
     def __init__(self, request: ClientRequest, answer: Answer) -> None:
         self.has_output = False
         self.report = LegReport()
+        # Awaited once, between events. Unless it raises, the attempt then goes on.
+        self.interlude: Callable[[], Awaitable[None]] | None = None
         self._request = request
         self._answer = answer
         self._aborted_end = b""  # how a gen has ended what the client has, unless a retry goes on
@@ -54,6 +56,11 @@ class ResumableStream(ABC):
     @property
     def can_resume(self) -> bool:
         return True
+
+    @property
+    def output_tokens(self) -> list[int] | None:
+        """Those that another gen would go on from. None if it would have to generate them again."""
+        return None
 
     def resumed(self, request: ClientRequest) -> ClientRequest:
         """The request for an attempt that goes on after what the client has."""
@@ -79,6 +86,7 @@ class ResumableStream(ABC):
                 held.clear()
 
         async for events in sse.read_events(response):
+            events = self._without_notes(events)
             try:
                 for event in events:
                     held += self._examine(event)
@@ -86,7 +94,8 @@ class ResumableStream(ABC):
                 if self.has_output:  # else a retry can start afresh
                     await flush()
                 unsent = held + events[events.index(event) :]
-                head.body = sse.joined(unsent) + await response.read_all()
+                rest = self._without_notes((await response.read_all()).split(sse.END))
+                head.body = sse.joined(unsent) + sse.END.join(rest)
                 if isinstance(error, Aborted):
                     self._aborted_end = head.body
                 raise
@@ -97,6 +106,8 @@ class ResumableStream(ABC):
             if self._is_last(events[-1]):
                 await response.finish()
                 return
+            if self.interlude:
+                await self._pause_for(self.interlude)
         raise Disconnected(f"{self._gen} ended its stream early")
 
     def ending_for(self, error: KVRelayError) -> bytes:
@@ -107,6 +118,13 @@ class ResumableStream(ABC):
             return error.reply.body
         return self._error_event(error)
 
+    async def _pause_for(self, interlude: Callable[[], Awaitable[None]]) -> None:
+        """It may try another attempt. One that has sent nothing has only rebound attributes."""
+        self.interlude = None
+        before = vars(self).copy()
+        await interlude()
+        vars(self).update(before)
+
     async def _send(self, events: list[bytes]) -> None:
         self.has_output, self._aborted_end = True, b""
         opening = [] if self._answer.stream else self._opening()
@@ -114,6 +132,10 @@ class ResumableStream(ABC):
 
     def _begin(self, gen: Member) -> None:  # noqa: B027
         """An attempt's events will follow."""
+
+    def _without_notes(self, events: list[bytes]) -> list[bytes]:
+        """Takes off what is for the coordinator alone, if `_examine` has no need of it."""
+        return events
 
     @abstractmethod
     def _examine(self, event: bytes) -> list[bytes]:

@@ -9,7 +9,7 @@ from kvrelay.coordinator.fleet.members import Member
 from kvrelay.coordinator.fleet.pairing import Pairing
 from kvrelay.coordinator.observe.metrics import Metrics
 from kvrelay.coordinator.observe.timelines import Timeline, to_microsecond
-from kvrelay.coordinator.proxy.dialect import Dialect
+from kvrelay.coordinator.proxy.dialect import Dialect, Interrupted
 from kvrelay.coordinator.proxy.request import ClientRequest
 from kvrelay.coordinator.relay.retries import RetryPolicy
 from kvrelay.coordinator.routing.flexible.harm import Aims
@@ -119,6 +119,27 @@ class Picks:
                 return route.candidate
             self.routes.pop("gen").finish(monotonic(), ok=False)  # it left during the prefill
         return self._pick_gen(ctx, gens)
+
+    def pick_successor(self) -> RoutedLeg[Member] | None:
+        """A gen to which the stream can move, and which would run it at once."""
+        old, model = self.routes["gen"], self.request.model
+        gens = [
+            gen
+            for gen in self._picker.fleet.pairing(model).gens
+            if gen.requests < gen.status.max_batch_size and not gen.status.waiting
+            if not gen.mismatch(old.candidate, model)
+        ]
+        try:
+            self._pick_gen(old.candidate, gens)
+        except (AllFull, NoWorker, Interrupted):
+            return None
+        route, self.routes["gen"], self._timeline.gen = self.routes["gen"], old, old.candidate.url
+        return route
+
+    def change_gen(self, route: RoutedLeg[Member]) -> None:
+        self.routes["gen"].finish(monotonic())
+        self.routes["gen"], self._timeline.gen = route, route.candidate.url
+        route.note_prefilled(monotonic())
 
     def _gens_for(self, ctx: Member) -> list[Member]:
         return self._picker.fleet.gens_for(ctx, self.request.model)

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from time import monotonic
 
@@ -21,6 +21,7 @@ from kvrelay.coordinator.proxy.request import ClientRequest
 from kvrelay.coordinator.proxy.stream import ResumableStream
 from kvrelay.coordinator.proxy.tokens import RoutingTokens
 from kvrelay.coordinator.relay.flexible import FlexiblePicks
+from kvrelay.coordinator.relay.moves import Move, Moved
 from kvrelay.coordinator.relay.picker import AllFull, NoWorker, Picker, Picks
 from kvrelay.coordinator.relay.pulls import PrefixPull, forget_pull
 from kvrelay.coordinator.relay.retries import RetryPolicy
@@ -148,6 +149,8 @@ class _Attempts:
         self._prefilled: Prefilled | None = None
         self._prefilling: asyncio.Task[Prefilled] | None = None  # beside the decode leg
         self._has_output = False
+        self._leg: legs.DecodeLeg
+        self._move: Move | None = None
 
     async def run(self) -> WorkerReply:
         failure = None
@@ -307,7 +310,7 @@ class _Attempts:
 
     async def _decode(self, gen: Member, before: dict[Member, WorkerStatus]) -> WorkerReply:
         timeline, leases, self._reached = self._timeline, self._leases, gen
-        leg = legs.DecodeLeg(
+        self._leg = legs.DecodeLeg(
             self._request,
             gen,
             params=self._prefilled.params if self._prefilled else None,
@@ -320,7 +323,7 @@ class _Attempts:
         )
         timeline.clock.enter("on gen")
         with self._trace.leg("gen", gen.url):
-            decoded = await legs.decode(self._relay.dialect, leg)
+            decoded = await self._follow_moves(legs.decode(self._relay.dialect, self._leg))
             timeline.usage, timeline.reply_id = decoded.report.usage, decoded.report.reply_id
             timeline.timings.update(decoded.timings)
             if self._prefilled and self._prefilled.cached_tokens is not None:
@@ -340,6 +343,20 @@ class _Attempts:
         self._trace.add_workers_stages()
         return decoded.reply
 
+    async def _follow_moves(self, leg: Awaitable[legs.Decoded]) -> legs.Decoded:
+        while True:
+            try:
+                return await leg
+            except Moved as moved:
+                leg, self._reached = moved.leg, self._routes["gen"].candidate
+
+    def _begin_move(self) -> None:
+        if self._move and not self._move.is_over:
+            return
+        if not self._request.only_gen and self._stream.output_tokens is not None:
+            relay = self._relay
+            self._move = Move(relay.dialect, self._picks, self._leg, relay.metrics.moves)
+
     async def _fire_handoff_fault(self, leases: Leases) -> None:
         rule = self._relay.faults.fire("coordinator.handoff", self._timeline.request_id)
         if rule and rule.action == "delay":
@@ -353,6 +370,8 @@ class _Attempts:
 
     def _note_output(self) -> None:
         if self._has_output:
+            if self._reached.state == "draining":
+                self._begin_move()
             return
         self._has_output = True
         self._timeline.clock.enter("decode")
@@ -368,7 +387,9 @@ class _Attempts:
             self._leases.release()
         if self._prefilling:
             self._prefilling.cancel()  # hanging up makes ctx abort it
-        self._leases = self._prefilled = self._prefilling = None
+        if self._move:
+            self._move.cancel()
+        self._leases = self._prefilled = self._prefilling = self._move = None
         self._has_output = False
 
 

@@ -1,6 +1,6 @@
 """kvrelay's hand-off as a vLLM KV connector. docs/vllm.md shows how to load it.
 
-Only `connector`, `offloading` and `watch` import vLLM, so the rest runs, and is tested, without it.
+Only `connector`, `offloading`, `outputs` and `watch` import vLLM. The rest is tested without it.
 """
 
 from importlib import import_module

@@ -20,6 +20,7 @@ from vllm.v1.worker.worker_base import WorkerBase
 
 from kvrelay.core.errors import ConfigError
 from kvrelay.core.ticket import Ticket
+from kvrelay.integrations.vllm import outputs
 from kvrelay.integrations.vllm.groups import read_groups
 from kvrelay.integrations.vllm.scheduler.prompts import VllmRequest
 from kvrelay.integrations.vllm.scheduler.side import SchedulerSide
@@ -42,10 +43,11 @@ class _Metadata(KVConnectorMetadata):  # type: ignore[misc]
 
 @dataclass
 class _Returned(KVConnectorWorkerMetadata):  # type: ignore[misc]
-    step: int
+    step: int  # all ranks answer the same one
+    payloads: dict[str, bytes]  # of the loads that have ended in it, which only rank 0 has
 
     def aggregate(self, other: "_Returned") -> "_Returned":
-        return self  # all ranks answer the same step
+        return _Returned(self.step, self.payloads | other.payloads)
 
 
 @dataclass
@@ -68,7 +70,7 @@ class KVRelayConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             self._settings, lambda: owner.pause_state != PauseState.UNPAUSED
         )
         self._blank_ticket: Ticket | None = None
-        self._step = 0
+        self._returned = _Returned(0, {})
         self._drafts_out_of_sight = False
 
     @classmethod
@@ -84,6 +86,7 @@ class KVRelayConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         super().bind_kv_cache_manager(kv_cache_manager)
         self._scheduler.bind(kv_cache_manager)
         watch_cache(kv_cache_manager, self._scheduler.note_cache_events)
+        outputs.give_after_steps(self._owner, self._scheduler.to_give)
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, Any]) -> None:
         """Only a sender's rank 0 has one. A MultiConnector passes on each rank's first."""
@@ -98,6 +101,7 @@ class KVRelayConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         return tuple(range(len(self._groups)))
 
     def on_new_request(self, request: VllmRequest) -> None:
+        outputs.forget_foreign_output(request)
         self._scheduler.arrive(request)
 
     def get_num_new_matched_tokens(
@@ -130,7 +134,8 @@ class KVRelayConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         if returned := connector_output.kv_connector_worker_meta:
             self._scheduler.note_returned(returned.step)
         self._scheduler.settled(connector_output.finished_sending or ())
-        self._scheduler.settled(connector_output.finished_recving or ())
+        loaded = connector_output.finished_recving or ()
+        self._scheduler.settled(loaded, returned.payloads if returned else {})
 
     def has_pending_push_work(self) -> bool:
         return self._scheduler.needs_step
@@ -142,6 +147,8 @@ class KVRelayConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         settings, model = self._settings, self._owner.get_model()
+        if not self._vllm_config.use_v2_model_runner:
+            outputs.tell_older_runner()
         stage, pipeline = get_tp_group(), get_pp_group()
         rank = pipeline.rank_in_group * stage.world_size + stage.rank_in_group
         layers = _gather(list(describe_layers(self._vllm_config, self._groups, kv_caches)))
@@ -163,7 +170,7 @@ class KVRelayConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def bind_connector_metadata(self, connector_metadata: _Metadata) -> None:
         """Orders go out here, before the forward pass; `start_load_kv` would come after it."""
         super().bind_connector_metadata(connector_metadata)
-        self._step = connector_metadata.step.number
+        self._returned = _Returned(connector_metadata.step.number, {})
         self._rank.begin_step(connector_metadata.step)
 
     def wait_for_save(self) -> None:
@@ -173,10 +180,11 @@ class KVRelayConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
         results = self._rank.end_step()
+        self._returned.payloads |= results.payloads
         return KVConnectorTransferResults(results.sent, results.loaded, results.failed)
 
     def build_connector_worker_meta(self) -> _Returned:
-        return _Returned(self._step)
+        return self._returned
 
     def shutdown(self) -> None:
         if hasattr(self, "_rank"):

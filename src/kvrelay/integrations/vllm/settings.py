@@ -54,6 +54,9 @@ class Settings(Abilities):
     stops_short: bool = False  # the prompt's last token is not handed off
     steps_with_others: bool = False  # data-parallel ranks that share experts wait for each other
     has_other_cache: bool = False  # another connector may keep KV outside the pool
+    vocab_size: int = 0
+    continues_answers: bool = False  # its sampler keeps no state that an answer's tokens lack
+    seeds_by_position: bool = False  # else a seed starts a generator, which is such a state
 
 
 def read_settings(vllm_config: Any, groups: Sequence[CacheGroup], outer: Any) -> Settings:
@@ -62,10 +65,11 @@ def read_settings(vllm_config: Any, groups: Sequence[CacheGroup], outer: Any) ->
     `outer` is the --kv-transfer-config that vLLM itself obeys, which a MultiConnector hides.
     """
     transfer, parallel = vllm_config.kv_transfer_config, vllm_config.parallel_config
+    model = vllm_config.model_config
     for name in _CONTEXT_PARALLELISM:
         if (size := getattr(parallel, name)) > 1:
             raise ConfigError(f"kvrelay cannot move KV that is split by token; {name} is {size}")
-    if vllm_config.model_config.enable_sleep_mode:
+    if model.enable_sleep_mode:
         raise ConfigError("enable_sleep_mode would take the KV cache away under a transfer")
     if any(group.kind is Kind.STATE for group in groups) and vllm_config.speculative_config:
         raise ConfigError(
@@ -98,7 +102,7 @@ def read_settings(vllm_config: Any, groups: Sequence[CacheGroup], outer: Any) ->
         indexed_group=indexed,
         indexed_block_size=groups[indexed].block_size,
         tokens_per_free_block=1 / sum(1 / group.block_size for group in groups),
-        max_seq_len=vllm_config.model_config.max_model_len,
+        max_seq_len=model.max_model_len,
         max_batch_size=vllm_config.scheduler_config.max_num_seqs,
         max_num_tokens=vllm_config.scheduler_config.max_num_batched_tokens,
         max_legs=affordable_legs(),  # this process has inherited its limit
@@ -107,6 +111,14 @@ def read_settings(vllm_config: Any, groups: Sequence[CacheGroup], outer: Any) ->
         stops_short=any(group.kind is not Kind.FULL for group in groups),
         steps_with_others=parallel.data_parallel_size > 1,
         has_other_cache=outer.kv_connector != CONNECTOR["kv_connector"],
+        vocab_size=model.get_vocab_size(),
+        continues_answers=not (
+            model.logits_processors
+            or model.is_diffusion
+            or model.return_sampling_mask
+            or vllm_config.watermark_config
+        ),
+        seeds_by_position=vllm_config.use_v2_model_runner,
         lends=lends,
         # Under the other policy, a pull that fails would fail its request.
         borrows=lends and "gen" in roles and outer.kv_load_failure_policy == "recompute",

@@ -1,7 +1,7 @@
 """What vLLM tells no connector: that it is paused, what it caches, and what weights it loads.
 
-This is the only code that reaches past the connector interface. It runs at start-up, so a version
-of vLLM that lacks one of these names fails there.
+This reaches past the connector interface. It runs at start-up, so a version of vLLM that lacks
+one of these names fails there.
 """
 
 import functools

@@ -23,6 +23,9 @@ class SentChoices:
         )
         self._owed: dict[object, dict[Path, int]] = {}  # by choice: how much is yet to be repeated
 
+    def __bool__(self) -> bool:
+        return bool(self._sent)
+
     def rewind(self) -> None:
         """A retry begins."""
         self._owed = {
@@ -43,10 +46,6 @@ class SentChoices:
     def is_repeating(self) -> bool:
         return any(self._owed.values())
 
-    def check_repeated(self) -> None:
-        if self.is_repeating:
-            raise _differs()
-
 
 def _cut_repeat(choice: Json, sent: dict[Path, list[Any]], owed: dict[Path, int]) -> bool:
     has_news = False
@@ -55,7 +54,7 @@ def _cut_repeat(choice: Json, sent: dict[Path, list[Any]], owed: dict[Path, int]
             repeat, parent[name] = parent[name][:left], parent[name][left:]
             start = len(sent[path]) - left
             if _comparable(path, repeat) != sent[path][start : start + len(repeat)]:
-                raise _differs()
+                raise differs()
             if len(repeat) < left:
                 owed[path] = left - len(repeat)
         if parent[name]:
@@ -63,7 +62,7 @@ def _cut_repeat(choice: Json, sent: dict[Path, list[Any]], owed: dict[Path, int]
         elif name != "text":
             parent[name] = None
     if has_news and owed:
-        raise _differs()
+        raise differs()
     return has_news
 
 
@@ -80,5 +79,5 @@ def _comparable(path: Path, items: str | list[Any]) -> list[Any]:
     return [None] * len(items) if path[0] == "logprobs" else list(items)
 
 
-def _differs() -> TransferError:
+def differs() -> TransferError:
     return TransferError("the decoder was lost mid-stream, and the retry's text differs")

@@ -3,7 +3,7 @@
 import re
 
 from kvrelay.coordinator.dialects.openai.replies import read_object, usage_of
-from kvrelay.coordinator.dialects.openai.resume import SentChoices
+from kvrelay.coordinator.dialects.openai.resume import Json, SentChoices, differs
 from kvrelay.coordinator.fleet.members import Member
 from kvrelay.coordinator.proxy.reply import Aborted, ErrorReply
 from kvrelay.coordinator.proxy.request import ClientRequest
@@ -53,10 +53,14 @@ class ChunkStream(ResumableStream):
                 if reason == "abort":
                     raise self._abort()
                 self._unfinished -= 1
+        self.report.reply_id = self.report.reply_id or chunk.get("id")
+        return self._news_in(event, chunk)
+
+    def _news_in(self, event: bytes, chunk: Json) -> list[bytes]:
+        choices = chunk.get("choices") or []
         news = list(filter(self._sent.add, choices))
         if choices and not news:
             return []
-        self.report.reply_id = self.report.reply_id or chunk.get("id")
         self._created = self._created or chunk.get("created")
         if not self._resuming:
             return [event]
@@ -68,11 +72,16 @@ class ChunkStream(ResumableStream):
         """vLLM sends nothing for a choice that it aborts before its first token."""
         if self._unfinished > 0:
             raise self._abort()
-        self._sent.check_repeated()
+        if self._sent.is_repeating:
+            raise differs()
 
     def _abort(self) -> KVRelayError:
         aborted = Aborted(self._gen, self._head)
-        return Disconnected(str(aborted)) if self._sent.is_repeating else aborted
+        return Disconnected(str(aborted)) if self._is_repeating else aborted
+
+    @property
+    def _is_repeating(self) -> bool:
+        return self._sent.is_repeating
 
     def _is_preamble(self, event: bytes) -> bool:
         return bool(_ROLE.match(event))

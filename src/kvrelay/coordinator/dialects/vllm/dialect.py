@@ -7,8 +7,8 @@ import msgspec
 
 from kvrelay.coordinator.dialects.openai.failures import error_of
 from kvrelay.coordinator.dialects.openai.replies import summarise
-from kvrelay.coordinator.dialects.openai.stream import ChunkStream
 from kvrelay.coordinator.dialects.vllm import (
+    bookmarks,
     confirmation,
     failures,
     loans,
@@ -17,7 +17,7 @@ from kvrelay.coordinator.dialects.vllm import (
     tokens,
 )
 from kvrelay.coordinator.dialects.vllm.requests import MESSAGES, ONE_TOKEN, RESPONSES
-from kvrelay.coordinator.dialects.vllm.stream import NamedEventStream
+from kvrelay.coordinator.dialects.vllm.stream import NamedEventStream, VllmChunkStream
 from kvrelay.coordinator.fleet.members import Member
 from kvrelay.coordinator.proxy.dialect import Dialect, HandoffParams, Prefilled, PrefillLeg
 from kvrelay.coordinator.proxy.queries import RESPONSE_ID
@@ -55,6 +55,7 @@ class VllmDialect(Dialect):
     check = staticmethod(requests.check)
     confine = staticmethod(tenants.confine)
     ask_for_loan = staticmethod(loans.ask_for_loan)
+    stock_cache = staticmethod(loans.stock_cache)
     error_of = staticmethod(error_of)
     diagnose = staticmethod(failures.diagnose)
 
@@ -84,6 +85,8 @@ class VllmDialect(Dialect):
             name: raw for name, raw in request.fields.items() if name not in requests.DECODE_ONLY
         }
         body = kept | ONE_TOKEN[request.path] | tokens.leg_fields(request, leg.ctx, asked)
+        if request.get("min_tokens", int):  # or gen could not take ctx's token for its first
+            body["min_tokens"] = 1
         if request.doubts_tokens:
             body["return_token_ids"] = True
         return msgspec.json.encode(body)
@@ -115,11 +118,12 @@ class VllmDialect(Dialect):
         self, request: ClientRequest, gen: Member, params: HandoffParams | None
     ) -> bytes:
         """Gen is never asked for counts that the client did not want: its chunks would change."""
+        params = (params or {}) | bookmarks.ask(request, gen)
         if confirmation.is_needed(request, gen):
-            params = (params or {}) | confirmation.ASK
+            params |= confirmation.ASK
         if not (params or request.tokenized_by):
             return request.body()
-        return request.body(**tokens.leg_fields(request, gen, params or {}))
+        return request.body(**tokens.leg_fields(request, gen, params))
 
     def read_whole(self, request: ClientRequest, reply: WorkerReply, gen: Member) -> LegReport:
         summary = summarise(reply.body)
@@ -132,7 +136,7 @@ class VllmDialect(Dialect):
     def stream(self, request: ClientRequest, answer: Answer) -> ResumableStream:
         if request.path in (MESSAGES, RESPONSES):
             return NamedEventStream(request, answer)
-        return ChunkStream(request, answer, requests.least_choices(request))
+        return VllmChunkStream(request, answer, requests.least_choices(request))
 
 
 def _prefilled(

@@ -29,7 +29,7 @@ ONE_TOKEN: dict[str, dict[str, object]] = {
     RESPONSES: {"max_output_tokens": 1, "store": False},
     GENERATE: {"sampling_params": {"max_tokens": 1}},
 }
-# These cannot change the prompt. The one token that ctx samples is thrown away.
+# These cannot change the prompt. Gen samples anew if one would have changed ctx's token.
 DECODE_ONLY = {
     *("stream", "stream_options", "n", "max_completion_tokens", "min_tokens"),
     *("stop", "structured_outputs", "logprobs", "top_logprobs", "logprob_token_ids"),

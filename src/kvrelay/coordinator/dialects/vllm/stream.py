@@ -1,9 +1,13 @@
-"""vLLM's streams of named events."""
+"""vLLM's two kinds of stream: OpenAI's chunks, and named events."""
 
 from kvrelay.coordinator.dialects.openai.replies import read_object, usage_of
+from kvrelay.coordinator.dialects.openai.resume import Json, differs
+from kvrelay.coordinator.dialects.openai.stream import ChunkStream
 from kvrelay.coordinator.dialects.vllm import confirmation
+from kvrelay.coordinator.dialects.vllm.bookmarks import Bookmarks
 from kvrelay.coordinator.fleet.members import Member
 from kvrelay.coordinator.proxy.reply import Aborted, ErrorReply
+from kvrelay.coordinator.proxy.request import ClientRequest
 from kvrelay.coordinator.proxy.stream import ResumableStream
 from kvrelay.core.errors import KVRelayError
 from kvrelay.http import sse
@@ -17,28 +21,79 @@ _RESPONSE_ENDED = b"event: response.completed\n", b"event: response.incomplete\n
 _ENDINGS = sse.DONE, b"event: message_stop\n", b"event: response.failed\n", *_RESPONSE_ENDED
 
 
-class NamedEventStream(ResumableStream):
+class _BookmarkedStream(ResumableStream):
+    _bookmarks = Bookmarks()
+
+    @property
+    def output_tokens(self) -> list[int] | None:
+        return self._bookmarks.tokens if self._has_bookmarks else None
+
+    @property
+    def _has_bookmarks(self) -> bool:
+        return bool(self._bookmarks)
+
+    def resumed(self, request: ClientRequest) -> ClientRequest:
+        if self.has_output and self._has_bookmarks:
+            return self._bookmarks.resumed(request, self.report.reply_id)
+        return request
+
+    def _begin(self, gen: Member) -> None:
+        goes_on = self.has_output and self._has_bookmarks
+        self._bookmarks = Bookmarks(self._bookmarks if goes_on else None)
+        super()._begin(gen)
+
+    def _without_notes(self, events: list[bytes]) -> list[bytes]:
+        return [self._bookmarks.taken_from(event) for event in events]
+
+
+class VllmChunkStream(_BookmarkedStream, ChunkStream):
+    """One that has begun without bookmarks stays so, and is resumed by its text."""
+
+    @property
+    def _has_bookmarks(self) -> bool:
+        return bool(self._bookmarks) and not self._sent
+
+    @property
+    def _is_repeating(self) -> bool:
+        return self._bookmarks.is_replaying or super()._is_repeating
+
+    def _examine(self, event: bytes) -> list[bytes]:
+        news = super()._examine(event)
+        if self._bookmarks.is_replaying and self._is_last(event):
+            raise differs()
+        return news
+
+    def _news_in(self, event: bytes, chunk: Json) -> list[bytes]:
+        if not self._has_bookmarks:
+            return super()._news_in(event, chunk)
+        return self._bookmarks.passed_on(event, may_have_new_ids=b'"tool_calls":' in event)
+
+
+class NamedEventStream(_BookmarkedStream):
     @property
     def can_resume(self) -> bool:
-        """The events carry random ids, so a retry could not repeat them."""
-        return not self.has_output
+        return not self.has_output or self._has_bookmarks
 
     def ending_for(self, error: KVRelayError) -> bytes:
         self._aborted_end = b""  # which would pass for the end of a whole answer
         return super().ending_for(error)
 
     def _begin(self, gen: Member) -> None:
+        super()._begin(gen)
         self._expects_confirmation = confirmation.is_needed(self._request, gen)
 
     def _examine(self, event: bytes) -> list[bytes]:
         if event.startswith(b"event: error\n"):
             raise ErrorReply(f"{self._gen} ended its stream with an error", self._head)
         if event.startswith((_MESSAGE_ENDED, *_RESPONSE_ENDED)):
-            return [self._check_end(event)]
-        if event.startswith(_CREATED):
+            event = self._check_end(event)
+        elif event.startswith(_CREATED) and not self.has_output:
             data = read_object(sse.data_of(event))
             self.report.reply_id = (data.get("message") or data.get("response") or {}).get("id")
-        return [event]
+        if self._bookmarks.is_replaying and self._is_last(event):
+            raise differs()
+        is_text = b"delta\ndata: " in event and b'"signature":' not in event
+        return self._bookmarks.passed_on(event, may_have_new_ids=not is_text)
 
     def _check_end(self, event: bytes) -> bytes:
         """vLLM gives a usual ending to a request that it aborts before its first token."""

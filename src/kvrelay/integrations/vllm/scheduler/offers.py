@@ -67,8 +67,8 @@ class Offers:
         tracked.reply = tracked.reply | {"preempted": True}
         self._requests.abandon(tracked)
 
-    def finish(self, tracked: Tracked, blocks: Blocks) -> None:
-        self._requests.orders.append(Finish(tracked.key, blocks))
+    def finish(self, tracked: Tracked, blocks: Blocks, payload: bytes = b"") -> None:
+        self._requests.orders.append(Finish(tracked.key, blocks, payload))
         self._requests.move(tracked, Phase.LENT, blocks)
 
     def quote(self, tracked: Tracked) -> None:

@@ -1,7 +1,7 @@
 """A request's `kv_transfer_params`. A client writes them, so nothing here raises."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -16,7 +16,8 @@ class Params:
         self.wants_lease = self._is("do_remote_decode") and request.prompt_embeds is None
         self.wants_load = self._is("do_remote_prefill")
         self.asks_for_loan = self._is("lend_prefix")
-        self.wants_confirmation = self._is("confirm_finish")
+        # For the reply to a request that was not aborted, since vLLM's own may not tell.
+        self.confirmation = {"finish_confirmed": True} if self._is("confirm_finish") else None
         self.is_shared = self._is("shared")
         self.is_overlapped = self._fields.get("schedule_style") == "generation_first"
         # The client's, for logs and fault rules. vLLM's own has a prefix and a random end.
@@ -33,6 +34,11 @@ class Params:
     def loan(self) -> Loan | None:
         loan: Loan | None = self._read("loan", Loan)
         return loan
+
+    def output_token_ids(self, vocab_size: int) -> list[int]:
+        """Of an answer that is to be continued."""
+        tokens = self._read("output_token_ids", list[Annotated[int, msgspec.Meta(ge=0)]]) or []
+        return tokens if max(tokens, default=0) < vocab_size else []
 
     def digests(self) -> list[str]:
         """For each ticket, that of its prompt."""

@@ -5,6 +5,7 @@ from time import monotonic
 from typing import Any
 
 from kvrelay.core.events import Load
+from kvrelay.integrations.vllm.scheduler import given
 from kvrelay.integrations.vllm.scheduler.clock import StepClock, row_of
 from kvrelay.integrations.vllm.scheduler.loads import Loads
 from kvrelay.integrations.vllm.scheduler.offers import Offers
@@ -33,6 +34,7 @@ class SchedulerSide:
         self._requests = Requests()
         self.offers = Offers(settings, self._requests)
         self._loads = Loads(settings, self._requests)
+        self._to_give: list[Tracked] = []
         self._steps = 0
         self._clock = StepClock()
         self._tokens = {"prefilled": 0, "generated": 0}
@@ -54,19 +56,30 @@ class SchedulerSide:
             self._loads.arrive(tracked)
         elif tracked.params.wants_lease and "ctx" in can.roles and not is_later_prompt(tracked.key):
             self._arrive_to_prefill(tracked)
+        elif "gen" in can.roles:  # it is only to fill the cache, so it may fail with its pull
+            self._borrow(tracked)
+        tokens = tracked.params.output_token_ids(can.vocab_size)
+        if tokens and not tracked.to_lend and given.can_continue(request, can):
+            self._give(tracked, tokens)
 
     def _arrive_to_prefill(self, tracked: Tracked) -> None:
         tracked.to_lend = tracked.digest
         if self._settings.stops_short:
             stop_before_last_token(tracked.request)
+        if self._settings.borrows:
+            self._borrow(tracked)
+
+    def _borrow(self, tracked: Tracked) -> None:
         loan = tracked.params.loan()
-        if loan and self._settings.borrows and loan.num_tokens < tracked.request.num_prompt_tokens:
+        if loan and loan.num_tokens < tracked.request.num_prompt_tokens:
             tracked.loan = loan
             self._loads.expect(tracked, loan.ticket)
 
     def tokens_to_load(self, request: VllmRequest, cached: int) -> int | None:
         """None if vLLM is to ask again later."""
         tracked = self._requests.by_key[request.request_id]
+        if tracked.given:
+            return None
         if tracked.phase is Phase.QUOTED:
             return None if monotonic() < tracked.deadline else 0
         tracked.cached_tokens = cached
@@ -94,7 +107,8 @@ class SchedulerSide:
         is_complete = request.status.name in _COMPLETED
         match tracked.phase:
             case Phase.OFFERED | Phase.STREAMING if is_complete:
-                self.offers.finish(tracked, blocks)
+                payload = given.first_token_payload(request, self._settings)
+                self.offers.finish(tracked, blocks, payload)
             case Phase.QUOTED:
                 self.offers.keep_prefix(tracked, self._steps)
             case Phase.LOADING:  # vLLM itself keeps the blocks of a load
@@ -105,21 +119,33 @@ class SchedulerSide:
         if tracked.phase in OPEN:
             self._requests.move(tracked, Phase.GONE)
         keeps_blocks = tracked.phase in (Phase.UNWRITTEN, Phase.LENT)
-        if tracked.params.wants_confirmation and request.status.name != "FINISHED_ABORTED":
-            return keeps_blocks, {"finish_confirmed": True}  # vLLM's own reply may not tell
+        if tracked.params.confirmation and request.status.name != "FINISHED_ABORTED":
+            return keeps_blocks, tracked.params.confirmation
         return keeps_blocks, tracked.reply if is_complete else None
 
-    def settled(self, keys: Iterable[str]) -> None:
+    def settled(self, keys: Iterable[str], payloads: Mapping[str, bytes] = {}) -> None:
         """Their transfers have ended. Some may be another connector's."""
         for tracked in filter(None, map(self._requests.by_key.get, keys)):
             if tracked.phase is Phase.LOADING:
                 self._requests.move(tracked, Phase.LOCAL)
+                payload = payloads.get(tracked.key, b"")
+                self._give(tracked, given.first_token_in(payload, tracked.request, self._settings))
             elif tracked.phase in (Phase.DRAINING, Phase.LENT):
                 self._requests.move(tracked, Phase.GONE)
                 if tracked.hit:
                     self.offers.free_prefix(tracked)
 
+    def _give(self, tracked: Tracked, tokens: list[int]) -> None:
+        if tokens:
+            tracked.given = tokens
+            self._to_give.append(tracked)
+
     # Steps.
+
+    def to_give(self) -> list[Tracked]:
+        """The requests that wait for their `given` tokens. Whoever gives them empties that."""
+        self._to_give = [each for each in self._to_give if each.given and each.phase in OPEN]
+        return self._to_give
 
     def note_cache_events(self, events: list[Any]) -> None:
         self._cache_events += events

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
 from typing import Any
@@ -59,6 +59,7 @@ class Tracked:
     phase: Phase = Phase.LOCAL
     held: Blocks = ()  # in LOADING, DRAINING, UNWRITTEN and LENT
     cached_tokens: int = 0
+    given: list[int] = field(default_factory=list)  # its next output. Until then it must not run
     # To load.
     ticket: Ticket | None = None
     sibling: str | None = None  # the one that it follows

@@ -1,0 +1,92 @@
+"""Makes given tokens a request's own output, for which vLLM's connector interface has no call."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+from vllm.v1.core.sched.utils import check_stop
+from vllm.v1.engine import EngineCoreEventType, EngineCoreOutput, EngineCoreOutputs
+from vllm.v1.outputs import LogprobsLists
+from vllm.v1.request import RequestStatus
+from vllm.v1.worker.gpu_input_batch import InputBatch
+
+from kvrelay.integrations.vllm.scheduler.states import Tracked
+
+_GIVEN = "kvrelay_output_token_ids"  # in a request's `extra_args`, by which they reach the workers
+
+
+def give_after_steps(scheduler: Any, waiting: Callable[[], Iterable[Tracked]]) -> None:
+    """The API server gets them with the outputs of a step, and so makes their text as usual."""
+    update = scheduler.update_from_output
+
+    def update_and_give(*step: Any) -> Any:
+        by_client = update(*step)
+        for tracked in waiting():
+            if tracked.request.status != RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR:
+                outputs = by_client.setdefault(tracked.request.client_index, EngineCoreOutputs())
+                outputs.outputs.append(_give(scheduler, tracked))
+        return by_client
+
+    scheduler.update_from_output = update_and_give
+
+
+def tell_older_runner() -> None:
+    """The V1 model runner takes a request that is new to it to have no output yet."""
+    add_request = InputBatch.add_request
+
+    def add_with_output(batch: Any, request: Any) -> Any:
+        if request.sampling_params and not request.output_token_ids:
+            request.output_token_ids += (request.sampling_params.extra_args or {}).get(_GIVEN, ())
+        return add_request(batch, request)
+
+    InputBatch.add_request = add_with_output
+
+
+def forget_foreign_output(request: Any) -> None:
+    """A client can write `extra_args` too."""
+    if request.sampling_params and request.sampling_params.extra_args:
+        request.sampling_params.extra_args.pop(_GIVEN, None)
+
+
+def _give(scheduler: Any, tracked: Tracked) -> Any:
+    request, given, tracked.given = tracked.request, tracked.given, []
+    stats = request.take_prefill_stats()
+    if stats and request.num_computed_tokens:  # they are loaded, and vLLM would cache them next
+        scheduler.kv_cache_manager.cache_blocks(request, request.num_computed_tokens)
+        stats.finalize(scheduler.kv_cache_manager.estimate_cached_tokens(request))
+    if scheduler.log_stats:
+        request.record_event(EngineCoreEventType.SCHEDULED)
+    if ending := _append(scheduler, request, given):
+        scheduler.finish_requests(request.request_id, ending)
+    tokens, params = list(request.output_token_ids), request.sampling_params
+    params.extra_args = (params.extra_args or {}) | {_GIVEN: list(tokens)}
+    return EngineCoreOutput(
+        request_id=request.request_id,
+        new_token_ids=tokens,
+        new_logprobs=_blank_logprobs(tokens) if params.num_logprobs is not None else None,
+        finish_reason=request.get_finished_reason(),
+        stop_reason=request.stop_reason,
+        events=request.take_events(),
+        prefill_stats=stats,
+        kv_transfer_params=tracked.params.confirmation if ending else None,
+        trace_headers=request.trace_headers,
+    )
+
+
+def _append(scheduler: Any, request: Any, tokens: list[int]) -> Any:
+    """Returns the status in which they end the request, if they do."""
+    waiting, ending = request.status, None
+    for token in tokens:
+        request.append_output_token_ids(token)
+        if check_stop(request, scheduler.max_model_len):
+            ending, request.status = request.status, waiting  # `finish_requests` skips ended ones
+            break
+    if not scheduler.structured_output_manager.accept_tokens(request, request.output_token_ids[:]):
+        return RequestStatus.FINISHED_ERROR
+    return ending
+
+
+def _blank_logprobs(tokens: list[int]) -> Any:
+    """Only a resumed stream has them, and its client is not sent them."""
+    ids = np.array(tokens)[:, None]
+    return LogprobsLists(ids, np.zeros(ids.shape), np.ones(len(tokens), int))
