@@ -2,27 +2,24 @@
 
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
+from rich.console import Console
 
 from kvrelay.console.options import Device, Model, given, require_torch
 from kvrelay.core.config import load_config
 from kvrelay.core.errors import KVRelayError
-from kvrelay.core.network import bearer
 from kvrelay.launch.cluster import LocalCluster
-from kvrelay.launch.server import ServerProcess, get_json, wait_until
+from kvrelay.launch.server import wait_until
 from kvrelay.testing.client import Call, text_of
+from kvrelay.testing.server import Server
 
-if TYPE_CHECKING:
-    from rich.console import Console
-
-Cluster = LocalCluster[ServerProcess]
+Cluster = LocalCluster[Server]
 Ask = Callable[..., Call]
 
 _TIMEOUT_MS = 3000
 _MAX_TOKENS = 64
-_PATIENCE_SECONDS = 60
 _TRANSPORTS = {"cma": "cma (a zero-copy read by UCX)"}
 _QUESTION = "What is the capital of France, and what is it known for? Be brief."
 
@@ -36,8 +33,6 @@ def demo(
     ] = False,
 ) -> None:
     """Start a cluster, stream an answer, then lose a request and watch its blocks come back."""
-    from rich.console import Console
-
     require_torch()
     if tiny:
         from kvrelay.testing.models import default_model
@@ -55,7 +50,7 @@ def demo(
     config = load_config(None, settings)
     console.print(f"1. Start a coordinator and two workers with {config.model}", style="bold")
     console.print("   (the first run downloads the model)" if not tiny else "   (random weights)")
-    cluster = LocalCluster(ServerProcess, config, ctx=1, gen=1)
+    cluster = LocalCluster(Server, config, ctx=1, gen=1)
     with console.status("loading"):
         cluster.start()
     with cluster:
@@ -78,26 +73,16 @@ def _asker(cluster: Cluster, prompt: str) -> Ask:
         "/v1/chat/completions": {"messages": [{"role": "user", "content": prompt}]},
         "/v1/completions": {"prompt": prompt},
     }
-    key = cluster.coordinator.api_key
     for path, body in forms.items():
-        url, warm_up = cluster.url + path, {"max_tokens": 1, "cache_salt": "warm-up"}
-        reply = _post(url, body | warm_up, key).reply()
+        reply = cluster.coordinator.post(path, body | {"max_tokens": 1, "cache_salt": "warm-up"})
         if reply.status == 200:
             break
     reply.ok()
     body = {**body, "max_tokens": _MAX_TOKENS, "temperature": 0}
-    return lambda **fields: _post(url, body | fields, key)
+    return lambda **fields: cluster.coordinator.call("POST", path, body | fields)
 
 
-def _post(url: str, body: dict[str, Any], key: str | None) -> Call:
-    return Call("POST", url, body, bearer(key), _PATIENCE_SECONDS)
-
-
-def _stats(worker: ServerProcess) -> Any:
-    return get_json(f"{worker.admin_url}/stats", worker.secret)
-
-
-def _answer(cluster: Cluster, console: "Console", ask: Ask, prompt: str) -> None:
+def _answer(cluster: Cluster, console: Console, ask: Ask, prompt: str) -> None:
     console.print("\n2. Prefill on ctx, hand the KV cache over, decode on gen", style="bold")
     console.print(f"   > {prompt}\n   ", end="")
     call = ask(stream=True, return_timings=True)
@@ -114,26 +99,25 @@ def _answer(cluster: Cluster, console: "Console", ask: Ask, prompt: str) -> None
         f"over {_TRANSPORTS.get(transport, transport)}, "
         f"after {timings['prefill_ms']:.0f} ms of prefill"
     )
-    computed = _stats(cluster.gen[0])["tokens"]["prefilled"]
+    computed = cluster.gen[0].stats()["tokens"]["prefilled"]
     console.print(f"   prompt tokens that gen computed itself: {computed}")
 
 
-def _lose_one(cluster: Cluster, console: "Console", ask: Ask) -> None:
+def _lose_one(cluster: Cluster, console: Console, ask: Ask) -> None:
     console.print("\n3. Drop a request between the two legs, and tell no one", style="bold")
     (ctx,) = cluster.ctx
 
     def count_held() -> int:
-        return int(_stats(ctx)["blocks"]["held"])
+        return int(ctx.stats()["blocks"]["held"])
 
     wait_until(lambda: not count_held(), "the first lease to end")
-    fault = {"point": "coordinator.handoff", "action": "drop", "count": 1}
-    _post(f"{cluster.url}/faults", fault, cluster.coordinator.secret).reply().ok()
+    cluster.coordinator.inject("coordinator.handoff", "drop", count=1)
     call = ask()
     held = wait_until(count_held, "ctx to hold blocks")
     start = time.monotonic()
     console.print(f"   0.00 s  blocks held on ctx: {held}; kv_transfer_timeout_ms: {_TIMEOUT_MS}")
     wait_until(lambda: not count_held(), "the blocks to come back")
-    seconds, stats = time.monotonic() - start, _stats(ctx)
+    seconds, stats = time.monotonic() - start, ctx.stats()
     console.print(
         f"   {seconds:.2f} s  blocks held on ctx: {stats['blocks']['held']}; "
         f"freed by leases that timed out: {stats['transfers']['timed_out']}"
