@@ -144,7 +144,8 @@ groups:
           summary: "{{ $labels.instance }} answers 429"
           description: >-
             Add workers of the role whose queue is long. If no queue is, the limit is the
-            coordinator's own: raise max_concurrent_requests or num_workers.
+            coordinator's own: raise max_concurrent_requests or num_workers. With tenants,
+            GET /tenants shows whose requests are refused, perhaps at its own limit.
 
       - alert: KvrelayPoolFull
         # The second line is for a vLLM server with another connector, which has no side port.

@@ -72,9 +72,11 @@ def scrape(server):
     return [sample for family in families for sample in family.samples]
 
 
-def scrape_with_etcd_away(start_kvrelay, holder):
+def scrape_with_tenants_and_etcd_away(start_kvrelay, holder):
     uri = f"etcd://127.0.0.1:{holder.getsockname()[1]}"
-    coordinator = start_kvrelay(ctx=0, gen=0, disagg_cluster={"cluster_uri": uri}).coordinator
+    tenants = {"tenants": {"a": {"api_key_env": "KEY"}}, "env": {"KEY": "a"}}
+    cluster = start_kvrelay(ctx=0, gen=0, disagg_cluster={"cluster_uri": uri}, **tenants)
+    coordinator = cluster.coordinator
     coordinator.start()
 
     def answer():
@@ -91,7 +93,7 @@ def test_every_metric_and_label_that_they_name_exists(cluster, start_kvrelay):
     assert cluster.complete(range(1, 100)).ok().attempts == 2
     samples = [sample for server in cluster.servers for sample in scrape(server)]
     with reserve_port() as holder:
-        samples += scrape_with_etcd_away(start_kvrelay, holder)
+        samples += scrape_with_tenants_and_etcd_away(start_kvrelay, holder)
     added_by_prometheus = "instance", "worker"
     labels = {sample.name: {*sample.labels, *added_by_prometheus} for sample in samples}
 

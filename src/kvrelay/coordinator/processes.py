@@ -13,7 +13,9 @@ from collections.abc import Callable, Sequence
 import uvloop
 from msgspec.structs import replace
 
+from kvrelay.coordinator.dialects import DIALECTS
 from kvrelay.coordinator.service import Coordinator
+from kvrelay.coordinator.tenants.registry import Tenants
 from kvrelay.core.config import ROLES, ClusterConfig
 from kvrelay.core.errors import ConfigError, KVRelayError
 from kvrelay.discovery.etcd import check_credentials
@@ -32,22 +34,24 @@ Reread = Callable[[], ClusterConfig]
 def serve(config: ClusterConfig, reread: Reread | None = None) -> None:
     """Run a coordinator until SIGTERM or SIGINT has drained it. A second one cuts that short.
 
-    On SIGHUP it takes the workers' `urls` from what `reread` returns.
+    On SIGHUP it takes the workers' `urls` and the tenants from what `reread` returns.
     """
     for number in _STOP_SIGNALS:  # until it serves, there is nothing to drain
         signal.signal(number, lambda *_: sys.exit(0))
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])  # it waits until it can be obeyed
     configure_logging(config, f"coordinator:{config.port}")
     _check_discovery(config)
+    check_tenants(config)
+    tenants = Tenants(config)
     with listen(config, config.port) as listener:
         port = listener.getsockname()[1]
         log.info("listening on http://%s", address(config.hostname, port))
         if config.num_workers == 1:
-            coordinator = Coordinator(config, [])
+            coordinator = Coordinator(config, [], tenants)
             uvloop.run(_run(coordinator, [listener], lambda: _reload(coordinator, config, reread)))
             return
     # Binding it alone first showed that no other coordinator shares the port.
-    _serve_many(config, port, reread)
+    _serve_many(config, port, tenants, reread)
 
 
 def _check_discovery(config: ClusterConfig) -> None:
@@ -58,32 +62,44 @@ def _check_discovery(config: ClusterConfig) -> None:
         raise ConfigError(f"no {empty[0]} workers: set {section}.urls, or disagg_cluster")
 
 
+def check_tenants(config: ClusterConfig) -> None:
+    if config.tenants and not DIALECTS[engine := config.context_servers.engine].salt_field:
+        raise ConfigError(f"`engine: {engine}` cannot keep tenants' caches apart: remove tenants")
+
+
 def _reload(coordinator: Coordinator, running: ClusterConfig, reread: Reread | None) -> None:
-    if not reread or running.disagg_cluster:
+    if not reread or (running.disagg_cluster and not running.tenants):
         log.warning("SIGHUP changes nothing, since the workers are not listed in a file")
         return
     try:
         _check_discovery(config := reread())
-        if config.disagg_cluster or config.context_servers.engine != running.context_servers.engine:
-            raise ConfigError("a change of engine, or a change to etcd, takes a restart")
+        if _kind(config) != _kind(running):
+            raise ConfigError(
+                "a change of engine, a change to or from etcd, and adding or removing the whole "
+                "section `tenants` take a restart"
+            )
+        coordinator.reload(config)
     except ConfigError as error:
-        log.error(
-            "not reloaded, so the workers stay as they were: %s", " ".join(str(error).split())
-        )
+        what = "the workers and the tenants' keys" if running.tenants else "the workers"
+        log.error("not reloaded, so %s stay as they were: %s", what, " ".join(str(error).split()))
         return
-    coordinator.reload(config)
-    log.info("reloaded: %s", "; ".join(f"{r} {', '.join(config.section(r).urls)}" for r in ROLES))
-    if _without_urls(config) != _without_urls(running):
-        log.warning("only urls and admin_urls are reloaded: the other changes take a restart")
+    lists = [*((role, config.section(role).urls) for role in ROLES), ("tenants", [*config.tenants])]
+    log.info("reloaded: %s", "; ".join(f"{what} {', '.join(its)}" for what, its in lists if its))
+    if _not_reloaded(config) != _not_reloaded(running):
+        log.warning("only urls, admin_urls and tenants are reloaded: other changes take a restart")
 
 
-def _without_urls(config: ClusterConfig) -> ClusterConfig:
+def _kind(config: ClusterConfig) -> tuple[str, bool, bool]:
+    return config.context_servers.engine, bool(config.disagg_cluster), bool(config.tenants)
+
+
+def _not_reloaded(config: ClusterConfig) -> ClusterConfig:
     ctx, gen = (replace(config.section(role), urls=[], admin_urls=[]) for role in ROLES)
-    return replace(config, context_servers=ctx, generation_servers=gen)
+    return replace(config, context_servers=ctx, generation_servers=gen, tenants={})
 
 
-def _serve_many(config: ClusterConfig, port: int, reread: Reread | None) -> None:
-    """The processes share nothing, and end together: a supervisor restarts them as one."""
+def _serve_many(config: ClusterConfig, port: int, tenants: Tenants, reread: Reread | None) -> None:
+    """The processes share only the tenants' counts. They end together, to be restarted as one."""
     private = [socket.create_server(("127.0.0.1", 0)) for _ in range(config.num_workers)]
     urls = [address(*listener.getsockname()) for listener in private]
     childrens_end, parents_end = socket.socketpair()
@@ -91,7 +107,8 @@ def _serve_many(config: ClusterConfig, port: int, reread: Reread | None) -> None
     def run(number: int, lifelines: Sequence[int]) -> None:
         configure_logging(config, f"coordinator:{port}/{number}")
         listeners = [listen(config, port, shared=True), private[number]]
-        coordinator = Coordinator(config, urls)
+        tenants.open.process = number
+        coordinator = Coordinator(config, urls, tenants)
 
         def reload() -> None:
             for child in multiprocessing.active_children():

@@ -26,6 +26,7 @@ from kvrelay.coordinator.observe.cluster_info import (
     WorkerInfo,
 )
 from kvrelay.coordinator.observe.outcomes import Outcomes
+from kvrelay.coordinator.observe.tenants import TenantReport, merged_reports
 from kvrelay.coordinator.observe.timelines import Timeline, newest, newest_of_each_cause
 from kvrelay.coordinator.relay.relay import Relay
 from kvrelay.core.config import ROLES, ClusterConfig, Role, cluster_secret
@@ -53,15 +54,16 @@ class Reports:
         self._server = server
         self._relay = relay
         self._processes = processes
-        server.route("GET", "/cluster_info", self._cluster_info, "client")
-        server.route("GET", "/perf_metrics", self._perf_metrics, "client")
-        server.route("GET", "/outcomes", self._get_outcomes, "client")
-        server.route("GET", "/failures", self._failures, "client")
-        server.route("GET", "/metrics", self._metrics, "client")
-        server.route("GET", "/scrape_targets", self._scrape_targets, "client")
+        server.route("GET", "/cluster_info", self._cluster_info, "operator")
+        server.route("GET", "/perf_metrics", self._perf_metrics, "operator")
+        server.route("GET", "/outcomes", self._get_outcomes, "operator")
+        server.route("GET", "/failures", self._failures, "operator")
+        server.route("GET", "/tenants", self._tenants, "operator")
+        server.route("GET", "/metrics", self._metrics, "operator")
+        server.route("GET", "/scrape_targets", self._scrape_targets, "operator")
         for method in "GET", "POST", "DELETE":
             server.route(
-                method, "/faults", self._faults, "cluster" if cluster_secret() else "client"
+                method, "/faults", self._faults, "cluster" if cluster_secret() else "operator"
             )
 
     async def _cluster_info(self, http: web.Request) -> web.Response:
@@ -113,6 +115,12 @@ class Reports:
         if replies := await self._ask_all(http):
             counts = sum((Counter(msgspec.json.decode(reply)) for reply in replies), Counter())
         return json_response(dict(sorted(counts.items())))
+
+    async def _tenants(self, http: web.Request) -> web.Response:
+        if self._config.tenants and (replies := await self._ask_all(http)):
+            parts = (msgspec.json.decode(reply, type=dict[str, TenantReport]) for reply in replies)
+            return json_response(merged_reports(parts))
+        return json_response(self._relay.metrics.tenants.reports())
 
     def _describe_routing(self, role: Role) -> Routing:
         relay, by_cache = self._relay, role in self._relay.picker.cache_aware

@@ -11,10 +11,12 @@ from kvrelay.coordinator.dialects import DIALECTS
 from kvrelay.coordinator.fleet.fleet import Fleet
 from kvrelay.coordinator.observe.dashboard import route_dashboard
 from kvrelay.coordinator.observe.metrics import Metrics, StateCollector
+from kvrelay.coordinator.observe.tenants import TenantMetrics
 from kvrelay.coordinator.observe.tracing import make_tracer
 from kvrelay.coordinator.relay.relay import Relay
 from kvrelay.coordinator.reports import Reports
 from kvrelay.coordinator.routes import ClientRoutes
+from kvrelay.coordinator.tenants.registry import Tenants
 from kvrelay.core.config import ClusterConfig, api_key, cluster_secret
 from kvrelay.core.errors import Unavailable
 from kvrelay.http.admission import Admission
@@ -29,18 +31,26 @@ _DRAIN_POLL_SECONDS = 0.02
 
 
 class Coordinator:
-    def __init__(self, config: ClusterConfig, process_urls: list[str]) -> None:
+    def __init__(
+        self, config: ClusterConfig, process_urls: list[str], tenants: Tenants | None = None
+    ) -> None:
+        """Processes that share a port are given the same `tenants`."""
         self._config = config
+        self._tenants = tenants = tenants or Tenants(config)
         self._drain_deadline = 0.0
         self._server = server = HttpServer(config)
         dialect = DIALECTS[config.context_servers.engine](config)
+        if config.tenants:
+            server.tenant_of = tenants.owner_of
         self._fleet = Fleet(config, dialect.pull_delay)
         self._tracer = tracer = make_tracer(config)
-        self._relay = Relay(dialect, self._fleet, server.faults, Metrics(server.registry), tracer)
+        metrics = Metrics(server.registry, TenantMetrics(tenants, self._fleet))
+        self._relay = Relay(dialect, self._fleet, server.faults, metrics, tracer)
         server.wrap_api = tracer.wrap
         server.on_api_error = self._relay.note_turned_away
         self._requests = Admission(*max_open_requests(config), config.max_body_bytes)
-        ClientRoutes(server, dialect, self._relay, self._requests)
+        self._requests.may_displace = lambda: any(self._fleet.queues.values())
+        ClientRoutes(server, dialect, self._relay, self._requests, tenants)
         server.registry.register(StateCollector(self._fleet, self._requests))
         server.route("GET", "/health", self._health, "open")
         headers = {"Authorization": f"Bearer {cluster_secret() or api_key() or ''}"}
@@ -73,8 +83,11 @@ class Coordinator:
                 client.sweep(tick)
 
     def reload(self, config: ClusterConfig) -> None:
-        """Take the workers' addresses from `config`."""
-        self._fleet.discovery.reload(config)
+        """Take the workers' addresses and the tenants from `config`, or raise and take neither."""
+        if config.tenants:
+            self._tenants.load(config)
+        if not config.disagg_cluster:
+            self._fleet.discovery.reload(config)
 
     def stop_waiting(self) -> None:
         """Cut the drain short."""

@@ -12,6 +12,7 @@ from kvrelay.core.config import ProcessConfig
 
 # Tasks inherit it. Code that runs outside the request's task passes `extra={"request_id": ...}`.
 current_request_id: ContextVar[str] = ContextVar("request_id", default="")
+current_tenant: ContextVar[str | None] = ContextVar("tenant", default=None)
 
 _ESCAPES = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160))}
 
@@ -33,6 +34,7 @@ class _Formatter(logging.Formatter):
                 "level": record.levelname.lower(),
                 "process": self._process,
                 "request_id": request_id,
+                "tenant": current_tenant.get(),
                 "message": message,
                 "traceback": trace,
             }

@@ -20,13 +20,13 @@ from kvrelay.core.errors import BadRequest, KVRelayError, NotFound, TooLarge, Un
 from kvrelay.core.faults import FaultRule, Faults
 from kvrelay.core.network import bearer
 from kvrelay.http.errors import error_response
-from kvrelay.http.logs import current_request_id
+from kvrelay.http.logs import current_request_id, current_tenant
 from kvrelay.http.site import KeepAlives, Site
 
 log = logging.getLogger(__name__)
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
-Access = Literal["open", "client", "cluster"]
+Access = Literal["open", "client", "operator", "cluster"]
 
 API_ROUTES = "/v1/", "/inference/"  # how they begin
 MAX_REQUEST_ID = 256
@@ -47,6 +47,8 @@ class HttpServer:
         self.on_api_error: Callable[[KVRelayError], None] = lambda error: None
         # Given the path and the handler of each POST route of the API, as the route is added.
         self.wrap_api: Callable[[str, Handler], Handler] = lambda path, handler: handler
+        # With tenants, whose key is whose. It is set before any route that it is to guard.
+        self.tenant_of: Callable[[bytes], str | None] | None = None
         self._keep_alives = KeepAlives()
         self._app = web.Application()
         self._runner = web.AppRunner(
@@ -57,7 +59,7 @@ class HttpServer:
     def route(self, method: str, path: str, handler: Handler, access: Access = "cluster") -> None:
         if method == "POST" and path.startswith(API_ROUTES):
             handler = self.wrap_api(path, handler)
-        guarded = _guarded(handler, access, self._answer_error, self._keep_alives)
+        guarded = _guarded(handler, self._key_check(access), self._answer_error, self._keep_alives)
         self._app.router.add_route(method, path, guarded)
         if (method, access) == ("GET", "open"):  # some load balancers probe with HEAD
             self.route("HEAD", path, handler, access)
@@ -67,6 +69,28 @@ class HttpServer:
         self.route("GET", "/metrics", self.metrics)
         for method in "GET", "POST", "DELETE":
             self.route(method, "/faults", self.fault_rules)
+
+    def _key_check(self, access: Access) -> Callable[[web.Request], None] | None:
+        """What refuses a request that lacks the route's key, if it needs one."""
+        secret, tenant_of = cluster_secret(), self.tenant_of
+        needed = secret if access == "cluster" else api_key()
+        name = "KVRELAY_CLUSTER_SECRET" if access == "cluster" else "KVRELAY_API_KEY"
+        accepted = [token.encode() for token in (needed, secret) if token]
+
+        def check_key(http: web.Request) -> None:
+            given = _key_of(http)
+            if not any(hmac.compare_digest(given, key) for key in accepted):
+                raise Unauthorized(f"this route needs {name} as a bearer token")
+
+        def find_tenant(http: web.Request) -> None:
+            assert tenant_of
+            current_tenant.set(tenant := tenant_of(_key_of(http)))
+            if not tenant:
+                raise Unauthorized("this route needs a tenant's API key as a bearer token")
+
+        if access == "open" or not (needed or tenant_of):  # with tenants, no missing key opens one
+            return None
+        return find_tenant if tenant_of and access == "client" else check_key
 
     def _answer_error(self, http: web.Request, error: Exception) -> web.Response:
         failure = reportable(error)
@@ -195,15 +219,11 @@ async def _live(http: web.Request) -> web.Response:
 
 def _guarded(
     handler: Handler,
-    access: Access,
+    check_key: Callable[[web.Request], None] | None,
     answer_error: Callable[[web.Request, Exception], web.Response],
     keep_alives: KeepAlives,
 ) -> Handler:
     """A closure and not aiohttp's middleware, which costs several times as much."""
-    key, secret = api_key(), cluster_secret()
-    needed = {"open": None, "client": key, "cluster": secret}[access]
-    name = "KVRELAY_API_KEY" if access == "client" else "KVRELAY_CLUSTER_SECRET"
-    accepted = [token.encode() for token in (needed, secret) if token]
 
     async def guarded(http: web.Request) -> web.StreamResponse:
         keep_alives.begin(http)
@@ -213,8 +233,8 @@ def _guarded(
             request_id = random.randbytes(12).hex()
         current_request_id.set(request_id)
         try:
-            if needed and not _bears(http, accepted):
-                raise Unauthorized(f"this route needs {name} as a bearer token")
+            if check_key:
+                check_key(http)
             if not usable:
                 raise BadRequest(
                     f"X-Request-Id must be {MAX_REQUEST_ID} printable characters at most"
@@ -234,9 +254,8 @@ def _guarded(
     return guarded
 
 
-def _bears(http: web.Request, accepted: list[bytes]) -> bool:
+def _key_of(http: web.Request) -> bytes:
     scheme, _, token = http.headers.get("Authorization", "").partition(" ")
     if scheme.lower() != "bearer":
         token = http.headers.get("X-Api-Key", "")  # where Anthropic's clients put it
-    given = token.strip().encode(errors="surrogateescape")
-    return any(hmac.compare_digest(given, key) for key in accepted)
+    return token.strip().encode(errors="surrogateescape")

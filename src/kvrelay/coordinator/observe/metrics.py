@@ -13,6 +13,7 @@ from prometheus_client.utils import floatToGoString
 
 from kvrelay.coordinator.fleet.fleet import Fleet
 from kvrelay.coordinator.fleet.members import State
+from kvrelay.coordinator.observe.tenants import TenantMetrics
 from kvrelay.coordinator.observe.timelines import PromptTokens, Timeline
 from kvrelay.core.config import ROLES, Role
 from kvrelay.http.admission import Admission
@@ -41,7 +42,7 @@ class _Durations(Collector):
 class Metrics:
     """What is counted as it happens."""
 
-    def __init__(self, registry: CollectorRegistry) -> None:
+    def __init__(self, registry: CollectorRegistry, tenants: TenantMetrics) -> None:
         def counter(name: str, about: str, *labels: str) -> Counter:
             return Counter(name, about, labels, PREFIX, registry=registry)
 
@@ -66,8 +67,12 @@ class Metrics:
         self._duration = _Durations("request_seconds", "From arrival to the last token")
         registry.register(self._ttft)
         registry.register(self._duration)
+        self.tenants = tenants
+        registry.register(tenants)
 
     def count(self, timeline: Timeline) -> None:
+        if timeline.tenant:
+            self.tenants.count(timeline.tenant, timeline)
         for failure in timeline.failures:
             self._failures.labels(failure.cause).inc()
         if timeline.ttft_ms is not None:

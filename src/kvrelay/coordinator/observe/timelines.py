@@ -14,6 +14,7 @@ from kvrelay.coordinator.observe.stages import Stage, StageClock
 from kvrelay.core.errors import KVRelayError
 from kvrelay.core.handoff import Timings
 from kvrelay.core.usage import Usage
+from kvrelay.http.logs import current_tenant
 
 WORKER_LOST = "worker_lost"
 _MESSAGE_CHARACTERS = 1000
@@ -55,6 +56,8 @@ class Timeline(Struct, dict=True):
     lender: str | None = None  # the worker that was asked for a cached prefix
     prompt_tokens: PromptTokens | None = None
     reply_id: str | None = None  # from an engine that may not make it of the request's
+    tenant: str | None = None
+    priority: int = 0  # by which it was queued
     stages: list[Stage] = []  # only in a `report`
 
     if TYPE_CHECKING:  # not fields, since they mean nothing to another process
@@ -63,10 +66,11 @@ class Timeline(Struct, dict=True):
         prefilled: Usage | None = None  # ctx's counts, for a stream in which gen gives none
 
     @classmethod
-    def begin(cls, request_id: str, choice: int, arrived: float) -> "Timeline":
+    def begin(cls, request_id: str, choice: int, arrived: float, priority: int = 0) -> "Timeline":
         """`arrived` is by the monotonic clock."""
         timeline = cls(request_id, choice, time.time() - (time.monotonic() - arrived))
         timeline.arrived, timeline.clock, timeline.prefilled = arrived, StageClock(arrived), None
+        timeline.tenant, timeline.priority = current_tenant.get(), priority
         return timeline
 
     @property
@@ -117,12 +121,12 @@ class Timeline(Struct, dict=True):
         return replace(self, total_ms=total_ms, outcome=outcome, stages=stages)
 
     def __str__(self) -> str:
-        tokens = ""
+        tokens, whose = "", f", tenant {self.tenant}" if self.tenant else ""
         if usage := self.usage:
             tokens = f", {usage.prompt_tokens} + {usage.completion_tokens} tokens"
         return (
             f"{self.outcome} in {self.total_ms:.0f} ms: ctx {self.ctx or '-'}, "
-            f"gen {self.gen or '-'}, attempts {self.attempts}{tokens}"
+            f"gen {self.gen or '-'}, attempts {self.attempts}{tokens}{whose}"
         )
 
 

@@ -17,10 +17,15 @@ class Tenant:
     priority: int = 0  # of a request that gives none, and the most urgent that one may give
     max_concurrent_requests: int | None = None
     typical_tokens: float = 1000  # of one choice, with its prompt
+    _averaged: int = 0
 
     def salt(self, given: str | None) -> str:
         """It needs no secret, since no client's salt reaches a worker except through here."""
         return sha256(root_digest(self.name) + root_digest(given)).hexdigest()
+
+    def learn(self, tokens: float) -> None:
+        self._averaged = min(self._averaged + 1, _MEMORY)
+        self.typical_tokens += (tokens - self.typical_tokens) / self._averaged
 
 
 @dataclass(eq=False)
@@ -55,7 +60,7 @@ class Standing:
         if self._account:
             self._account.served += tokens / self.weight - self._charged
         if self.tenant and tokens:
-            self.tenant.typical_tokens += (tokens / choices - self.tenant.typical_tokens) / _MEMORY
+            self.tenant.learn(tokens / choices)
 
 
 ORDINARY = Standing(None, 0)  # of every request that has neither a tenant nor a priority

@@ -6,8 +6,9 @@ import { drawFigures } from "./figures.js";
 import { drawMap } from "./map.js";
 import { drawPools } from "./pools.js";
 import { drawRequests } from "./requests.js";
+import { drawTenants } from "./tenants.js";
 
-const PATHS = ["cluster_info?details=1", "perf_metrics", "perf_metrics?failed=1", "failures"];
+const PATHS = ["cluster_info?details=1", "perf_metrics", "perf_metrics?failed=1", "failures", "tenants"];
 const REFRESH_MS = 1000;
 const SILENCE_MS = 2500; // after this long without a reply, the page is no longer the present
 const PATIENCE_MS = 10_000;
@@ -54,7 +55,7 @@ async function follow() {
   if (replies && !paused) draw(...replies);
 }
 
-function draw(info, recent, failed, causes) {
+function draw(info, recent, failed, causes, tenants) {
   const { model, schedule_style, routing, version, state, problem, warnings } = info;
   drawn = { info, recent, failed, causes, at: Date.now() };
   const policies = Object.entries(routing).map(([role, { policy }]) => `${role} by ${policy}`);
@@ -64,6 +65,7 @@ function draw(info, recent, failed, causes) {
   drawFigures(info, recent);
   drawMap(info);
   drawPools(info);
+  drawTenants(tenants);
   drawLists();
   Object.assign(find("main"), { hidden: false, className: "" });
 }

@@ -68,8 +68,9 @@ function others(more) {
   return `${whole(more)} more ${more === 1 ? "matches" : "match"}${cut}`;
 }
 
-export function id({ request_id, choice }) {
-  return html("bdi", {}, request_id || NONE, choice ? ` #${choice}` : "");
+export function id({ request_id, choice, tenant }) {
+  const whose = tenant ? html("span", { class: "muted" }, ` (${tenant})`) : "";
+  return html("bdi", {}, request_id || NONE, choice ? ` #${choice}` : "", whose);
 }
 
 export function outcome({ outcome, attempts }) {

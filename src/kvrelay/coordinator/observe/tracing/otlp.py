@@ -83,6 +83,8 @@ class _Spans(ChoiceTrace):
         self._timeline = timeline
         self._request = trace.get_current_span()
         self._request.set_attribute("gen_ai.request.model", model)
+        if timeline.tenant:
+            self._request.set_attribute("kvrelay.tenant", timeline.tenant)
         self._arrived = time.time_ns() - _ns(self._timeline.elapsed_ms())
         self._latest: dict[Role, _Leg] = {}
 
