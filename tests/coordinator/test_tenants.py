@@ -227,8 +227,8 @@ async def test_without_tenants_the_least_urgent_waits_longest_and_gets_the_429(
     await traffic.send([10, 11], priority=1)
     await traffic.send([20, 21], priority=-1)
     await traffic.send([30], priority=-2)
-    assert await traffic.finish() == [5, 6, 10, 11]
-    assert traffic.order() == [30, 20, 21, 4]
+    assert await traffic.finish() == [10, 11]
+    assert traffic.order() == [4, 5, 30, 20, 21, 6]  # the first two take the reserve
 
 
 @pytest.mark.parametrize(
@@ -254,6 +254,7 @@ async def test_at_its_own_limit_a_tenant_displaces_only_its_own(stage, tenants):
     await stage.start(gen=[ONE_AT_A_TIME], tenants=section)
     traffic = Traffic(stage)
     await traffic.send(range(RUNNING + 1), "b", priority=9)
+    await traffic.send([5, 6], "b")  # which take the reserve
     await traffic.send([10, 11, 12], "a", priority=1)
     await traffic.send([13], "a")
     report = (await stage.get("/tenants"))["a"]

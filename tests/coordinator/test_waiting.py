@@ -119,6 +119,19 @@ async def test_an_urgent_request_takes_over_a_place_though_the_room_has_shrunk()
     usual.cancel()
 
 
+@pytest.mark.parametrize(("capacity", "active"), [(99, 8), (7, 7)])
+async def test_only_a_request_that_goes_before_others_may_use_the_reserve(capacity, active):
+    queue = RequestQueue()
+    queue.fit([gen(6, capacity)])
+    assert all(queue.enter_at_once() for _ in range(6))
+    tasks = [asyncio.create_task(queue.enter(9, Standing(None, p))) for p in (1, 1, 0, 0, 0)]
+    await asyncio.sleep(0)
+    assert queue.active == active
+    assert [task.done() for task in tasks[:3]] == [False, False, True]
+    for task in tasks:
+        task.cancel()
+
+
 @pytest.mark.parametrize("seed", range(20))
 async def test_every_place_comes_back_whatever_leaves_or_is_displaced_when(seed):
     rng, queue, tenants = random.Random(seed), RequestQueue(), [Tenant("a"), Tenant("b", 2)]
@@ -145,9 +158,9 @@ async def test_every_place_comes_back_whatever_leaves_or_is_displaced_when(seed)
             rng.choice(tasks[-10:]).cancel()
         if rng.random() < 0.5:
             await asyncio.sleep(0)
-        assert queue.active <= 3
+        assert queue.active <= 4
         assert len(queue) <= 5
-        assert queue.active == 3 or not queue
+        assert queue.active >= 3 or not queue
     results = await asyncio.gather(*tasks, return_exceptions=True)
     assert not [result for result in results if isinstance(result, Exception)]
     assert (queue.active, len(queue), len(endings)) == (0, 0, 3)

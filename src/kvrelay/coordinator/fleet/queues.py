@@ -1,6 +1,7 @@
 """Where requests wait until a gen has room. Here they hold no blocks and no worker's connection."""
 
 import asyncio
+from math import ceil
 from time import monotonic
 
 from kvrelay.coordinator.fleet.members import Member
@@ -19,6 +20,7 @@ class RequestQueue:
         self.waiting = Waiting[asyncio.Future[bool]]()  # True for its turn, False if displaced
         self._processes = processes
         self._max_active = self._max_total = 0
+        self._reserve = 0  # places past `_max_active`, for requests that go before others
 
     def __len__(self) -> int:
         return self.waiting.count
@@ -31,7 +33,8 @@ class RequestQueue:
         room = min(self._max_total, sum(gen.room for gen in gens) + prefills)
         # If each process filled it, requests would wait on the gens, where nobody ranks them.
         unused = room - sum(gen.foreign.requests for gen in gens)
-        self._max_active = max(unused, -(-room // self._processes))
+        self._max_active = max(unused, ceil(room / self._processes))
+        self._reserve = min(ceil(room / 3), (self._max_total - room) // self._processes)
         self._advance()
 
     def enter_at_once(self) -> bool:
@@ -46,6 +49,7 @@ class RequestQueue:
             raise self._full()
         turn, since = asyncio.get_running_loop().create_future(), monotonic()
         self.waiting.add(turn, standing)
+        self._advance()
         try:
             async with asyncio.timeout(timeout):
                 await turn
@@ -93,6 +97,11 @@ class RequestQueue:
         """With no gen left there is nothing to wait for, and requests go on to fail at once."""
         return self.active < self._max_active or not self._max_total
 
+    @property
+    def _may_use_reserve(self) -> bool:
+        """An urgent request is then prefilled at once, and is at hand when a gen has a seat."""
+        return len(self.waiting.priorities) > 1 and self.active < self._max_active + self._reserve
+
     def _is_full(self, standing: Standing) -> bool:
         """However short the gens' queues are, some must wait here for there to be any order."""
         waiting = self.waiting.count
@@ -106,7 +115,7 @@ class RequestQueue:
         )
 
     def _advance(self) -> None:
-        while self.waiting.count and self._has_room:
+        while self.waiting.count and (self._has_room or self._may_use_reserve):
             self._start_next()
 
     def _start_next(self) -> None:
