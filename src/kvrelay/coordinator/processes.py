@@ -18,6 +18,7 @@ from kvrelay.coordinator.service import Coordinator
 from kvrelay.coordinator.tenants.registry import Tenants
 from kvrelay.core.config import ROLES, ClusterConfig
 from kvrelay.core.errors import ConfigError, KVRelayError
+from kvrelay.core.urls import server_url
 from kvrelay.discovery.etcd import check_credentials
 from kvrelay.http.logs import configure_logging
 from kvrelay.http.sockets import address, listen
@@ -45,7 +46,9 @@ def serve(config: ClusterConfig, reread: Reread | None = None) -> None:
     tenants = Tenants(config)
     with listen(config, config.port) as listener:
         port = listener.getsockname()[1]
-        log.info("listening on http://%s", address(config.hostname, port))
+        log.info(
+            "listening on %s", server_url(address(config.hostname, port), secure=bool(config.tls))
+        )
         if config.num_workers == 1:
             coordinator = Coordinator(config, [], tenants)
             uvloop.run(_run(coordinator, [listener], lambda: _reload(coordinator, config, reread)))

@@ -76,6 +76,7 @@ class Reports:
             roles=config.roles,
             why_whole=relay.fleet.pairing().why_whole,
             max_retries=config.max_retries,
+            tls=bool(config.tls),
             problem=relay.problem,
             etcd_reachable=relay.fleet.discovery.etcd_reachable,
             discovery_problems=relay.fleet.discovery.problems,

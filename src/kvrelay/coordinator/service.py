@@ -54,7 +54,9 @@ class Coordinator:
         server.registry.register(StateCollector(self._fleet, self._requests))
         server.route("GET", "/health", self._health, "open")
         headers = {"Authorization": f"Bearer {cluster_secret() or api_key() or ''}"}
-        self._processes = [Client(url, "a coordinator process", headers, 2) for url in process_urls]
+        self._processes = [
+            Client(url, "a coordinator process", headers, 2, tls=config.tls) for url in process_urls
+        ]
         Reports(config, server, self._relay, self._processes)
         route_dashboard(server)
 

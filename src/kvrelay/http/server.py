@@ -109,7 +109,7 @@ class HttpServer:
         self.route("*", "/{path:(?s:.*)}", unknown, "open")
         await self._runner.setup()
         for listener in listeners:
-            await Site(self._runner, listener, self._keep_alives).start()
+            await Site(self._runner, listener, self._keep_alives, self.config).start()
 
     async def stop(self) -> None:
         """Close the port, and cancel the handlers that still run."""

@@ -106,6 +106,7 @@ class Fleet:
             self._expire,
             section.max_queue_size,
             self._is_flexible,
+            self._config.tls,
         )
         member.pull_costs = PullCosts(self._pull_delay, are_ignored=self._config.always_pulls)
         return member

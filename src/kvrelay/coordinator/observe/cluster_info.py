@@ -77,6 +77,7 @@ class ClusterInfo(Struct, Generic[W], kw_only=True):
     roles: str
     why_whole: str | None  # why flexible roles can split no request now
     max_retries: int
+    tls: bool = False  # whether the workers speak it, which a proxy in front would hide
     problem: str | None
     etcd_reachable: bool | None
     discovery_problems: list[str]
