@@ -35,6 +35,7 @@ _BENCHMARKS = {
     "roles": "bench.roles:command",
     "index": "bench.index:command",
     "coordinator": "bench.coordinator:command",
+    "tenants": "bench.tenants:command",
 }
 
 
