@@ -25,7 +25,7 @@ from kvrelay.builtin.worker.metrics import RequestMetrics
 from kvrelay.builtin.worker.watcher import Watcher
 from kvrelay.core.config import WorkerConfig
 from kvrelay.core.errors import BadRequest, TransferError
-from kvrelay.core.handoff import ContextLeg, GenerationLeg, Timings
+from kvrelay.core.handoff import Borrowing, ContextLeg, GenerationLeg, Timings
 from kvrelay.core.sampling import SamplingDefaults, SamplingParams
 from kvrelay.core.usage import Usage
 from kvrelay.node.handoff import timings_of
@@ -102,7 +102,8 @@ class Generator:
         sequence = self._sequence(choice, SequenceKind.CONTEXT)
         if leg.loan and self.borrower and not sequence.needs_scores:
             self.engine.scheduler.check(sequence)
-            choice.timings = await self.borrower.borrow(sequence, leg.loan)
+            asked = Borrowing(sequence.tokens, sequence.salt, leg.loan)
+            choice.timings = await self.borrower.borrow(asked, sequence.request_id)
         lease = await prefills.lease(sequence, leg)
         choice.job.on_abandon = lease.release
         choice.num_cached = sequence.num_cached

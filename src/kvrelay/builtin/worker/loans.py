@@ -1,4 +1,4 @@
-"""Loans of cached prefixes: any worker lends one, and a ctx pulls it instead of computing it.
+"""Loans of cached prefixes: one worker lends one, and another pulls it instead of computing it.
 
 A loan is a lease like any other. Neither side ever waits for free blocks, so two workers that
 pull from each other cannot deadlock: whichever has no room gives its pull up.
@@ -7,15 +7,15 @@ pull from each other cannot deadlock: whichever has no room gives its pull up.
 import asyncio
 import logging
 import time
+from collections.abc import Callable
 from functools import partial
 from weakref import WeakValueDictionary
 
 from kvrelay.builtin.cache.allocation import Allocation
 from kvrelay.builtin.engine.engine import Engine
-from kvrelay.builtin.engine.sequence import Sequence
 from kvrelay.core.config import Role
 from kvrelay.core.errors import TransferError
-from kvrelay.core.handoff import Loan, LoanRequest, Timings
+from kvrelay.core.handoff import Borrowing, Loan, LoanRequest, Timings
 from kvrelay.core.hashing import prompt_digest
 from kvrelay.node.handoff import Inbound, Outbound
 from kvrelay.transfer import Claim, Receipt
@@ -24,7 +24,9 @@ log = logging.getLogger(__name__)
 
 
 class Lender:
-    def __init__(self, engine: Engine, outbound: Outbound, role: Role, their_size: int) -> None:
+    def __init__(
+        self, engine: Engine, outbound: Outbound, role: Role, their_size: Callable[[], int]
+    ) -> None:
         self._engine = engine
         self._role = role
         self._outbound = outbound
@@ -34,7 +36,7 @@ class Lender:
         """Lease the longest prefix of the prompt that is cached in either tier, if any is."""
         tokens, salt = request.tokens, request.cache_salt
         reserve = self._engine.scheduler.blocks.reserve_to_lend
-        if not (blocks := self._engine.guarded(reserve, tokens, salt, self._their_block_size)):
+        if not (blocks := self._engine.guarded(reserve, tokens, salt, self._their_block_size())):
             return None
         prefix = tokens[: blocks.num_cached]
         digest, free = prompt_digest(prefix, salt), partial(self._engine.free, blocks)
@@ -63,12 +65,12 @@ class Borrower:
         # One pull at a time of each prefix, so that a burst moves the one that it shares only once.
         self._turns = WeakValueDictionary[bytes, asyncio.Lock]()
 
-    async def borrow(self, sequence: Sequence, loan: Loan) -> Timings:
+    async def borrow(self, asked: Borrowing, request_id: str) -> Timings:
         """Say how the pull went. One that fails or is slow only leaves the cache as it was."""
-        started = time.monotonic()
+        started, loan = time.monotonic(), asked.loan
         try:
             async with asyncio.timeout(loan.patience_ms and loan.patience_ms / 1000):
-                timings = await self._borrow(sequence, loan)
+                timings = await self._borrow(asked, request_id)
         except TimeoutError:
             timings = Timings(pull_error=f"the pull took over {loan.patience_ms} ms")
         except TransferError as error:
@@ -78,14 +80,14 @@ class Borrower:
         timings.pull_ms = round(1000 * (time.monotonic() - started), 3)
         return timings
 
-    async def _borrow(self, sequence: Sequence, loan: Loan) -> Timings:
-        claim = self._inbound.claim(loan.ticket, sequence.request_id)
+    async def _borrow(self, asked: Borrowing, request_id: str) -> Timings:
+        claim = self._inbound.claim(asked.loan.ticket, request_id)
         try:
             await claim.connected()  # first, so that an unreachable lender holds no blocks here
-            prefix = sequence.tokens[: loan.num_tokens]
-            digest = prompt_digest(prefix, sequence.salt)
+            prefix = asked.tokens[: asked.loan.num_tokens]
+            digest = prompt_digest(prefix, asked.cache_salt)
             async with self._turns.setdefault(digest, asyncio.Lock()):
-                return await self._pull(claim, prefix, sequence.salt, digest)
+                return await self._pull(claim, prefix, asked.cache_salt, digest)
         finally:
             claim.release()
 

@@ -91,7 +91,7 @@ def _load(cluster: ClusterConfig, role: Role) -> "tuple[Abilities, Tokenizer, Ru
         config=config,
         roles=cluster.roles_of(role),
         lends=cluster.pulls_prefixes,
-        borrows=cluster.pulls_prefixes and "ctx" in cluster.roles_of(role),
+        borrows=cluster.pulls_prefixes,
         max_batch_size=config.max_batch_size,
         max_num_tokens=config.max_num_tokens,
     )

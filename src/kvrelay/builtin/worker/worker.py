@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import socket
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
@@ -178,8 +179,16 @@ class BuiltinWorker:
         server.route("POST", "/reset_prefix_cache", self._reset_cache)
         admin = AdminRoutes(server, self._node)
         if self._node.abilities.lends and (outbound := self._node.outbound):
-            their_size = self._cluster.context_servers.kv_cache_config.tokens_per_block
-            admin.take_loan_requests(Lender(self._engine, outbound, self._role, their_size).lend)
+            lender = Lender(self._engine, outbound, self._role, self._borrowers_block_size)
+            admin.take_loan_requests(lender.lend)
+        if borrower := self._generator.borrower:
+            admin.take_borrowings(borrower.borrow)
+
+    def _borrowers_block_size(self) -> int:
+        """A ctx's. While this worker drains, those that take its streams over borrow too."""
+        size = self._cluster.context_servers.kv_cache_config.tokens_per_block
+        own = self._config.kv_cache_config.tokens_per_block
+        return math.lcm(size, own) if self._node.is_draining else size
 
     async def _generate(self, job: Job, emit: Emit) -> None:
         with self._metrics.outcome():
