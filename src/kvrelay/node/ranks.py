@@ -44,7 +44,9 @@ def follow_rank_0(config: WorkerConfig, pool: Pool, sockets: RankSockets) -> Fut
         async with asyncio.TaskGroup() as sides:
             for (sock,) in sockets.values():
                 host = _own_host(sock, config)
-                sides.create_task(serve_rank(pool, sock, config=settings, host=host))
+                sides.create_task(
+                    serve_rank(pool, sock, config=settings, host=host, tls=config.tls)
+                )
 
     thread = LoopThread()
     following = asyncio.run_coroutine_threadsafe(serve(), thread.loop)

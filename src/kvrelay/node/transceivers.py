@@ -30,6 +30,7 @@ class Transceivers:
     ) -> None:
         config = abilities.config
         shared: dict[str, Any] = {"model": model, "secret": cluster_secret(), "faults": faults}
+        shared["tls"] = config.tls
         if "ctx" in abilities.sides:
             self.sender = await _start_sender(abilities, pool, ranks=ranks["ctx"], **shared)
         if "gen" in abilities.sides:

@@ -7,10 +7,10 @@ import logging
 import socket
 import threading
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Generic, TypeVar
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, Generic, TypeVar
 
-from kvrelay.core.config import TransceiverConfig
+from kvrelay.core.config import TlsConfig, TransceiverConfig
 from kvrelay.core.errors import TransferError
 from kvrelay.transfer.control.connection import ControlConnection
 from kvrelay.transfer.control.ranks import connect_rank
@@ -38,10 +38,11 @@ class Parts(Generic[P]):
     _rank: Rank
     _timeout: float
 
-    def __init__(self, table: LeaseTable | None = None) -> None:
+    def __init__(self, tls: TlsConfig | None, table: LeaseTable | None = None) -> None:
+        self.tls = tls
         self.loop, self.home = asyncio.get_running_loop(), Home()
         self.server: asyncio.Server | None = None
-        self.dialling: set[asyncio.Task[None]] = set()
+        self._connecting: set[asyncio.Task[None]] = set()
         self._table = table
         self._other_ranks: list[ControlConnection] = []
         self._shutdown: asyncio.Task[None] | None = None
@@ -57,12 +58,12 @@ class Parts(Generic[P]):
         pool.check_unmoved()
         pool.check_first_rank(1 + len(ranks))
         self._timeout, words = config.timeout, self._table.region if self._table else None
-        self._rank = await Rank.start(pool, config, host, words)
+        self._rank = await Rank.start(pool, config, host, words, self.tls)
         self._rank.report = functools.partial(self._on_report, 0)
         with contextlib.ExitStack() as on_error:
             for number, sock in enumerate(ranks, 1):
                 report = functools.partial(self._on_report, number)
-                self._other_ranks.append(rank := await connect_rank(sock, report))
+                self._other_ranks.append(rank := await connect_rank(sock, report, self.tls))
                 on_error.callback(rank.close)
             for number, rank in enumerate(self._other_ranks, 1):
                 if rank.closed:
@@ -75,6 +76,11 @@ class Parts(Generic[P]):
             )
             on_error.pop_all()
         abort_at_exit(self)
+
+    def connect(self, work: Coroutine[Any, Any, None]) -> None:
+        """In a task that a shutdown cancels."""
+        self._connecting.add(task := self.loop.create_task(work))
+        task.add_done_callback(self._connecting.discard)
 
     def begin_shutdown(self, reason: str = SHUTTING_DOWN) -> asyncio.Task[None]:
         if self._shutdown is None:
@@ -110,7 +116,7 @@ class Parts(Generic[P]):
         self._rank.stop()
 
     async def _finish_shutdown(self) -> None:
-        for task in self.dialling:
+        for task in self._connecting:
             task.cancel()
         await self._rank.shutdown()
         # Blocks go back once the other ranks are quiet too, which a frozen one never says.

@@ -4,20 +4,27 @@ import asyncio
 import contextlib
 import functools
 import logging
+import os
 import socket
+import ssl
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, Self
 
-from kvrelay.core.config import TransceiverConfig
+import msgspec
+
+from kvrelay.core.config import TlsConfig, TransceiverConfig
 from kvrelay.core.errors import ConfigError
 from kvrelay.core.faults import Faults
 from kvrelay.core.layout import BlockTable
 from kvrelay.core.network import check_bind
 from kvrelay.core.stats import FailedTransfer, LinkStats, LiveTransfer
 from kvrelay.core.ticket import Ticket
+from kvrelay.core.tls import credentials, dialling, explain
+from kvrelay.http.handshake import accept_tls
 from kvrelay.transfer.control.connection import MAX_INBOUND_FRAME_BYTES, ControlConnection
 from kvrelay.transfer.control.ranks import obey_rank_0
+from kvrelay.transfer.data.choice import bars_rdma
 from kvrelay.transfer.data.rank import Rank
 from kvrelay.transfer.faults import FaultyReceiver, FaultySender
 from kvrelay.transfer.lifetime import abort_at_exit, keep_from_children
@@ -34,19 +41,29 @@ from kvrelay.transfer.transport.lease_table import LeaseTable, MappedLeaseTable
 
 log = logging.getLogger(__name__)
 
+_ONLY_TLS = msgspec.msgpack.encode(
+    messages.Reject("it speaks only TLS, and this side has no `tls`")
+)
+
 
 async def serve_rank(
-    pool: Pool, sock: socket.socket, *, config: TransceiverConfig, host: str = "127.0.0.1"
+    pool: Pool,
+    sock: socket.socket,
+    *,
+    config: TransceiverConfig,
+    host: str = "127.0.0.1",
+    tls: TlsConfig | None = None,
 ) -> None:
     """Move this rank's share of each transfer, until rank 0 closes its end of `sock`.
 
     A sender's rank listens on `host`, which may be beyond loopback only if rank 0's may.
+    It has `tls` just if rank 0 has.
     """
-    rank, connection = await Rank.start(pool, config, host), ControlConnection()
+    rank, connection = await Rank.start(pool, config, host, tls=tls), ControlConnection()
     rank.report = connection.send
     abort_at_exit(rank)
     try:
-        await obey_rank_0(connection, sock, rank.do)
+        await obey_rank_0(connection, sock, rank.do, tls)
     finally:
         await rank.shutdown()
 
@@ -67,7 +84,7 @@ class _Transceiver(Generic[P]):
     def links(self) -> list[LinkStats]:
         """Each peer, with its transport and the rate of its transfers so far."""
         links = [link.describe() for link in self._protocol.links if link.peer]
-        for link in links:
+        for link in () if bars_rdma(self._parts.tls) else links:
             if "tcp" in (link["transport"] or "") and (adapters := environment.rdma_adapters()):
                 link["idle_adapters"] = sorted(adapters)
         return links
@@ -119,6 +136,7 @@ class Sender(_Transceiver[SenderProtocol]):
         allow_insecure_bind: bool = False,
         faults: Faults | None = None,
         ranks: Sequence[socket.socket] = (),
+        tls: TlsConfig | None = None,
     ) -> "Sender":
         """Listen on `host`. Tickets name `advertise`, and receivers must have the same `model`.
 
@@ -126,6 +144,7 @@ class Sender(_Transceiver[SenderProtocol]):
         or `allow_insecure_bind`. That holds for the other ranks' hosts too.
 
         `ranks` has a socket for each rank above 0, whose other end is given to `serve_rank`.
+        With `tls` every connection is encrypted, and a receiver must have it too.
         """
         check_bind(host, is_allowed=bool(secret or allow_insecure_bind), credential="`secret`")
         config = config or TransceiverConfig()
@@ -135,7 +154,7 @@ class Sender(_Transceiver[SenderProtocol]):
         except OSError as error:
             raise ConfigError(f"cannot listen on {host}:{port}: {error.strerror}") from None
         keep_from_children(listener.fileno())
-        parts = Parts[SenderProtocol](table := LeaseTable())
+        parts = Parts[SenderProtocol](tls, table := LeaseTable())
         make_protocol = functools.partial(
             functools.partial(FaultySender, faults=faults) if faults else SenderProtocol,
             model=model,
@@ -149,7 +168,9 @@ class Sender(_Transceiver[SenderProtocol]):
             await parts.start(make_protocol, pool, config, host, ranks)
             on_error.callback(parts.abort)
             parts.protocol.address = advertise or host, listener.getsockname()[1]
-            accept = functools.partial(_Accepted, parts.protocol)
+            accept: Callable[[], asyncio.Protocol] = functools.partial(_Accepted, parts.protocol)
+            if tls:
+                accept = functools.partial(_BeforeTls, parts, tls)
             parts.server = await parts.loop.create_server(
                 accept, sock=listener, start_serving=False
             )
@@ -216,9 +237,10 @@ class Receiver(_Transceiver[ReceiverProtocol]):
         secret: str | None = None,
         faults: Faults | None = None,
         ranks: Sequence[socket.socket] = (),
+        tls: TlsConfig | None = None,
     ) -> "Receiver":
         """The arguments are as in `Sender.start`. It listens nowhere, so `host` has no effect."""
-        parts = Parts[ReceiverProtocol]()
+        parts = Parts[ReceiverProtocol](tls)
         make_protocol = functools.partial(
             functools.partial(FaultyReceiver, faults=faults) if faults else ReceiverProtocol,
             model=model,
@@ -257,6 +279,20 @@ class _Accepted(ControlConnection):
         )
 
 
+class _BeforeTls(asyncio.Protocol):
+    """Takes the socket back from asyncio, whose own TLS server refuses peers without a word."""
+
+    def __init__(self, parts: Parts[SenderProtocol], tls: TlsConfig) -> None:
+        self._parts, self._tls = parts, tls
+
+    def connection_made(self, transport: Any) -> None:
+        with contextlib.closing(transport):
+            sock = socket.socket(fileno=os.dup(transport.get_extra_info("socket").fileno()))
+        keep_from_children(sock.fileno())
+        accept = functools.partial(_Accepted, self._parts.protocol)
+        self._parts.connect(accept_tls(sock, accept, credentials(self._tls).for_members, _ONLY_TLS))
+
+
 def _dial(parts: Parts[ReceiverProtocol], ticket: Ticket) -> ControlConnection:
     connection = ControlConnection()
 
@@ -266,13 +302,15 @@ def _dial(parts: Parts[ReceiverProtocol], ticket: Ticket) -> ControlConnection:
         link = next(link for link in parts.protocol.links if link.ticket is ticket)
         _join(connection, parts.protocol, link, messages.to_receiver)
         try:
-            await parts.loop.create_connection(lambda: connection, ticket.host, ticket.port)
+            await parts.loop.create_connection(
+                lambda: connection, ticket.host, ticket.port, ssl=dialling(parts.tls)
+            )
+        except ssl.SSLError as error:
+            connection.connection_lost(ConnectionError(explain(error)))
         except Exception as error:  # whatever it was, the claims must hear of it
             connection.connection_lost(error)
 
-    task = parts.loop.create_task(connect())
-    parts.dialling.add(task)
-    task.add_done_callback(parts.dialling.discard)
+    parts.connect(connect())
     return connection
 
 

@@ -101,8 +101,7 @@ def _examine_link(file: Path | None, peer: str) -> Iterator[Finding]:
 
     gen = load_config(file).generation_servers
     yield from fabric.check()
-    device, config = link.device_of(gen), gen.cache_transceiver_config
-    yield asyncio.run(link.measure(host.strip("[]"), int(port), device, config))
+    yield asyncio.run(link.measure(host.strip("[]"), int(port), gen))
 
 
 def _show(console: "Console", finding: Finding) -> None:

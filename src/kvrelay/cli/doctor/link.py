@@ -14,10 +14,12 @@ import torch
 
 from kvrelay.cli.doctor.findings import Finding
 from kvrelay.cli.doctor.trial import TrialPool
-from kvrelay.core.config import TransceiverConfig, WorkerConfig, cluster_secret
+from kvrelay.core.config import WorkerConfig, cluster_secret
 from kvrelay.core.errors import ConfigError, KVRelayError
 from kvrelay.core.network import check_bind
+from kvrelay.core.tls import credentials, dialling, explain
 from kvrelay.transfer import Receiver, Sender, Ticket
+from kvrelay.transfer.data.choice import bars_rdma
 from kvrelay.transfer.transport.environment import rdma_adapters
 
 _WARM_UPS = 3
@@ -64,6 +66,7 @@ async def listen(host: str, port: int, ctx: WorkerConfig, say: Callable[[str], N
             host=here,
             secret=secret,
             allow_insecure_bind=is_open,
+            tls=ctx.tls,
         )
         try:
             async with turn, await start() as sender:
@@ -80,8 +83,9 @@ async def listen(host: str, port: int, ctx: WorkerConfig, say: Callable[[str], N
         finally:
             writer.close()
 
+    context = credentials(ctx.tls).for_members if ctx.tls else None
     try:
-        server = await asyncio.start_server(serve, host, port)
+        server = await asyncio.start_server(serve, host, port, ssl=context)
     except OSError as error:
         raise ConfigError(f"cannot listen on {host}:{port}: {error.strerror}") from None
     stopped = asyncio.Event()
@@ -94,15 +98,17 @@ async def listen(host: str, port: int, ctx: WorkerConfig, say: Callable[[str], N
     server.close()
 
 
-async def pull(host: str, port: int, device: str, config: TransceiverConfig) -> Speed:
+async def pull(host: str, port: int, device: str, gen: WorkerConfig) -> Speed:
     """Collect a listener's hand-offs, and check every byte of each."""
     trial, seconds = TrialPool(device, is_source=False), []
     async with contextlib.AsyncExitStack() as held:
         async with asyncio.timeout(_PATIENCE_SECONDS):
-            reader, writer = await asyncio.open_connection(host, port)
+            reader, writer = await asyncio.open_connection(host, port, ssl=dialling(gen.tls))
             held.callback(writer.close)
             offer = msgspec.json.decode(await reader.readline(), type=_Offer)
-        receiver = await Receiver.start(trial.pool(), config=config, secret=cluster_secret())
+        receiver = await Receiver.start(
+            trial.pool(), config=gen.cache_transceiver_config, secret=cluster_secret(), tls=gen.tls
+        )
         held.push_async_callback(receiver.shutdown)
         for claim in list(map(receiver.claim, offer.tickets)):
             trial.erase()
@@ -113,16 +119,23 @@ async def pull(host: str, port: int, device: str, config: TransceiverConfig) -> 
     return Speed(rate, receipt.transport, offer.device)
 
 
-async def measure(host: str, port: int, device: str, config: TransceiverConfig) -> Finding:
+async def measure(host: str, port: int, gen: WorkerConfig) -> Finding:
+    device = device_of(gen)
     try:
-        speed = await pull(host, port, device, config)
+        speed = await pull(host, port, device, gen)
     except (msgspec.DecodeError, ValueError):
         return Finding("problem", "link", f"{host}:{port} is not a `kvrelay doctor --listen`")
     except (KVRelayError, OSError) as error:
-        cause = f"{host}:{port}: {str(error) or 'no answer'}"
-        return Finding("problem", "link", cause, (_PORTS, "give both the same cluster secret"))
+        cause = f"{host}:{port}: {explain(error) if str(error) else 'no answer'}"
+        return Finding(
+            "problem", "link", cause, (_PORTS, "give both the same secret, and `tls` or none")
+        )
     text = f"{speed}, from {speed.source_device:.10} on {host} to {device} here, bytes checked"
     if speed.transport == "tcp" and (adapters := rdma_adapters()):
         mend = "run `kvrelay doctor` on both hosts, and see what it says of UCX"
+        if bars_rdma(gen.tls):
+            mend = (
+                "RDMA is not encrypted: set tls.trusted_fabric if nobody else can read the fabric"
+            )
         return Finding("warning", "link", f"{text}; {', '.join(adapters)} stayed idle", (mend,))
     return Finding("ok", "link", text)

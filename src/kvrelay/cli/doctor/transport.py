@@ -11,7 +11,7 @@ from pathlib import Path
 
 from kvrelay.cli.doctor import link
 from kvrelay.cli.doctor.findings import Finding, Level
-from kvrelay.core.config import TransceiverConfig
+from kvrelay.core.config import WorkerConfig
 from kvrelay.core.errors import KVRelayError
 from kvrelay.launch import launcher
 
@@ -23,7 +23,7 @@ def try_out(device: str, environment: Mapping[str, str]) -> Finding:
     subject, best = f"{device} hand-off", _BEST[device]
     try:
         with _listener(device) as port:
-            speed = asyncio.run(link.pull("127.0.0.1", port, device, TransceiverConfig()))
+            speed = asyncio.run(link.pull("127.0.0.1", port, device, WorkerConfig()))
     except (KVRelayError, OSError) as error:
         return Finding("problem", subject, f"failed: {error}", mends(device, environment))
     text = f"{speed} between two processes, bytes checked"
