@@ -76,6 +76,7 @@ def arguments(
     return [
         "serve",
         config.model,
+        *([f"--middleware={__package__}.api.Middleware"] if config.loads_connector else []),
         *(f"{flag}={value}" for flag, value in flags.items() if value is not None),
         *(switch for switch, on in switches.items() if on),
         *engine_args,
