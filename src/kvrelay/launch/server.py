@@ -139,12 +139,16 @@ class ServerProcess:
 
 
 def get(url: str, key: str | None, timeout: float) -> urllib3.BaseHTTPResponse:
+    return call("GET", url, key, timeout)
+
+
+def call(method: str, url: str, key: str | None, timeout: float) -> urllib3.BaseHTTPResponse:
     """Raises ConnectionError if the server is dead or silent."""
     headers = bearer(key) | {"Connection": "close"}  # an idle one would outlive its server
     context = context_for(url)  # a member's checks names by itself
     pool = urllib3.PoolManager(ssl_context=context, assert_hostname=False if context else None)
     try:
-        return pool.request("GET", url, headers=headers, timeout=timeout, retries=False)
+        return pool.request(method, url, headers=headers, timeout=timeout, retries=False)
     except urllib3.exceptions.HTTPError as error:
         raise ConnectionError(error.__cause__ or error) from None
 
