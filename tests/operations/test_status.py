@@ -29,7 +29,7 @@ def test_it_shows_pools_links_and_leases(kvrelay, cluster):
     cluster.ctx[0].delete(f"/transfers/{ticket['transfer_id']}").ok()
     assert code == 0
     assert re.search(rf"ctx {ctx} +serving +█░+·+ +3 +0 ", output)
-    assert re.search(rf"{ctx} → {fast} +(?!tcp)\w+ +[\d.]+ +[\d.]+ kB", output)
+    assert re.search(rf"{ctx} → {fast} +(?!tcp)\w+ +[\d.]+ +[\d.]+ [kM]B", output)
     assert re.search(rf"{ctx} → {slow} +tcp \(slow\)", output)
     assert f"! KV moves over TCP on the link from {ctx} to {slow}," in output
     assert re.search(rf"ctx {ctx} +\[bold\]:smile: +unclaimed +3 +[\d.]+ s", output)

@@ -101,7 +101,7 @@ def coordinator(
 ) -> None:
     """Run the OpenAI endpoint that pairs prefill workers with decode workers.
 
-    SIGHUP makes it read the workers' `urls` from the file again.
+    SIGHUP makes it read the workers' `urls`, and the `tenants` and their keys, again.
     """
     flags = given(port=port, hostname=host, model=model, allow_insecure_bind=allow_insecure_bind)
     settings = load_config(config, flags)

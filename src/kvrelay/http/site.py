@@ -69,12 +69,12 @@ class Site(web.BaseSite):
         runner: web.BaseRunner,
         listener: socket.socket,
         keep_alives: KeepAlives,
-        config: ProcessConfig | None = None,
+        config: ProcessConfig,
     ) -> None:
         super().__init__(runner)
         assert runner.server
         self._http_server = runner.server
-        self._listener, self._config = listener, config or ProcessConfig()
+        self._listener, self._config = listener, config
         self._keep_alives = keep_alives
         self._max_connections = max_connections()
         self._adopting: set[asyncio.Task[None]] = set()
