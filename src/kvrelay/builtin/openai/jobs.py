@@ -2,9 +2,8 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import TypeVar
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from kvrelay.builtin.openai.requests import ChatRequest, Request
 from kvrelay.core.errors import BadRequest
@@ -16,8 +15,6 @@ Tokenize = Callable[[Request], Awaitable[list[int]]]
 
 _DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's
 _NO_DEFAULTS = SamplingDefaults()
-
-T = TypeVar("T")
 
 
 @dataclass(slots=True)
@@ -49,21 +46,13 @@ class Job:
                     f"{name} has token id {max(ids)}, out of range for a vocabulary of {vocab_size}"
                 )
         stops = [request.stop] if isinstance(request.stop, str) else request.stop or ()
-        return SamplingParams(
-            max_tokens=self._max_tokens(max_seq_len, defaults.max_new_tokens),
-            min_tokens=request.min_tokens or 0,
-            ignore_eos=bool(request.ignore_eos),
+        named = {name: getattr(request, name) for name in SamplingParams.__struct_fields__}
+        settings = asdict(defaults) | {name: v for name, v in named.items() if v is not None}
+        settings["max_tokens"] = self._max_tokens(max_seq_len, settings.pop("max_new_tokens"))
+        return replace(
+            SamplingParams(**settings),
             stop=tuple(filter(None, stops)),
             stop_token_ids=tuple(request.stop_token_ids or ()),
-            temperature=_given(request.temperature, defaults.temperature),
-            top_k=_given(request.top_k, defaults.top_k),
-            top_p=_given(request.top_p, defaults.top_p),
-            min_p=_given(request.min_p, defaults.min_p),
-            seed=request.seed,
-            presence_penalty=request.presence_penalty or 0.0,
-            frequency_penalty=request.frequency_penalty or 0.0,
-            repetition_penalty=_given(request.repetition_penalty, defaults.repetition_penalty),
-            logit_bias=request.logit_bias or {},
             logprobs=request.alternatives,
             prompt_logprobs=None if request.resume else request.prompt_alternatives,
         )
@@ -83,10 +72,6 @@ class Job:
         if least > most:
             raise BadRequest(f"min_tokens ({least}) exceeds max_tokens ({most})")
         return most
-
-
-def _given(value: T | None, default: T) -> T:
-    return default if value is None else value
 
 
 async def make_jobs(request: Request, request_id: str, tokenize: Tokenize) -> list[Job]:
