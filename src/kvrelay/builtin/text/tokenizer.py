@@ -12,7 +12,6 @@ from typing import Any
 
 import msgspec
 
-from kvrelay.builtin.logs import adopt_hugging_face_logs
 from kvrelay.builtin.openai.chat import Json, for_template
 from kvrelay.builtin.openai.replies import Alternative, TokenLogprob
 from kvrelay.builtin.openai.requests import ChatRequest, Request
@@ -198,7 +197,6 @@ class _TextTokenizer(Tokenizer):
 
 def _open(config: ProcessConfig) -> Any:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    adopt_hugging_face_logs(config)
     import transformers
 
     name = config.tokenizer or config.model

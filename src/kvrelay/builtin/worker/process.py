@@ -6,6 +6,7 @@ import itertools
 import logging
 import os
 import socket
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TYPE_CHECKING, NoReturn
@@ -13,9 +14,8 @@ from typing import TYPE_CHECKING, NoReturn
 import uvloop
 from aiohttp import web
 
-from kvrelay.builtin.logs import adopt_hugging_face_logs
 from kvrelay.builtin.text.tokenizer import Tokenizer
-from kvrelay.core.config import ClusterConfig, Role
+from kvrelay.core.config import ClusterConfig, ProcessConfig, Role
 from kvrelay.core.errors import ConfigError, KVRelayError, Unavailable
 from kvrelay.core.tasks import first_of
 from kvrelay.http.logs import configure_logging
@@ -86,7 +86,7 @@ def _load(cluster: ClusterConfig, role: Role) -> "tuple[Abilities, Tokenizer, Ru
     from kvrelay.node.engine import Abilities
 
     config = cluster.section(role)
-    adopt_hugging_face_logs(config)
+    _adopt_hugging_face_logs(config)
     abilities = Abilities(
         config=config,
         roles=cluster.roles_of(role),
@@ -106,6 +106,17 @@ def _load(cluster: ClusterConfig, role: Role) -> "tuple[Abilities, Tokenizer, Ru
     except BaseException:
         runner.shutdown()
         raise
+
+
+def _adopt_hugging_face_logs(config: ProcessConfig) -> None:
+    """Its libraries write past our handler, and draw bars that only a terminal can show."""
+    from transformers.utils.logging import disable_progress_bar
+
+    for library in map(logging.getLogger, ("transformers", "huggingface_hub")):
+        library.handlers.clear()
+        library.propagate = True
+    if config.log_format == "json" or not sys.stderr.isatty():
+        disable_progress_bar()
 
 
 async def _report_loading(model: str) -> None:
