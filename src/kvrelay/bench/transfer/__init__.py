@@ -4,6 +4,7 @@ import importlib.util
 import itertools
 import json
 import os
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, get_args
@@ -15,6 +16,7 @@ from rich.progress import track
 from kvrelay.bench.transfer.case import SMALLEST_PIECE_KIB, Case, Placement, Timing
 from kvrelay.bench.transfer.processes import measure
 from kvrelay.bench.transfer.table import Row, table_of
+from kvrelay.core.config import TlsConfig
 from kvrelay.core.errors import ConfigError
 
 NIXL_TCP_KIB = 16 << 10  # between GPUs over TCP, NIXL would need minutes for more
@@ -42,6 +44,7 @@ def command(
         bool, typer.Option(help="Time neighbouring blocks as well as scattered ones.")
     ] = True,
     tcp: Annotated[bool, typer.Option(help="Use TCP, and time bare sockets too.")] = False,
+    tls: Annotated[bool, typer.Option(help="Time kvrelay with TLS too.")] = False,
     backend: Annotated[str, typer.Option(help="kvrelay's back end: UCX or NIXL.")] = "UCX",
     verify: Annotated[bool, typer.Option(help="Turn verify_transfers on.")] = False,
     from_claim: Annotated[
@@ -60,6 +63,7 @@ def command(
 ) -> None:
     """Time the hand-off from the pull to the receipt, beside NIXL and a plain copy."""
     from kvrelay.console.options import require_device
+    from kvrelay.testing.certificates import Authority
 
     require_device(device)
     if plot and not (importlib.util.find_spec("matplotlib") and plot.parent.is_dir()):
@@ -77,7 +81,10 @@ def command(
         for case in (*cases, ONE_SMALL_BLOCK)
         for condition in conditions
     ]
-    rows = _rows(cases, device, repeats, nixl_threads or min(8, len(os.sched_getaffinity(0))), tcp)
+    threads = nixl_threads or min(8, len(os.sched_getaffinity(0)))
+    with tempfile.TemporaryDirectory("-kvrelay") as folder:
+        files = Authority().issue(Path(folder)) if tls else None
+        rows = _rows(cases, device, repeats, threads, tcp, files)
     rows, small = rows[: -len(conditions)], rows[-len(conditions) :]
     if plot:
         from kvrelay.bench.transfer.plot import draw
@@ -98,7 +105,9 @@ def _cases(totals: list[int], pieces: list[int], transfers: list[int]) -> list[C
     return cases
 
 
-def _rows(cases: list[Case], device: str, repeats: int, threads: int, tcp: bool) -> list[Row]:
+def _rows(
+    cases: list[Case], device: str, repeats: int, threads: int, tcp: bool, tls: TlsConfig | None
+) -> list[Row]:
     import torch
 
     from kvrelay.bench.transfer.workload import copy_seconds
@@ -109,11 +118,13 @@ def _rows(cases: list[Case], device: str, repeats: int, threads: int, tcp: bool)
     settings = {name: value for name, value in UCX_DEFAULTS.items() if name not in os.environ}
     settings |= {"UCX_NET_DEVICES": "lo"} | ({"UCX_TLS": "tcp,cuda_copy"} if tcp else {})
 
-    def run(contestant: str, threads: int = 0, wanted: object = True) -> Sequence[Timing | None]:
+    def run(
+        contestant: str, threads: int = 0, wanted: object = True, **changes: Any
+    ) -> Sequence[Timing | None]:
         if not wanted:
             return [None] * len(cases)
         # Only kvrelay's clock can start at a claim, so its peers' rows need no second run.
-        changes: dict[str, Any] = {} if contestant == "ours" else {"clock": "pull"}
+        changes |= {} if contestant == "ours" else {"clock": "pull"}
         settled = [case._replace(threads=threads, **changes) for case in cases]
         if contestant == "nixl" and tcp and device == "cuda":
             settled = [
@@ -137,6 +148,7 @@ def _rows(cases: list[Case], device: str, repeats: int, threads: int, tcp: bool)
     console, has_nixl = Console(stderr=True), nixl.package() == "nixl_cu13"
     columns = {
         "kvrelay": run("ours"),
+        "tls": run("ours", 0, tls, tls=tls),
         "socket": run("sockets", 1, tcp),
         "sockets": run("sockets", threads, tcp),
         "nixl": run("nixl", 0, has_nixl),

@@ -2,6 +2,8 @@
 
 from typing import Literal, NamedTuple
 
+from kvrelay.core.config import TlsConfig
+
 TOKENS_PER_BLOCK = 16
 SMALLEST_PIECE_KIB = 32  # one layer of four heads; a larger piece has more layers
 WARM_UPS = 3
@@ -17,6 +19,7 @@ class Case(NamedTuple):
     mapped: bool = True  # or the sender packs the blocks first
     backend: str = "UCX"
     verify: bool = False
+    tls: TlsConfig | None = None
     clock: Literal["pull", "claim"] = "pull"  # where kvrelay's starts
     sender: Literal["idle", "busy"] = "idle"  # busy: another thread runs Python without a pause
     threads: int = 0  # sockets, or in NIXL's pool; with none there, the caller posts each piece

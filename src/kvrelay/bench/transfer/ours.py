@@ -20,7 +20,8 @@ def run(memory: BenchMemory, case: Case, repeats: int, peer: Connection) -> Timi
 
 
 async def _send(memory: BenchMemory, case: Case, repeats: int, peer: Connection) -> None:
-    async with await Sender.start(Pool(memory.pool(case)), config=_config(case)) as sender:
+    pool = Pool(memory.pool(case))
+    async with await Sender.start(pool, config=_config(case), tls=case.tls) as sender:
         runs = [
             [
                 sender.offer(tables, num_tokens=tokens, digest=b"", free=lambda: None).ticket
@@ -34,7 +35,8 @@ async def _send(memory: BenchMemory, case: Case, repeats: int, peer: Connection)
 
 async def _receive(memory: BenchMemory, case: Case, repeats: int, peer: Connection) -> Timing:
     samples, transfers = [], transfers_of(memory, case)
-    async with await Receiver.start(Pool(memory.pool(case)), config=_config(case)) as receiver:
+    pool = Pool(memory.pool(case))
+    async with await Receiver.start(pool, config=_config(case), tls=case.tls) as receiver:
         first, *runs = peer.recv()
         await receiver.claim(first[0]).connected()
         early = [list(map(receiver.claim, tickets)) for tickets in runs if case.clock == "pull"]

@@ -26,6 +26,8 @@ def table_of(rows: list[Row], small: list[Row]) -> Table:
         limits = {"socket_gbps": "one\nsocket", "sockets_gbps": f"{threads}\nsockets"}
     else:
         limits = {"copy_gbps": "copy"}
+    if rows[0]["tls_gbps"]:
+        limits = {"tls_gbps": "kvrelay\nwith TLS"} | limits
     usual = {"transfers": {1}, "clock": {"pull"}, "sender": {"idle"}}
     shown = [key for key in _CASE if {row[key] for row in rows} != usual.get(key)]
     times = (f"{r['kvrelay_ms']:.3f} ms from {r['clock']}, sender {r['sender']}" for r in small)
