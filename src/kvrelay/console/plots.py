@@ -13,6 +13,8 @@ def check_plot(path: Path | None) -> None:
     """Call it before the slow work whose result is to be drawn."""
     if path and not find_spec("matplotlib"):
         raise ConfigError("--plot needs matplotlib: pip install '.[plot]'")
+    if path and not path.parent.is_dir():
+        raise ConfigError(f"cannot write {path}: there is no such folder")
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """`kvrelay bench transfer`: the hand-off between two processes, beside NIXL and a plain copy."""
 
-import importlib.util
 import itertools
 import json
 import os
@@ -13,9 +12,13 @@ import typer
 from rich.console import Console
 from rich.progress import track
 
-from kvrelay.bench.transfer.case import SMALLEST_PIECE_KIB, Case, Placement, Timing
+from kvrelay.bench.transfer.case import SMALLEST_PIECE_KIB, Case, Placement
+from kvrelay.bench.transfer.plot import draw
 from kvrelay.bench.transfer.processes import measure
-from kvrelay.bench.transfer.table import Row, table_of
+from kvrelay.bench.transfer.table import CASE_COLUMNS, Row, table_of
+from kvrelay.console.options import AsJson, require_device
+from kvrelay.console.plots import check_plot
+from kvrelay.console.tables import plain_console
 from kvrelay.core.config import TlsConfig
 from kvrelay.core.errors import ConfigError
 
@@ -59,15 +62,13 @@ def command(
     ] = None,
     repeats: Annotated[int, typer.Option(min=1, help="How often to time each row.")] = 15,
     plot: Annotated[Path | None, typer.Option(help="Draw the rates into this image.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="End with one JSON object.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Time the hand-off from the pull to the receipt, beside NIXL and a plain copy."""
-    from kvrelay.console.options import require_device
+    require_device(device)
     from kvrelay.testing.certificates import Authority
 
-    require_device(device)
-    if plot and not (importlib.util.find_spec("matplotlib") and plot.parent.is_dir()):
-        raise ConfigError("--plot needs kvrelay's `plot` extra, and a folder that exists")
+    check_plot(plot)
     cases = _cases(
         total_mib or ([1, 16, 512, 1024, 4096] if sweep else [256]),
         piece_kib or [32, 256, 4096],
@@ -87,10 +88,8 @@ def command(
         rows = _rows(cases, device, repeats, threads, tcp, files)
     rows, small = rows[: -len(conditions)], rows[-len(conditions) :]
     if plot:
-        from kvrelay.bench.transfer.plot import draw
-
         draw(rows[:: len(conditions)], plot)
-    Console(width=160).print(table_of(rows, small))  # a narrower one would cut figures short
+    plain_console(width=160).print(table_of(rows, small))  # a narrower one would cut figures short
     if as_json:
         print(json.dumps({"rows": rows, "small_block_ms": small[0]["kvrelay_ms"], "small": small}))
 
@@ -118,61 +117,44 @@ def _rows(
     settings = {name: value for name, value in UCX_DEFAULTS.items() if name not in os.environ}
     settings |= {"UCX_NET_DEVICES": "lo"} | ({"UCX_TLS": "tcp,cuda_copy"} if tcp else {})
 
-    def run(
-        contestant: str, threads: int = 0, wanted: object = True, **changes: Any
-    ) -> Sequence[Timing | None]:
-        if not wanted:
-            return [None] * len(cases)
-        # Only kvrelay's clock can start at a claim, so its peers' rows need no second run.
-        changes |= {} if contestant == "ours" else {"clock": "pull"}
-        settled = [case._replace(threads=threads, **changes) for case in cases]
-        if contestant == "nixl" and tcp and device == "cuda":
-            settled = [
-                case._replace(
-                    total_kib=min(
-                        case.total_kib, max(NIXL_TCP_KIB, case.piece_kib * case.transfers)
-                    )
-                )
-                for case in settled
-            ]
-        distinct = list(dict.fromkeys(settled))
+    def run(contestant: str, **changes: Any) -> list[tuple[float, str]]:
+        """Each case's GB/s, and how it was moved."""
+        timed = [_as_run_by(contestant, case._replace(**changes), is_slow) for case in cases]
+        distinct = list(dict.fromkeys(timed))
         timings = measure(contestant, distinct, device, repeats, settings)
         shown = track(timings, contestant, len(distinct), console=console, transient=True)
-        by_case = dict(zip(distinct, shown, strict=True))
-        return [
-            by_case[timed]._replace(seconds=by_case[timed].seconds * asked.nbytes / timed.nbytes)
-            for asked, timed in zip(cases, settled, strict=True)
-        ]
+        found = dict(zip(distinct, shown, strict=True))
+        return [(case.nbytes / found[case].seconds / 1e9, found[case].how) for case in timed]
 
     torch.set_num_threads(1)
-    console, has_nixl = Console(stderr=True), nixl.package() == "nixl_cu13"
-    columns = {
-        "kvrelay": run("ours"),
-        "tls": run("ours", 0, tls, tls=tls),
-        "socket": run("sockets", 1, tcp),
-        "sockets": run("sockets", threads, tcp),
-        "nixl": run("nixl", 0, has_nixl),
-        "nixl_pool": run("nixl", threads, has_nixl),
+    console, is_slow = Console(stderr=True), tcp and device == "cuda"
+    absent, has_nixl = [(None, None)] * len(cases), nixl.package() == "nixl_cu13"
+    columns: dict[str, Sequence[tuple[float | None, str | None]]] = {
+        "kvrelay": (ours := run("ours")),
+        "tls": run("ours", tls=tls) if tls else absent,
+        "socket": run("sockets", threads=1) if tcp else absent,
+        "sockets": run("sockets", threads=threads) if tcp else absent,
+        "nixl": run("nixl") if has_nixl else absent,
+        "nixl_pool": run("nixl", threads=threads) if has_nixl else absent,
     }
     copies = {size: copy_seconds(size, device, repeats) for size in {c.nbytes for c in cases}}
     return [
-        _row(case, {name: column[index] for name, column in columns.items()})
-        | {"copy_gbps": case.nbytes / copies[case.nbytes] / 1e9, "nixl_threads": threads}
+        {
+            **{key: getattr(case, key) for key in CASE_COLUMNS},
+            **{f"{name}_gbps": column[index][0] for name, column in columns.items()},
+            "copy_gbps": case.nbytes / copies[case.nbytes] / 1e9,
+            "kvrelay_ms": case.nbytes / ours[index][0] / 1e6,
+            "transport": ours[index][1],
+            "nixl_operation": columns["nixl"][index][1],
+            "nixl_threads": threads,
+        }
         for index, case in enumerate(cases)
     ]
 
 
-def _row(case: Case, timings: dict[str, Timing | None]) -> Row:
-    ours, nixl = timings["kvrelay"], timings["nixl"]
-    assert ours
-    return {
-        **{
-            key: getattr(case, key)
-            for key in ("piece_kib", "placement", "transfers", "clock", "sender")
-        },
-        **{f"{name}_gbps": t and case.nbytes / t.seconds / 1e9 for name, t in timings.items()},
-        "total_mib": case.total_kib // 1024,
-        "kvrelay_ms": 1000 * ours.seconds,
-        "transport": ours.how,
-        "nixl_operation": nixl and nixl.how,
-    }
+def _as_run_by(contestant: str, case: Case, is_slow: bool) -> Case:
+    """Only kvrelay's clock can start at a claim, so its peers' rows need no second run."""
+    if contestant == "nixl" and is_slow:
+        most_kib = max(NIXL_TCP_KIB, case.piece_kib * case.transfers)
+        case = case._replace(total_kib=min(case.total_kib, most_kib))
+    return case if contestant == "ours" else case._replace(clock="pull")

@@ -25,6 +25,10 @@ class Case(NamedTuple):
     threads: int = 0  # sockets, or in NIXL's pool; with none there, the caller posts each piece
 
     @property
+    def total_mib(self) -> int:
+        return self.total_kib // 1024
+
+    @property
     def pieces(self) -> int:
         return self.total_kib // self.piece_kib
 

@@ -8,7 +8,7 @@ from kvrelay.console.tables import figures
 
 Row = dict[str, Any]
 
-_CASE = {
+CASE_COLUMNS = {
     "total_mib": "MiB",
     "piece_kib": "piece\nKiB",
     "placement": "placement",
@@ -29,10 +29,10 @@ def table_of(rows: list[Row], small: list[Row]) -> Table:
     if rows[0]["tls_gbps"]:
         limits = {"tls_gbps": "kvrelay\nwith TLS"} | limits
     usual = {"transfers": {1}, "clock": {"pull"}, "sender": {"idle"}}
-    shown = [key for key in _CASE if {row[key] for row in rows} != usual.get(key)]
+    shown = [key for key in CASE_COLUMNS if {row[key] for row in rows} != usual.get(key)]
     times = (f"{r['kvrelay_ms']:.3f} ms from {r['clock']}, sender {r['sender']}" for r in small)
     table = figures(
-        *(_CASE[key] for key in shown),
+        *(CASE_COLUMNS[key] for key in shown),
         "kvrelay",
         *(heading for name in rates.values() for heading in (name, "ratio")),
         *limits.values(),
