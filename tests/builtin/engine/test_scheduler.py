@@ -116,6 +116,12 @@ def test_a_batch_has_at_most_max_batch_size_rows():
     assert [len(rows) for rows in bench.run()] == [2, 1]
 
 
+def test_the_queue_goes_by_priority_and_then_by_arrival():
+    bench = Bench()
+    added = [bench.add(2, priority=priority) for priority in (0, 1, 0, -1, 1, -1)]
+    assert [added.index(each) for each in bench.scheduler.waiting] == [3, 5, 0, 2, 1, 4]
+
+
 def test_an_end_token_finishes_a_sequence_but_not_one_in_its_prompt():
     bench = Bench()
     sequence = bench.add(2, max_tokens=9, tokens=[TOKEN, TOKEN], stop_token_ids=(TOKEN,))

@@ -7,7 +7,7 @@ else may be called at any moment, also while a step runs.
 import math
 from collections import deque
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, takewhile
 
 from kvrelay.builtin.cache.allocation import Allocation
 from kvrelay.builtin.cache.manager import BlockManager
@@ -70,7 +70,8 @@ class Scheduler:
             raise sequence.error
         self.check(sequence)
         sequence.added_at = sequence.progressed_at = now
-        self.waiting.append(sequence)
+        passed = takewhile(sequence.goes_before, reversed(self.waiting))
+        self.waiting.insert(len(self.waiting) - len(list(passed)), sequence)
 
     def remove(self, sequence: Sequence, error: KVRelayError | None = None) -> None:
         """End it. Its blocks return once no step and no transfer is using them. Repeatable."""
@@ -215,7 +216,7 @@ class Scheduler:
         self.preemptions += 1
 
     def _admit(self, now: float) -> Sequence | None:
-        """Reserve for the head of the queue. Nothing overtakes it, so a long prompt gets a turn."""
+        """Reserve for the head of the queue. No equal overtakes it, so a long one gets a turn."""
         full = len(self.running) + len(self.receiving) >= self._config.max_batch_size
         if full or any(s.starved for s in self.running):
             return None

@@ -40,6 +40,7 @@ class Sequence:
     params: SamplingParams
     kind: SequenceKind = SequenceKind.PLAIN
     salt: str | None = None
+    priority: int = 0  # the lower, the more urgent
     constraint: Constraint | None = None
     on_change: Callable[[], None] = lambda: None  # must not call back into the scheduler
 
@@ -61,6 +62,10 @@ class Sequence:
     admitted_at: float | None = None  # for the first time
     first_token_at: float | None = None
     progressed_at: float = 0.0
+
+    def goes_before(self, other: "Sequence") -> bool:
+        """In the queue. One that was preempted keeps its place, since its answer has begun."""
+        return self.priority < other.priority and other.admitted_at is None
 
     @property
     def blocks(self) -> Allocation:

@@ -79,6 +79,7 @@ class BaseRequest(Struct, kw_only=True, omit_defaults=True):
 
     prompt_logprobs: Alternatives | None = None
     cache_salt: str | None = None
+    priority: Any = None  # only an integer counts: other servers' clients send names
     add_special_tokens: bool | None = None
     skip_special_tokens: bool | None = None
     return_token_ids: bool | None = None

@@ -222,6 +222,7 @@ class Generator:
             params=choice.params,
             kind=kind,
             salt=job.request.cache_salt,
+            priority=job.request.priority if type(job.request.priority) is int else 0,
             constraint=choice.output.constraint,
         )
         job.is_progressing = lambda: sequence.paused_until != math.inf and not self.is_stalled
