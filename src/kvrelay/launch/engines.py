@@ -13,6 +13,7 @@ class EngineTraits(NamedTuple):
     is_supervised: bool = False  # it is another project's server, which supervisor.py stands beside
     cache_size_flag: str | None = None  # without which it profiles its GPU to size its cache
     queue_metric: str | None = None  # its own histogram of how long requests wait for their KV
+    cache_reset_path: str = "/reset_prefix_cache"  # for a POST, which succeeds only if it empties
     tiny_model: Mapping[str, int] = {}  # what its kernels ask of the tests' model
 
 
@@ -37,6 +38,7 @@ ENGINES = {
         is_supervised=True,
         cache_size_flag="--kv-cache-memory-bytes",
         queue_metric="vllm:request_queue_time_seconds",
+        cache_reset_path="/v1/reset_prefix_cache",
         tiny_model={"head_dim": 64},
     ),
 }
