@@ -53,8 +53,8 @@ class Weights:
         self,
         checkpoint: NamedTensors | None,
         parameters: Callable[[], NamedTensors],
-        read_adapter: Callable[[Any], str],
-        has_adapter: Callable[[Any], bool],
+        read_adapter: Callable[[Any], str] = repr,
+        has_adapter: Callable[[Any], bool] = bool,
     ) -> None:
         """`parameters` are this rank's own, which are equal only on a server of the same layout."""
         self.adapters: dict[str, str] = {}  # the versions of the latest, by name
@@ -94,6 +94,11 @@ class Weights:
                     new = int(digest(self._tensors.get(name), new), 16)
                 self._set(name, new)
             yield name, tensor
+
+    def end_first_load(self) -> None:
+        """For an engine that gave its checkpoint to `loading`, unless it loads in another way."""
+        if not self._tensors:
+            self._set(_UNNAMED, self._digest_parameters())
 
     def note_adapter(self, adapter: Adapter) -> None:
         """Its files have been read. Loaded in place, they also serve requests for an old path."""
@@ -142,7 +147,12 @@ class Weights:
     def _digest_parameters(self) -> int:
         named = ((name, each) for name, each in self._parameters() if _has_bytes(each))
         # In the order of its memory, since the GPU may have no room for a copy.
-        return sum(_digest_tensor(name, each.permute(each.dim_order())) for name, each in named)
+        return digest_tensors((name, each.permute(each.dim_order())) for name, each in named)
+
+
+def digest_tensors(tensors: NamedTensors) -> int:
+    """In any order."""
+    return sum(_digest_tensor(name, tensor) for name, tensor in tensors)
 
 
 def digest(*facts: object) -> str:
