@@ -29,6 +29,12 @@ def _serve_vllm(config: ClusterConfig, role: Role, port: int) -> None:
     serve(config.section(role), role, port, config.pulls_prefixes, config.roles == "flexible")
 
 
+def _serve_sglang(config: ClusterConfig, role: Role, port: int) -> None:
+    from kvrelay.integrations.sglang.launch import serve
+
+    serve(config.section(role), role, port)
+
+
 ENGINES = {
     "kvrelay": EngineTraits("kvrelay", _serve_builtin, usual_styles=get_args(LegOrder)),
     "vllm": EngineTraits(
@@ -39,6 +45,15 @@ ENGINES = {
         cache_size_flag="--kv-cache-memory-bytes",
         queue_metric="vllm:request_queue_time_seconds",
         cache_reset_path="/v1/reset_prefix_cache",
+        tiny_model={"head_dim": 64},
+    ),
+    "sglang": EngineTraits(
+        "SGLang",
+        _serve_sglang,
+        usual_styles=("generation_first",),
+        is_supervised=True,
+        cache_size_flag="--max-total-tokens",
+        cache_reset_path="/flush_cache",
         tiny_model={"head_dim": 64},
     ),
 }
