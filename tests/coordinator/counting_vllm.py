@@ -20,10 +20,13 @@ class CountingVllm(ScriptedVllm):
     async def die(self, *_):
         await cut_off(self.server)
 
+    def transfer_of(self, body):
+        params = body.get("kv_transfer_params", {})
+        return params.get("transfer_id") or params.get("tickets", [None])[0]
+
     async def _serve(self, http):
         body = await http.json()
-        params = body.get("kv_transfer_params", {})
-        self.transfers.append(params.get("transfer_id") or params.get("tickets", [None])[0])
+        self.transfers.append(self.transfer_of(body))
         self.request_ids.append(http.headers["X-Request-Id"])
         self.outcome = None
         try:

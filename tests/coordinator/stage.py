@@ -24,6 +24,7 @@ from kvrelay.core.ticket import Ticket, new_id
 from kvrelay.core.usage import Usage
 from kvrelay.http.server import HttpServer, json_response
 from kvrelay.http.sockets import listen
+from tests.coordinator.counting_sglang import CountingSglang
 from tests.coordinator.counting_vllm import CountingVllm, cut_off
 from tests.coordinator.scripted_vllm import ScriptedVllm
 
@@ -139,7 +140,7 @@ class ScriptedWorker:
             await asyncio.sleep(0.01)
 
 
-COUNTING_WORKERS = {"kvrelay": ScriptedWorker, "vllm": CountingVllm}
+COUNTING_WORKERS = {"kvrelay": ScriptedWorker, "vllm": CountingVllm, "sglang": CountingSglang}
 
 
 @dataclass
@@ -170,7 +171,7 @@ class Stage(AsyncExitStack):
         kind = COUNTING_WORKERS[self.engine]
         self.ctx = [kind("ctx", **own) for own in ctx]
         self.gen = [kind("gen", **own) for own in gen]
-        return await self._start_all(settings | {"engine": self.engine}, kind is CountingVllm)
+        return await self._start_all(settings | {"engine": self.engine}, kind is not ScriptedWorker)
 
     async def start_vllm(self, ctx=({},), gen=({},), side_ports=True, **settings):
         self.ctx = [ScriptedVllm("ctx", **own) for own in ctx]
