@@ -1,6 +1,9 @@
 // Copies blocks in one pass, whatever the two layouts. Each side is a paged pool or a packed buffer
 // [block, plane, head, token, unit], where a plane is one layer's K or V, and the index space is the
-// packed one. The compiler is given UNIT, MAX_BLOCKS, THREADS and PER_THREAD.
+// packed one. It can also sum what it reads, and then needs no target. The compiler is given UNIT,
+// MAX_BLOCKS, THREADS, PER_THREAD and SUMS.
+
+using u64 = unsigned long long;
 
 // Division by a multiplication and a shift: with five real divisions for each 16 bytes, arithmetic
 // would be the limit, not memory.
@@ -32,6 +35,8 @@ struct Copy {
   Axis row, tokens, heads, planes, source_tokens;
   UNIT *packed_source, *packed_target;     // null where that side is a pool
   const int *source_table, *target_table;  // null, unless there are more than MAX_BLOCKS
+  u64* sums;                               // SUMS parts of the checksum, so that few warps collide
+  u64 units_before;                        // in the earlier launches of this copy
   unsigned units;
   int skip, last_token;  // in the source's blocks
   alignas(8) int source_blocks[MAX_BLOCKS];
@@ -45,7 +50,29 @@ struct Copy {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) copy_blocks(const __grid_constant__ Copy c) {
+// checksum.py defines the checksum, and has the same weights.
+constexpr unsigned PAGE_WORDS = 1024;
+
+__device__ u64 weight(u64 place) {
+  u64 x = (place + 1) * 0x9E3779B97F4A7C15;
+  x = (x ^ x >> 32) * 0xD6E8FEB86659FD93;
+  return (x ^ x >> 32) | 1;
+}
+
+// What the unit at this index adds to the checksum. A narrow one is part of a word.
+__device__ u64 term(UNIT value, u64 index) {
+  constexpr int WORDS = (sizeof(UNIT) + 3) / 4;
+  unsigned words[WORDS] = {};
+  memcpy(words, &value, sizeof(UNIT));
+  const u64 byte = index * sizeof(UNIT), word = byte / 4;
+  u64 sum = 0;
+#pragma unroll
+  for (int i = 0; i < WORDS; ++i) sum += (words[i] << byte % 4 * 8) * weight(word % PAGE_WORDS + i);
+  return sum * weight(PAGE_WORDS + word / PAGE_WORDS);
+}
+
+template <bool stores, bool sums>
+__device__ void run(const Copy& c) {
   const unsigned first = blockIdx.x * THREADS * PER_THREAD + threadIdx.x;
   const UNIT* from[PER_THREAD];
   UNIT* to[PER_THREAD];
@@ -70,7 +97,26 @@ extern "C" __global__ void __launch_bounds__(THREADS) copy_blocks(const __grid_c
   }
 #pragma unroll
   for (int i = 0; i < PER_THREAD; ++i) values[i] = *from[i];
+  if constexpr (stores) {
 #pragma unroll
-  for (int i = 0; i < PER_THREAD; ++i)
-    if (first + i * THREADS < c.units) *to[i] = values[i];
+    for (int i = 0; i < PER_THREAD; ++i)
+      if (first + i * THREADS < c.units) *to[i] = values[i];
+  }
+  if constexpr (sums) {
+    u64 sum = 0;
+#pragma unroll
+    for (int i = 0; i < PER_THREAD; ++i) {
+      const UNIT value = first + i * THREADS < c.units ? values[i] : UNIT{};
+      sum += term(value, c.units_before + first + i * THREADS);
+    }
+#pragma unroll
+    for (int lanes = 16; lanes; lanes /= 2) sum += __shfl_down_sync(~0u, sum, lanes);
+    const unsigned thread = blockIdx.x * THREADS + threadIdx.x;
+    if (thread % 32 == 0) atomicAdd(c.sums + thread / 32 % SUMS, sum);
+  }
 }
+
+#define KERNEL extern "C" __global__ void __launch_bounds__(THREADS)
+KERNEL copy_blocks(const __grid_constant__ Copy c) { run<true, false>(c); }
+KERNEL sum_blocks(const __grid_constant__ Copy c) { run<false, true>(c); }
+KERNEL copy_and_sum_blocks(const __grid_constant__ Copy c) { run<true, true>(c); }

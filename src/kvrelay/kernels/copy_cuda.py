@@ -1,4 +1,4 @@
-"""Launches copy.cu: the GPU's gather and scatter, and its copy from one pool into another."""
+"""Launches copy.cu: the GPU's gather and scatter, its copy between two pools, and its checksum."""
 
 import functools
 import struct
@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from kvrelay.kernels.cuda import Launcher, compiled, upload
+from kvrelay.kernels.cuda import Launcher, compiled, copy_each, upload, zero
 from kvrelay.kernels.paged import Pages
 
 Blocks = NDArray[np.int32]
@@ -20,11 +20,12 @@ FEW_BLOCKS, MANY_BLOCKS = 256, 1 << 16
 MAX_UNITS = 1 << 30  # the kernel's indices are 32 bits wide
 THREADS = 256
 PER_THREAD = 4
+SUMS = 1024
 NO_BLOCKS = np.zeros(1, np.int32)  # a packed buffer's
 
 _C_TYPES = {16: "uint4", 8: "uint2", 4: "int", 2: "short", 1: "char"}
 # The kernel's `Copy`: what all of a Copier's launches share, then each one's own, then the blocks.
-_SHARED, _OWN = struct.Struct("10q15I4x"), struct.Struct("4qI2i4x")
+_SHARED, _OWN = struct.Struct("10q15I4x"), struct.Struct("6qI2i4x")
 _uploading = threading.Lock()  # threads may share a stream, and so its tables
 
 
@@ -44,7 +45,8 @@ class Buffer(NamedTuple):
 
 def prepare(pages: Pages) -> None:
     """Compile now what a first copy would otherwise wait for."""
-    _kernel(pages.addressing.width)
+    for name in "copy_blocks", "sum_blocks", "copy_and_sum_blocks":
+        _kernel(name, pages.addressing.width)
 
 
 class Copier:
@@ -53,10 +55,11 @@ class Copier:
     def __init__(
         self,
         source: Heads | Buffer,
-        target: Heads | Buffer,
+        target: Heads | Buffer | None,
         heads: int,
         tokens_per_block: int,  # the target's
         stream: torch.cuda.Stream | None = None,
+        kernel: str = "copy_blocks",
     ) -> None:
         sides, self._stream = (source, target), stream or torch.cuda.current_stream()
         pools = [side.pages.addressing for side in sides if isinstance(side, Heads)]
@@ -65,8 +68,9 @@ class Copier:
         self._sizes = size, tokens_per_block
         self._block_units = row * tokens_per_block * heads * planes
         self._block_bytes = width * self._block_units
-        self._buffers = [0 if isinstance(side, Heads) else side.address for side in sides]
-        self._room = next((side.nbytes for side in sides if not isinstance(side, Heads)), None)
+        self._buffers = [side.address if isinstance(side, Buffer) else 0 for side in sides]
+        self._room = next((side.nbytes for side in sides if isinstance(side, Buffer)), None)
+        self._sums_at = 0
         fitting = (MANY_BLOCKS - 1) * size // tokens_per_block
         self._most_blocks = max(1, min(MANY_BLOCKS, fitting, MAX_UNITS // self._block_units))
 
@@ -75,7 +79,7 @@ class Copier:
         _SHARED.pack_into(self._argument, 0, *_pool(source), *_pool(target), *axes)
         few = np.frombuffer(self._argument, np.int32, offset=_SHARED.size + _OWN.size)
         self._few = few[:FEW_BLOCKS], few[FEW_BLOCKS:]
-        self._launch = Launcher(_kernel(width), THREADS, self._argument, self._stream)
+        self._launch = Launcher(_kernel(kernel, width), THREADS, self._argument, self._stream)
 
     def copy(self, sources: Blocks, targets: Blocks, count: int, skip: int = 0) -> None:
         """Begin to fill `count` of the target's blocks, from `skip` tokens into `sources`."""
@@ -90,10 +94,11 @@ class Copier:
                 packed_source and packed_source + offset,
                 packed_target and packed_target + offset,
             )
+            sums = self._sums_at, done * self._block_units
             shape = blocks * self._block_units, token - first * size, len(held) * size - 1
             with _uploading:
                 tables = self._place(held, targets[done : done + blocks])
-                _OWN.pack_into(self._argument, _SHARED.size, *buffers, *tables, *shape)
+                _OWN.pack_into(self._argument, _SHARED.size, *buffers, *tables, *sums, *shape)
                 self._launch(-(-shape[0] // (THREADS * PER_THREAD)))
 
     def _place(self, sources: Blocks, targets: Blocks) -> tuple[int, int]:
@@ -111,7 +116,36 @@ class Copier:
         return table.data_ptr(), table.data_ptr() + sources.nbytes
 
 
-def _pool(side: Heads | Buffer) -> tuple[int, ...]:
+class SummingCopier(Copier):
+    """Takes the checksum of what it reads, in the same pass. Without a target it only reads."""
+
+    def __init__(
+        self,
+        source: Heads,
+        target: Heads | None,
+        heads: int,
+        tokens_per_block: int,
+        stream: torch.cuda.Stream | None = None,
+    ) -> None:
+        kernel = "copy_and_sum_blocks" if target else "sum_blocks"
+        super().__init__(source, target, heads, tokens_per_block, stream, kernel)
+        with torch.cuda.stream(self._stream):
+            self._sums = torch.empty(SUMS, dtype=torch.int64, device=self._stream.device)
+        self._sums_at = self._sums.data_ptr()
+        self._pinned = torch.empty(SUMS, dtype=torch.int64, pin_memory=True)
+
+    def copy(self, sources: Blocks, targets: Blocks, count: int, skip: int = 0) -> None:
+        zero(self._sums, self._stream)
+        super().copy(sources, targets, count, skip)
+        copy_each([self._pinned.data_ptr()], [self._sums_at], [self._sums.nbytes], self._stream)
+
+    def checksum(self) -> int:
+        """Of the last copy, which it waits for."""
+        self._stream.synchronize()
+        return int(self._pinned.numpy().sum(dtype=np.uint64))
+
+
+def _pool(side: Heads | Buffer | None) -> tuple[int, ...]:
     if not isinstance(side, Heads):
         return 0, 0, 0, 0, 0
     pool = side.pages.addressing
@@ -138,12 +172,13 @@ def _axes(*sizes: int) -> list[int]:
 
 
 @functools.cache
-def _kernel(width: int) -> Any:
+def _kernel(name: str, width: int) -> Any:
     macros = {
         "UNIT": _C_TYPES[width],
         "MAX_BLOCKS": FEW_BLOCKS,
         "THREADS": THREADS,
         "PER_THREAD": PER_THREAD,
+        "SUMS": SUMS,
     }
     source = files("kvrelay.kernels").joinpath("copy.cu").read_text()
-    return compiled(source, "copy_blocks", *(f"-D{name}={v}" for name, v in macros.items()))
+    return compiled(source, name, *(f"-D{macro}={value}" for macro, value in macros.items()))

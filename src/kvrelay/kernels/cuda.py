@@ -75,6 +75,10 @@ def copy_each(
         checked(driver().cuMemcpyAsync(*copy, stream.cuda_stream))
 
 
+def zero(tensor: torch.Tensor, stream: torch.cuda.Stream) -> None:
+    checked(driver().cuMemsetD8Async(tensor.data_ptr(), 0, tensor.nbytes, stream.cuda_stream))
+
+
 def upload(target: int, values: NDArray[np.int32], stream: torch.cuda.Stream) -> None:
     """In stream order. Unless `values` is pinned, CUDA has copied it aside when this returns."""
     address = values.ctypes.data

@@ -13,7 +13,8 @@ from kvrelay.core.errors import TransferError
 from kvrelay.kernels.copy_cuda import Buffer
 from kvrelay.transfer.data import requests
 from kvrelay.transfer.data.choice import Method
-from kvrelay.transfer.data.staging import Slot, checksum
+from kvrelay.transfer.data.device import side_stream
+from kvrelay.transfer.data.staging import Slot, summing
 from kvrelay.transfer.data.unpack import Unpack, unpacker
 from kvrelay.transfer.geometry.chunks import Chunk
 from kvrelay.transfer.geometry.routes import Route
@@ -34,7 +35,7 @@ class Lane:
         stop: threading.Event,
         tls: TlsConfig | None,
     ) -> None:
-        self.stop = stop
+        self.stop, self._stream = stop, side_stream(pool.device)
         self._pool, self._transport, self._word = pool, method.transport, np.zeros(1, np.int64)
         transport, ours = method.transport, [Region.of(self._word)]
         # On one host, even a packed read may land in the pool.
@@ -83,18 +84,25 @@ class Lane:
 
     def verify(self, route: Route, chunk: Chunk) -> None:
         """Compare what is now in our pool with what is in the sender's."""
-        theirs = self._theirs(route, chunk)
         ours = msgspec.structs.replace(
-            theirs,
+            self._theirs(route, chunk),
             first_layer=route.target_layer,
             first_head=route.target_head,
             blocks=chunk.ours.tobytes(),
             skip=0,
         )
-        expected = msgspec.msgpack.decode(
-            self._socket.ask(requests.encode(requests.Checksum(theirs)))
-        )
-        if checksum(self._pool, ours, len(chunk.ours) * route.block_bytes) != expected:
+        nbytes = len(chunk.ours) * route.block_bytes
+        self.compare(route, chunk, summing(self._pool, ours, nbytes, self._stream))
+
+    def compare(self, route: Route, chunk: Chunk, checksum: Callable[[], int]) -> None:
+        """The sender sums the chunk while our GPU does. `checksum` waits for ours, and gives it."""
+        try:
+            answer = self._socket.ask(
+                requests.encode(requests.Checksum(self._theirs(route, chunk)))
+            )
+        finally:
+            ours = checksum()
+        if ours != msgspec.msgpack.decode(answer):
             raise TransferError(
                 "the checksums differ: the KV changed on its way, or its lease ended"
             )

@@ -9,7 +9,7 @@ import torch
 from msgspec.structs import replace
 
 from kvrelay.core.layout import Addressing
-from kvrelay.kernels.copy_cuda import Copier, Heads
+from kvrelay.kernels.copy_cuda import Copier, Heads, SummingCopier
 from kvrelay.kernels.paged import Pages
 from kvrelay.transfer.data.device import when_done
 from kvrelay.transfer.geometry.chunks import Chunk
@@ -38,13 +38,15 @@ class MappedReader:
         routes: Mapping[int, Route],
         connection: MappedConnection,
         loop: asyncio.AbstractEventLoop,
+        *,
+        sums: bool = False,
     ) -> None:
         self._loop, self._stream = loop, torch.cuda.Stream(pool.device, priority=-1)
         with torch.cuda.stream(self._stream):
             self._theirs = {g: Pages(_located(theirs[g], connection), pool.device) for g in routes}
             ours = {g: pool.layers(g, r.target_layer, r.layers).pages for g, r in routes.items()}
         self._copiers = {
-            group: Copier(
+            group: (SummingCopier if sums else Copier)(
                 Heads(self._theirs[group], route.source_head),
                 Heads(ours[group], route.target_head),
                 route.heads,
@@ -73,6 +75,17 @@ class MappedReader:
             self._copiers[group].copy(chunk.theirs, chunk.ours, len(chunk.ours), chunk.skip)
         finally:
             self._stream.synchronize()
+
+    def read_summing(self, group: int, chunk: Chunk) -> Callable[[], int]:
+        """Likewise, but it only begins. The call waits, and gives the checksum of what was read."""
+        copier = self._copiers[group]
+        assert isinstance(copier, SummingCopier)
+        try:
+            copier.copy(chunk.theirs, chunk.ours, len(chunk.ours), chunk.skip)
+        except BaseException:
+            self._stream.synchronize()
+            raise
+        return copier.checksum
 
     def cancel(self, job: int | None) -> None:
         """Drop the reads of that job, or of all, that have not been launched."""

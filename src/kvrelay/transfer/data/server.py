@@ -12,9 +12,9 @@ from kvrelay.core.config import TlsConfig
 from kvrelay.core.errors import TransferError
 from kvrelay.transfer.data import requests
 from kvrelay.transfer.data.choice import allowed_transports
-from kvrelay.transfer.data.device import enter_device
+from kvrelay.transfer.data.device import enter_device, side_stream
 from kvrelay.transfer.data.sample import Sample, pattern
-from kvrelay.transfer.data.staging import Slot, checksum
+from kvrelay.transfer.data.staging import GPU_CHECKSUM_BYTES, Slot, summing
 from kvrelay.transfer.pool import Pool
 from kvrelay.transfer.protocol.messages import Terms
 from kvrelay.transfer.transport import TRANSPORTS, environment, tcp
@@ -64,6 +64,7 @@ class _Session(tcp.Session):
         super().__init__(tables)
         enter_device(pool.device)
         self._pool, self._terms, self._tables, self._tls = pool, terms, tables, tls
+        self._stream = side_stream(pool.device)
         self._slot: Slot | None = None
         self._exposure: Exposure | None = None
 
@@ -81,7 +82,8 @@ class _Session(tcp.Session):
             case requests.Stream(selections) if self._slot and not self._exposure:
                 return self._slot.stream(selections)
             case requests.Checksum(selection):
-                return requests.encode(checksum(self._pool, selection, self._terms.staging_bytes))
+                most = GPU_CHECKSUM_BYTES if self._stream else self._terms.staging_bytes
+                return requests.encode(summing(self._pool, selection, most, self._stream)())
         raise TransferError("there is no slot to pack into")
 
     def close(self) -> None:

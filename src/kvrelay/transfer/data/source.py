@@ -20,7 +20,7 @@ from kvrelay.transfer.data.mapped import MappedReader
 from kvrelay.transfer.data.probe import Probe
 from kvrelay.transfer.data.requests import SenderRank
 from kvrelay.transfer.data.sample import Sample
-from kvrelay.transfer.data.staging import check_blocks
+from kvrelay.transfer.data.staging import GPU_CHECKSUM_BYTES, check_blocks
 from kvrelay.transfer.geometry.chunks import Chunk
 from kvrelay.transfer.geometry.pieces import Pattern
 from kvrelay.transfer.geometry.routes import Route
@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 
 SHORTEST_STEP_BYTES = MIB
 CHUNKS_IN_A_STEP = 16  # packed ones: enough to fill a lane's pipeline
-CHECKSUM_BYTES = 32 * MIB
+CPU_CHECKSUM_BYTES = 8 * MIB
 INTERRUPT_SECONDS = 0.1  # a cancelled step that ends by itself within this keeps its lane
 _WILDCARDS = "0.0.0.0", "::"
 
@@ -75,12 +75,17 @@ class Source:
         self.shares_memory = not self._method.transport.crosses_hosts
         connect = partial(self._connect, self._method)
         self._lanes = Lanes(pool.device, connect, self._method.lanes, link.progress_seconds)
+        self._checksum_bytes = min(CPU_CHECKSUM_BYTES, link.terms.staging_bytes)
+        if sender.device == pool.device.type == "cuda":
+            self._checksum_bytes = GPU_CHECKSUM_BYTES
         self._gpu: MappedReader | None = None
         self._mapping: Lane | None = None  # that `_gpu` reads through
         if self._method.direct and isinstance(first.connection, MappedConnection):
             with contextlib.ExitStack() as on_error:
                 on_error.callback(first.close)
-                self._gpu = MappedReader(pool, theirs, self._routes, first.connection, loop)
+                self._gpu = MappedReader(
+                    pool, theirs, self._routes, first.connection, loop, sums=link.terms.verify
+                )
                 self._mapping = first
                 on_error.pop_all()
         else:
@@ -90,11 +95,11 @@ class Source:
         theirs, ours = np.frombuffer(read.theirs, np.int32), np.frombuffer(read.ours, np.int32)
         route, chunk = self._routes[read.group], Chunk(theirs, ours, read.skip)
         on_end: Callable[[str | None], None] = partial(self._on_end, read.job)
-        if self._terms.verify:
+        if self._terms.verify and not self._gpu:
             on_end = partial(self._verify, read.job, route, chunk)
         try:
             check_blocks(theirs, self._sender.groups[read.group].blocks)
-            if self._gpu:
+            if self._gpu and not self._terms.verify:
                 self._gpu.read(read.job, read.group, chunk, on_end)
             else:
                 self._submit(read.job, self._steps(route, chunk), on_end)
@@ -167,7 +172,10 @@ class Source:
     def _steps(self, route: Route, chunk: Chunk) -> Iterator[Step]:
         method, nbytes = self._method, len(chunk.ours) * route.block_bytes
         share = max(-(-nbytes // method.lanes), SHORTEST_STEP_BYTES)
-        if route.group in method.direct:
+        if self._gpu:
+            for part in self._split(route, chunk, self._checksum_bytes):
+                yield partial(self._read_verified, self._gpu, route, part)
+        elif route.group in method.direct:
             for part in self._split(route, chunk, min(share, method.transport.read_bytes)):
                 yield partial(self._read_direct, route, part)
         else:
@@ -179,11 +187,16 @@ class Source:
         self._pool.check_unmoved()
         lane.connection.read(self._patterns[route.group].pieces(chunk))
 
+    def _read_verified(self, gpu: MappedReader, route: Route, chunk: Chunk, lane: Lane) -> None:
+        """A transport that maps has one lane, which therefore has the reader to itself."""
+        self._pool.check_unmoved()
+        lane.compare(route, chunk, gpu.read_summing(route.group, chunk))
+
     def _verify(self, job: int, route: Route, chunk: Chunk, error: str | None) -> None:
         if error:
             self._on_end(job, error)
             return
-        parts = self._split(route, chunk, min(CHECKSUM_BYTES, self._terms.staging_bytes))
+        parts = self._split(route, chunk, self._checksum_bytes)
         steps = (partial(Lane.verify, route=route, chunk=part) for part in parts)
         try:
             self._submit(job, steps, partial(self._on_end, job))

@@ -7,16 +7,16 @@ import numpy as np
 import torch
 
 from kvrelay.core.errors import TransferError
-from kvrelay.kernels import copy
-from kvrelay.kernels.paged import allocate
-from kvrelay.transfer.data.device import on_side_stream, side_stream
+from kvrelay.kernels import checksum, copy
+from kvrelay.kernels.paged import Paged, allocate
+from kvrelay.transfer.data.device import side_stream
 from kvrelay.transfer.data.requests import Selection
 from kvrelay.transfer.geometry.chunks import Blocks, are_within
 from kvrelay.transfer.geometry.routes import Route
 from kvrelay.transfer.pool import Pool
 from kvrelay.transfer.transport.interface import Region, Transport
 
-_ODD = 0x2545F4914F6CDD1D
+GPU_CHECKSUM_BYTES = 1 << 30  # at a time. A GPU sums them where they lie, and a CPU gathers them
 
 
 class Slot:
@@ -40,7 +40,8 @@ class Slot:
         self.region = Region(memory.data_ptr(), memory.nbytes, pool.gpu if memory.is_cuda else None)
 
     def gathering(self, half: int, selection: Selection) -> Callable[[], None]:
-        return _gathering(self._pool, selection, self._halves[half], self._stream)
+        where, shape = _checked(self._pool, selection, self._halves[half].nbytes)
+        return copy.gathering(*where, self._halves[half], stream=self._stream, **shape)
 
     def scattering(self, half: int, route: Route, blocks: Blocks) -> Callable[[], None]:
         paged = self._pool.layers(route.group, route.target_layer, route.layers)
@@ -75,15 +76,12 @@ class Slot:
             self._stream.synchronize()
 
 
-def checksum(pool: Pool, selection: Selection, most_bytes: int) -> int:
-    """Equal for equal KV on any device and in any layout. Any one flipped bit changes it."""
-    if (nbytes := _packed_bytes(pool, selection)) > most_bytes:
-        raise TransferError(f"a checksum covers at most {most_bytes} bytes")
-    with on_side_stream(pool.device):
-        words = torch.zeros(-(-nbytes // 8), dtype=torch.int64, device=pool.device)
-        _gathering(pool, selection, words.view(torch.uint8), None)()
-        weights = torch.arange(_ODD, _ODD + 2 * len(words), 2, device=pool.device)
-        return int(words.bitwise_xor_(words >> 32).mul_(weights).sum())
+def summing(
+    pool: Pool, selection: Selection, most_bytes: int, stream: torch.cuda.Stream | None
+) -> Callable[[], int]:
+    """A call that gives a checksum, which is equal for equal KV on any device and in any layout."""
+    where, shape = _checked(pool, selection, most_bytes)
+    return checksum.summing(*where, stream=stream, **shape)
 
 
 def check_blocks(blocks: Blocks, capacity: int) -> None:
@@ -92,18 +90,19 @@ def check_blocks(blocks: Blocks, capacity: int) -> None:
         raise TransferError("the peer named a block outside the pool")
 
 
-def _gathering(
-    pool: Pool, selection: Selection, packed: torch.Tensor, stream: torch.cuda.Stream | None
-) -> Callable[[], None]:
+def _checked(
+    pool: Pool, selection: Selection, most_bytes: int
+) -> tuple[tuple[Paged, Blocks, range], dict[str, int]]:
+    """The selection, as a kernel's arguments."""
     paged = pool.layers(selection.group, selection.first_layer, selection.layers)
     blocks = np.frombuffer(selection.blocks, np.int32)
     heads = range(selection.first_head, selection.first_head + selection.heads)
     pool.check_unmoved()
     check_blocks(blocks, paged.blocks)
-    if heads.stop > paged.heads or _packed_bytes(pool, selection) > packed.nbytes:
+    if heads.stop > paged.heads or _packed_bytes(pool, selection) > most_bytes:
         raise TransferError("the peer asked for more than the pool or the slot holds")
-    shape = {"count": selection.count, "tokens_per_block": selection.tokens_per_block}
-    return copy.gathering(paged, blocks, heads, packed, skip=selection.skip, stream=stream, **shape)
+    shape = {name: getattr(selection, name) for name in ("count", "tokens_per_block", "skip")}
+    return (paged, blocks, heads), shape
 
 
 def _packed_bytes(pool: Pool, selection: Selection) -> int:
