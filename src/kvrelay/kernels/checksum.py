@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from kvrelay.kernels.copy import Blocks, gathering
-from kvrelay.kernels.copy_cuda import NO_BLOCKS, Heads, SummingCopier
+from kvrelay.kernels.copy import gathering
+from kvrelay.kernels.copy_cuda import NO_BLOCKS, Blocks, Heads, SummingCopier
 from kvrelay.kernels.paged import Paged
 
 PAGE_WORDS = 1024

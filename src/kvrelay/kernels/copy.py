@@ -10,13 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from kvrelay.kernels import copy_cuda
+from kvrelay.kernels.copy_cuda import NO_BLOCKS, Blocks, Buffer, Copier, Heads
 from kvrelay.kernels.cuda import copy_each
 from kvrelay.kernels.paged import Paged
-
-Blocks = NDArray[np.int32]
 
 LONG_RUN_BYTES = 1 << 20  # on average, for a copy each to be as quick as one kernel for all
 
@@ -50,9 +47,9 @@ def gathering(
         stream = stream or torch.cuda.current_stream()
         if is_unconverted and (runs := _long_runs(paged, blocks, heads, packed)):
             return partial(copy_each, runs.packed, runs.pool, runs.nbytes, stream)
-        source = copy_cuda.Heads(paged.pages, heads.start)
-        copier = copy_cuda.Copier(source, _buffer(packed), len(heads), tokens_per_block, stream)
-        return partial(copier.copy, blocks, copy_cuda.NO_BLOCKS, count, skip)
+        source = Heads(paged.pages, heads.start)
+        copier = Copier(source, _buffer(packed), len(heads), tokens_per_block, stream)
+        return partial(copier.copy, blocks, NO_BLOCKS, count, skip)
 
     @torch.inference_mode()
     def on_the_cpu() -> None:
@@ -85,9 +82,9 @@ def scattering(
         stream = stream or torch.cuda.current_stream()
         if runs := _long_runs(paged, blocks, heads, packed):
             return partial(copy_each, runs.pool, runs.packed, runs.nbytes, stream)
-        target = copy_cuda.Heads(paged.pages, heads.start)
-        copier = copy_cuda.Copier(_buffer(packed), target, len(heads), size, stream)
-        return partial(copier.copy, copy_cuda.NO_BLOCKS, blocks, count)
+        target = Heads(paged.pages, heads.start)
+        copier = Copier(_buffer(packed), target, len(heads), size, stream)
+        return partial(copier.copy, NO_BLOCKS, blocks, count)
 
     @torch.inference_mode()
     def on_the_cpu() -> None:
@@ -98,8 +95,8 @@ def scattering(
     return on_the_cpu
 
 
-def _buffer(packed: torch.Tensor) -> copy_cuda.Buffer:
-    return copy_cuda.Buffer(packed.data_ptr(), packed.nbytes)
+def _buffer(packed: torch.Tensor) -> Buffer:
+    return Buffer(packed.data_ptr(), packed.nbytes)
 
 
 def _long_runs(paged: Paged, blocks: Blocks, heads: range, packed: torch.Tensor) -> _Runs | None:

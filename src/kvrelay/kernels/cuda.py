@@ -34,16 +34,11 @@ def compiled(source: str, name: str, *options: str) -> Any:
 
 
 def launch(
-    kernel: Any,
-    grid: tuple[int, ...],
-    block: tuple[int, ...],
-    *args: object,
-    shared_bytes: int = 0,
-    stream: torch.cuda.Stream | None = None,
+    kernel: Any, grid: tuple[int, ...], block: tuple[int, ...], *args: object, shared_bytes: int = 0
 ) -> None:
     """A tensor is passed as its pointer, an int as `long long`, a NumPy scalar as its own type."""
     values = tuple(a.data_ptr() if isinstance(a, torch.Tensor) else a for a in args)
-    on = _CupyStream((stream or torch.cuda.current_stream()).cuda_stream)
+    on = _CupyStream(torch.cuda.current_stream().cuda_stream)
     kernel(grid, block, values, shared_mem=shared_bytes, stream=on)
 
 
@@ -56,10 +51,8 @@ class Launcher:
         """Each launch takes a copy of what `argument` holds by then."""
         self._argument = np.frombuffer(argument, np.uint8)
         self._arguments = np.array([self._argument.ctypes.data], np.uintp)
-        self._launch, self._function = (
-            driver().cuLaunchKernel,
-            driver().CUfunction(kernel.kernel.ptr),
-        )
+        self._launch = driver().cuLaunchKernel
+        self._function = driver().CUfunction(kernel.kernel.ptr)
         on = driver().CUstream(stream.cuda_stream)
         self._rest = 1, 1, threads, 1, 1, 0, on, self._arguments.ctypes.data, 0
 

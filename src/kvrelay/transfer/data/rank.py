@@ -84,8 +84,7 @@ class Rank:
             case commands.Cancel():
                 self._links[command.link].cancel(command.job)
             case commands.Open():
-                link = _Link(self._pool, command, self._loop, self._report, self._tls)
-                self._links[command.link] = link
+                self._links[command.link] = _Link(command, self._open_source, self._report)
             case commands.Close():
                 self._close(command.link)
             case commands.Listen(terms, beyond_loopback):
@@ -128,6 +127,10 @@ class Rank:
             for group in self._pool.groups:
                 copy_cuda.prepare(group.pages)
             torch.cuda.current_stream().synchronize()
+
+    def _open_source(self, link: commands.Open, rank: int, stop: threading.Event) -> Source:
+        enter_device(self._pool.device)
+        return Source(self._pool, link, rank, self._loop, self._report, stop, self._tls)
 
     def _close(self, number: int) -> None:
         self._closing = [link for link in self._closing if link.thread.is_alive()]
@@ -177,15 +180,12 @@ class _Link:
 
     def __init__(
         self,
-        pool: Pool,
         command: commands.Open,
-        loop: asyncio.AbstractEventLoop,
+        open_source: Callable[[commands.Open, int, threading.Event], Source],
         report: Callable[[commands.RankReport], None],
-        tls: TlsConfig | None,
     ) -> None:
         self.sources: dict[int, Source] = {}
-        self._tls = tls
-        self._pool, self._command, self._loop, self._report = pool, command, loop, report
+        self._command, self._open_source, self._report = command, open_source, report
         self._stops = {route.source: threading.Event() for route in command.routes}
         self._closed = threading.Event()
         self.thread = threading.Thread(target=self._run, name="kvrelay-link", daemon=True)
@@ -214,11 +214,8 @@ class _Link:
     def _open(self, held: contextlib.ExitStack) -> commands.RankReport:
         sources = {}
         try:
-            enter_device(self._pool.device)
             for rank, stop in self._stops.items():
-                source = Source(
-                    self._pool, self._command, rank, self._loop, self._report, stop, self._tls
-                )
+                source = self._open_source(self._command, rank, stop)
                 sources[rank] = held.enter_context(contextlib.closing(source))
         except Exception as error:  # whatever it was, the claims must hear of it
             return commands.Unreachable(self._command.link, str(error))

@@ -21,7 +21,7 @@ from kvrelay.transfer.transport import TRANSPORTS, environment, tcp
 from kvrelay.transfer.transport.interface import Exposure, Region, Regions
 
 
-class PoolServer:
+class PoolServer(tcp.TcpServer):
     def __init__(
         self,
         pool: Pool,
@@ -34,12 +34,12 @@ class PoolServer:
         sample, seed = Sample(pool), secrets.token_bytes(16)
         sample.write(pattern(seed))
         pool, tables = sample.pool, [words] if words else []
-        self._port = tcp.TcpServer(
+        super().__init__(
             lambda: _Session(pool, terms, tables, tls), environment.data_hosts(host), ports, tls
         )
         allowed = allowed_transports(terms, tls)
         self.description = requests.SenderRank(
-            port=self._port.address,
+            port=self.address,
             host_id=environment.host_id(),
             device=pool.device.type,
             groups=[group.addressing for group in pool.groups],
@@ -48,13 +48,6 @@ class PoolServer:
             rdma=[transport.name for transport in allowed if transport.reaches_adapter()],
             words=words.address if words else 0,
         )
-
-    def stop(self) -> None:
-        self._port.stop()
-
-    def close(self) -> None:
-        """Blocks."""
-        self._port.close()
 
 
 class _Session(tcp.Session):
