@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvrelay.kernels.checksum import summing
+from kvrelay.kernels.copy import Excerpt
 from kvrelay.kernels.copy_cuda import FEW_BLOCKS, Heads, SummingCopier
 from kvrelay.kernels.paged import Paged
 from tests.kernels.test_copy import ORDERS, contents, examples, plain_gather, pools, random_pool
@@ -30,7 +31,7 @@ def plain_checksum(packed):
 def checksum_of(pool):
     blocks, _, _, heads, tokens, _ = pool.shape
     every = np.arange(blocks, dtype=np.int32)
-    return summing(Paged(pool), every, range(heads), count=blocks, tokens_per_block=tokens)()
+    return summing(Excerpt(Paged(pool), every, range(heads), blocks, tokens))()
 
 
 @examples
@@ -40,7 +41,7 @@ def test_it_is_that_of_the_packed_bytes_in_any_layout(device, data):
     count, size, skip = data.draw(
         st.tuples(st.integers(1, 5), st.integers(1, 33), st.integers(-9, 20))
     )
-    found = summing(Paged(layers), blocks, heads, count=count, tokens_per_block=size, skip=skip)()
+    found = summing(Excerpt(Paged(layers), blocks, heads, count, size, skip))()
     assert found == plain_checksum(plain_gather(contents(layers), blocks, heads, count, size, skip))
 
 

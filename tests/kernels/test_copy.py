@@ -6,7 +6,7 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from kvrelay.kernels.copy import gathering, scattering
+from kvrelay.kernels.copy import Excerpt, gathering, scattering
 from kvrelay.kernels.copy_cuda import FEW_BLOCKS, Copier, Heads
 from kvrelay.kernels.paged import Paged
 
@@ -68,15 +68,7 @@ def plain_gather(pool, blocks, heads, count, tokens_per_block, skip):
 def check_gather(layers, blocks, heads, count, tokens_per_block, skip, device):
     expected = plain_gather(contents(layers), blocks, heads, count, tokens_per_block, skip)
     packed = torch.full((expected.nbytes + 32,), 171, dtype=torch.uint8, device=device)
-    gathering(
-        Paged(layers),
-        blocks,
-        heads,
-        packed,
-        count=count,
-        tokens_per_block=tokens_per_block,
-        skip=skip,
-    )()
+    gathering(Excerpt(Paged(layers), blocks, heads, count, tokens_per_block, skip), packed)()
     assert torch.equal(packed[:-32].cpu(), expected.flatten().view(torch.uint8))
     assert (packed[-32:] == 171).all()
 
@@ -142,8 +134,7 @@ def test_pinned_host_memory_is_a_packed_buffer_too(dim):
     pool = random_pool((12, 1, 2, 1, 4, dim), ORDERS["block-major HND"], torch.float32, "cuda")
     before, taken, filled = pool.cpu(), [0, 1, 2, 7, 5], [11, 3, 4, 9, 8]
     packed = torch.zeros(before[taken].nbytes, dtype=torch.uint8, pin_memory=True)
-    shape = {"count": 5, "tokens_per_block": 4}
-    gathering(Paged(pool), np.array(taken, np.int32), range(1), packed, **shape)()
+    gathering(Excerpt(Paged(pool), np.array(taken, np.int32), range(1), 5, 4), packed)()
     scattering(Paged(pool), np.array(filled, np.int32), range(1), packed)()
     before[filled] = before[taken]
     assert torch.equal(pool.cpu(), before)

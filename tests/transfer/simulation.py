@@ -240,8 +240,8 @@ class Rank:
             sent, filled = (
                 range(h, h + route.heads) for h in (route.source_head, route.target_head)
             )
-            shape = {"count": len(chunk.ours), "tokens_per_block": ours.tokens_per_block}
-            copy.gathering(theirs, chunk.theirs, sent, packed, skip=chunk.skip, **shape)()
+            shape = len(chunk.ours), ours.tokens_per_block
+            copy.gathering(copy.Excerpt(theirs, chunk.theirs, sent, *shape, chunk.skip), packed)()
             copy.scattering(ours, chunk.ours, filled, packed)()
         self._end(task, None)
 

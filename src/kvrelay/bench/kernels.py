@@ -70,7 +70,7 @@ def _rates(shape: Shape, device: str, nbytes: int, repeats: int) -> dict[str, fl
     import torch
 
     from kvrelay.bench.transfer.workload import median_seconds
-    from kvrelay.kernels.copy import gathering, scattering
+    from kvrelay.kernels.copy import Excerpt, gathering, scattering
     from kvrelay.kernels.paged import Paged, allocate
 
     heads = range(shape.moved_heads or shape.heads)
@@ -82,7 +82,7 @@ def _rates(shape: Shape, device: str, nbytes: int, repeats: int) -> dict[str, fl
     memory = allocate([*(sizes[axis] for axis in shape.order), shape.dim], torch.int16, device)
     paged = Paged(memory.random_().permute(*np.argsort(shape.order).tolist(), 5))
     packed = allocate([count * packed_tokens * token_bytes], torch.uint8, device)
-    where = paged, blocks.astype(np.int32), heads, packed
-    work = gathering(*where, count=count, tokens_per_block=packed_tokens), scattering(*where)
+    where = paged, blocks.astype(np.int32), heads
+    work = gathering(Excerpt(*where, count, packed_tokens), packed), scattering(*where, packed)
     gather, scatter = (packed.nbytes / median_seconds(copy, device, repeats) / 1e9 for copy in work)
     return {"gather_gbps": gather, "scatter_gbps": scatter}

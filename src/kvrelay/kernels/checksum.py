@@ -6,23 +6,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from kvrelay.kernels.copy import gathering
-from kvrelay.kernels.copy_cuda import NO_BLOCKS, Blocks, Heads, SummingCopier
-from kvrelay.kernels.paged import Paged
+from kvrelay.kernels.copy import Excerpt, gathering
+from kvrelay.kernels.copy_cuda import NO_BLOCKS, Heads, SummingCopier
 
 PAGE_WORDS = 1024
 
 
-def summing(
-    paged: Paged,
-    blocks: Blocks,
-    heads: range,
-    *,
-    count: int,
-    tokens_per_block: int,
-    skip: int = 0,
-    stream: torch.cuda.Stream | None = None,
-) -> Callable[[], int]:
+def summing(excerpt: Excerpt, stream: torch.cuda.Stream | None = None) -> Callable[[], int]:
     """A call that gives the checksum of the bytes that `gathering` would pack. A GPU begins now.
 
     The bytes count as pages of 32-bit words. Each word is multiplied by an odd weight for its page
@@ -30,6 +20,7 @@ def summing(
     always shows, and any other unless it cancels by chance. The sum is linear in the bytes, so
     copy.cu gets the same one in any order and from units of any width.
     """
+    paged, blocks, heads, count, tokens_per_block, skip = excerpt
     if paged.device.type == "cuda":
         with torch.cuda.stream(stream):
             source = Heads(paged.pages, heads.start)
@@ -38,12 +29,10 @@ def summing(
         return copier.checksum
 
     def on_the_cpu() -> int:
-        rows = count * paged.layers * paged.parts * len(heads) * tokens_per_block
-        pages = -(-rows * paged.addressing.row_bytes // (4 * PAGE_WORDS))
+        pages = -(-excerpt.nbytes // (4 * PAGE_WORDS))
         packed = torch.empty(pages, 4 * PAGE_WORDS, dtype=torch.uint8)
         packed[-1] = 0
-        shape = {"count": count, "tokens_per_block": tokens_per_block, "skip": skip}
-        gathering(paged, blocks, heads, packed.flatten(), stream=None, **shape)()
+        gathering(excerpt, packed.flatten())()
         weights = _weights(PAGE_WORDS + pages)
         sums = np.einsum("pw,w->p", packed.numpy().view(np.uint32), weights[:PAGE_WORDS])
         return int(sums @ weights[PAGE_WORDS:])
@@ -51,7 +40,7 @@ def summing(
     return on_the_cpu
 
 
-def _weights(count: int) -> NDArray[np.uint64]:
+def _weights(count: int) -> NDArray[np.integer]:
     mixed = np.arange(1, count + 1, dtype=np.uint64) * 0x9E3779B97F4A7C15
     mixed = (mixed ^ mixed >> 32) * 0xD6E8FEB86659FD93
     return (mixed ^ mixed >> 32) | 1

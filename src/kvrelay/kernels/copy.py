@@ -24,23 +24,31 @@ class _Runs(NamedTuple):
     nbytes: list[int]
 
 
-def gathering(
-    paged: Paged,
-    blocks: Blocks,
-    heads: range,
-    packed: torch.Tensor,
-    *,
-    count: int,
-    tokens_per_block: int,
-    skip: int = 0,
-    stream: torch.cuda.Stream | None = None,
-) -> Callable[[], None]:
-    """A call that fills the start of `packed`, a tensor of bytes, with `count` blocks.
+class Excerpt(NamedTuple):
+    """`length` blocks of `tokens_per_block`, whose first token is `skip` tokens into `blocks`.
 
-    Its first token is the one `skip` tokens into `blocks`. Tokens that fall before or after
-    `blocks` repeat the nearest one, so no stale byte of `packed` survives. On a GPU the call only
-    begins the copy.
+    Tokens that fall before or after `blocks` repeat the nearest one, so no stale byte survives.
     """
+
+    paged: Paged
+    blocks: Blocks
+    heads: range
+    length: int
+    tokens_per_block: int
+    skip: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        pool = self.paged.addressing
+        rows = self.length * self.tokens_per_block * len(self.heads) * len(pool.planes)
+        return rows * pool.row_bytes
+
+
+def gathering(
+    excerpt: Excerpt, packed: torch.Tensor, stream: torch.cuda.Stream | None = None
+) -> Callable[[], None]:
+    """A call that fills the start of `packed`, a tensor of bytes. On a GPU it only begins to."""
+    paged, blocks, heads, count, tokens_per_block, skip = excerpt
     size = paged.tokens_per_block
     is_unconverted = (count, tokens_per_block, skip) == (len(blocks), size, 0)
     if paged.device.type == "cuda":

@@ -10,11 +10,13 @@ import numpy as np
 
 from kvrelay.core.config import TlsConfig
 from kvrelay.core.errors import TransferError
+from kvrelay.kernels.checksum import summing
+from kvrelay.kernels.copy import Excerpt
 from kvrelay.kernels.copy_cuda import Buffer
 from kvrelay.transfer.data import requests
 from kvrelay.transfer.data.choice import Method
 from kvrelay.transfer.data.device import side_stream
-from kvrelay.transfer.data.staging import Slot, summing
+from kvrelay.transfer.data.staging import Slot, our_share
 from kvrelay.transfer.data.unpack import Unpack, unpacker
 from kvrelay.transfer.geometry.chunks import Chunk
 from kvrelay.transfer.geometry.routes import Route
@@ -84,15 +86,10 @@ class Lane:
 
     def verify(self, route: Route, chunk: Chunk) -> None:
         """Compare what is now in our pool with what is in the sender's."""
-        ours = msgspec.structs.replace(
-            self._theirs(route, chunk),
-            first_layer=route.target_layer,
-            first_head=route.target_head,
-            blocks=chunk.ours.tobytes(),
-            skip=0,
-        )
-        nbytes = len(chunk.ours) * route.block_bytes
-        self.compare(route, chunk, summing(self._pool, ours, nbytes, self._stream))
+        self._pool.check_unmoved()
+        paged, heads = our_share(self._pool, route)
+        ours = Excerpt(paged, chunk.ours, heads, len(chunk.ours), paged.tokens_per_block)
+        self.compare(route, chunk, summing(ours, self._stream))
 
     def compare(self, route: Route, chunk: Chunk, checksum: Callable[[], int]) -> None:
         """The sender sums the chunk while our GPU does. `checksum` waits for ours, and gives it."""

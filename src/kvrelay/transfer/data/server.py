@@ -10,11 +10,12 @@ from collections.abc import Iterator
 
 from kvrelay.core.config import TlsConfig
 from kvrelay.core.errors import TransferError
+from kvrelay.kernels.checksum import summing
 from kvrelay.transfer.data import requests
 from kvrelay.transfer.data.choice import allowed_transports
 from kvrelay.transfer.data.device import enter_device, side_stream
 from kvrelay.transfer.data.sample import Sample, pattern
-from kvrelay.transfer.data.staging import GPU_CHECKSUM_BYTES, Slot, summing
+from kvrelay.transfer.data.staging import GPU_CHECKSUM_BYTES, Slot, excerpt_of
 from kvrelay.transfer.pool import Pool
 from kvrelay.transfer.protocol.messages import Terms
 from kvrelay.transfer.transport import TRANSPORTS, environment, tcp
@@ -76,7 +77,8 @@ class _Session(tcp.Session):
                 return self._slot.stream(selections)
             case requests.Checksum(selection):
                 most = GPU_CHECKSUM_BYTES if self._stream else self._terms.staging_bytes
-                return requests.encode(summing(self._pool, selection, most, self._stream)())
+                checksum = summing(excerpt_of(self._pool, selection, most), self._stream)
+                return requests.encode(checksum())
         raise TransferError("there is no slot to pack into")
 
     def close(self) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from kvrelay.core.errors import TransferError
-from kvrelay.kernels import checksum, copy
+from kvrelay.kernels import copy
 from kvrelay.kernels.paged import Paged, allocate
 from kvrelay.transfer.data.device import side_stream
 from kvrelay.transfer.data.requests import Selection
@@ -40,12 +40,13 @@ class Slot:
         self.region = Region(memory.data_ptr(), memory.nbytes, pool.gpu if memory.is_cuda else None)
 
     def gathering(self, half: int, selection: Selection) -> Callable[[], None]:
-        where, shape = _checked(self._pool, selection, self._halves[half].nbytes)
-        return copy.gathering(*where, self._halves[half], stream=self._stream, **shape)
+        packed = self._halves[half]
+        return copy.gathering(
+            excerpt_of(self._pool, selection, packed.nbytes), packed, self._stream
+        )
 
     def scattering(self, half: int, route: Route, blocks: Blocks) -> Callable[[], None]:
-        paged = self._pool.layers(route.group, route.target_layer, route.layers)
-        heads = range(route.target_head, route.target_head + route.heads)
+        paged, heads = our_share(self._pool, route)
         return copy.scattering(paged, blocks, heads, self._halves[half], stream=self._stream)
 
     def buffer(self, half: int, nbytes: int) -> memoryview:
@@ -57,9 +58,12 @@ class Slot:
 
         All is prepared first: after each large copy the caches are cold, and Python is slow.
         """
-        halves = [(index % 2, selection) for index, selection in enumerate(selections)]
-        gathers = [self.gathering(half, selection) for half, selection in halves]
-        buffers = [self.buffer(half, _packed_bytes(self._pool, chosen)) for half, chosen in halves]
+        gathers, buffers = [], []
+        for index, selection in enumerate(selections):
+            packed = self._halves[index % 2]
+            excerpt = excerpt_of(self._pool, selection, packed.nbytes)
+            gathers.append(copy.gathering(excerpt, packed, self._stream))
+            buffers.append(self.buffer(index % 2, excerpt.nbytes))
 
         def fill() -> Iterator[memoryview]:
             gathers[0]()
@@ -76,12 +80,10 @@ class Slot:
             self._stream.synchronize()
 
 
-def summing(
-    pool: Pool, selection: Selection, most_bytes: int, stream: torch.cuda.Stream | None
-) -> Callable[[], int]:
-    """A call that gives a checksum, which is equal for equal KV on any device and in any layout."""
-    where, shape = _checked(pool, selection, most_bytes)
-    return checksum.summing(*where, stream=stream, **shape)
+def our_share(pool: Pool, route: Route) -> tuple[Paged, range]:
+    """The layers and the heads that a route fills."""
+    heads = range(route.target_head, route.target_head + route.heads)
+    return pool.layers(route.group, route.target_layer, route.layers), heads
 
 
 def check_blocks(blocks: Blocks, capacity: int) -> None:
@@ -90,22 +92,14 @@ def check_blocks(blocks: Blocks, capacity: int) -> None:
         raise TransferError("the peer named a block outside the pool")
 
 
-def _checked(
-    pool: Pool, selection: Selection, most_bytes: int
-) -> tuple[tuple[Paged, Blocks, range], dict[str, int]]:
-    """The selection, as a kernel's arguments."""
+def excerpt_of(pool: Pool, selection: Selection, most_bytes: int) -> copy.Excerpt:
     paged = pool.layers(selection.group, selection.first_layer, selection.layers)
     blocks = np.frombuffer(selection.blocks, np.int32)
     heads = range(selection.first_head, selection.first_head + selection.heads)
+    shape = selection.count, selection.tokens_per_block, selection.skip
+    excerpt = copy.Excerpt(paged, blocks, heads, *shape)
     pool.check_unmoved()
     check_blocks(blocks, paged.blocks)
-    if heads.stop > paged.heads or _packed_bytes(pool, selection) > most_bytes:
+    if heads.stop > paged.heads or excerpt.nbytes > most_bytes:
         raise TransferError("the peer asked for more than the pool or the slot holds")
-    shape = {name: getattr(selection, name) for name in ("count", "tokens_per_block", "skip")}
-    return (paged, blocks, heads), shape
-
-
-def _packed_bytes(pool: Pool, selection: Selection) -> int:
-    group = pool.layers(selection.group, selection.first_layer, selection.layers).addressing
-    rows = selection.count * selection.tokens_per_block * selection.heads * len(group.planes)
-    return rows * group.row_bytes
+    return excerpt
