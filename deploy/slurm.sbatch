@@ -56,7 +56,8 @@ srun --label --kill-on-bad-exit bash -c '
     --advertised-host "$SLURMD_NODENAME"' &
 kvrelay coordinator --config "$CONFIG" &
 coordinator=$!
-echo "kvrelay: the endpoint will be http://$SLURMD_NODENAME:$PORT/v1"
+if grep -q '^tls:$' "$CONFIG"; then scheme=https; else scheme=http; fi
+echo "kvrelay: the endpoint will be $scheme://$SLURMD_NODENAME:$PORT/v1"
 
 # Once the coordinator has drained, the workers hold no request, and may end with the job.
 trap 'kill -TERM $coordinator; wait $coordinator; exit' TERM

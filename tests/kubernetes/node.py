@@ -11,14 +11,16 @@ import re
 import shutil
 import signal
 import socket
+import ssl
 import subprocess
 import threading
 import time
 from contextlib import suppress
 from datetime import UTC, datetime
+from http.client import HTTPException
+from urllib.request import HTTPSHandler, ProxyHandler, build_opener
 
 from kvrelay.launch import launcher
-from kvrelay.launch.server import get
 
 _NAME = "node"
 
@@ -63,6 +65,7 @@ class Pod:
         self._folder = plane.folder / self.name
         self.log = self._folder / "log"
         self.deleted, self.failed = threading.Event(), None
+        self._secrets = {}
         self._enter = [*host.prefix, "--mount"]
 
         binding = {"metadata": {"name": self.name}, "target": {"name": _NAME}}
@@ -90,10 +93,27 @@ class Pod:
                 files = self._plane.get(f"{self._api}/configmaps/{volume['configMap']['name']}")
                 for name, text in files["data"].items():
                     (folder / name).write_text(text)
+            elif "secret" in volume:
+                (folder := etc / path.removeprefix("/etc/")).mkdir()
+                self._secrets[folder] = volume["secret"]["secretName"]
             else:
                 assert "emptyDir" in volume
                 self._run("mount", "-t", "tmpfs", "tmpfs", path)
+        self.update_secrets()
         self._run("mount", "--bind", etc, "/etc")
+
+    def update_secrets(self):
+        """As the kubelet does now and then: it swaps one link, through which all files lead."""
+        for folder, name in self._secrets.items():
+            (version := folder / f"..{os.urandom(4).hex()}").mkdir()
+            for key, data in self._plane.get(f"{self._api}/secrets/{name}")["data"].items():
+                (version / key).write_bytes(base64.b64decode(data))
+                with suppress(FileExistsError):
+                    (folder / key).symlink_to(f"..data/{key}")
+            old = (folder / "..data").resolve()
+            (folder / "..new").symlink_to(version.name)
+            (folder / "..new").replace(folder / "..data")
+            shutil.rmtree(old, ignore_errors=True)
 
     def _environment(self):
         env = {"PATH": f"{self._container['image']}/bin:{os.environ['PATH']}"}
@@ -142,9 +162,13 @@ class Pod:
             command = [*self._enter, *limit, *probe["exec"]["command"]]
             return not subprocess.run(command, env=self._env).returncode
         ports = {port["name"]: port["containerPort"] for port in self._container["ports"]}
-        url = f"http://{self.host.address}:{ports[probe['httpGet']['port']]}"
-        with suppress(ConnectionError):
-            return get(url + probe["httpGet"]["path"], None, probe["timeoutSeconds"]).status < 400
+        asked, timeout = probe["httpGet"], probe["timeoutSeconds"]
+        url = f"{asked['scheme']}://{self.host.address}:{ports[asked['port']]}{asked['path']}"
+        unchecked = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # as the kubelet's is
+        unchecked.check_hostname, unchecked.verify_mode = False, ssl.CERT_NONE
+        direct = build_opener(ProxyHandler({}), HTTPSHandler(context=unchecked))
+        with suppress(OSError, HTTPException), direct.open(url, timeout=timeout):
+            return True
         return False
 
     def _report(self, is_ready):

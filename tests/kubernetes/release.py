@@ -9,7 +9,9 @@ from pathlib import Path
 
 import yaml
 
+from kvrelay.core.config import TlsConfig
 from kvrelay.core.network import bearer
+from kvrelay.http.known_servers import call_as_member
 from kvrelay.testing import Call, default_model, wait_until
 
 ROOT = Path(__file__).parents[2]
@@ -38,6 +40,7 @@ class Release:
         metadata = {"name": self.namespace, "labels": labels}
         self._plane.call("POST", "/api/v1/namespaces", {"metadata": metadata})
         self._files = []
+        self.scheme, self.tls_secret = "https", f"{self.name}-tls"
 
     def install(self, engine, **values):
         config = {
@@ -80,6 +83,15 @@ class Release:
         """Read once, as a client would."""
         return self.secret("KVRELAY_API_KEY")
 
+    @functools.cached_property
+    def tls(self):
+        """Likewise."""
+        files = {"cert_file": "tls.crt", "key_file": "tls.key", "ca_file": "ca.crt"}
+        paths = {key: self._plane.folder / f"{self.name}-{name}" for key, name in files.items()}
+        for key, path in paths.items():
+            path.write_text(self.secret(files[key], self.tls_secret))
+        return TlsConfig(**{key: str(path) for key, path in paths.items()})
+
     @property
     def pods(self):
         """All that it has ever had."""
@@ -116,11 +128,12 @@ class Release:
         """Through the Service, as kube-proxy would send it: to any endpoint that is ready."""
         query = f"labelSelector=kubernetes.io/service-name={self.name}-coordinator"
         ready = [
-            f"http://{endpoint['addresses'][0]}:{part['ports'][0]['port']}"
+            f"{self.scheme}://{endpoint['addresses'][0]}:{part['ports'][0]['port']}"
             for part in self.get("/apis/discovery.k8s.io/v1", f"endpointslices?{query}")["items"]
             for endpoint in part["endpoints"] or ()
             if endpoint["conditions"]["ready"]
         ]
+        call_as_member(ready, self.tls if self.scheme == "https" else None)
         headers = bearer(key or self.key)
         return Call(method, random.choice(ready) + path, body, headers, timeout=300).reply()
 

@@ -1,8 +1,13 @@
+import socket
+import ssl
 import subprocess
 
 import pytest
+import urllib3
 
-from kvrelay.launch.server import get
+from kvrelay.core.network import bearer
+from kvrelay.core.tls import dialling
+from kvrelay.testing.certificates import Authority
 from tests.deployment.traffic import steady_traffic
 from tests.kubernetes.adapter import external_metrics
 from tests.kubernetes.release import CHART, IMAGES
@@ -53,6 +58,23 @@ def test_an_upgrade_replaces_every_pod_and_no_request_fails(node, release, engin
         assert worker["stats"]["transfers"]["completed"] >= 10
         assert worker["indexed_blocks"] or worker["role"] == "gen"
 
+    for days in 100, 200:  # twice, since a watch on a file may end with the first
+        pods = [pod for pod in release.pods if pod.process.running]
+        release.upgrade(tls={"days": days})
+        renewed = ssl.PEM_cert_to_DER_cert(release.secret("tls.crt", release.tls_secret))
+        for pod in pods:
+            pod.update_secrets()
+            release.wait_for(lambda: _shown(release, pod) == renewed, "the renewal")  # noqa: B023
+        release.ask()
+
+
+def _shown(release, pod):
+    with (
+        socket.create_connection((pod.host.address, 8000)) as plain,
+        dialling(release.tls).wrap_socket(plain, server_hostname="localhost") as secure,
+    ):
+        return secure.getpeercert(binary_form=True)
+
 
 def test_kubernetes_autoscaler_follows_the_load(node, release):
     release.install(
@@ -61,7 +83,9 @@ def test_kubernetes_autoscaler_follows_the_load(node, release):
         autoscaling={"kind": "hpa", "scaleDownSeconds": 10},
         ctx={"maxReplicas": 1},
         gen={"maxReplicas": 2},
+        tls={"enabled": False},
     )
+    release.scheme = "http"
     release.wait_settled()
     with external_metrics(node.plane, release):
         with steady_traffic(release.ask) as traffic:
@@ -71,7 +95,7 @@ def test_kubernetes_autoscaler_follows_the_load(node, release):
         release.wait_settled(gen=1)
 
 
-def test_keda_and_prometheus_are_pointed_at_what_exists(node, release):
+def test_keda_and_prometheus_are_pointed_at_what_exists(node, release, tmp_path):
     """Neither runs here, so this follows their objects as they would."""
     node.plane.apply(
         _definition("keda.sh", "v1alpha1", "ScaledObject"),
@@ -83,9 +107,20 @@ def test_keda_and_prometheus_are_pointed_at_what_exists(node, release):
     node.plane.apply(
         {"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": keys}
     )
-    release.key = "our key"
+    name = f"{release.name}-coordinator.{release.namespace}.svc.cluster.local"
+    Authority().issue(tmp_path, [name])
+    files = {file.name: file.read_text() for file in tmp_path.iterdir()}
+    metadata = metadata | {"name": "our-tls"}
+    node.plane.apply(
+        {"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": files}
+    )
+    release.key, release.tls_secret = "our key", "our-tls"
     release.install(
-        "kvrelay", existingSecret="ours", autoscaling={"kind": "keda"}, podMonitor={"enabled": True}
+        "kvrelay",
+        existingSecret="ours",
+        tls={"existingSecret": "our-tls"},
+        autoscaling={"kind": "keda"},
+        podMonitor={"enabled": True},
     )
     release.wait_settled()
 
@@ -95,19 +130,32 @@ def test_keda_and_prometheus_are_pointed_at_what_exists(node, release):
         assert scaled["scaleTargetRef"] == {"name": f"{release.name}-{role}"}
         (trigger,) = scaled["triggers"]
         access = release.get(keda, f"triggerauthentications/{trigger['authenticationRef']['name']}")
-        (token,) = access["spec"]["secretTargetRef"]
-        service = f"http://{release.name}-coordinator.{release.namespace}.svc.cluster.local.:8000"
-        path = trigger["metadata"]["url"].removeprefix(service)
+        token, ca = access["spec"]["secretTargetRef"]
+        assert (ca["parameter"], release.secret(ca["key"], ca["name"])) == ("ca", files["ca.crt"])
+        path = trigger["metadata"]["url"].removeprefix(f"https://{name}.:8000")
         value = release.call("GET", path, key=release.secret(token["key"], token["name"])).ok().body
         for step in trigger["metadata"]["valueLocation"].split("."):
             value = value[step]
         assert value == 1
 
     monitor = release.get("/apis/monitoring.coreos.com/v1", f"podmonitors/{release.name}-metrics")
-    token = monitor["spec"]["podMetricsEndpoints"][0]["authorization"]["credentials"]
-    key = release.secret(token["key"], token["name"])
+    endpoint = monitor["spec"]["podMetricsEndpoints"][0]
+    token, tls = endpoint["authorization"]["credentials"], endpoint["tlsConfig"]
+    given = {
+        "ca_certs": tls["ca"]["secret"],
+        "cert_file": tls["cert"]["secret"],
+        "key_file": tls["keySecret"],
+    }
+    for option, source in given.items():
+        (tmp_path / option).write_text(release.secret(source["key"], source["name"]))
+    prometheus = urllib3.PoolManager(
+        headers=bearer(release.secret(token["key"], token["name"])),
+        server_hostname=tls["serverName"],
+        **{option: str(tmp_path / option) for option in given},
+    )
     for pod in release.pods:
-        assert b"kvrelay_" in get(f"http://{pod.host.address}:8000/metrics", key, timeout=30).data
+        url = f"{endpoint['scheme']}://{pod.host.address}:8000/metrics"
+        assert b"kvrelay_" in prometheus.request("GET", url, timeout=30).data
 
 
 def _definition(group, version, kind):
@@ -132,7 +180,9 @@ def _definition(group, version, kind):
         ("images.worker=", "set images.worker"),
         ("ctx.replica=2", "replica"),
         ("autoscaling.kind=on", "keda"),
-        ("config.engine=sglang", "vllm"),
+        ("config.engine=other", "vllm"),
+        ("config.tls.ca_file=ours.pem", "tls.existingSecret"),
+        ("tls.enabled=false,config.tls.trusted_fabric=true", "needs tls.enabled"),
     ],
 )
 def test_wrong_values_are_refused_by_name(release, setting, complaint):

@@ -55,7 +55,9 @@ def test_a_vllm_worker_is_not_alive_while_its_server_or_any_rank_is_unhealthy(re
             self.end_headers()
             self.wfile.write(why)
 
-    probe = pod_of(render(RANKS), "gen")["containers"][0]["livenessProbe"]["exec"]["command"]
+    probe = pod_of(render(RANKS | {"tls": {"enabled": False}}), "gen")["containers"][0][
+        "livenessProbe"
+    ]["exec"]["command"]
     ports = 8000, 9000, 9001, 9002
     with node.network.add_host().entered(), ExitStack() as servers:
         for port in ports:
@@ -67,6 +69,25 @@ def test_a_vllm_worker_is_not_alive_while_its_server_or_any_rank_is_unhealthy(re
             assert bool(subprocess.run(probe).returncode) == bool(unhealthy)
         why = b"the worker is draining"
         assert not subprocess.run(probe).returncode
+
+
+def test_only_coordinators_get_the_tenants_keys_and_no_pod_the_authoritys(render):
+    objects = render({"tenantKeysSecret": "teams", "config": {"tls": {"trusted_fabric": True}}})
+
+    def secrets(role):
+        volumes = pod_of(objects, role)["volumes"]
+        return {volume["secret"]["secretName"] for volume in volumes if "secret" in volume}
+
+    assert (secrets("coordinator"), secrets("gen")) == ({"chat-tls", "teams"}, {"chat-tls"})
+    file = yaml.safe_load(objects["ConfigMap", "chat-config"]["data"]["cluster.yaml"])
+    assert load_config(None, file).context_servers.tls.trusted_fabric
+
+
+def test_values_that_were_stored_before_there_was_tls_get_it(render):
+    """A null takes the chart's default away, as `helm upgrade --reuse-values` does."""
+    objects = render({"tls": None, "tenantKeysSecret": None, "podMonitor": {"enabled": True}})
+    assert ("Secret", "chat-tls") in objects
+    assert "cert_file" in objects["ConfigMap", "chat-config"]["data"]["cluster.yaml"]
 
 
 def test_the_manuals_recipe_for_locking_memory_needs_the_standard_that_it_names(render, node):

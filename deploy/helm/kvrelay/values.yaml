@@ -22,6 +22,23 @@ images:
 # random and keeps them through upgrades. Tools that run `helm template` cannot keep them.
 existingSecret: ""
 
+# The name of a Secret of yours that holds the tenants' keys. Coordinators get it as the folder
+# /etc/kvrelay-tenants, for `api_key_file` in config.tenants.
+tenantKeysSecret: ""
+
+# Encrypts every connection, as docs/tls.md describes. KV then crosses nodes by RDMA only with
+# `config.tls.trusted_fabric: true`.
+tls:
+  enabled: true
+  # The name of a Secret of yours with the keys tls.crt, tls.key and ca.crt, as cert-manager makes.
+  # If this is empty, the chart makes an authority and keeps it through upgrades, each of which
+  # renews the certificate. Tools that run `helm template` cannot keep it.
+  existingSecret: ""
+  # The chart's own certificate is for the coordinators' Service, for localhost, and for these.
+  names: []
+  addresses: []
+  days: 825
+
 # What all pods have. `coordinator`, `ctx` and `gen` may each set any of these too. There a map is
 # merged into the one here, and a list replaces it.
 pods:
@@ -72,7 +89,7 @@ autoscaling:
   kind: none
   scaleDownSeconds: 300  # how long fewer workers must have been wanted before one is removed
 
-# Lets only this release's pods reach the workers, whose traffic is not encrypted.
+# Lets only this release's pods reach the workers.
 networkPolicy:
   enabled: true
   alsoFrom: []  # NetworkPolicy peers, such as Prometheus's namespace

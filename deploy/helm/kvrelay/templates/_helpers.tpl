@@ -28,6 +28,58 @@ labels: {{- include "kvrelay.labels" . | nindent 2 }}
 {{ .Values.existingSecret | default (include "kvrelay.name" (list . "keys")) }}
 {{- end }}
 
+{{/* Not empty unless TLS is turned off. Values that an older release stored have no `tls`. */}}
+{{- define "kvrelay.hasTls" -}}
+{{- if dig "enabled" true (.Values.tls | default dict) }}yes{{ end }}
+{{- end }}
+
+{{- define "kvrelay.tlsSecret" -}}
+{{ (.Values.tls | default dict).existingSecret | default (include "kvrelay.name" (list . "tls")) }}
+{{- end }}
+
+{{/* The name by which KEDA and Prometheus check the certificate. */}}
+{{- define "kvrelay.serverName" -}}
+{{ include "kvrelay.host" (list . "coordinator") | trimSuffix "." }}
+{{- end }}
+
+{{/* A probe that asks a worker's ports for /health, given as (list $ EXCUSE PORT...). An answer that
+     holds a non-empty EXCUSE passes too. The kubelet's own asks one port, and has no certificate. */}}
+{{- define "kvrelay.askHealth" -}}
+exec:
+  command:
+    - python3
+    - -ISc
+    - |
+      import http.client, ssl, sys
+      excuse, *ports = sys.argv[1:]
+      for port in map(int, ports):
+          {{- if include "kvrelay.hasTls" (first .) }}
+          context = ssl.create_default_context(cafile="/etc/kvrelay-tls/ca.crt")
+          context.check_hostname, context.verify_flags = False, ssl.VERIFY_DEFAULT
+          context.load_cert_chain("/etc/kvrelay-tls/tls.crt", "/etc/kvrelay-tls/tls.key")
+          server = http.client.HTTPSConnection("127.0.0.1", port, context=context)
+          {{- else }}
+          server = http.client.HTTPConnection("127.0.0.1", port)
+          {{- end }}
+          server.request("GET", "/health")
+          why = (reply := server.getresponse()).read().decode()
+          if reply.status != 200 and not (excuse and excuse in why):
+              sys.exit(f"port {port} answers {reply.status}: {why}")
+    {{- range rest . }}
+    - {{ quote . }}
+    {{- end }}
+{{- end }}
+
+{{/* A probe of a pod's main port, given as (list $ ROLE PATH). A worker's PATH is /health. */}}
+{{- define "kvrelay.probe" -}}
+{{- $hasTls := include "kvrelay.hasTls" (first .) }}
+{{- if and $hasTls (ne (index . 1) "coordinator") -}}
+{{ include "kvrelay.askHealth" (list (first .) "" 8000) }}
+{{- else -}}
+httpGet: {path: {{ last . }}, port: http, scheme: {{ if $hasTls }}HTTPS{{ else }}HTTP{{ end }}}
+{{- end }}
+{{- end }}
+
 {{/* Not empty if the role's workers are SGLang's, or vLLM's with kvrelay's connector. */}}
 {{- define "kvrelay.hasSidePort" -}}
 {{- $config := (first .).Values.config }}
@@ -53,6 +105,16 @@ side{{ if . }}-{{ . }}{{ end }}
 {{/* The cluster's YAML file. Every pod has an address of its own, so all use the same ports. */}}
 {{- define "kvrelay.config" -}}
 {{- $config := mergeOverwrite (deepCopy .Values.config) (dict "hostname" "0.0.0.0" "port" 8000) }}
+{{- if include "kvrelay.hasTls" . }}
+  {{- $tls := $config.tls | default dict }}
+  {{- range $key, $file := dict "cert_file" "tls.crt" "key_file" "tls.key" "ca_file" "ca.crt" }}
+    {{- if hasKey $tls $key }}{{ fail (printf "the chart sets config.tls.%s: give your files in tls.existingSecret" $key) }}{{ end }}
+    {{- $_ := set $tls $key (print "/etc/kvrelay-tls/" $file) }}
+  {{- end }}
+  {{- $_ := set $config "tls" $tls }}
+{{- else if $config.tls }}
+  {{- fail "config.tls needs tls.enabled" }}
+{{- end }}
 {{- range $role, $key := dict "ctx" "context_servers" "gen" "generation_servers" }}
   {{- $section := get $config $key | default dict }}
   {{- $host := include "kvrelay.host" (list $ $role) }}

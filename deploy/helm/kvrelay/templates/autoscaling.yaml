@@ -38,7 +38,7 @@ spec:
       metricType: AverageValue
       authenticationRef: {name: {{ include "kvrelay.name" (list $ "coordinator") }}}
       metadata:
-        url: http://{{ include "kvrelay.host" (list $ "coordinator") }}:{{ $.Values.coordinator.service.port }}/cluster_info
+        url: http{{ if include "kvrelay.hasTls" $ }}s{{ end }}://{{ include "kvrelay.host" (list $ "coordinator") }}:{{ $.Values.coordinator.service.port }}/cluster_info
         valueLocation: wanted_workers.{{ $role }}
         targetValue: "1"
         authMode: bearer
@@ -52,4 +52,7 @@ metadata: {{- include "kvrelay.metadata" (list $ "coordinator") | nindent 2 }}
 spec:
   secretTargetRef:
     - {parameter: token, name: {{ include "kvrelay.secret" . | quote }}, key: KVRELAY_API_KEY}
+    {{- if include "kvrelay.hasTls" . }}
+    - {parameter: ca, name: {{ include "kvrelay.tlsSecret" . | quote }}, key: ca.crt}
+    {{- end }}
 {{- end }}

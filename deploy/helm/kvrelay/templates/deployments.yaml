@@ -11,6 +11,9 @@
 {{- end }}
 {{- $section := get (dict "ctx" "context_servers" "gen" "generation_servers") $role }}
 {{- $drainMs := dig $section "drain_timeout_ms" $.Values.config.drain_timeout_ms $.Values.config }}
+{{- $secrets := dict }}
+{{- if include "kvrelay.hasTls" $ }}{{ $_ := set $secrets "kvrelay-tls" (include "kvrelay.tlsSecret" $) }}{{ end }}
+{{- if and $.Values.tenantKeysSecret (not $isWorker) }}{{ $_ := set $secrets "kvrelay-tenants" $.Values.tenantKeysSecret }}{{ end }}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -89,38 +92,25 @@ spec:
                  coordinator fails it while it has no workers, which a restart would not mend. */}}
           {{- $alive := $isWorker | ternary "/health" "/live" }}
           startupProbe:
-            httpGet: {path: {{ $alive }}, port: http}
+            {{- include "kvrelay.probe" (list $ $role $alive) | nindent 12 }}
             periodSeconds: 2
             timeoutSeconds: 5
             failureThreshold: {{ div $own.startupSeconds 2 }}
           livenessProbe:
             {{- if $hasSidePort }}
             {{- /* vLLM's /health passes while its processes exist. Only a rank's side port knows
-                   of a stall, and an httpGet can ask just one port. */}}
-            exec:
-              command:
-                - python3
-                - -ISc
-                - |
-                  import http.client, sys
-                  for port in sys.argv[1:]:
-                      server = http.client.HTTPConnection("127.0.0.1", int(port))
-                      server.request("GET", "/health")
-                      why = (reply := server.getresponse()).read().decode()
-                      if reply.status != 200 and "is draining" not in why:
-                          sys.exit(f"port {port} answers {reply.status}: {why}")
-                - "8000"
-                {{- range $ranks }}
-                - {{ add 9000 . | quote }}
-                {{- end }}
+                   of a stall. */}}
+            {{- $asked := list $ "is draining" 8000 }}
+            {{- range $ranks }}{{ $asked = append $asked (add 9000 .) }}{{ end }}
+            {{- include "kvrelay.askHealth" $asked | nindent 12 }}
             {{- else }}
-            httpGet: {path: {{ $alive }}, port: http}
+            {{- include "kvrelay.probe" (list $ $role $alive) | nindent 12 }}
             {{- end }}
             periodSeconds: 10
             timeoutSeconds: 5
             failureThreshold: 12
           readinessProbe:
-            httpGet: {path: /health, port: http}
+            {{- include "kvrelay.probe" (list $ $role "/health") | nindent 12 }}
             periodSeconds: 2
             timeoutSeconds: 5
             failureThreshold: 5
@@ -133,6 +123,9 @@ spec:
           volumeMounts:
             - {name: config, mountPath: /etc/kvrelay, readOnly: true}
             - {name: shm, mountPath: /dev/shm}
+            {{- range $name, $_ := $secrets }}
+            - {name: {{ $name }}, mountPath: /etc/{{ $name }}, readOnly: true}
+            {{- end }}
             {{- with $own.volumeMounts }}{{ toYaml . | nindent 12 }}{{ end }}
       volumes:
         - name: config
@@ -140,6 +133,10 @@ spec:
         # A container's own 64 MiB are too little for the ranks of one worker.
         - name: shm
           emptyDir: {medium: Memory}
+        {{- range $name, $secret := $secrets }}
+        - name: {{ $name }}
+          secret: {secretName: {{ quote $secret }}}
+        {{- end }}
         {{- with $own.volumes }}{{ toYaml . | nindent 8 }}{{ end }}
 ---
 apiVersion: policy/v1

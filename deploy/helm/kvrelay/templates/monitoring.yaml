@@ -15,6 +15,15 @@ spec:
     - port: {{ . }}
       authorization:
         credentials: {name: {{ include "kvrelay.secret" $ | quote }}, key: KVRELAY_CLUSTER_SECRET}
+      {{- if include "kvrelay.hasTls" $ }}
+      {{- $secret := include "kvrelay.tlsSecret" $ | quote }}
+      scheme: https
+      tlsConfig:
+        serverName: {{ include "kvrelay.serverName" $ }}
+        ca: {secret: {name: {{ $secret }}, key: ca.crt}}
+        cert: {secret: {name: {{ $secret }}, key: tls.crt}}
+        keySecret: {name: {{ $secret }}, key: tls.key}
+      {{- end }}
       relabelings:
         - {targetLabel: release, replacement: {{ $.Release.Name | quote }}}
         # The labels by which configs/alerts.yaml knows a worker's series.
