@@ -230,7 +230,8 @@ def _on_collected(transceiver: Sender | Receiver, thread: LoopThread) -> None:
 
     if thread.home.is_here:
         log.warning("a Blocking%s was collected without `shutdown()`", type(transceiver).__name__)
-        asyncio.run_coroutine_threadsafe(end(), thread.loop)
+        with contextlib.suppress(RuntimeError):  # the program's exit has closed the loop already
+            thread.loop.call_soon_threadsafe(lambda: thread.loop.create_task(end()))
 
 
 class BlockingSender(_Blocking[Sender]):
