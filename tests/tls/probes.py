@@ -35,12 +35,17 @@ def status_as_client(url, tls, shown=None):
         return int(secure.recv(100).split()[1])
 
 
+def without_tls(config):
+    config = copy.deepcopy(config)
+    config.tls = config.context_servers.tls = config.generation_servers.tls = None
+    return config
+
+
 @contextmanager
 def coordinator_without_tls(cluster):
     """A second one, for the same workers."""
     launch = cluster.coordinator.launch
-    file, config = launch.config_file.with_stem("clear"), copy.deepcopy(launch.config)
-    config.tls = config.context_servers.tls = config.generation_servers.tls = None
+    file, config = launch.config_file.with_stem("clear"), without_tls(launch.config)
     launch = replace(launch, config=config, config_file=file, log_file=file.with_suffix(".log"))
     with reserve_port() as holder:
         url = f"http://127.0.0.1:{holder.getsockname()[1]}"

@@ -13,7 +13,7 @@ from kvrelay.http import known_servers
 from kvrelay.loadgen.client import ClientLoad, measure
 from kvrelay.testing import Call, Cluster, wait_until
 from kvrelay.testing.certificates import Authority
-from tests.tls.probes import certificate_of, coordinator_without_tls, status_as_client
+from tests.tls.probes import certificate_of, coordinator_without_tls, status_as_client, without_tls
 
 AUTHORITY = Authority()
 
@@ -57,6 +57,20 @@ def test_a_caller_in_the_clear_is_told_why_it_is_not_served(cluster):
     with coordinator_without_tls(cluster) as coordinator:
         cause = f"127.0.0.1:{cluster.gen[0].port} speaks only TLS"
         wait_until(lambda: cause in coordinator.log(), "the cause")
+
+
+def test_a_worker_without_tls_is_refused_by_name(cluster):
+    worker, launch = cluster.gen[0], cluster.gen[0].launch
+    secure, launch.config = launch.config, without_tls(launch.config)
+    try:
+        worker.kill()
+        worker.start()
+        cause = f"gen 127.0.0.1:{worker.port}: it does not speak TLS"
+        wait_until(lambda: any(cause in (m["problem"] or "") for m in cluster.members()), cause)
+    finally:
+        launch.config = secure
+        worker.restart()
+        cluster.wait_ready()
 
 
 def test_a_renewal_reaches_every_port_and_cuts_no_stream(cluster):

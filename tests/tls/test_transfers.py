@@ -140,6 +140,17 @@ async def test_a_member_has_the_dialled_name_or_one_of_ours(
         assert (await hand_off()).transport == "tcp"
 
 
+async def test_a_rank_that_is_no_member_cannot_join(tls, tmp_path):
+    (first, second), (near, far) = Memory(ranks=2).pools, socket.socketpair()
+    errors = await asyncio.gather(
+        Receiver.start(first, ranks=[near], tls=tls),
+        serve_rank(second, far, config=CONFIG, tls=Authority().issue(tmp_path)),
+        return_exceptions=True,
+    )
+    assert "a rank could not join" in str(errors[0])
+    assert "cannot join rank 0: its certificate is refused" in str(errors[1])
+
+
 def test_rdma_takes_a_trusted_fabric(tls, monkeypatch):
     def names(tls):
         return {transport.name for transport in allowed_transports(TERMS, tls)}

@@ -128,11 +128,12 @@ class _Dialling(ssl.SSLContext):
 
 
 def _names(certificate: Any) -> set[str]:
-    return {_canonical(name) for _, name in certificate.get("subjectAltName", ())}
+    listed = certificate.get("subjectAltName", ())
+    return {_canonical(name) for kind, name in listed if kind in ("DNS", "IP Address", "URI")}
 
 
-def _canonical(name: object) -> str:
-    text = str(name).strip().removesuffix(".").lower()
+def _canonical(name: str) -> str:
+    text = name.strip().removesuffix(".").lower()
     with suppress(ValueError):
         return str(ipaddress.ip_address(text))
     return text

@@ -53,7 +53,8 @@ class Client:
     ) -> None:
         self.unread = 0  # responses that nobody was reading at the last two sweeps
         self.name = name
-        self._address, self._tls = urlsplit(f"//{url}"), tls
+        self.tls = tls
+        self._address = urlsplit(f"//{url}")
         self._connect_timeout = connect_timeout
         self._idle_seconds = idle_seconds
         fixed = {"Host": url, "Content-Type": "application/json"} | headers
@@ -136,7 +137,7 @@ class Client:
                     lambda: Response(self),
                     address.hostname or "",
                     address.port or 80,
-                    ssl=dialling(self._tls),
+                    ssl=dialling(self.tls),
                 )
         except TimeoutError:
             raise Silent(f"{self.name} did not accept a connection in time") from None

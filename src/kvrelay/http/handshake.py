@@ -26,14 +26,15 @@ async def accept_tls(
             async with asyncio.timeout(_SECONDS):
                 host, first = connection.getpeername()[0], await _peek(connection)
                 if first == _HANDSHAKE:
+                    unless_served.pop_all()  # the loop closes it, even if the handshake fails
                     await loop.connect_accepted_socket(new_protocol, connection, ssl=context)
-                    unless_served.pop_all()
                 elif first:
                     log_refusal(host, "it does not speak TLS")
                     await loop.sock_sendall(connection, refusal)
                     connection.shutdown(socket.SHUT_WR)
+                    # Closing with bytes unread would reset it, and lose the refusal.
                     while await loop.sock_recv(connection, 1 << 16):
-                        pass  # closing with bytes unread would reset it, and lose the refusal
+                        await asyncio.sleep(0)  # such a read need not yield by itself
         except ssl.SSLError as error:
             log_refusal(host, explain(error))
         except OSError:

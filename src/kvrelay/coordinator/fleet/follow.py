@@ -16,6 +16,7 @@ from kvrelay.core.tasks import first_of
 from kvrelay.http.client import CannotConnect, Disconnected, OutOfSockets
 
 _RECONNECT_SECONDS = 0.2
+_WARM_SECONDS = 2  # under the time for which an idle connection is kept
 _MODELS_SECONDS = 2  # between readings of /v1/models. An unknown name brings one forward
 
 
@@ -43,6 +44,8 @@ async def _stay_connected(member: Member) -> KVRelayError:
         if member.admin_url != member.url:
             await member.get(member.client, "/health")
             watches.append(_poll_server)
+        elif member.client.tls:
+            watches.append(_keep_warm)
         # A TaskGroup would lose a cancellation that comes together with a watch's error.
         await first_of(*(watch(member) for watch in watches))
     except KVRelayError as error:
@@ -77,6 +80,14 @@ async def _read_events(member: Member) -> None:
                 raise Disconnected(f"{admin.name} ended its event stream")
             if status := feed.receive(data):
                 member.hear(status, feed.epoch)
+
+
+async def _keep_warm(member: Member) -> NoReturn:
+    """So that a leg which follows a quiet spell waits for no handshake."""
+    while True:
+        await asyncio.sleep(_WARM_SECONDS)
+        with suppress(KVRelayError):  # the event stream tells how the worker is
+            await member.get(member.client, "/live")
 
 
 async def _poll_server(member: Member) -> NoReturn:

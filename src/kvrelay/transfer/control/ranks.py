@@ -4,10 +4,11 @@ import asyncio
 import socket
 import ssl
 from collections.abc import Callable
+from typing import Any
 
 from kvrelay.core.config import TlsConfig
 from kvrelay.core.errors import TransferError
-from kvrelay.core.tls import credentials, dialling, explain
+from kvrelay.core.tls import credentials, explain
 from kvrelay.transfer.control.connection import ControlConnection
 from kvrelay.transfer.protocol.commands import Command, RankReport, to_rank, to_rank_0
 
@@ -39,17 +40,22 @@ async def obey_rank_0(
     connection.on_frame = lambda frame: do(to_rank(frame))
     connection.on_lost = lost.set_result
     try:
-        host = _peer_host(sock) if tls else None
-        await loop.create_connection(
-            lambda: connection, sock=sock, ssl=dialling(tls), server_hostname=host
-        )
+        await loop.create_connection(lambda: connection, sock=sock, **_dialling_rank_0(sock, tls))
         if not isinstance(cause := await asyncio.shield(lost), OSError):
             raise cause  # a command failed
     except ssl.SSLError as error:
         raise TransferError(f"cannot join rank 0: {explain(error)}") from None
+    except ConnectionError:
+        pass  # it has closed its end before the handshake
     finally:
         connection.close()
 
 
-def _peer_host(sock: socket.socket) -> str:
-    return "localhost" if sock.family == socket.AF_UNIX else str(sock.getpeername()[0])
+def _dialling_rank_0(sock: socket.socket, tls: TlsConfig | None) -> dict[str, Any]:
+    if not tls:
+        return {}
+    return {
+        "ssl": credentials(tls).dialling,
+        "server_hostname": "localhost" if sock.family == socket.AF_UNIX else sock.getpeername()[0],
+        "ssl_handshake_timeout": 24 * 3600,  # it answers only once its engine has warmed up
+    }

@@ -135,7 +135,8 @@ class TcpServer(Exposure):
             try:
                 stream = SealedStream(sock, _NEVER, *exchange_keys(sock, context, _NEVER))
             except ssl.SSLError as error:
-                log_refusal(host, explain(error))
+                if not isinstance(error, ssl.SSLEOFError | ssl.SSLZeroReturnError):  # it has left
+                    log_refusal(host, explain(error))
                 return
         if not hmac.compare_digest(stream.receive(_TOKEN_BYTES), self.address.token):
             return
