@@ -7,17 +7,34 @@ import json
 import subprocess
 import sys
 
+import msgspec
 import pytest
+import yaml
 
+from kvrelay.testing.certificates import Authority
 from tests.deployment.test_hosts import site  # noqa: F401
 
 
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize(
-    ("backend", "tls", "transport"), [("UCX", "tcp", "tcp"), ("NIXL", "all", "nixl")]
+    ("backend", "allowed", "secure", "transport"),
+    [("UCX", "tcp", False, "tcp"), ("UCX", "tcp", True, "tcp"), ("NIXL", "all", False, "nixl")],
 )
-def test_no_fault_leaks_hangs_or_yields_a_wrong_token(site, backend, tls, transport):  # noqa: F811
-    site.env["UCX_TLS"] = tls
+def test_no_fault_leaks_hangs_or_yields_a_wrong_token(
+    site,  # noqa: F811
+    monkeypatch,
+    backend,
+    allowed,
+    secure,
+    transport,
+):
+    site.env["UCX_TLS"] = allowed
+    if secure:
+        section = {"tls": msgspec.to_builtins(Authority().issue(site.folder / "tls"))}
+        (file := site.folder / "tls.yaml").write_text(yaml.safe_dump(section))
+        site.settings, site.scheme = site.settings | section, "https"
+        site.env["KVRELAY_CLUSTER_FILE"] = str(file)
+        monkeypatch.setenv("KVRELAY_CLUSTER_FILE", str(file))
     site.settings |= {"enable_fault_injection": True, "max_retries": 2, "dtype": "float32"}
     site.settings["cache_transceiver_config"]["backend"] = backend
     coordinator = site.start("coordinator")

@@ -19,7 +19,7 @@ ENV = {"KVRELAY_CLUSTER_SECRET": SECRET, "UCX_TLS": "tcp", "UCX_NET_DEVICES": "e
 class Site:
     def __init__(self, network, etcd, folder):
         self.network, self.folder, self.hosts = network, folder, {}
-        self.env = os.environ | ENV
+        self.env, self.scheme = os.environ | ENV, "http"
         host = network.add_host()
         etcd.start(f"{host.address}:2379", host.prefix)
         self.settings = {
@@ -39,7 +39,7 @@ class Site:
 
     def start(self, role):
         host = self.network.add_host()
-        name, url = f"{role}-{host.address}", f"http://{host.address}:{PORT}"
+        name, url = f"{role}-{host.address}", f"{self.scheme}://{host.address}:{PORT}"
         config = self.folder / f"{name}.yaml"
         config.write_text(yaml.safe_dump(self.settings | {"advertised_hostname": host.address}))
         server = Server(role, name, url, url, SECRET)
@@ -53,7 +53,7 @@ class Site:
     def wait_for(self, coordinator, workers):
         def known():
             members = coordinator.get("/cluster_info").body["workers"]
-            return {(f"http://{member['url']}", member["state"]) for member in members}
+            return {(f"{self.scheme}://{member['url']}", member["state"]) for member in members}
 
         wait_until(coordinator.is_healthy, "the coordinator", 120)
         wait_until(lambda: known() == {(w.url, "serving") for w in workers}, "the workers", 120)
