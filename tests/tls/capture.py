@@ -115,5 +115,5 @@ def _holds_kv(traffic, model):
     seen, rounding = np.sort(np.concatenate(list(words))), 16  # in units of the last place
     is_seen = seen.searchsorted(wanted + rounding) > seen.searchsorted(wanted - rounding)
     print(f"{is_seen.mean():.1%} of {len(wanted)} values are in {len(traffic)} bytes")
-    assert not 0.1 < is_seen.mean() < 0.8
+    assert not 0.4 < is_seen.mean() < 0.8  # random bytes match half a percent for each MB
     return is_seen.mean() >= 0.8
