@@ -145,8 +145,9 @@ def get(url: str, key: str | None, timeout: float) -> urllib3.BaseHTTPResponse:
 def call(method: str, url: str, key: str | None, timeout: float) -> urllib3.BaseHTTPResponse:
     """Raises ConnectionError if the server is dead or silent."""
     headers = bearer(key) | {"Connection": "close"}  # an idle one would outlive its server
-    context = context_for(url)  # a member's checks names by itself
-    pool = urllib3.PoolManager(ssl_context=context, assert_hostname=False if context else None)
+    pool = urllib3.PoolManager()
+    if context := context_for(url):  # a member's, which checks names by itself
+        pool = urllib3.PoolManager(ssl_context=context, assert_hostname=False)
     try:
         return pool.request(method, url, headers=headers, timeout=timeout, retries=False)
     except urllib3.exceptions.HTTPError as error:
