@@ -75,6 +75,8 @@ class PlainStream:
         on_progress: Callable[[], None],
     ) -> None:
         """Send or receive all the pieces. Python's own calls would need an object for each."""
+        if not len(addresses):
+            return
         vectors = np.stack([addresses, nbytes], 1)
         while len(batch := vectors[:_MOST_PIECES]):
             raise_if_stopped(self._stop)

@@ -205,7 +205,7 @@ class TcpConnection(Connection):
 
     def ask(self, request: bytes, pieces: Pieces = NOTHING) -> bytes:
         """The session's reply to `request`. The pieces are read once it has been handled."""
-        places = np.stack([pieces.theirs, pieces.nbytes]).astype("<i8").tobytes()
+        places = pieces.theirs.astype("<i8").tobytes() + pieces.nbytes.astype("<i8").tobytes()
         try:
             self._stream.send(_ASK.pack(len(request), len(pieces.ours)), request + places)
             succeeded, length = _ANSWER.unpack(self._stream.receive(_ANSWER.size))
