@@ -18,6 +18,7 @@ from kvrelay.coordinator.proxy.request import (
     ClientRequest,
 )
 from kvrelay.coordinator.proxy.stream import Answer, ResumableStream
+from kvrelay.coordinator.tenants.tenant import Tenant
 from kvrelay.core.config import LegOrder
 from kvrelay.core.errors import KVRelayError, TransferError
 from kvrelay.core.handoff import DisaggregatedParams, Timings
@@ -79,6 +80,10 @@ class BuiltinDialect(Dialect):
         )
         # A cached block has no logits.
         return replace(request, can_borrow=False) if scores_prompt else request
+
+    def confine(self, request: ClientRequest, tenant: Tenant) -> ClientRequest:
+        priority = Raw(b"%d" % request.standing.priority)
+        return replace(request, fields=request.fields | {"priority": priority})
 
     async def tokenize(self, request: ClientRequest, worker: Member) -> ClientRequest:
         prompt = request.fields.get("prompt") if request.path == COMPLETIONS else None
