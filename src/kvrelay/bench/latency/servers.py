@@ -42,6 +42,8 @@ def installed_peers(wanted: list[str]) -> tuple[list[str], str | None]:
 
 
 def check_config(config: ClusterConfig) -> None:
+    if config.tls:
+        raise ConfigError("this compares with peers that have no TLS: take `tls` out of the file")
     for section in map(config.section, ROLES):
         if section.engine != "vllm":
             raise ConfigError("this needs a file with `engine: vllm`, such as -c configs/vllm.yaml")
