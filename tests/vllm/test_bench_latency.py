@@ -1,9 +1,11 @@
-"""`kvrelay bench latency`, on servers that it starts itself."""
+"""`kvrelay bench latency` and `bench drain`, on servers that they start themselves."""
 
 import json
 
+import pytest
 import yaml
 
+from kvrelay.bench.latency.drain import WAYS
 from kvrelay.testing import default_model
 from tests.vllm.servers import kvrelay
 
@@ -15,7 +17,8 @@ SIZES = (
 )
 
 
-def test_every_part_is_measured_for_every_set_up(tmp_path):
+@pytest.fixture
+def file(tmp_path):
     settings = {
         "engine": "vllm",
         "model": str(default_model(head_dim=64)),
@@ -28,7 +31,21 @@ def test_every_part_is_measured_for_every_set_up(tmp_path):
         "context_servers": {"router": {"type": "kv_cache_aware"}},
     }
     (file := tmp_path / "cluster.yaml").write_text(yaml.safe_dump(settings))
+    return file
 
+
+def test_a_drain_is_measured_in_every_way(file):
+    sizes = "--streams=2", "--input-tokens=200", "--output-tokens=1000", "--rounds=1"
+
+    *table, last = kvrelay("bench", "drain", f"--config={file}", *sizes, "--json")
+
+    print(*table, sep="\n")
+    rows = json.loads(last)
+    assert [(row["way"], row["moved"]) for row in rows] == [(way, 2) for way in WAYS]
+    assert all(row["longest_gap_ms"] > row["usual_gap_ms"] for row in rows)
+
+
+def test_every_part_is_measured_for_every_set_up(file):
     *tables, last = kvrelay("bench", "latency", f"--config={file}", *SIZES, "--json")
 
     print(*tables, sep="\n")
@@ -36,12 +53,13 @@ def test_every_part_is_measured_for_every_set_up(tmp_path):
     rows = {(row["figure"], row["size"]): row for row in result["rows"]}
     assert list(rows) == [
         *(("first_token", 100), ("second_token", 100), ("busy_first_token", 100)),
+        ("busy_loaded", 100),
         *(("later_turn", 600), ("later_turn_computed", 600)),
         *(("requests_per_s", 3), ("p99_gap", 3)),
     ]
     for (figure, _), row in rows.items():
         no_pulls = {"no pulls"} if figure.startswith("later_turn") else set()
-        assert set(row["medians"]) == {"plain", "kvrelay"} | no_pulls | PEERS
+        assert set(row["medians"]) == {"plain", "kvrelay", "flexible"} | no_pulls | PEERS
         assert row["peer"] in PEERS
     # One server has the last answer cached, and a ctx that does not pull computes it again.
     computed = rows["later_turn_computed", 600]["medians"]

@@ -17,6 +17,8 @@ _SERVERS = {
     "ctx": "cli.servers:ctx",
     "gen": "cli.servers:gen",
     "coordinator": "cli.servers:coordinator",
+    "drain": "cli.workers:drain",
+    "reset-cache": "cli.workers:reset_cache",
 }
 _CHECKS = {
     "plan": "cli.plan:plan",
@@ -31,6 +33,7 @@ _BENCHMARKS = {
     "decode": "bench.decode:command",
     "serve": "bench.serve.command:command",
     "latency": "bench.latency.command:command",
+    "drain": "bench.latency.drain:command",
     "router": "bench.router.command:command",
     "roles": "bench.roles:command",
     "index": "bench.index:command",

@@ -19,6 +19,7 @@ from kvrelay.core.config import ClusterConfig, load_config
 from kvrelay.core.errors import ConfigError, KVRelayError
 
 PARTS = "idle", "busy", "turns", "load"
+Tokenizer = Annotated[str | None, typer.Option(help="A tokenizer's name, or its folder.")]
 
 
 def _number(text: str, least: int = 1) -> Any:
@@ -28,9 +29,7 @@ def _number(text: str, least: int = 1) -> Any:
 def command(
     config: ConfigFile = None,
     model: Model = None,
-    tokenizer: Annotated[
-        str | None, typer.Option(help="A tokenizer's name, or its folder.")
-    ] = None,
+    tokenizer: Tokenizer = None,
     device: Device = None,
     part: Annotated[
         list[str] | None, typer.Option(help=f"Run only this: {', '.join(PARTS)}. Repeatable.")
@@ -65,11 +64,11 @@ def command(
     turn. The parts are one client on idle servers, the same beside a decoder's streams, a
     conversation's later turn, and a load of many clients. It fails if a request is not handed off.
     """
-    parts = _chosen("--part", part, PARTS)
+    parts = chosen("--part", part, PARTS)
     lengths, histories = length or [256, 2048, 8192], history or [2000, 30_000]
     if "turns" in parts and min(histories) < 2 * turn_tokens:
         raise ConfigError("a --history holds a question and an answer, each of --turn-tokens")
-    wanted = [name for name in _chosen("--peer", peer, [*CONNECTORS, "none"]) if name != "none"]
+    wanted = [name for name in chosen("--peer", peer, [*CONNECTORS, "none"]) if name != "none"]
     flags = {"model": model, "tokenizer": tokenizer, "device": device, "hostname": "127.0.0.1"}
     flags["roles"] = "fixed"  # so that every request is handed off
     check_config(cluster := load_config(config, flags))
@@ -91,7 +90,7 @@ def command(
         print(json.dumps({"rows": results.rows(), "notes": results.notes}))
 
 
-def _chosen(flag: str, given: Sequence[str] | None, choices: Sequence[str]) -> list[str]:
+def chosen(flag: str, given: Sequence[str] | None, choices: Sequence[str]) -> list[str]:
     if unknown := [name for name in given or () if name not in choices]:
         raise ConfigError(f"there is no {flag} {unknown[0]!r}: choose from {', '.join(choices)}")
     return [name for name in choices if not given or name in given]

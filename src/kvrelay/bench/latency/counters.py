@@ -22,38 +22,40 @@ _PATIENCE_SECONDS = 120
 async def handed_off(setup: Setup, requests: int = 1) -> AsyncIterator[Counter[str]]:
     """Waits at the end until the decoder has begun that many answers, and checks their prompts.
 
-    What it gives then holds the tokens that the set-up's servers have `COMPUTED` meanwhile.
+    What it gives then holds the tokens that the set-up's servers have `COMPUTED` and `LOADED`
+    meanwhile. Under flexible roles a prompt need not be handed off.
     """
     spent: Counter[str] = Counter()
-    ctx_before, before = await _read(setup.ctx), await _read(setup.gen)
+    others = [setup.ctx] if setup.ctx and setup.ctx not in setup.decoders else []
+    others_before, before = await _read(others), await _read(setup.decoders)
     yield spent
     what = f"begin {requests} answers at once: is its max_batch_size or its cache too small?"
     gen = await _wait(setup, lambda now: now[_BEGUN] >= before[_BEGUN] + requests, what) - before
-    # A decoder computes the last token of a prompt again, to sample from it.
-    if setup.ctx and (gen[COMPUTED] > requests or gen[LOADED] < requests):
+    # A decoder may compute the last token of a prompt again, to sample from it.
+    if others and (gen[COMPUTED] > requests or gen[LOADED] < requests):
         raise KVRelayError(
             f"{setup.name} did not hand off every request: for {requests}, its decoder loaded "
             f"{gen[LOADED]} tokens and computed {gen[COMPUTED]}"
         )
-    spent.update(gen + (await _read(setup.ctx) - ctx_before))
+    spent.update(gen + (await _read(others) - others_before))
 
 
-async def wait_idle(setup: Setup) -> None:
-    await _wait(setup, lambda now: not now[_RUNNING], "end the streams that were closed")
+async def wait_running(setup: Setup, streams: int) -> None:
+    await _wait(setup, lambda now: now[_RUNNING] == streams, f"come to run {streams} streams")
 
 
 async def _wait(setup: Setup, holds: Callable[[Counter[str]], bool], what: str) -> Counter[str]:
     deadline = time.monotonic() + _PATIENCE_SECONDS
-    while not holds(now := await _read(setup.gen)):
+    while not holds(now := await _read(setup.decoders)):
         if time.monotonic() > deadline:
             raise KVRelayError(f"the decoder of {setup.name} did not {what}")
         await asyncio.sleep(0.02)
     return now
 
 
-async def _read(server: ServerProcess | None) -> Counter[str]:
+async def _read(servers: list[ServerProcess]) -> Counter[str]:
     counts: Counter[str] = Counter()
-    if server:
+    for server in servers:
         for sample in await asyncio.to_thread(read_metrics, server, _BY_SOURCE, _BEGUN, _RUNNING):
             counts[sample.labels.get("source", sample.name)] += int(sample.value)
     return counts

@@ -3,14 +3,14 @@
 import asyncio
 import random
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NoReturn
 
 from kvrelay.bench.latency.chats import Chats, Json
-from kvrelay.bench.latency.counters import COMPUTED, handed_off, wait_idle
+from kvrelay.bench.latency.counters import COMPUTED, LOADED, handed_off, wait_running
 from kvrelay.bench.latency.report import Figure, Measured
 from kvrelay.bench.latency.servers import NO_PULLS, Setup
 from kvrelay.core.errors import KVRelayError
@@ -106,11 +106,13 @@ class _Parts:
             )
         return [length for length in lengths if length + more <= limit]
 
-    async def _timed(self, setup: Setup, messages: list[Json]) -> tuple[LatencySample, int]:
-        """Also returns how many of the prompt's tokens were computed."""
+    async def _timed(
+        self, setup: Setup, messages: list[Json]
+    ) -> tuple[LatencySample, Counter[str]]:
+        """Also returns where the prompt's tokens came from."""
         async with handed_off(setup) as spent:
             sample = await self.chats.send(setup, messages, _SHORT_ANSWER)
-        return sample, spent[COMPUTED]
+        return sample, spent
 
     async def _first_tokens(self, length: int, setup: Setup) -> Figures:
         sample, _ = await self._timed(setup, [self.chats.question(length)])
@@ -130,12 +132,14 @@ class _Parts:
         async def requests() -> None:
             async with handed_off(setup, self.options.streams):
                 may_stream.set()
+            await wait_running(setup, self.options.streams)
             for length in lengths:
-                sample, _ = await self._timed(setup, [self.chats.question(length)])
+                sample, spent = await self._timed(setup, [self.chats.question(length)])
                 figures["busy_first_token", length] = sample.ttft
+                figures["busy_loaded", length] = spent[LOADED]
 
         await first_of(*(one_stream() for _ in range(self.options.streams)), requests())
-        await wait_idle(setup)
+        await wait_running(setup, 0)
         return figures
 
     async def _later_turn(self, history: int, opening: str, setup: Setup) -> Figures:
@@ -145,8 +149,11 @@ class _Parts:
             count = min(_CONVERSATIONS_AT_ONCE, self.options.rounds + 1)
             async with handed_off(setup, count):
                 waiting += await together(self._first_turn(setup, opening) for _ in range(count))
-        sample, computed = await self._timed(setup, [*waiting.pop(), self.chats.question(new)])
-        return {("later_turn", history): sample.ttft, ("later_turn_computed", history): computed}
+        sample, spent = await self._timed(setup, [*waiting.pop(), self.chats.question(new)])
+        return {
+            ("later_turn", history): sample.ttft,
+            ("later_turn_computed", history): spent[COMPUTED],
+        }
 
     async def _first_turn(self, setup: Setup, opening: str) -> list[Json]:
         tokens, only = self.options.turn_tokens, [self.chats.answer_token]

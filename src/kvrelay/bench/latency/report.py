@@ -10,12 +10,13 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from kvrelay.bench.latency.servers import NO_PULLS, OURS, PLAIN
+from kvrelay.bench.latency.servers import FLEXIBLE, NO_PULLS, OURS, PLAIN
 
 Figure = Literal[
     "first_token",
     "second_token",
     "busy_first_token",
+    "busy_loaded",
     "later_turn",
     "later_turn_computed",
     "requests_per_s",
@@ -27,6 +28,7 @@ _TABLES: dict[Figure, tuple[str, str]] = {
     "first_token": ("First token: ms, and what each adds to plain's", "prompt"),
     "second_token": ("Second token: ms, and what each adds to plain's", "prompt"),
     "busy_first_token": ("First token beside streams: ms, and what each adds to plain's", "prompt"),
+    "busy_loaded": ("Prompt tokens handed off beside those streams", "prompt"),
     "later_turn": ("A later turn's first token: ms, and what each adds to plain's", "history"),
     "later_turn_computed": ("Prompt tokens computed for that turn", "history"),
     "requests_per_s": ("Under load: requests a second", "clients"),
@@ -67,7 +69,7 @@ def summarize(figure: Figure, size: int, rounds: Sequence[Round]) -> dict[str, A
             is_added = figure in _DELAYS and name != PLAIN
             values[name].append(value - each[PLAIN] if is_added else value)
     medians = {name: median(each) for name, each in values.items()}
-    peers = [name for name in medians if name not in (PLAIN, OURS, NO_PULLS)]
+    peers = [name for name in medians if name not in (PLAIN, OURS, NO_PULLS, FLEXIBLE)]
     best = max if figure == "requests_per_s" else min
     peer = best(peers, key=medians.__getitem__) if peers else None
     ratio = medians[OURS] / medians[peer] if peer and medians[peer] > 0 else None
@@ -111,5 +113,5 @@ def _cell(figure: Figure, name: str, value: float | None) -> str:
     if value is None:
         return "-"
     sign = "+" if figure in _DELAYS and name != PLAIN else ""
-    decimals = {"later_turn_computed": 0, "requests_per_s": 2}.get(figure, 1)
+    decimals = {"busy_loaded": 0, "later_turn_computed": 0, "requests_per_s": 2}.get(figure, 1)
     return f"{value:{sign},.{decimals}f}"

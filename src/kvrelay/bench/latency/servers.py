@@ -18,9 +18,9 @@ from kvrelay.launch.cluster import LocalCluster, start_servers
 from kvrelay.launch.host import reserve_ports
 from kvrelay.launch.server import ServerProcess
 
-PLAIN, OURS, NO_PULLS = "plain", "kvrelay", "no pulls"
+PLAIN, OURS, NO_PULLS, FLEXIBLE = "plain", "kvrelay", "no pulls", "flexible"
 CONNECTORS = {"pull": "NixlConnector", "push": "NixlPushConnector"}
-_LOOPBACK_ONLY = {"VLLM_NO_USAGE_STATS": "1", "NCCL_SOCKET_IFNAME": "lo"}
+LOOPBACK_ONLY = {"VLLM_NO_USAGE_STATS": "1", "NCCL_SOCKET_IFNAME": "lo"}
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,10 @@ class Setup:
     front: ServerProcess | None  # what clients call. Without one they send both legs themselves
     gen: ServerProcess
     ctx: ServerProcess | None = None
+
+    @property
+    def decoders(self) -> list[ServerProcess]:
+        return [self.gen, self.ctx] if self.ctx and self.name == FLEXIBLE else [self.gen]
 
 
 def installed_peers(wanted: list[str]) -> tuple[list[str], str | None]:
@@ -59,7 +63,7 @@ class Lineup:
     def __init__(self, config: ClusterConfig, held: ExitStack) -> None:
         for section in map(config.section, ROLES):  # a plain server and a peer's join each
             section.kv_cache_config.free_gpu_memory_fraction /= 3
-        env = _LOOPBACK_ONLY | dict(os.environ)
+        env = LOOPBACK_ONLY | dict(os.environ)
         self._cluster = LocalCluster(ServerProcess, config, ctx=1, gen=1, env=env, fork=False)
         self._held = held
         held.callback(self._cluster.stop)
@@ -69,6 +73,8 @@ class Lineup:
         coordinator, ctx, gen = self._cluster.servers
         plain = self._with_connector(gen, PLAIN, None)
         fronts = {OURS: coordinator}
+        if self._cluster.config.pulls_prefixes:  # and so its servers can take both roles
+            fronts[FLEXIBLE] = self._copy(coordinator, FLEXIBLE, {"roles": "flexible"})
         if also_without_pulls:
             router = {"router": {"enable_prefix_pulls": False}}
             fronts[NO_PULLS] = self._copy(coordinator, NO_PULLS, {"context_servers": router})

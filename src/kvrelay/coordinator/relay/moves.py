@@ -49,7 +49,7 @@ class _Turns:
 _turns = WeakKeyDictionary[Member, _Turns]()
 
 
-class Move:
+class StreamMove:
     """It tries for as long as the gen drains."""
 
     def __init__(self, dialect: Dialect, picks: Picks, first: DecodeLeg, outcomes: Counter) -> None:
@@ -106,7 +106,7 @@ class Move:
         so_far, loan = replace(self._request, tokens=tokens), None
         leases = Leases(self._old, so_far.id, dialect.config.transfer_timeout)
         try:
-            if self._old.status.lends_prefixes:
+            if dialect.config.pulls_prefixes and self._old.status.lends_prefixes:
                 asked = LoanRequest(tokens, so_far.salt, leases.new())
                 loan = await dialect.ask_for_loan(so_far, self._old, asked, patience)
             await dialect.stock_cache(so_far, gen, loan, dialect.patience)

@@ -21,7 +21,7 @@ from kvrelay.coordinator.proxy.request import ClientRequest
 from kvrelay.coordinator.proxy.stream import ResumableStream
 from kvrelay.coordinator.proxy.tokens import RoutingTokens
 from kvrelay.coordinator.relay.flexible import FlexiblePicks
-from kvrelay.coordinator.relay.moves import Move, Moved
+from kvrelay.coordinator.relay.moves import Moved, StreamMove
 from kvrelay.coordinator.relay.picker import AllFull, NoWorker, Picker, Picks
 from kvrelay.coordinator.relay.pulls import PrefixPull, forget_pull
 from kvrelay.coordinator.relay.retries import RetryPolicy
@@ -150,7 +150,7 @@ class _Attempts:
         self._prefilling: asyncio.Task[Prefilled] | None = None  # beside the decode leg
         self._has_output = False
         self._leg: legs.DecodeLeg
-        self._move: Move | None = None
+        self._move: StreamMove | None = None
 
     async def run(self) -> WorkerReply:
         failure = None
@@ -355,7 +355,7 @@ class _Attempts:
             return
         if not self._request.only_gen and self._stream.output_tokens is not None:
             relay = self._relay
-            self._move = Move(relay.dialect, self._picks, self._leg, relay.metrics.moves)
+            self._move = StreamMove(relay.dialect, self._picks, self._leg, relay.metrics.moves)
 
     async def _fire_handoff_fault(self, leases: Leases) -> None:
         rule = self._relay.faults.fire("coordinator.handoff", self._timeline.request_id)

@@ -15,9 +15,7 @@ class Middleware:
             await self._app(scope, receive, send)
             return
         if not self._has_joined:  # a version of vLLM that lacks these names is never healthy
-            engine = scope["app"].state.engine_client
-            turns.remember_tokens(engine.renderer)
-            bookmarks.mark_outputs(engine)
+            _join(scope["app"])
             self._has_joined = True
         bookmarks.unsent.set(unsent := bytearray())
 
@@ -28,3 +26,17 @@ class Middleware:
             await send(message)
 
         await self._app(scope, receive, send_with_bookmarks)
+
+
+def _join(app: Any) -> None:
+    from fastapi import HTTPException
+
+    async def reset_prefix_cache() -> None:
+        """vLLM has such a route only in its mode for developers. Its key guards /v1."""
+        if not await engine.reset_prefix_cache(reset_connector=True):
+            raise HTTPException(409, "requests or transfers still hold blocks: drain it first")
+
+    engine = app.state.engine_client
+    turns.remember_tokens(engine.renderer)
+    bookmarks.mark_outputs(engine)
+    app.post("/v1/reset_prefix_cache")(reset_prefix_cache)
