@@ -3,20 +3,26 @@
 import random
 
 import pytest
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
-from kvrelay.core.costs import StepCosts
+from kvrelay.core.costs import USUAL_COSTS, StepCosts
 from kvrelay.node.steps import StepShape, StepTimes, TimedStep
 
 SLOW = StepCosts(
-    step=0.04, per_sequence=1e-3, per_context_token=1e-6, per_prompt_token=1e-4, per_token_pair=1e-7
+    step=0.04,
+    per_sequence=1e-3,
+    per_context_token=1e-6,
+    per_prompt_token=1e-4,
+    per_token_pair=1e-7,
+    per_prefill_step=0.02,
 )
 
 
-def timed(rows, noise=1):
+def timed(rows, noise=1, costs=SLOW):
     shape = StepShape.of(rows)
-    prefills = sum(SLOW.prefill(start, start + count) for start, count in rows if count > 1)
-    return TimedStep(noise * (SLOW.step + SLOW.decode(*shape[:2]) + prefills), shape)
+    prefills = sum(costs.prefill(start, start + count) for start, count in rows if count > 1)
+    prefills += shape.prefill_steps * costs.per_prefill_step
+    return TimedStep(noise * (costs.step + costs.decode(*shape[:2]) + prefills), shape)
 
 
 def test_the_costs_are_found_despite_noise_and_a_stall():
@@ -37,6 +43,15 @@ def test_a_worker_that_has_only_decoded_takes_its_prefills_to_be_slow_too():
     costs = steps.report(10).costs
     assert costs.step == pytest.approx(SLOW.step, rel=0.05)
     assert 0.3 < costs.prefill(0, 1000) / SLOW.prefill(0, 1000) < 3
+
+
+def test_a_short_prompts_step_without_a_graph_is_not_blamed_on_its_tokens():
+    steps, eager = StepTimes(), replace(USUAL_COSTS, per_prefill_step=0.025)
+    for number, rows in enumerate([[(100, 1)], [(0, 256)]] * 3):
+        steps.add(timed(rows, costs=eager), number)
+    costs = steps.report(10).costs
+    assert costs.per_prefill_step == pytest.approx(0.025, rel=0.15)
+    assert costs.prefill(0, 2048) == pytest.approx(eager.prefill(0, 2048), rel=0.3)
 
 
 def test_the_shares_follow_the_last_seconds():

@@ -30,7 +30,7 @@ def chaos(capsys, *arguments):
 
 def test_a_short_run_of_every_kind_in_both_styles(capsys):
     # How many succeed depends on the machine's load, so it is the soak run that demands 99.9%.
-    options = "--requests=108", "--rate=0.44", "--burst=40", "--seed=1", "--min-success=0.8"
+    options = "--requests=108", "--rate=0.47", "--burst=40", "--seed=1", "--min-success=0.8"
     code, report = chaos(capsys, *options)
     assert (code, report["problems"]) == (0, [])
     assert [report[key] for key in ("requests", "wrong", "hung", "leaked_blocks")] == [108, 0, 0, 0]
@@ -51,6 +51,18 @@ def test_a_struck_lender_fails_no_request(capsys):
     assert (code, report["problems"], report["ok"]) == (0, [], 10)
     assert report["kinds"].keys() & LENDER_FAULTS
     assert report["kinds"].keys() & LENDER_OUTAGES
+
+
+def test_streams_outlive_a_gen_that_is_drained_or_killed(capsys):
+    options = "--requests=2", "--rate=1", "--kinds=stream", "--concurrency=1", "--seed=0"
+    code, report = chaos(capsys, *options)
+    assert (code, report["problems"], report["extra"]["ok"]) == (0, [], 12)
+
+
+def test_a_long_answer_may_part_from_the_reference_only_at_a_tie():
+    case = ChaosCase([], [1, 2, 3], "", ties=[1])
+    answers = [1, 2], [1, 9, 9], [1, 2, 9], [9], [1, 2, 3, 4]
+    assert list(map(case.may_begin_with, answers)) == [True, True, False, False, False]
 
 
 @pytest.fixture

@@ -37,7 +37,14 @@ def test_every_kind_comes_equally_often_and_half_of_it_in_mid_transfer():
         (["ctx.send:drop"], ["ctx.send:drop"]),
         (
             ["kill", "client"],
-            ["client:disconnect", "ctx:kill", "gen:kill", "coordinator:kill", "lender:kill"],
+            [
+                "client:disconnect",
+                "ctx:kill",
+                "gen:kill",
+                "coordinator:kill",
+                "lender:kill",
+                "stream:kill",
+            ],
         ),
         (["gen.*:error"], ["gen.pull:error", "gen.decode:error"]),
     ],

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 import pytest
 
 from tests.vllm.assistant import NAME
+from tests.vllm.servers import DEVICE
 
+ROUNDING = 1e-3 if DEVICE == "cpu" else 0.05  # of a log probability, in float32
 TAG = "@@"  # stands for a text that differs with each test, so that no server has the prompt cached
 ASK = f"{TAG} Steps:\n\n1. go to the station\n2. ask « où est la gare ? » and wait for the answer"
 USER = [{"role": "user", "content": ASK}]
@@ -297,4 +299,4 @@ def approximately(value):
         return {name: approximately(item) for name, item in value.items()}
     if isinstance(value, list):
         return list(map(approximately, value))
-    return pytest.approx(value, abs=1e-3) if isinstance(value, float) else value
+    return pytest.approx(value, abs=ROUNDING) if isinstance(value, float) else value

@@ -9,13 +9,13 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvrelay.testing import wait_until
-from tests.vllm.kinds import content_of
+from tests.vllm.kinds import ROUNDING, content_of
 from tests.vllm.servers import DEVICE, fresh_prompt, kvrelay, pair, rotate, usage
 
 pytestmark = pytest.mark.usefixtures("shared_card")
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 TOP_K, TOKENS = 4, 700
-ROUNDING = 0.002  # of a log probability, between a prefill's kernels and a decoder's
+COUNTED = {"return_token_ids": True, "stream_options": {"include_usage": True}}
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +84,8 @@ def user(text):
 
 def test_a_drain_moves_greedy_streams_with_their_kv_and_they_equal_the_unbroken_ones(cluster):
     old, new = cluster.gen
-    bodies = [long_stream(path) for path in [COMPLETIONS, CHAT, "/v1/responses"] * 2]
+    bodies = [long_stream(path, **COUNTED) for path in [COMPLETIONS, CHAT] * 2]
+    bodies += [long_stream("/v1/responses")] * 2 * (DEVICE == "cpu")
     before, computed = moves(cluster, "pulled"), new.stats()["tokens"]["prefilled"]
     calls = begin(cluster, bodies, on=old)
 
@@ -94,18 +95,18 @@ def test_a_drain_moves_greedy_streams_with_their_kv_and_they_equal_the_unbroken_
     assert moves(cluster, "pulled") - before == len(bodies)
     assert new.stats()["tokens"]["prefilled"] - computed <= 32 * len(bodies)  # a block of each
     for (path, body), reply in zip(bodies, replies, strict=True):
-        assert content_of(reply) == content_of(new.post(path, body, timeout=300).ok())
+        check_greedy(new, path, body, reply)
 
 
 def test_a_stream_stays_if_its_move_fails(cluster):
     old, new = cluster.gen
-    before, body = moves(cluster, "failed"), long_stream()
+    before, body = moves(cluster, "failed"), long_stream(**COUNTED)
     [call] = begin(cluster, [body], on=old)
     old.inject("ctx.send", "error")
 
     old.post("/drain").ok()
 
-    assert content_of(call.reply().ok()) == content_of(new.post(*body).ok())
+    check_greedy(new, *body, call.reply().ok())
     assert moves(cluster, "failed") > before
 
 
@@ -124,15 +125,23 @@ def test_the_commands_drain_a_decoder_empty_its_cache_and_put_it_back(cluster):
     assert [call.reply().ok().finish_reason for call in calls] == ["length"] * 4
 
 
-def check_sampled(scorer, reply):
-    """Each token is among the `TOP_K` likeliest after those before it, and the text is theirs."""
+def check_greedy(server, path, body, reply):
+    if DEVICE == "cpu":
+        unbroken = server.post(path, body, timeout=300).ok()
+        assert content_of(reply) == content_of(unbroken)
+    else:  # where a long answer meets ties, which another batch rounds otherwise
+        check_sampled(server, reply, top_k=1)
+
+
+def check_sampled(scorer, reply, top_k=TOP_K):
+    """Each token is among the `top_k` likeliest after those before it, and the text is theirs."""
     first = reply.events[0]
     prompt = first.get("prompt_token_ids") or first["choices"][0]["prompt_token_ids"]
     assert len(reply.tokens) == reply.events[-2]["usage"]["completion_tokens"] == TOKENS
-    whole = {"prompt": prompt + reply.tokens, "max_tokens": 1, "prompt_logprobs": TOP_K}
+    whole = {"prompt": prompt + reply.tokens, "max_tokens": 1, "prompt_logprobs": top_k}
     [choice] = scorer.post(COMPLETIONS, whole, timeout=300).ok().body["choices"]
     for token, scores in zip(reply.tokens, choice["prompt_logprobs"][len(prompt) :], strict=True):
-        least = min(score["logprob"] for score in scores.values() if score["rank"] <= TOP_K)
+        least = min(score["logprob"] for score in scores.values() if score["rank"] <= top_k)
         assert scores[str(token)]["logprob"] >= least - ROUNDING
     text = bytes(token for token in reply.tokens if token < 256).decode(errors="replace")
     assert reply.text.replace("\ufffd", "") == text.replace("\ufffd", "")
@@ -140,8 +149,7 @@ def check_sampled(scorer, reply):
 
 def test_200_sampled_streams_survive_drains_sigterms_and_kills(cluster):
     rng, replies = random.Random(0), []
-    sampled = {"temperature": 1.5, "top_k": TOP_K, "return_token_ids": True}
-    sampled["stream_options"] = {"include_usage": True}
+    sampled = {"temperature": 1.5, "top_k": TOP_K} | COUNTED
     moved = moves(cluster, "pulled")
     for number, fault in enumerate(["drain"] * 4 + ["kill", "drain", "SIGTERM", "kill"]):
         old = cluster.gen[number % 2]

@@ -9,14 +9,16 @@ from kvrelay.testing import wait_until
 from tests.vllm import assistant
 from tests.vllm.cutter import Cutter
 from tests.vllm.kinds import KINDS, TAG, approximately, chat, content_of, counts_of, responses
-from tests.vllm.servers import pair
+from tests.vllm.servers import DEVICE, pair
 
 pytestmark = pytest.mark.usefixtures("shared_card")
+HAS_ADAPTERS = DEVICE == "cpu"  # on a GPU they need 16 bits, in which rounding changes answers
 FOREIGN = {"allowed_token_ids": [0xC3, 0xA9, 0xE2, 0x82, 0xAC, 0x20], "max_tokens": 40}
 STREAMS = {
     name: kind
     for name, kind in KINDS.items()
     if kind.status == 200 and kind.path != "/inference/v1/generate"
+    if HAS_ADAPTERS or "adapter" not in name
 } | {
     "split characters": chat(**FOREIGN, presence_penalty=2, frequency_penalty=2),
     "a stop string that never comes": chat(stop="a long stop string", max_tokens=40),
@@ -27,7 +29,8 @@ STREAMS = {
 @pytest.fixture(scope="module")
 def servers(tmp_path_factory):
     folder = tmp_path_factory.mktemp("assistant")
-    own = {"engine_args": assistant.write_model(folder)}
+    flags = assistant.write_model(folder)
+    own = {"engine_args": [flag for flag in flags if HAS_ADAPTERS or "lora" not in flag]}
     cluster = pair(
         own,
         own,

@@ -15,11 +15,13 @@ class StepCosts(Struct, frozen=True, kw_only=True):
     per_context_token: Seconds  # of those sequences
     per_prompt_token: Seconds
     per_token_pair: Seconds  # a prompt token, and an earlier one that it attends to
+    per_prefill_step: Seconds = 0  # one that has prompt tokens, for which a GPU may have no graph
 
     def decode(self, sequences: int, context_tokens: float) -> float:
         return sequences * self.per_sequence + context_tokens * self.per_context_token
 
     def prefill(self, start: int, stop: int) -> float:
+        """Of the tokens alone."""
         pairs = (stop**2 - start**2) / 2
         return (stop - start) * self.per_prompt_token + pairs * self.per_token_pair
 

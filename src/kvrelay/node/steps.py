@@ -17,6 +17,7 @@ _SHARE_SECONDS = 2  # how far back the shares of time look
 # Where steps leave a cost open, the usual one decides it. Each guess counts as this much of a step.
 _GUESS_WEIGHT = 0.02
 _LEAST_MULTIPLE = 0.001  # of a guess, since nothing is free
+_MOST_PREFILL_STEPS = 5  # what a step without a CUDA graph may cost, in steps with one
 
 
 class StepShape(NamedTuple):
@@ -26,6 +27,7 @@ class StepShape(NamedTuple):
     context_tokens: int = 0
     prompt_tokens: int = 0
     token_pairs: float = 0
+    prefill_steps: int = 0
 
     @classmethod
     def of(cls, rows: Iterable[tuple[int, int]]) -> "StepShape":
@@ -36,7 +38,7 @@ class StepShape(NamedTuple):
                 sequences, context = sequences + 1, context + start
             else:
                 prompt, pairs = prompt + count, pairs + count * (2 * start + count)
-        return cls(sequences, context, prompt, pairs / 2)
+        return cls(sequences, context, prompt, pairs / 2, int(prompt > 0))
 
 
 class TimedStep(NamedTuple):
@@ -77,7 +79,8 @@ class StepTimes:
         shape, costs = step.shape, self._costs or USUAL_COSTS
         self._by_size[shape.sequences.bit_length(), shape.prompt_tokens.bit_length()].append(step)
         self._last, self._has_news = shape, True
-        prefill = shape.prompt_tokens * costs.per_prompt_token
+        prefill = shape.prefill_steps * costs.per_prefill_step
+        prefill += shape.prompt_tokens * costs.per_prompt_token
         prefill += shape.token_pairs * costs.per_token_pair
         decode = shape.sequences and costs.step + costs.decode(*shape[:2])
         for_prefill = prefill / (prefill + decode) if decode else 1
@@ -100,13 +103,15 @@ class StepTimes:
             for step, row in zip(steps, rows, strict=True)
         )
         # Each cost is found as a multiple of its guess, and one made-up step says that it is 1.
-        guesses = [cost * slowness for cost in usual]
+        # That of a prefill step is said to be 0, with a guess so large that it gives way first.
+        guesses = [cost * slowness for cost in usual[:-1]]
+        guesses.append(_MOST_PREFILL_STEPS * guesses[0])
         scaled = [[n * guess for n, guess in zip(row, guesses, strict=True)] for row in rows]
         made_up = [[_GUESS_WEIGHT * (a == b) for a in range(len(usual))] for b in range(len(usual))]
         multiples = regress(
             [*scaled, *made_up],
             [*(step.seconds for step in steps), *[1] * len(made_up)],
-            explained=[*[0] * len(steps), *[1 - _GUESS_WEIGHT] * len(made_up)],
+            explained=[*[0] * len(steps), *[1 - _GUESS_WEIGHT] * (len(made_up) - 1), 1],
         )
         costs = (
             guess * max(_LEAST_MULTIPLE, n) for guess, n in zip(guesses, multiples, strict=True)

@@ -35,10 +35,12 @@ def fit(
     step, per_sequence, per_context_token = regress(
         [(1, s.sequences, s.context_tokens) for s in steps], [s.seconds for s in steps]
     )
-    request, per_prompt_token, per_token_pair = regress(
-        [(1, p.tokens, p.tokens**2 / 2) for p in prefills],
+    chunks = {p.tokens: blocks_for(p.tokens, limits.max_num_tokens) for p in prefills}
+    # A prompt of one token takes a step like a decoder's, which tells the two constants apart.
+    request, per_prefill_step, per_prompt_token, per_token_pair = regress(
+        [(1, chunks[n] * (n > 1), n, n**2 / 2) for n, _ in prefills],
         [p.seconds for p in prefills],
-        explained=[step * blocks_for(p.tokens, limits.max_num_tokens) for p in prefills],
+        explained=[step * chunks[p.tokens] for p in prefills],
     )
     hand_off, per_moved_token = regress(
         [(1, h.tokens) for h in hand_offs], [h.seconds for h in hand_offs]
@@ -51,6 +53,7 @@ def fit(
         per_context_token=per_context_token,
         per_prompt_token=per_prompt_token,
         per_token_pair=per_token_pair,
+        per_prefill_step=per_prefill_step,
         request=request,
         hand_off=hand_off,
         per_moved_token=per_moved_token,

@@ -58,7 +58,7 @@ def measure_profile(
     limits = Limits(_pool_tokens(cluster, gen), gen["max_batch_size"], gen["max_num_tokens"])
     usual = traffic.input_quantile(0.5)
     prefills, hand_offs, steps = [], [], []
-    for tokens in sorted({_SHORT, usual // 2 + 1, usual, traffic.input_quantile(0.95)}):
+    for tokens in sorted({1, _SHORT, usual // 2 + 1, usual, traffic.input_quantile(0.95)}):
         say(f"measuring prompts of {tokens:,} tokens")
         load = ClientLoad(_REPEATS, 1, tokens, 1)
         alone = _run(cluster.ctx[0], load)

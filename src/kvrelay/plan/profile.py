@@ -19,7 +19,8 @@ class Profile(StepCosts, frozen=True, kw_only=True, forbid_unknown_fields=True):
     per_moved_token: Seconds
 
     def lone_prefill(self, tokens: int) -> float:
-        return blocks_for(tokens, self.max_num_tokens) * self.step + self.prefill(0, tokens)
+        step = self.step + (self.per_prefill_step if tokens > 1 else 0)
+        return blocks_for(tokens, self.max_num_tokens) * step + self.prefill(0, tokens)
 
     def save(self, path: Path) -> None:
         try:

@@ -138,6 +138,7 @@ class BatchingWorker(SimulatedWorker):
             return
         decode = profile.decode(batch, self._context_tokens + batch * steps // 2)
         seconds = profile.step + decode + sum(profile.prefill(*chunk) for chunk in prefill)
+        seconds += profile.per_prefill_step if prefill else 0
         self._schedule(_Run(self._clock.now, max(seconds, 1e-9), steps))
 
     def _take_chunks(self, budget: int) -> list[tuple[int, int]]:

@@ -27,7 +27,7 @@ from kvrelay.core.tasks import first_of, spawn
 
 log = logging.getLogger(__name__)
 
-_PULLS_AT_ONCE = 4  # to one gen. More would only wait to change over, and fall behind their streams
+_PULLS_AT_ONCE = 2  # to one gen. More would only slow the stream that is changing over
 _LONGEST_PAUSE_SECONDS = 2.0
 _FIRST_RETRY_SECONDS = 0.25
 

@@ -26,7 +26,7 @@ from kvrelay.integrations.vllm.scheduler.prompts import VllmRequest
 from kvrelay.integrations.vllm.scheduler.side import SchedulerSide
 from kvrelay.integrations.vllm.settings import check_version, read_settings
 from kvrelay.integrations.vllm.step import StepNews
-from kvrelay.integrations.vllm.watch import caller, watch_cache, watch_weights
+from kvrelay.integrations.vllm.watch import caller, skip_naps, watch_cache, watch_weights
 from kvrelay.integrations.vllm.worker.kv_settings import kv_settings
 from kvrelay.integrations.vllm.worker.layers import describe_layers
 from kvrelay.integrations.vllm.worker.layout import Cache
@@ -86,7 +86,9 @@ class KVRelayConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         super().bind_kv_cache_manager(kv_cache_manager)
         self._scheduler.bind(kv_cache_manager)
         watch_cache(kv_cache_manager, self._scheduler.note_cache_events)
-        outputs.give_after_steps(self._owner, self._scheduler.to_give)
+        outputs.give_between_steps(self._owner, self._scheduler.to_give)
+        if not self._settings.steps_with_others:
+            skip_naps(lambda: self._scheduler.is_in_a_hurry)
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, Any]) -> None:
         """Only a sender's rank 0 has one. A MultiConnector passes on each rank's first."""

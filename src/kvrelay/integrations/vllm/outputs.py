@@ -15,19 +15,29 @@ from kvrelay.integrations.vllm.scheduler.states import Tracked
 _GIVEN = "kvrelay_output_token_ids"  # in a request's `extra_args`, by which they reach the workers
 
 
-def give_after_steps(scheduler: Any, waiting: Callable[[], Iterable[Tracked]]) -> None:
+def give_between_steps(scheduler: Any, waiting: Callable[[], Iterable[Tracked]]) -> None:
     """The API server gets them with the outputs of a step, and so makes their text as usual."""
-    update = scheduler.update_from_output
+    schedule, update = scheduler.schedule, scheduler.update_from_output
+    unsent: list[tuple[int, Any]] = []  # each with its API server
+
+    def give() -> None:
+        for tracked in waiting():
+            if tracked.request.status != RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR:
+                unsent.append((tracked.request.client_index, _give(scheduler, tracked)))
+
+    def give_and_schedule(*how: Any) -> Any:
+        give()  # to the requests that have arrived with theirs
+        return schedule(*how)
 
     def update_and_give(*step: Any) -> Any:
         by_client = update(*step)
-        for tracked in waiting():
-            if tracked.request.status != RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR:
-                outputs = by_client.setdefault(tracked.request.client_index, EngineCoreOutputs())
-                outputs.outputs.append(_give(scheduler, tracked))
+        give()  # to those whose loads have brought theirs
+        for client, output in unsent:
+            by_client.setdefault(client, EngineCoreOutputs()).outputs.insert(0, output)
+        unsent.clear()
         return by_client
 
-    scheduler.update_from_output = update_and_give
+    scheduler.schedule, scheduler.update_from_output = give_and_schedule, update_and_give
 
 
 def tell_older_runner() -> None:
@@ -51,9 +61,9 @@ def forget_foreign_output(request: Any) -> None:
 def _give(scheduler: Any, tracked: Tracked) -> Any:
     request, given, tracked.given = tracked.request, tracked.given, []
     stats = request.take_prefill_stats()
-    if stats and request.num_computed_tokens:  # they are loaded, and vLLM would cache them next
-        scheduler.kv_cache_manager.cache_blocks(request, request.num_computed_tokens)
-        stats.finalize(scheduler.kv_cache_manager.estimate_cached_tokens(request))
+    if stats and scheduler.kv_cache_manager.enable_caching:
+        loaded = request.num_computed_tokens  # whose whole blocks vLLM caches in its next step
+        stats.finalize(loaded - loaded % scheduler.block_size)
     if scheduler.log_stats:
         request.record_event(EngineCoreEventType.SCHEDULED)
     if ending := _append(scheduler, request, given):

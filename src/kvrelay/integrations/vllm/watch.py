@@ -15,6 +15,7 @@ from typing import Any
 import psutil
 from vllm.lora.utils import get_adapter_absolute_path
 from vllm.model_executor.model_loader import get_model_loader
+from vllm.v1.engine.core import EngineCore
 
 from kvrelay.core.errors import ConfigError
 from kvrelay.node.weights import NamedTensors, Weights, digest
@@ -47,6 +48,22 @@ def watch_cache(manager: Any, note: Callable[[list[Any]], None]) -> None:
         return events
 
     manager.take_events = take_and_note
+
+
+def skip_naps(is_in_a_hurry: Callable[[], bool]) -> None:
+    """vLLM sleeps for a millisecond after a step without tokens, which a hand-off waits out twice.
+
+    It goes by whether the step says that the model has run. Where nothing else does, it may say so.
+    """
+    core = caller(EngineCore)
+
+    def hurried(step: Callable[[], tuple[Any, bool]]) -> tuple[Any, bool]:
+        outputs, has_run = step()
+        takes_drafts = core.check_for_draft_tokens and not core.async_scheduling
+        return outputs, has_run or (is_in_a_hurry() and not takes_drafts)
+
+    core.step = functools.partial(hurried, core.step)
+    core.step_with_batch_queue = functools.partial(hurried, core.step_with_batch_queue)
 
 
 def watch_weights(worker: Any) -> Weights:

@@ -1,20 +1,21 @@
 """The right answers, and the verdict on what a client got."""
 
 import itertools
-from collections.abc import Collection
+from collections.abc import Collection, Container
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Literal
 
 from kvrelay.core.errors import KVRelayError, Overloaded
-from kvrelay.testing.chaos.traffic import Messages
-from kvrelay.testing.client import UNREACHABLE, Call, Json
+from kvrelay.testing.chaos.traffic import EDGES, Messages
+from kvrelay.testing.client import UNREACHABLE, Call, Json, Reply
 from kvrelay.testing.cluster import Cluster
 from kvrelay.testing.server import Server
 
 Outcome = Literal["ok", "refused", "failed", "abandoned", "wrong", "hung"]
 
 _MAX_TOKENS = 16
+_LONG_ANSWER = 256
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,12 @@ class ChaosCase:
     prompt: list[int]
     tokens: list[int]
     text: str
+    ties: Container[int] = ()  # the places at which rounding may choose another token
+
+    def may_begin_with(self, tokens: list[int]) -> bool:
+        pairs = enumerate(zip(tokens, self.tokens, strict=False))
+        parting = next((place for place, (ours, right) in pairs if ours != right), None)
+        return len(tokens) <= len(self.tokens) and (parting is None or parting in self.ties)
 
     def send(
         self,
@@ -48,25 +55,19 @@ def make_cases(
     cases: dict[Messages, ChaosCase] = {}
     problems = []
 
-    def is_clear(top: Json) -> bool:
-        best = sorted(top.values(), reverse=True)
-        return len(best) > 1 and best[0] - best[1] >= margin
-
     def answer(messages: Messages) -> ChaosCase | str:
         prompt: list[int] = []
         for turn, message in enumerate(messages):
             earlier = cases.get(messages[:turn])
             prompt += [*(earlier.tokens if earlier else ()), *message]
         try:
-            reply = cluster.reference(prompt, max_tokens=_MAX_TOKENS, logprobs=2, timeout=600)
+            reply, ties = _reference(cluster, prompt, _MAX_TOKENS, margin)
         except AssertionError as error:  # too long for this cluster, as a rule
             return str(error)
-        tops = reply.body["choices"][0]["logprobs"]["top_logprobs"]
-        clear = len(list(itertools.takewhile(is_clear, tops)))
-        if not clear:
+        if 0 in ties:
             return f"the top two logits are within {margin}"
-        if clear < len(tops):
-            reply = cluster.reference(prompt, max_tokens=clear, timeout=600)
+        if ties:
+            reply = cluster.reference(prompt, max_tokens=ties[0], timeout=600)
         return ChaosCase(prompt, reply.tokens, reply.text)
 
     with ThreadPoolExecutor(8) as threads:
@@ -82,6 +83,25 @@ def make_cases(
     return cases
 
 
+def make_long_case(cluster: Cluster, margin: float) -> ChaosCase:
+    """An answer that lasts until it is struck, and so cannot be cut before its first tie."""
+    prompt = list(EDGES[1][0])
+    reply, ties = _reference(cluster, prompt, _LONG_ANSWER, margin)
+    return ChaosCase(prompt, reply.tokens, reply.text, ties)
+
+
+def _reference(
+    cluster: Cluster, prompt: list[int], tokens: int, margin: float
+) -> tuple[Reply, list[int]]:
+    def is_clear(top: Json) -> bool:
+        best = sorted(top.values(), reverse=True)
+        return len(best) > 1 and best[0] - best[1] >= margin
+
+    reply = cluster.reference(prompt, max_tokens=tokens, logprobs=2, timeout=600)
+    tops = reply.body["choices"][0]["logprobs"]["top_logprobs"]
+    return reply, [place for place, top in enumerate(tops) if not is_clear(top)]
+
+
 def judge(call: Call, case: ChaosCase | None) -> tuple[Outcome, str]:
     """Read the reply. Even one that fails must be right as far as it goes.
 
@@ -92,7 +112,7 @@ def judge(call: Call, case: ChaosCase | None) -> tuple[Outcome, str]:
         for event in call.events():
             for choice in event.get("choices", ()) if isinstance(event, dict) else ():
                 tokens += choice.get("token_ids") or ()
-            if case and tokens != case.tokens[: len(tokens)]:
+            if case and not case.may_begin_with(tokens):
                 return "wrong", f"streamed {tokens}, not {case.tokens}"
         reply = call.reply()
     except TimeoutError:
@@ -107,6 +127,9 @@ def judge(call: Call, case: ChaosCase | None) -> tuple[Outcome, str]:
         code = reply.code or f"HTTP {reply.status}"
         return "refused" if code == Overloaded.code else "failed", code
     if (reply.tokens, reply.text) == (case.tokens, case.text):
+        return "ok", ""
+    has_parted = tokens != case.tokens and len(tokens) == len(case.tokens)  # at a tie
+    if has_parted and "[DONE]" in reply.events:
         return "ok", ""
     if reply.body is None and "[DONE]" not in reply.events:
         return ("abandoned", "") if call.abandoned else ("failed", "the stream broke off")

@@ -8,6 +8,7 @@ from kvrelay.testing.chaos.schedule import (
     LENDER_FAULTS,
     LENDER_OUTAGES,
     MEMBERSHIP,
+    MID_STREAM,
     SLOW_LINK,
 )
 from kvrelay.testing.chaos.throttle import check_throttling
@@ -29,6 +30,8 @@ def find_obstacles(cluster: Cluster, info: Json) -> Iterator[tuple[list[str], st
         if len(workers) == 1:
             kinds = [kind for kind in MEMBERSHIP if kind.startswith(role)]
             yield kinds, f"the only {role} cannot be taken off the list"
+    if len(cluster.gen) == 1:
+        yield MID_STREAM, "a stream needs a second gen to go on with"
     config = cluster.config
     if config.disagg_cluster:
         yield MEMBERSHIP, "the workers are listed in etcd, and not in the coordinator's file"

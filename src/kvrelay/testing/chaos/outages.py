@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from kvrelay.core.errors import KVRelayError
+from kvrelay.launch.server import wait_until
 from kvrelay.testing.cluster import Cluster
 from kvrelay.testing.server import Server
 
@@ -27,7 +28,7 @@ class Outages:
         self.out: set[Server] = set()  # those that cannot answer now
 
     def strike(self, victim: Server, action: str, seconds: float) -> None:
-        """`action` is "kill", "restart", or "freeze", which lasts for `seconds`."""
+        """`action` is "kill", "restart", "drain", or "freeze", which lasts for `seconds`."""
         if action == "restart":
             self.restart(victim, victim.start)
             return
@@ -36,6 +37,8 @@ class Outages:
                 victim.freeze()
                 time.sleep(seconds)
                 victim.thaw()
+            elif action == "drain":
+                self._drain_and_return(victim)
             elif victim is self._cluster.coordinator:
                 self._replace_coordinator()
             else:
@@ -87,6 +90,15 @@ class Outages:
                 self._cluster.wait_in_rotation(victim)
         finally:
             self.out.discard(victim)
+
+    def _drain_and_return(self, worker: Server) -> None:
+        def is_empty() -> bool:
+            return not worker.post("/drain").ok().body["requests"]
+
+        wait_until(
+            is_empty, f"{worker.name} to drain", self._cluster.config.drain_timeout_ms / 1000
+        )
+        worker.delete("/drain").ok()
 
     def _replace_coordinator(self) -> None:
         self._coordinator_lives.clear()

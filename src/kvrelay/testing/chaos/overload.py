@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from kvrelay.http.sockets import raise_file_limit
 from kvrelay.testing.chaos.answers import ChaosCase, Outcome, judge
@@ -47,6 +47,7 @@ class Overload:
         self,
         coordinator: Server,
         cases: Collection[ChaosCase],
+        long_answer: ChaosCase | None,
         burst: int,
         patience: float,
         tally: Callable[[str, Outcome, str], None],
@@ -54,7 +55,7 @@ class Overload:
         self._coordinator = coordinator
         self._shortest = min(cases, key=lambda case: len(case.prompt))
         self.longest = max(cases, key=lambda case: len(case.prompt))
-        self._burst = burst
+        self._long_answer, self._burst = long_answer, burst
         self._patience = patience
         self._tally = tally
         self.ended_at = 0.0  # infinite while one lasts
@@ -66,8 +67,18 @@ class Overload:
     def send_long_prompts(self, name: str) -> None:
         self._send_all(name, self.longest, min(self._burst, _LONG_PROMPTS), None)
 
+    def send_streams(self, name: str, count: int, then: Callable[[], None]) -> None:
+        """`then` is called when all have begun."""
+        assert self._long_answer
+        self._send_all(name, self._long_answer, count, then, stream=True)
+
     def _send_all(
-        self, name: str, case: ChaosCase, count: int, then: Callable[[], None] | None
+        self,
+        name: str,
+        case: ChaosCase,
+        count: int,
+        then: Callable[[], None] | None,
+        stream: bool = False,
     ) -> None:
         """Send them all before reading any reply."""
         raise_file_limit()
@@ -76,10 +87,13 @@ class Overload:
             for request_id in (f"{name}-{number}" for number in range(count)):
                 try:
                     calls[request_id] = case.send(
-                        self._coordinator, request_id, self._patience, salt=request_id
+                        self._coordinator, request_id, self._patience, request_id, stream
                     )
                 except UNREACHABLE as error:
                     self._tally(request_id, "failed", type(error).__name__)
+            for call in calls.values() if stream else ():
+                with suppress(*UNREACHABLE):  # `judge` meets it again
+                    _ = call.status  # which comes with the first token
             if then:
                 then()
             for request_id, call in calls.items():

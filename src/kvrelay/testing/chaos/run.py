@@ -7,13 +7,27 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from kvrelay.core.config import ScheduleStyle
 from kvrelay.core.errors import ConfigError, KVRelayError
 from kvrelay.core.ticket import new_id
-from kvrelay.testing.chaos.answers import ChaosCase, Outcome, attempts_of, judge, make_cases
+from kvrelay.testing.chaos.answers import (
+    ChaosCase,
+    Outcome,
+    attempts_of,
+    judge,
+    make_cases,
+    make_long_case,
+)
 from kvrelay.testing.chaos.audit import audit, check_injection
 from kvrelay.testing.chaos.obstacles import find_obstacles
 from kvrelay.testing.chaos.outages import Outages
 from kvrelay.testing.chaos.overload import Overload
 from kvrelay.testing.chaos.report import NO_FAULT, FailedRequest, Report
-from kvrelay.testing.chaos.schedule import SIGNALLED, Fault, Schedule, make_schedule, select_kinds
+from kvrelay.testing.chaos.schedule import (
+    MID_STREAM,
+    SIGNALLED,
+    Fault,
+    Schedule,
+    make_schedule,
+    select_kinds,
+)
 from kvrelay.testing.chaos.strike import Strike
 from kvrelay.testing.chaos.traffic import EDGES, ChaosRequest, Messages
 from kvrelay.testing.client import UNREACHABLE
@@ -61,7 +75,9 @@ def run_chaos(
     report = Report(seed, min_success, left_out={k: obstacles[k] for k in asked if k in obstacles})
     prompts = dict.fromkeys([*EDGES, *(request.messages for request, _ in schedule)])
     cases = make_cases(cluster, prompts, margin)
-    run = _ChaosRun(cluster, cases, report, burst, patience, info["max_retries"], on_progress)
+    long_answer = make_long_case(cluster, margin) if set(kinds) & set(MID_STREAM) else None
+    retries = info["max_retries"]
+    run = _ChaosRun(cluster, cases, long_answer, report, burst, patience, retries, on_progress)
     size = min(_REQUESTS_PER_AUDIT, -(-requests // max(1, len(styles))))
     for start in range(0, requests, size):
         if styles:
@@ -85,6 +101,7 @@ class _ChaosRun:
         self,
         cluster: Cluster,
         cases: Mapping[Messages, ChaosCase],
+        long_answer: ChaosCase | None,
         report: Report,
         burst: int,
         patience: float,
@@ -102,7 +119,7 @@ class _ChaosRun:
         self._answered: dict[int, threading.Event] = {}  # by request
         self._outages = Outages(cluster)
         self._overload = Overload(
-            cluster.coordinator, cases.values(), burst, patience, self._tally_extra
+            cluster.coordinator, cases.values(), long_answer, burst, patience, self._tally_extra
         )
         launch = cluster.ctx[0].launch
         timeout = launch.config.context_servers.cache_transceiver_config.timeout if launch else 1

@@ -22,8 +22,9 @@ LEAVES, SWAPS = ["ctx:leave", "gen:leave"], ["ctx:swap", "gen:swap"]
 MEMBERSHIP = LEAVES + SWAPS
 FEW_DESCRIPTORS = ["ctx:descriptors", "gen:descriptors"]
 SLOW_LINK = "link:slow"
-# Each of these weakens a role and sends a burst, which takes several seconds.
-ORDEALS = [*SWAPS, *FEW_DESCRIPTORS, SLOW_LINK]
+MID_STREAM = ["stream:drain", "stream:kill"]  # of a gen that long streams are on
+# Each of these weakens a role and sends more requests, which takes several seconds.
+ORDEALS = [*SWAPS, *FEW_DESCRIPTORS, SLOW_LINK, *MID_STREAM]
 KINDS = [
     *INJECTED,
     DISCONNECT,
@@ -69,7 +70,9 @@ class Fault:
     @property
     def role(self) -> str:
         """That of the worker that it strikes, if it strikes one."""
-        return {"ctx": "ctx", "link": "ctx", "gen": "gen", "lender": "gen"}.get(self.place, "")
+        if self.place in ("ctx", "link"):
+            return "ctx"
+        return "gen" if self.place in ("gen", "lender", "stream") else ""
 
     @property
     def targets(self) -> list[str]:

@@ -5,6 +5,7 @@ import random
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import TypeVar, cast
 
 from kvrelay.core.faults import Action, Point
@@ -21,6 +22,7 @@ T = TypeVar("T")
 
 _PAUSE_MS = 400  # of a transfer, part-way through, so that a strike can land in it
 _POLL = 0.02
+_STREAMS_A_GEN = 3
 _ADMIN_TIMEOUT = 2.0
 _IN_TRANSFER = ("ctx.send", "ctx.chunk", "ctx.commit", "lender")
 
@@ -177,6 +179,9 @@ class Strike:
         elif self.fault.action == "descriptors":
             with few_descriptors(outages, worker):
                 overload.send_burst(self._request_id, times=len(workers))
+        elif self.fault.place == "stream":
+            strike = partial(outages.strike, worker, self.fault.action, self._seconds)
+            overload.send_streams(self._request_id, _STREAMS_A_GEN * len(workers), then=strike)
         elif self.fault.kind == SLOW_LINK:
             with slow_link(cluster, outages, worker, len(overload.longest.prompt)):
                 overload.send_long_prompts(self._request_id)

@@ -37,12 +37,20 @@ class Outlook:
         self._coming_share = min(_MOST_SHARE, max(self._share, least_share))
 
     def time_to_prefill(self, cached: int, length: int) -> float:
-        steps = max(1, math.ceil((length - cached) / self._workload.step_tokens))
-        return self.wait + self.costs.prefill(cached, length) + steps * self._step
+        steps = self._steps(length - cached)
+        return self.wait + self.prefill_seconds(cached, length) + steps * self._step
+
+    def prefill_seconds(self, cached: int, length: int) -> float:
+        """What it adds to the steps that it is in."""
+        steps = self._steps(length - cached)
+        return self.costs.prefill(cached, length) + steps * self.costs.per_prefill_step
+
+    def _steps(self, tokens: int) -> int:
+        return max(1, math.ceil(tokens / self._workload.step_tokens))
 
     def harm_to_others(self, cached: int, length: int) -> float:
         """Of a prefill: it pauses the streams, and the prompts that come next wait behind it."""
-        harm, seconds, usual = self._harm, self.costs.prefill(cached, length), self._usual
+        harm, seconds, usual = self._harm, self.prefill_seconds(cached, length), self._usual
         theirs = self.wait + usual.prefill_seconds
         to_followers = self._followers * (harm.of_ttft(theirs + seconds) - harm.of_ttft(theirs))
         if not self.streams:

@@ -86,7 +86,7 @@ class FlexibleRouter:
         leg = self._begin(best.worker, prompt, now, decodes=not best.gen)
         leg.cached_tokens, leg.pull = sources.cached, sources.pull if best.gen else None
         start = sources.cached + (sources.pulled if best.gen else 0)
-        seconds = best.outlook.costs.prefill(min(start, length - 1), length)
+        seconds = best.outlook.prefill_seconds(min(start, length - 1), length)
         best.worker.workload.add_prefill(leg, seconds, now)
         usual = self._usual.prefill_seconds
         seconds = min(seconds, _OUTLIER * max(usual, harm.step))

@@ -36,7 +36,8 @@ class Workload:
 
     def prefill_seconds(self, start: int, stop: int) -> float:
         """What these tokens add to a prompt's prefill, their share of its steps included."""
-        return self.costs.prefill(start, stop) + self.costs.step * (stop - start) / self.step_tokens
+        step = self.costs.step + self.costs.per_prefill_step
+        return self.costs.prefill(start, stop) + step * (stop - start) / self.step_tokens
 
     def backlog(self, now: float) -> float:
         """How long this router's prefills will yet take."""

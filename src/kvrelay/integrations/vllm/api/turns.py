@@ -9,7 +9,7 @@ import re
 from array import array
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
-from functools import partial
+from copy import deepcopy
 from hashlib import sha256
 from itertools import chain
 from typing import Any
@@ -22,7 +22,9 @@ _chat_salt = ContextVar[str | None]("chat_salt", default=None)  # None unless a 
 
 
 class TurnCache:
-    def __init__(self, cuts: re.Pattern[str], encode: Callable[[list[str]], Awaitable[Any]]):
+    def __init__(
+        self, cuts: re.Pattern[str], encode: Callable[[list[str]], Awaitable[Any]]
+    ) -> None:
         self._cuts, self._encode = cuts, encode
         self._kept = LRUCache[bytes, "array[int]"](
             _KEPT_TOKENS, getsizeof=lambda tokens: len(tokens) + _TOKENS_OF_AN_ENTRY
@@ -65,10 +67,15 @@ def remember_tokens(renderer: Any) -> None:
         return
     render, tokenize_whole = renderer.render_chat_async, renderer._tokenize_prompt_async
 
-    async def encode(parts: list[str]) -> Any:
-        work = partial(renderer.tokenizer, parts, add_special_tokens=False, truncation=False)
-        encoded = await asyncio.get_running_loop().run_in_executor(renderer._executor, work)
-        return encoded["input_ids"]
+    own = deepcopy(
+        renderer.tokenizer.backend_tokenizer
+    )  # vLLM sets a limit on its own for each use
+    own.no_truncation()
+    own.no_padding()
+
+    async def encode(parts: list[str]) -> list[list[int]]:
+        encoded = await asyncio.to_thread(own.encode_batch_fast, parts, add_special_tokens=False)
+        return [each.ids for each in encoded]
 
     async def render_with_salt(*args: Any, **options: Any) -> Any:
         before = _chat_salt.set((options.get("prompt_extras") or {}).get("cache_salt") or "")

@@ -169,6 +169,11 @@ class SchedulerSide:
             or (self._activity(), self._counts()) != self._reported
         )
 
+    @property
+    def is_in_a_hurry(self) -> bool:
+        """Whether the next step carries an order out, or waits for a load and so needs no pause."""
+        return bool(self._requests.orders or self._requests.count(Phase.LOADING))
+
     def step(self, scheduled: Mapping[str, int], preempted: Iterable[str] = ()) -> StepNews:
         self._steps += 1
         rows = []
