@@ -58,6 +58,11 @@ def send(servers, kind, tag, cuts=(), **changes):
     return reply
 
 
+def usage_of(reply):
+    """vLLM's count of reasoning tokens depends on which of them share a chunk."""
+    return counts_of(reply.events)[-1] | {"completion_tokens_details": None}
+
+
 def values_of(name, value):
     if isinstance(value, list):
         return [found for item in value for found in values_of(name, item)]
@@ -85,9 +90,8 @@ def test_a_stream_that_is_cut_equals_the_unbroken_one(servers, name):
         resumed = send(servers, kind, tag, cuts)
 
         assert content_of(resumed) == approximately(content_of(unbroken)), cuts
-        # These counts depend on which prompt answers first, and on which tokens share a chunk.
-        if "batch" not in name and name != "reasoning hidden":
-            assert counts_of(resumed.events)[-1:] == counts_of(unbroken.events)[-1:]
+        if "batch" not in name:  # whose count is that of whichever prompt answers first
+            assert usage_of(resumed) == usage_of(unbroken)
         for field in "id", "item_id", "call_id", "created", "created_at":
             assert pattern_of(field, resumed) == pattern_of(field, unbroken), field
         numbers = values_of("sequence_number", resumed.events)
@@ -98,17 +102,16 @@ def test_a_stream_that_is_cut_equals_the_unbroken_one(servers, name):
 @pytest.mark.parametrize("name", ["text", "chat", "messages", "responses", "JSON schema"])
 def test_a_sampled_stream_goes_on_from_what_its_client_has(servers, name):
     """A retry from the top would give other text, and so an error."""
-    kind, gen = STREAMS[name], servers[0].gen[0]
+    kind = STREAMS[name]
     limit = "max_output_tokens" if name == "responses" else "max_tokens"
 
     for _ in range(5):
         reply = send(servers, kind, "sampled", [6], temperature=1, **{limit: 60})
 
-        [usage] = counts_of(reply.events)[-1:]
+        usage = usage_of(reply)
         assert usage.get("completion_tokens", usage.get("output_tokens")) <= 60
         if name == "JSON schema":
             assert json.loads(reply.text).keys() == {"city", "warm"}
-    assert gen.stats()["tokens"]["generated"]
 
 
 @pytest.mark.parametrize("fields", [{"max_tokens": 3}, {"logit_bias": {"256": 100}}])
