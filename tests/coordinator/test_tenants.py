@@ -176,6 +176,18 @@ async def test_vllm_gets_no_priority_past_the_tenants_bound(
         assert leg.headers.getall("X-Vllm-Priority") == [str(expected)]
 
 
+async def test_a_stream_that_is_counted_by_its_chunks_gets_one_for_each_token(stage, tenants):
+    await stage.start_vllm(tenants=tenants(a={}))
+    asked, legs = {"stream_interval": 50}, stage.gen[0].received
+    for options, expected in (None, None), ({"include_usage": True}, 50):
+        streamed = {"stream": True, "stream_options": options}
+        await stage.complete(headers=bearer("a"), **streamed, **asked)
+        body = streamed | {"token_ids": [1], "sampling_params": asked}
+        await stage.post("/inference/v1/generate", body, headers=bearer("a"))
+        assert legs[-2]["stream_interval"] == expected
+        assert legs[-1]["sampling_params"] == {"stream_interval": expected}
+
+
 async def test_a_stored_response_has_a_name_that_only_its_tenant_can_spell(stage, tenants):
     await stage.start_vllm(tenants=tenants(a={}, b={}))
     legs = stage.gen[0].received

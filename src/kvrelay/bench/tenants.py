@@ -16,7 +16,9 @@ import msgspec
 import typer
 import uvloop
 
+from kvrelay.console import tables
 from kvrelay.console.options import AsJson, ConfigFile, require_torch
+from kvrelay.console.progress import progress
 from kvrelay.core.config import load_config
 from kvrelay.core.errors import KVRelayError
 from kvrelay.core.network import bearer
@@ -30,6 +32,7 @@ _FLOOD = 10  # times the cluster's capacity
 _URGENT_SHARE = 0.2  # of that capacity
 _SHARE_TOLERANCE = 0.1
 _SECONDS_OF_CAPACITY = 8
+_HEADINGS = "served", "429", "wait p50, ms", "wait p99, ms", "TTFT p99, ms", "ran, ms"
 
 
 def command(
@@ -59,10 +62,10 @@ def command(
     else:
         options |= {"generation_servers": _SMALL_QUEUE}
     env = {f"KEY_OF_{name}": key for name, key in keys.items()}
-    with Cluster(settings, env=env, **options) as cluster:
+    with progress("starting", 4) as advance, Cluster(settings, env=env, **options) as cluster:
         seats = sum(m["max_batch_size"] for m in cluster.members() if "gen" in m["roles"])
         trial = _FloodTrial(cluster.url, keys, input_tokens, output_tokens)
-        figures = uvloop.run(trial.run(seats, requests))
+        figures = uvloop.run(trial.run(seats, requests, advance))
     verdicts = _judge(figures)
     _describe(figures)
     for target, is_met in verdicts.items():
@@ -111,14 +114,19 @@ class _FloodTrial:
     output_tokens: int
     session: aiohttp.ClientSession = field(init=False)
 
-    async def run(self, seats: int, requests: int) -> dict[str, Any]:
+    async def run(
+        self, seats: int, requests: int, advance: Callable[[str], None]
+    ) -> dict[str, Any]:
         async with open_session() as self.session:
+            advance("measuring the capacity")
             alone = _Sent()
             for _ in range(7):
                 await self._send("batch", alone)
             figures = {"alone_ms": alone.summary()["service_ms"]}
             capacity = figures["capacity"] = await self._capacity(seats)
+            advance(f"urgent requests beside a flood of {_FLOOD * capacity:.0f} a second")
             figures |= await self._beside_a_flood(capacity, requests)
+            advance("two floods")
             return figures | await self._two_floods(capacity, seats, 4 * requests)
 
     async def _capacity(self, seats: int) -> float:
@@ -226,10 +234,10 @@ def _describe(figures: dict[str, Any]) -> None:
         f"One request alone takes {figures['alone_ms']:.0f} ms, and the cluster serves "
         f"{figures['capacity']:.1f} a second. `batch` sent {figures['flood']:.1f} times that."
     )
-    columns = figures["urgent"].keys()
-    print("tenant", *(f"{column:>12}" for column in columns))
+    table = tables.figures("tenant", *_HEADINGS)
     for name in "urgent", "batch":
-        print(f"{name:6}", *(f"{figures[name][column]:12,.0f}" for column in columns))
+        table.add_row(name, *(f"{figure:,.0f}" for figure in figures[name].values()))
+    tables.plain_console().print(table)
     print(
         f"With weights of 3 and 1, two floods got {figures['heavy_share']:.1%} and "
         f"{figures['light_share']:.1%} of the tokens."

@@ -9,7 +9,7 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from kvrelay.coordinator.dialects.vllm.requests import GENERATE, RESPONSES
-from kvrelay.coordinator.proxy.request import UNREADABLE, ClientRequest
+from kvrelay.coordinator.proxy.request import UNREADABLE, ClientRequest, Fields
 from kvrelay.coordinator.proxy.tenancy import text_field
 from kvrelay.coordinator.tenants.tenant import Tenant
 from kvrelay.core.errors import BadRequest
@@ -19,6 +19,7 @@ _PRIORITY_LINE = re.compile(rb"^%b: .*\n" % PRIORITY_HEADER.encode(), re.IGNOREC
 _WITH_PARTS = "messages", "input", "content_parts"
 _MAY_HAVE_UUID = re.compile(rb'"uuid"|\\u00[67]')  # a key's letters may be escaped
 _PARTS = "content", "output"
+_INTERVAL = "stream_interval"
 
 
 def confine(request: ClientRequest, tenant: Tenant) -> ClientRequest:
@@ -30,8 +31,8 @@ def confine(request: ClientRequest, tenant: Tenant) -> ClientRequest:
     if (priority := request.standing.priority) and fields:
         changes["priority"] = priority
         headers += b"%b: %d\r\n" % (PRIORITY_HEADER.encode(), priority)
-    if "stream_interval" in fields and not _asks_for_usage(request):
-        changes["stream_interval"] = None  # its tokens are then counted by its chunks
+    if request.has("stream") and not _asks_for_usage(request):
+        changes |= _without_interval(request)
     for name in _WITH_PARTS:
         if _MAY_HAVE_UUID.search(fields.get(name, b"")):
             changes |= _with_own_media(request, name, tag)
@@ -57,6 +58,14 @@ def _own_id(response_id: str, tag: str) -> str:
 
 def _asks_for_usage(request: ClientRequest) -> bool:
     return (request.get("stream_options", dict) or {}).get("include_usage") is True
+
+
+def _without_interval(request: ClientRequest) -> dict[str, object]:
+    """For a stream whose tokens can be counted only by its chunks."""
+    if request.path != GENERATE:
+        return {_INTERVAL: None} if request.has(_INTERVAL) else {}
+    sampling = request.get("sampling_params", Fields) or {}
+    return {"sampling_params": sampling | {_INTERVAL: None}} if _INTERVAL in sampling else {}
 
 
 def _with_own_media(request: ClientRequest, name: str, tag: str) -> dict[str, object]:
