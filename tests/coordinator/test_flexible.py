@@ -33,7 +33,9 @@ async def placement(stage):
 async def test_a_request_is_whole_while_it_pauses_nobody_and_split_beside_streams(stage):
     await start(stage)
     [ctx], [gen] = stage.ctx, stage.gen
-    assert (await stage.complete("a")).status == 200
+    assert (await stage.complete("too short for a cache to matter")).status == 200
+    assert [request.target for request in ctx.received + gen.received] == ["/v1/completions"]
+    assert (await stage.complete("a" * 4000)).status == 200
     assert await placement(stage) == "whole: its prefill pauses no stream"
     assert (ctx.legs, gen.legs.pop()["prompt"]) == ([], [1, 2])  # as it was rendered for routing
     gen.received.clear()

@@ -52,20 +52,19 @@ def test_every_part_is_measured_for_every_set_up(file):
     result = json.loads(last)
     rows = {(row["figure"], row["size"]): row for row in result["rows"]}
     assert list(rows) == [
-        *(("first_token", 100), ("second_token", 100), ("busy_first_token", 100)),
-        ("busy_loaded", 100),
         *(("later_turn", 600), ("later_turn_computed", 600)),
+        *(("first_token", 100), ("second_token", 100)),
+        *(("busy_first_token", 100), ("busy_loaded", 100)),
         *(("requests_per_s", 3), ("p99_gap", 3)),
     ]
     for (figure, _), row in rows.items():
-        no_pulls = {"no pulls"} if figure.startswith("later_turn") else set()
-        assert set(row["medians"]) == {"plain", "kvrelay", "flexible"} | no_pulls | PEERS
-        assert row["peer"] in PEERS
+        others = {"no pulls"} if figure.startswith("later_turn") else PEERS
+        assert set(row["medians"]) == {"plain", "kvrelay", "flexible"} | others
     # One server has the last answer cached, and a ctx that does not pull computes it again.
     computed = rows["later_turn_computed", 600]["medians"]
     assert 128 <= computed["plain"] < 192
     assert 256 <= computed["no pulls"] < 320
     assert [note.partition(":")[0] for note in result["notes"]] == [
-        "skipped a prompt of 5,000 tokens",
         "skipped a history of 30,000 tokens",
+        "skipped a prompt of 5,000 tokens",
     ]

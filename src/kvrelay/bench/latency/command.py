@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import Annotated, Any
 
@@ -100,12 +101,13 @@ def _run(
     config: ClusterConfig, peers: list[str], options: LatencyOptions, results: Measured
 ) -> None:
     """One peer's servers run at a time, since a GPU may not hold seven models."""
-    steps = max(1, len(peers)) * (1 + len(options.parts))
+    beside = [part for part in options.parts if peers and part != "turns"]  # its targets are in ms
+    alone = [part for part in options.parts if part not in beside]
+    steps = 1 + len(alone) + (len(peers) * (1 + len(beside)) if beside else 0)
     with progress("starting the servers", steps) as advance, ExitStack() as held:
         lineup = Lineup(config, held)
         ours = lineup.start(also_without_pulls="turns" in options.parts and config.pulls_prefixes)
-        if not peers:
-            uvloop.run(measure(ours, options, results, advance))
-        for peer in peers:
+        uvloop.run(measure(ours, replace(options, parts=alone), results, advance))
+        for peer in peers if beside else ():
             with lineup.peer(peer) as theirs:
-                uvloop.run(measure(ours + theirs, options, results, advance))
+                uvloop.run(measure(ours + theirs, replace(options, parts=beside), results, advance))

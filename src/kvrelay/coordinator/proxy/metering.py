@@ -5,8 +5,6 @@ from kvrelay.coordinator.observe.timelines import Timeline
 from kvrelay.coordinator.proxy.request import ClientRequest
 from kvrelay.coordinator.proxy.stream import Answer
 
-_BYTES_PER_TOKEN = 4
-
 
 def count_tokens(
     choices: list[ClientRequest],
@@ -39,4 +37,4 @@ def count_tokens(
 
 def _guess_prompt(request: ClientRequest) -> int:
     """An image's bytes say nothing of its tokens."""
-    return len(request.tokens) or (0 if request.media else request.most_tokens // _BYTES_PER_TOKEN)
+    return len(request.tokens) if request.media else request.likely_tokens

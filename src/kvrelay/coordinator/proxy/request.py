@@ -22,6 +22,7 @@ Fields = dict[str, Raw]
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 MAX_FIELDS = 1024
+_BYTES_PER_TOKEN = 4
 NULL, TRUE = Raw(b"null"), Raw(b"true")
 UNREADABLE = msgspec.DecodeError, UnicodeDecodeError, RecursionError
 
@@ -112,6 +113,10 @@ class ClientRequest(Struct, frozen=True, kw_only=True):
     def most_tokens(self) -> int:
         """In its prompt. No token is shorter than a byte."""
         return len(self.tokens) or sum(map(len, self.fields.values()))
+
+    @property
+    def likely_tokens(self) -> int:
+        return len(self.tokens) or self.most_tokens // _BYTES_PER_TOKEN
 
     def body(self, **changes: object) -> bytes:
         return _encode(self.fields | changes)

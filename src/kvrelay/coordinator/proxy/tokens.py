@@ -4,13 +4,15 @@ import logging
 from time import monotonic
 
 from kvrelay.coordinator.fleet.fleet import Fleet
+from kvrelay.coordinator.fleet.members import Member
 from kvrelay.coordinator.proxy.dialect import Dialect, RoutedByLoad
-from kvrelay.coordinator.proxy.request import ClientRequest
+from kvrelay.coordinator.proxy.request import CHAT, ClientRequest
 from kvrelay.core.errors import BadRequest, KVRelayError, TooLarge
 
 log = logging.getLogger(__name__)
 
 _PROBLEM_SECONDS = 60  # for which one request's trouble shows in /cluster_info
+_STEPS_TO_TOKENIZE = 2  # asking takes about one, and a cache has seldom all of a prompt
 
 
 class RoutingTokens:
@@ -33,6 +35,8 @@ class RoutingTokens:
         """It stays without tokens if no worker gives them."""
         pairing = self._fleet.pairing(request.model)
         self._fleet.queue_for(request.model).refuse_if_full(request.standing)
+        if self._is_too_short_to_matter(request, pairing.gens):
+            return request
         if tokenized := await self._dialect.tokenize_on_gen(request, pairing.paired["gen"]):
             return tokenized
         workers = pairing.paired["ctx"] or pairing.gens
@@ -54,3 +58,13 @@ class RoutingTokens:
                 except KVRelayError as error:
                     log.warning("%s did not tokenize the prompt: %s", worker.client.name, error)
         return request
+
+    def _is_too_short_to_matter(self, request: ClientRequest, gens: list[Member]) -> bool:
+        """Flexible roles go by time, and no cache could save this prompt what asking would cost."""
+        config = self._dialect.config
+        if config.roles != "flexible" or config.always_pulls or not gens:
+            return False
+        if request.has("n") or not (request.path == CHAT or request.get("prompt", str)):
+            return False  # choices must share their tokens, and ids cost nothing to learn
+        costs = gens[0].workload.costs
+        return costs.prefill(0, request.likely_tokens) < _STEPS_TO_TOKENIZE * costs.step

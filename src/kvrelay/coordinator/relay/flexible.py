@@ -9,8 +9,6 @@ from kvrelay.coordinator.relay.picker import AllFull, NoWorker, Picks, with_room
 from kvrelay.coordinator.routing.flexible.router import FlexibleRouter
 from kvrelay.coordinator.routing.prompt import Prompt
 
-_BYTES_PER_TOKEN = 4  # of a request whose tokens are not known
-
 
 class FlexiblePicks(Picks):
     def pick_ctx(self, pairing: Pairing) -> Member | None:
@@ -75,7 +73,7 @@ class FlexiblePicks(Picks):
             return self._prompts["ctx"]
         gens = self._picker.fleet.pairing(self.request.model).gens
         most = max((gen.longest for gen in gens), default=0)  # an image has far more bytes
-        return Prompt.of_length(min(most, self.request.most_tokens // _BYTES_PER_TOKEN))
+        return Prompt.of_length(min(most, self.request.likely_tokens))
 
     @property
     def _router(self) -> FlexibleRouter:
