@@ -66,6 +66,18 @@ async def test_it_stays_if_the_other_gen_has_other_weights(stage):
     assert ((await answer).tokens, new.jobs) == (TOKENS, [])
 
 
+async def test_it_stays_if_the_other_gen_is_updated_while_it_waits_for_its_turn(stage):
+    answer, old, new = await begin(stage)
+    [member] = (m for m in stage.coordinator._fleet.members.values() if m.url == new.url)
+    async with moves._turns.setdefault(member, moves._Turns()).changing_over:
+        old.become(state="draining")
+        await until(lambda: member.requests)
+        new.become(weights="others")
+        await until(lambda: member.status.weights == "others")
+
+    assert ((await answer).tokens, new.jobs) == (TOKENS, [])
+
+
 async def test_a_client_that_leaves_during_a_move_ends_both_legs(stage):
     answer, old, new = await begin(stage)
     new.script = dict.fromkeys(range(len(TOKENS)), hang)

@@ -120,7 +120,7 @@ async def test_without_descriptors_releases_get_through_and_no_worker_is_blamed(
     await stage.start()
     await stage.complete()  # which leaves one connection for each leg
 
-    async def exhausted(*_):
+    async def exhausted(*_, **__):
         raise OSError(errno.EMFILE, "Too many open files")
 
     monkeypatch.setattr(asyncio.get_running_loop(), "create_connection", exhausted)

@@ -19,9 +19,28 @@ def test_the_decoder_loads_the_prompt_and_gives_one_servers_answer(cluster, leng
     reference = cluster.reference(prompt, max_tokens=16)
     assert (reply.tokens, reply.text) == (reference.tokens, reference.text)
     wait_until(lambda: loaded_tokens(gen) - loaded >= length - 1, "vLLM to count the load")
-    assert computed_tokens(gen) - computed <= 1  # the last token, for its logits
+    assert computed_tokens(gen) == computed
+    wait_until(gen.is_clean)
+    assert gen.stats()["tokens"]["prefilled"] == prefilled  # it took the prefill's first token
+
+
+def test_for_log_probabilities_the_decoder_computes_the_last_token_again(cluster):
+    prompt, gen = fresh_prompt(100), cluster.gen[0]
+    prefilled = gen.stats()["tokens"]["prefilled"]
+
+    assert cluster.complete(prompt, logprobs=1).tokens == cluster.reference(prompt).tokens
+
     wait_until(gen.is_clean)
     assert gen.stats()["tokens"]["prefilled"] - prefilled == 1
+
+
+def test_a_first_token_that_ends_the_answer_is_as_likely_as_any(cluster):
+    """A decoder that drew again in that case would end only a quarter of them."""
+    either = {"allowed_token_ids": [65, 66], "stop_token_ids": [65], "temperature": 1000}
+
+    calls = [cluster.coordinator.send("a", max_tokens=2, **either) for _ in range(200)]
+
+    assert 72 < sum(call.reply().ok().tokens == [65] for call in calls) < 128
 
 
 def test_sixteen_at_once(cluster):

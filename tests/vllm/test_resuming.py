@@ -47,13 +47,17 @@ def servers(tmp_path_factory):
         yield cluster, cutter
 
 
-def send(servers, kind, tag, cuts=(), **changes):
-    cluster, cutter = servers
+def body_of(kind, tag, **changes):
     body = json.loads(json.dumps(kind.body).replace(TAG, tag)) | {"stream": True} | changes
     if kind.path.endswith("completions"):
         body["stream_options"] = {"include_usage": True}
+    return body
+
+
+def send(servers, kind, tag, cuts=(), **changes):
+    cluster, cutter = servers
     cutter.cuts[:] = cuts
-    reply = cluster.coordinator.post(kind.path, body).ok()
+    reply = cluster.coordinator.post(kind.path, body_of(kind, tag, **changes)).ok()
     assert not cutter.cuts
     return reply
 
@@ -76,6 +80,17 @@ def pattern_of(name, reply):
     values = values_of(name, reply.events)
     numbers = [list(dict.fromkeys(values)).index(value) for value in values]
     return [n for n, before in zip(numbers, [None, *numbers], strict=False) if n != before]
+
+
+def test_two_new_servers_do_not_draw_with_the_same_noise(servers):
+    """Among tokens that are all alike, the decoder's would then repeat the prefill server's."""
+    cluster, noise = servers[0], {"temperature": 1000, "max_tokens": 2}
+    if any(worker.stats()["tokens"]["generated"] for worker in cluster.workers):
+        pytest.skip("it must be the first test of these servers")
+
+    pairs = [cluster.complete("a", model=assistant.NAME, **noise).ok().tokens for _ in range(8)]
+
+    assert sum(first == second for first, second in pairs) < 4
 
 
 @pytest.mark.parametrize("name", STREAMS)
@@ -121,6 +136,26 @@ def test_a_stream_that_lacks_only_its_end_gets_it(servers, fields):
     resumed = send(servers, chat(**fields), "end", [len(unbroken.events) - 2])
 
     assert content_of(resumed) == content_of(unbroken)
+
+
+@pytest.mark.parametrize("name", ["chat", "messages", "messages with thinking", "responses"])
+def test_a_stream_that_a_pause_aborts_goes_on_in_its_open_block(servers, name):
+    (cluster, _), kind = servers, STREAMS[name]
+    limit = "max_output_tokens" if name == "responses" else "max_tokens"
+    for tag in map(str, range(50)):  # for a long answer, since messages have no `ignore_eos`
+        unbroken = send(servers, kind, tag, **{limit: 200})
+        if len(unbroken.events) > 80:
+            break
+    call = cluster.coordinator.call("POST", kind.path, body_of(kind, tag, **{limit: 200}))
+    events = call.events()
+    for _ in range(6):
+        next(events)
+
+    cluster.gen[0].post("/pause?mode=abort").ok()
+    cluster.gen[0].post("/resume").ok()
+
+    assert content_of(call.reply().ok()) == content_of(unbroken)
+    assert cluster.coordinator.get("/perf_metrics").body[-1]["attempts"] == 2
 
 
 def test_a_resumed_response_is_stored_under_the_id_that_its_client_has(servers):

@@ -1,7 +1,7 @@
 """Passes a gen's events on to the client, across as many attempts as it takes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 
 from aiohttp import web
 
@@ -51,6 +51,9 @@ class ResumableStream(ABC):
         self.interlude: Callable[[], Awaitable[None]] | None = None
         self._request = request
         self._answer = answer
+        self._withheld: Sequence[
+            bytes
+        ] = ()  # by `_examine`, until it knows that no failure follows
         self._aborted_end = b""  # how a gen has ended what the client has, unless a retry goes on
 
     @property
@@ -86,16 +89,17 @@ class ResumableStream(ABC):
                 held.clear()
 
         async for events in sse.read_events(response):
-            events = self._without_notes(events)
+            unread = iter(events)
             try:
-                for event in events:
-                    held += self._examine(event)
+                for noted in unread:
+                    held += self._examine(event := self._without_note(noted))
             except ErrorReply as error:
                 if self.has_output:  # else a retry can start afresh
                     await flush()
-                unsent = held + events[events.index(event) :]
-                rest = self._without_notes((await response.read_all()).split(sse.END))
-                head.body = sse.joined(unsent) + sse.END.join(rest)
+                rest = map(
+                    self._without_note, [*unread, *(await response.read_all()).split(sse.END)]
+                )
+                head.body = sse.END.join([*held, *self._withheld, event, *rest])
                 if isinstance(error, Aborted):
                     self._aborted_end = head.body
                 raise
@@ -103,7 +107,7 @@ class ResumableStream(ABC):
                 await flush()  # a retry will take the client to have these
                 raise
             await flush()
-            if self._is_last(events[-1]):
+            if self._is_last(event):
                 await response.finish()
                 return
             if self.interlude:
@@ -133,9 +137,9 @@ class ResumableStream(ABC):
     def _begin(self, gen: Member) -> None:  # noqa: B027
         """An attempt's events will follow."""
 
-    def _without_notes(self, events: list[bytes]) -> list[bytes]:
+    def _without_note(self, event: bytes) -> bytes:
         """Takes off what is for the coordinator alone, if `_examine` has no need of it."""
-        return events
+        return event
 
     @abstractmethod
     def _examine(self, event: bytes) -> list[bytes]:

@@ -97,6 +97,8 @@ class StreamMove:
     async def _stock_cache(self, gen: Member) -> bool:
         """Returns whether the old gen has lent the KV."""
         dialect, patience = self._dialect, self._dialect.query_patience
+        if gen.state != "serving":
+            raise Unavailable(f"{gen.client.name} has left the rotation since it was picked")
         if not self._request.tokens:
             with suppress(RoutedByLoad):
                 self._request = await dialect.tokenize(self._request, gen)
@@ -133,7 +135,9 @@ class StreamMove:
         await outcome
 
     async def _begin_leg(self, route: RoutedLeg[Member]) -> asyncio.Task[Decoded]:
-        has_taken_over = asyncio.Event()
+        gen, has_taken_over = route.candidate, asyncio.Event()
+        if gen.state != "serving" or gen.mismatch(self._old, self._request.model):
+            raise Unavailable(f"{gen.client.name} has changed since it was picked")
 
         def note_output() -> None:
             if has_taken_over.is_set():
@@ -145,10 +149,10 @@ class StreamMove:
         resumed = replace(
             self._first,
             request=self._stream.resumed(self._request),
-            gen=route.candidate,
+            gen=gen,
             params=None,
             transfer_ids=[],
-            before={route.candidate: route.candidate.status},
+            before={gen: gen.status},
             on_output=note_output,
         )
         leg = self._leg = asyncio.create_task(decode(self._dialect, resumed))

@@ -1,5 +1,6 @@
 """vLLM's connector interface. vLLM builds one object in its scheduler and one in each worker."""
 
+import secrets
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,6 +73,7 @@ class KVRelayConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self._blank_ticket: Ticket | None = None
         self._returned = _Returned(0, {})
         self._drafts_out_of_sight = False
+        self._fresh_seed: int | None = None  # for the V1 runner, at its first step
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
@@ -151,6 +153,7 @@ class KVRelayConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         settings, model = self._settings, self._owner.get_model()
         if not self._vllm_config.use_v2_model_runner:
             outputs.tell_older_runner()
+            self._fresh_seed = _gather(secrets.randbits(63))[0]  # all ranks must draw alike
         stage, pipeline = get_tp_group(), get_pp_group()
         rank = pipeline.rank_in_group * stage.world_size + stage.rank_in_group
         layers = _gather(list(describe_layers(self._vllm_config, self._groups, kv_caches)))
@@ -172,6 +175,10 @@ class KVRelayConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def bind_connector_metadata(self, connector_metadata: _Metadata) -> None:
         """Orders go out here, before the forward pass; `start_load_kv` would come after it."""
         super().bind_connector_metadata(connector_metadata)
+        if self._fresh_seed is not None:
+            # vLLM has seeded every server alike, so two would draw one answer with the same noise.
+            torch.manual_seed(self._fresh_seed)
+            self._fresh_seed = None
         self._returned = _Returned(connector_metadata.step.number, {})
         self._rank.begin_step(connector_metadata.step)
 

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from importlib.metadata import entry_points
 from typing import Any
 
 from kvrelay.core.config import Role, TransceiverConfig, WorkerConfig, load_config
@@ -114,6 +115,7 @@ def read_settings(vllm_config: Any, groups: Sequence[CacheGroup], outer: Any) ->
         vocab_size=model.get_vocab_size(),
         continues_answers=not (
             model.logits_processors
+            or entry_points(group="vllm.logits_processors")
             or model.is_diffusion
             or model.return_sampling_mask
             or vllm_config.watermark_config

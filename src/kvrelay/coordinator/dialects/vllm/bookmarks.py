@@ -88,8 +88,6 @@ class Bookmarks:
 
     def passed_on(self, event: bytes, may_have_new_ids: bool) -> list[bytes]:
         """The event as the client is to get it, unless it has it."""
-        if event.startswith(b":"):  # a sign of life, which no replay repeats
-            return [] if self._replayed else [event]
         if self._replayed:
             self._replay(self._replayed, event, may_have_new_ids)
             return []

@@ -1,5 +1,8 @@
 """vLLM's two kinds of stream: OpenAI's chunks, and named events."""
 
+import re
+from abc import abstractmethod
+
 from kvrelay.coordinator.dialects.openai.replies import read_object, usage_of
 from kvrelay.coordinator.dialects.openai.resume import Json, differs
 from kvrelay.coordinator.dialects.openai.stream import ChunkStream
@@ -19,6 +22,8 @@ _IN_PROGRESS = b"event: response.in_progress\n"
 _MESSAGE_ENDED = b"event: message_delta\n"
 _RESPONSE_ENDED = b"event: response.completed\n", b"event: response.incomplete\n"
 _ENDINGS = sse.DONE, b"event: message_stop\n", b"event: response.failed\n", *_RESPONSE_ENDED
+# vLLM closes the open block before it tells of an abort, but a resumed answer goes on in it.
+_CLOSING = re.compile(rb"event: (content_block_(stop|delta)|response\.[\w.]+\.done)\n")
 
 
 class _BookmarkedStream(ResumableStream):
@@ -42,8 +47,19 @@ class _BookmarkedStream(ResumableStream):
         self._bookmarks = Bookmarks(self._bookmarks if goes_on else None)
         super()._begin(gen)
 
-    def _without_notes(self, events: list[bytes]) -> list[bytes]:
-        return [self._bookmarks.taken_from(event) for event in events]
+    def _without_note(self, event: bytes) -> bytes:
+        return self._bookmarks.taken_from(event)
+
+    def _examine(self, event: bytes) -> list[bytes]:
+        if event.startswith(b":"):  # a sign of life, which no replay repeats
+            return [] if self._bookmarks.is_replaying else [event]
+        news = self._examine_data(event)
+        if self._bookmarks.is_replaying and self._is_last(event):
+            raise differs()
+        return news
+
+    @abstractmethod
+    def _examine_data(self, event: bytes) -> list[bytes]: ...
 
 
 class VllmChunkStream(_BookmarkedStream, ChunkStream):
@@ -57,11 +73,7 @@ class VllmChunkStream(_BookmarkedStream, ChunkStream):
     def _is_repeating(self) -> bool:
         return self._bookmarks.is_replaying or super()._is_repeating
 
-    def _examine(self, event: bytes) -> list[bytes]:
-        news = super()._examine(event)
-        if self._bookmarks.is_replaying and self._is_last(event):
-            raise differs()
-        return news
+    _examine_data = ChunkStream._examine
 
     def _news_in(self, event: bytes, chunk: Json) -> list[bytes]:
         if not self._has_bookmarks:
@@ -80,9 +92,10 @@ class NamedEventStream(_BookmarkedStream):
 
     def _begin(self, gen: Member) -> None:
         super()._begin(gen)
+        self._withheld = ()
         self._expects_confirmation = confirmation.is_needed(self._request, gen)
 
-    def _examine(self, event: bytes) -> list[bytes]:
+    def _examine_data(self, event: bytes) -> list[bytes]:
         if event.startswith(b"event: error\n"):
             raise ErrorReply(f"{self._gen} ended its stream with an error", self._head)
         if event.startswith((_MESSAGE_ENDED, *_RESPONSE_ENDED)):
@@ -90,10 +103,15 @@ class NamedEventStream(_BookmarkedStream):
         elif event.startswith(_CREATED) and not self.has_output:
             data = read_object(sse.data_of(event))
             self.report.reply_id = (data.get("message") or data.get("response") or {}).get("id")
-        if self._bookmarks.is_replaying and self._is_last(event):
-            raise differs()
-        is_text = b"delta\ndata: " in event and b'"signature":' not in event
-        return self._bookmarks.passed_on(event, may_have_new_ids=not is_text)
+        is_text = b"delta\ndata: " in event and b'"signature_delta"' not in event
+        if is_text and not self._withheld:
+            return self._bookmarks.passed_on(event, may_have_new_ids=False)
+        if not is_text and _CLOSING.match(event):
+            self._withheld = *self._withheld, event
+            return []
+        released, self._withheld = self._withheld, ()
+        news = [each for closing in released for each in self._bookmarks.passed_on(closing, True)]
+        return news + self._bookmarks.passed_on(event, may_have_new_ids=not is_text)
 
     def _check_end(self, event: bytes) -> bytes:
         """vLLM gives a usual ending to a request that it aborts before its first token."""

@@ -10,6 +10,7 @@ from contextlib import aclosing
 from contextvars import ContextVar
 from copy import copy
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -17,6 +18,7 @@ import msgspec
 from kvrelay.core.errors import TransferError
 from kvrelay.core.hashing import prompt_digest
 from kvrelay.core.relayed import BOOKMARKS, Bookmark, PromptSeen
+from kvrelay.integrations.vllm.scheduler.params import OUTPUT_TOKENS
 
 Output = Any  # vLLM's RequestOutput
 Outputs = AsyncGenerator[Output, None]
@@ -30,13 +32,14 @@ _encode = msgspec.json.Encoder().encode
 def mark_outputs(engine: Any) -> None:
     generate = engine.generate
 
-    def generate_marked(prompt: Any, sampling: Any, *args: Any, **options: Any) -> Any:
-        params = (sampling.extra_args or {}).get("kv_transfer_params")
+    def generate_marked(prompt: Any, sampling_params: Any, *args: Any, **options: Any) -> Any:
+        outputs = partial(generate, prompt, sampling_params, *args, **options)
+        params = (sampling_params.extra_args or {}).get("kv_transfer_params")
         if not (isinstance(params, dict) and BOOKMARKS in params):
-            return generate(prompt, sampling, *args, **options)
+            return outputs()
         earlier = msgspec.convert(params.pop(BOOKMARKS), list[Bookmark])
-        params["output_token_ids"] = [token for bookmark in earlier for token in bookmark.tokens]
-        return _marked(generate(prompt, sampling, *args, **options), earlier, unsent.get())
+        params[OUTPUT_TOKENS] = [token for bookmark in earlier for token in bookmark.tokens]
+        return _marked(outputs(), earlier, unsent.get())
 
     engine.generate = generate_marked
 

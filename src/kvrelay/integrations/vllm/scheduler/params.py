@@ -8,6 +8,8 @@ import msgspec
 from kvrelay.core.handoff import Loan, Timings
 from kvrelay.core.ticket import Id, Ticket
 
+OUTPUT_TOKENS = "output_token_ids"  # of an answer that is to be continued
+
 
 class Params:
     def __init__(self, request: Any) -> None:
@@ -36,8 +38,7 @@ class Params:
         return loan
 
     def output_token_ids(self, vocab_size: int) -> list[int]:
-        """Of an answer that is to be continued."""
-        tokens = self._read("output_token_ids", list[Annotated[int, msgspec.Meta(ge=0)]]) or []
+        tokens = self._read(OUTPUT_TOKENS, list[Annotated[int, msgspec.Meta(ge=0)]]) or []
         return tokens if max(tokens, default=0) < vocab_size else []
 
     def digests(self) -> list[str]:

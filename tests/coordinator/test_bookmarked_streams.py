@@ -1,0 +1,57 @@
+"""Streams of scripted vLLM servers that have the middleware."""
+
+import json
+
+from tests.coordinator.scripted_vllm import DONE
+
+
+def mark(token):
+    return b":[[%d],1],\n" % token
+
+
+def chunk(text, finish_reason=None):
+    choice = {"index": 0, "text": text, "finish_reason": finish_reason}
+    return b"data: %b\n\n" % json.dumps({"id": "reply", "choices": [choice]}).encode()
+
+
+def named(name, **data):
+    return b"event: %b\ndata: %b\n\n" % (name.encode(), json.dumps({"type": name, **data}).encode())
+
+
+async def start(stage, first, second):
+    await stage.start_vllm(gen=[{}, {}], schedule_style="context_first")
+    answers = [first, second]
+    for gen in stage.gen:
+        gen.answers = answers  # whichever is asked first
+
+
+def resumed_from(stage):
+    asked = [leg["kv_transfer_params"]["bookmarks"] for gen in stage.gen for leg in gen.legs]
+    return [token for tokens, _ in max(asked, key=len) for token in tokens]
+
+
+async def test_a_token_that_comes_with_an_abort_is_drawn_anew(stage):
+    """Its log probabilities were never sent, and a replay has none."""
+    aborted = [mark(1) + chunk("a") + mark(2) + chunk("b", "abort"), DONE]
+    await start(stage, aborted, [b": alive\n\n", chunk("a"), mark(3) + chunk("c", "length"), DONE])
+
+    answer = await stage.complete(stream=True)
+
+    assert answer.text.encode() == chunk("a") + chunk("c", "length") + DONE
+    assert resumed_from(stage) == [1]
+
+
+async def test_a_block_that_an_abort_has_closed_is_still_open_for_the_client(stage):
+    def ending(reason):
+        counts = {"input_tokens": 1, "output_tokens": 2}
+        ended = named("message_delta", delta={"stop_reason": reason}, usage=counts)
+        return [named("content_block_stop"), ended, named("message_stop")]
+
+    begun = [named("message_start"), named("content_block_start"), named("content_block_delta")]
+    more = named("content_block_delta", text="more")
+    whole = [*begun, mark(2) + more, *ending("end_turn")]
+    await start(stage, [mark(1) + begun[0], *begun[1:], *ending(None)], whole)
+
+    answer = await stage.post("/v1/messages", {"messages": [], "stream": True})
+
+    assert answer.text.encode() == b"".join([*begun, more, *ending("end_turn")])
