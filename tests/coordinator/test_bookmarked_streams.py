@@ -4,6 +4,8 @@ import json
 
 from tests.coordinator.scripted_vllm import DONE
 
+PAUSE = [b""] * 20  # in which the coordinator passes on what it has
+
 
 def mark(token):
     return b":[[%d],1],\n" % token
@@ -32,13 +34,15 @@ def resumed_from(stage):
 
 async def test_a_token_that_comes_with_an_abort_is_drawn_anew(stage):
     """Its log probabilities were never sent, and a replay has none."""
-    aborted = [mark(1) + chunk("a") + mark(2) + chunk("b", "abort"), DONE]
-    await start(stage, aborted, [b": alive\n\n", chunk("a"), mark(3) + chunk("c", "length"), DONE])
+    cut = mark(1) + chunk("a") + mark(2) + chunk("b", "abort") + DONE
+    whole = [chunk("z"), chunk("a"), chunk("c", "length"), DONE]
+    aborted = [mark(0) + chunk("z"), *PAUSE, cut]
+    await start(stage, aborted, [b": alive\n\n", *whole])
 
     answer = await stage.complete(stream=True)
 
-    assert answer.text.encode() == chunk("a") + chunk("c", "length") + DONE
-    assert resumed_from(stage) == [1]
+    assert answer.text.encode() == b"".join(whole)
+    assert resumed_from(stage) == [0, 1]
 
 
 async def test_a_block_that_an_abort_has_closed_is_still_open_for_the_client(stage):
@@ -50,7 +54,7 @@ async def test_a_block_that_an_abort_has_closed_is_still_open_for_the_client(sta
     begun = [named("message_start"), named("content_block_start"), named("content_block_delta")]
     more = named("content_block_delta", text="more")
     whole = [*begun, mark(2) + more, *ending("end_turn")]
-    await start(stage, [mark(1) + begun[0], *begun[1:], *ending(None)], whole)
+    await start(stage, [mark(1) + begun[0], *begun[1:], *PAUSE, *ending(None)], whole)
 
     answer = await stage.post("/v1/messages", {"messages": [], "stream": True})
 
