@@ -12,7 +12,7 @@ from typing import NoReturn
 from kvrelay.bench.latency.chats import Chats, Json
 from kvrelay.bench.latency.counters import COMPUTED, LOADED, handed_off, wait_running
 from kvrelay.bench.latency.report import Figure, Measured
-from kvrelay.bench.latency.servers import NO_PULLS, Setup
+from kvrelay.bench.latency.servers import FLEXIBLE, NO_PULLS, Setup
 from kvrelay.core.errors import KVRelayError
 from kvrelay.core.tasks import first_of, together
 from kvrelay.loadgen.client import LatencySample, open_session
@@ -21,6 +21,7 @@ from kvrelay.loadgen.latency import percentile
 Figures = dict[tuple[Figure, int], float]
 
 SHORTEST_PROMPT = 64  # less would be nearly all chat template, which servers have cached
+_ONLY_IN = {NO_PULLS: ["turns"], FLEXIBLE: ["idle", "busy", "turns"]}
 _SHORT_ANSWER = 3  # so that the second token is not also the last
 _STREAM_PROMPT, _STREAM_ANSWER = 256, 2048
 _REQUESTS_A_CLIENT = 3
@@ -52,7 +53,7 @@ async def measure(
                 await chats.send(setup, [chats.question(SHORTEST_PROMPT)], _SHORT_ANSWER)
         advance(f"measuring {'; '.join(setup.name for setup in setups)}")
         for part in options.parts:
-            taking_part = [each for each in setups if part == "turns" or each.name != NO_PULLS]
+            taking_part = [each for each in setups if part in _ONLY_IN.get(each.name, [part])]
             await getattr(_Parts(chats, taking_part, options, results), part)()
             advance(f"{part} is done")
 
