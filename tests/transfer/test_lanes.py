@@ -1,6 +1,7 @@
 """How work takes turns on the lanes to one sending rank."""
 
 import contextlib
+import os
 import queue
 import threading
 
@@ -19,9 +20,9 @@ class Lane:
 
 
 class Bench:
-    def __init__(self, most):
+    def __init__(self, most, **options):
         self.moved, self.ended = set(), queue.SimpleQueue()
-        self.lanes = Lanes(torch.device("cpu"), self._open, most, report_seconds=0)
+        self.lanes = Lanes(torch.device("cpu"), self._open, most, report_seconds=0, **options)
 
     def submit(self, job, step=lambda lane: None, **options):
         callbacks = lambda: self.moved.add(job), lambda error: self.ended.put((job, error))
@@ -51,6 +52,23 @@ def test_progress_counts_for_the_work_that_waits_and_not_for_a_lane_that_is_stuc
     busy_ends.set()
     stuck_ends.set()
     assert moved == {"busy", "waiting"}
+
+
+def test_lanes_that_keep_apart_share_out_the_cores_also_after_one_has_failed(monkeypatch):
+    shares = {}
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2, 3})
+    monkeypatch.setattr(
+        os, "sched_setaffinity", lambda _, cores: shares.update({threading.current_thread(): cores})
+    )
+    with contextlib.closing((bench := Bench(most=2, apart=True)).lanes):
+        _, first_ends = bench.hold("first")
+        bench.submit("failing", lambda lane: 1 / 0)
+        assert bench.ended.get(timeout=60) == ("failing", "division by zero")
+        _, second_ends = bench.hold("second")
+        first_ends.set()
+        second_ends.set()
+    first, failed, second = shares.values()
+    assert (sorted([first, second]), failed) == ([[0, 2], [1, 3]], second)
 
 
 def test_a_check_goes_ahead_of_the_reads_that_wait(bench):

@@ -8,10 +8,11 @@ is reported to make progress.
 """
 
 import contextlib
+import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 import torch
@@ -45,8 +46,16 @@ class Lanes:
         open_lane: Callable[[threading.Event], Lane],
         most: int,
         report_seconds: float,
+        *,
+        apart: bool = False,
     ) -> None:
-        """Progress is reported at most once in `report_seconds`."""
+        """Progress is reported at most once in `report_seconds`.
+
+        With `apart`, each lane keeps to its own share of the cores. Linux would otherwise wake them
+        on the core that has woken them, where they copy one after the other.
+        """
+        cores = sorted(os.sched_getaffinity(0))
+        self._shares = [cores[lane::most] or cores for lane in range(most)] if apart else []
         self._device, self._open_lane, self._most = device, open_lane, most
         self._report_seconds, self._next_report = report_seconds, 0.0
         self._changed = threading.Condition()
@@ -119,7 +128,7 @@ class Lanes:
             self._on_unopened(stop, cause_of(error))
             return
         try:
-            with contextlib.closing(lane):
+            with contextlib.closing(lane), self._on_own_cores():
                 while step := self._next_step(stop):
                     on_progress = partial(self._note_progress, self._running[stop])
                     self._finish_step(stop, _outcome(step, lane, on_progress))
@@ -127,6 +136,19 @@ class Lanes:
             with self._changed:
                 del self._threads[stop]
                 self._add_lanes()
+
+    @contextlib.contextmanager
+    def _on_own_cores(self) -> Iterator[None]:
+        if not self._shares:
+            yield
+            return
+        share = self._shares.pop()
+        with contextlib.suppress(OSError):  # those cores have been taken from the process
+            os.sched_setaffinity(0, share)
+        try:
+            yield
+        finally:
+            self._shares.append(share)
 
     def _on_unopened(self, stop: threading.Event, error: str) -> None:
         with self._changed:

@@ -74,7 +74,11 @@ class Source:
         self.is_mapped = self._method.transport.one_sided and not self._method.slot_bytes
         self.shares_memory = not self._method.transport.crosses_hosts
         connect = partial(self._connect, self._method)
-        self._lanes = Lanes(pool.device, connect, self._method.lanes, link.progress_seconds)
+        # Where torch gathers or sums, its own threads would be confined to the lane's cores too.
+        apart = self.is_mapped and self.shares_memory and not link.terms.verify
+        self._lanes = Lanes(
+            pool.device, connect, self._method.lanes, link.progress_seconds, apart=apart
+        )
         self._checksum_bytes = min(CPU_CHECKSUM_BYTES, link.terms.staging_bytes)
         if sender.device == pool.device.type == "cuda":
             self._checksum_bytes = GPU_CHECKSUM_BYTES
