@@ -9,7 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvrelay.kernels.checksum import summing
+from kvrelay.kernels.checksum import Summer
 from kvrelay.kernels.copy import Excerpt
 from kvrelay.kernels.copy_cuda import FEW_BLOCKS, Heads, SummingCopier
 from kvrelay.kernels.paged import Paged
@@ -25,7 +25,11 @@ def weight(place):
 def plain_checksum(packed):
     data = packed.flatten().view(torch.uint8).numpy().tobytes()
     words = enumerate(struct.iter_unpack("<I", data + bytes(-len(data) % 4)))
-    return sum(word * weight(i % 1024) * weight(1024 + i // 1024) for i, (word,) in words) % 2**64
+    return sum(word * weight(i % 64) * weight(64 + i // 64) for i, (word,) in words) % 2**64
+
+
+def summing(excerpt):
+    return Summer(None).begin(excerpt)
 
 
 def checksum_of(pool):
@@ -48,6 +52,7 @@ def test_it_is_that_of_the_packed_bytes_in_any_layout(device, data):
 @pytest.mark.parametrize("offset", [0, 1, 2, 4, 8])
 def test_neither_alignment_nor_the_number_of_launches_changes_it(monkeypatch, device, offset):
     monkeypatch.setattr("kvrelay.kernels.copy_cuda.MAX_UNITS", 3000)
+    monkeypatch.setattr("kvrelay.kernels.copy_cuda.SUMMING_GRID", 2)
     shape = torch.Size((2 * FEW_BLOCKS + 7, 1, 2, 1, 3, 16))
     memory = torch.randint(0, 256, [offset + shape.numel()], dtype=torch.uint8, device=device)
     pool = memory[offset:].view(shape)
@@ -57,7 +62,7 @@ def test_neither_alignment_nor_the_number_of_launches_changes_it(monkeypatch, de
 
 def test_flipped_bits_and_exchanged_places_change_it(device):
     """The pool is nearly blank, so that only the weights can tell two places apart."""
-    places = [0, 1, 4, 1023, 1024, 1025, 2048, 2049, 3072]  # of words
+    places = [0, 1, 4, 63, 64, 65, 128, 129, 1024, 3072]  # of words
     changes = [{place: bit} for place in places for bit in (1, -(2**31))]
     changes += [dict.fromkeys(two, -(2**31)) for two in itertools.combinations(places, 2)]
     found = set()

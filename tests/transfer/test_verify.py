@@ -5,6 +5,8 @@ import torch
 
 from kvrelay.transfer import BlockTable, TransferError
 from kvrelay.transfer.data import server
+from kvrelay.transfer.data.lane import Lane
+from kvrelay.transfer.data.mapped import MappedReader
 from tests.transfer.pair import Pair, offer, pull
 from tests.transfer.pools import Memory
 
@@ -37,24 +39,44 @@ async def test_flipped_misplaced_and_stale_bytes_are_found(monkeypatch, devices,
     """The sender's pool changes between the read and its own sum."""
     (tls, settings, layout), (theirs, ours) = WAYS[way], devices.split()
     source, target = Memory(device=theirs, dim=1024), Memory(device=ours, dim=1024, **layout)
-    summing, changes = server.summing, []
+    excerpt_of, changes = server.excerpt_of, []
 
     def change_and_sum(*arguments):
         while changes:
             wait()
             changes.pop()(source.tensors[0][0])
             wait()
-        return summing(*arguments)
+        return excerpt_of(*arguments)
 
     wait = torch.cuda.synchronize if "cuda" in devices else list
     monkeypatch.setenv("UCX_TLS", tls)
-    monkeypatch.setattr(server, "summing", change_and_sum)
+    monkeypatch.setattr(server, "excerpt_of", change_and_sum)
     async with Pair(source, target, gen={"verify_transfers": True, **settings}) as pair:
         for change in flip, misplace, overwrite:
             await pair.assert_serves()
             changes.append(change)
             with pytest.raises(TransferError, match="checksums differ"):
                 await pair.assert_serves()
+
+
+@GPU
+async def test_blocks_come_back_only_after_a_copy_that_no_lane_has_waited_for(monkeypatch):
+    def copy_late(reader, group, chunk):
+        with torch.cuda.stream(reader._stream):
+            torch.cuda._sleep(200_000_000)
+        streams.append(reader._stream)
+        return read_summing(reader, group, chunk)
+
+    read_summing, streams, was_idle = MappedReader.read_summing, [], []
+    monkeypatch.setattr(MappedReader, "read_summing", copy_late)
+    monkeypatch.setattr(Lane, "compare", lambda *_, **__: 1 / 0)
+    memories, table = (Memory(device="cuda") for _ in range(2)), BlockTable([0])
+    async with Pair(*memories, gen={"verify_transfers": True}) as pair:
+        lease = offer(pair.sender, table, 4)
+        claim = pull(pair.receiver, lease, table, lambda: was_idle.append(streams[0].query()))
+        with pytest.raises(TransferError, match="division by zero"):
+            await claim.promise
+    assert was_idle == [True]
 
 
 async def test_a_long_transfer_is_summed_in_parts(monkeypatch, device):

@@ -1,6 +1,7 @@
 """Checksums of KV and of a model's weights, which are the same on every device."""
 
 from collections.abc import Callable
+from functools import lru_cache, partial
 
 import numpy as np
 import torch
@@ -8,36 +9,49 @@ from numpy.typing import NDArray
 
 from kvrelay.kernels.copy import Excerpt, gathering
 from kvrelay.kernels.copy_cuda import NO_BLOCKS, Heads, SummingCopier
+from kvrelay.kernels.paged import Paged
 
-PAGE_WORDS = 1024
+PAGE_WORDS = 64
 
 
-def summing(excerpt: Excerpt, stream: torch.cuda.Stream | None = None) -> Callable[[], int]:
-    """A call that gives the checksum of the bytes that `gathering` would pack. A GPU begins now.
+class Summer:
+    """Takes checksums of KV, for one thread and one excerpt at a time.
 
     The bytes count as pages of 32-bit words. Each word is multiplied by an odd weight for its page
     and one for its place in the page, and all are added modulo 2**64. So a change within one word
     always shows, and any other unless it cancels by chance. The sum is linear in the bytes, so
     copy.cu gets the same one in any order and from units of any width.
     """
-    paged, blocks, heads, count, tokens_per_block, skip = excerpt
-    if paged.device.type == "cuda":
-        with torch.cuda.stream(stream):
-            source = Heads(paged.pages, heads.start)
-        copier = SummingCopier(source, None, len(heads), tokens_per_block, stream)
+
+    def __init__(self, stream: torch.cuda.Stream | None) -> None:
+        self._copier = lru_cache(16)(partial(_copier, stream))
+
+    def begin(self, excerpt: Excerpt) -> Callable[[], int]:
+        """The call gives the checksum of the bytes that `gathering` would pack."""
+        paged, blocks, heads, count, tokens_per_block, skip = excerpt
+        if paged.device.type != "cuda":
+            return partial(_on_the_cpu, excerpt)
+        copier = self._copier(paged, heads, tokens_per_block)
         copier.copy(blocks, NO_BLOCKS, count, skip)
         return copier.checksum
 
-    def on_the_cpu() -> int:
-        pages = -(-excerpt.nbytes // (4 * PAGE_WORDS))
-        packed = torch.empty(pages, 4 * PAGE_WORDS, dtype=torch.uint8)
-        packed[-1] = 0
-        gathering(excerpt, packed.flatten())()
-        weights = _weights(PAGE_WORDS + pages)
-        sums = np.einsum("pw,w->p", packed.numpy().view(np.uint32), weights[:PAGE_WORDS])
-        return int(sums @ weights[PAGE_WORDS:])
 
-    return on_the_cpu
+def _copier(
+    stream: torch.cuda.Stream | None, paged: Paged, heads: range, tokens_per_block: int
+) -> SummingCopier:
+    with torch.cuda.stream(stream):
+        source = Heads(paged.pages, heads.start)
+    return SummingCopier(source, None, len(heads), tokens_per_block, stream)
+
+
+def _on_the_cpu(excerpt: Excerpt) -> int:
+    pages = -(-excerpt.nbytes // (4 * PAGE_WORDS))
+    packed = torch.empty(pages, 4 * PAGE_WORDS, dtype=torch.uint8)
+    packed[-1] = 0
+    gathering(excerpt, packed.flatten())()
+    weights = _weights(PAGE_WORDS + pages)
+    sums = np.einsum("pw,w->p", packed.numpy().view(np.uint32), weights[:PAGE_WORDS])
+    return int(sums @ weights[PAGE_WORDS:])
 
 
 def _weights(count: int) -> NDArray[np.integer]:

@@ -1,7 +1,7 @@
 // Copies blocks in one pass, whatever the two layouts. Each side is a paged pool or a packed buffer
 // [block, plane, head, token, unit], where a plane is one layer's K or V, and the index space is the
 // packed one. It can also sum what it reads, and then needs no target. The compiler is given UNIT,
-// MAX_BLOCKS, THREADS, PER_THREAD and SUMS.
+// MAX_BLOCKS, THREADS and PER_THREAD.
 
 using u64 = unsigned long long;
 
@@ -35,7 +35,7 @@ struct Copy {
   Axis row, tokens, heads, planes, source_tokens;
   UNIT *packed_source, *packed_target;     // null where that side is a pool
   const int *source_table, *target_table;  // null, unless there are more than MAX_BLOCKS
-  u64* sums;                               // SUMS parts of the checksum, so that few warps collide
+  u64* checksum;
   u64 units_before;                        // in the earlier launches of this copy
   unsigned units;
   int skip, last_token;  // in the source's blocks
@@ -51,7 +51,10 @@ struct Copy {
 };
 
 // checksum.py defines the checksum, and has the same weights.
-constexpr unsigned PAGE_WORDS = 1024;
+constexpr unsigned PAGE_WORDS = 64, PAGE_BYTES = 4 * PAGE_WORDS;
+constexpr unsigned WORDS = (sizeof(UNIT) + 3) / 4;  // in a unit; a narrow one is part of a word
+constexpr unsigned TILE = THREADS * PER_THREAD;
+static_assert(THREADS % PAGE_BYTES == 0, "all of a thread's units have one place in their pages");
 
 __device__ u64 weight(u64 place) {
   u64 x = (place + 1) * 0x9E3779B97F4A7C15;
@@ -59,21 +62,10 @@ __device__ u64 weight(u64 place) {
   return (x ^ x >> 32) | 1;
 }
 
-// What the unit at this index adds to the checksum. A narrow one is part of a word.
-__device__ u64 term(UNIT value, u64 index) {
-  constexpr int WORDS = (sizeof(UNIT) + 3) / 4;
-  unsigned words[WORDS] = {};
-  memcpy(words, &value, sizeof(UNIT));
-  const u64 byte = index * sizeof(UNIT), word = byte / 4;
-  u64 sum = 0;
-#pragma unroll
-  for (int i = 0; i < WORDS; ++i) sum += (words[i] << byte % 4 * 8) * weight(word % PAGE_WORDS + i);
-  return sum * weight(PAGE_WORDS + word / PAGE_WORDS);
-}
-
-template <bool stores, bool sums>
-__device__ void run(const Copy& c) {
-  const unsigned first = blockIdx.x * THREADS * PER_THREAD + threadIdx.x;
+// Adds each word, by its page's weight, to `sums`. That costs nothing unless they are used.
+template <bool stores>
+__device__ void move_tile(const Copy& c, unsigned tile, u64 (&sums)[WORDS]) {
+  const unsigned first = tile * TILE + threadIdx.x;
   const UNIT* from[PER_THREAD];
   UNIT* to[PER_THREAD];
   UNIT values[PER_THREAD];
@@ -97,26 +89,37 @@ __device__ void run(const Copy& c) {
   }
 #pragma unroll
   for (int i = 0; i < PER_THREAD; ++i) values[i] = *from[i];
-  if constexpr (stores) {
 #pragma unroll
-    for (int i = 0; i < PER_THREAD; ++i)
-      if (first + i * THREADS < c.units) *to[i] = values[i];
-  }
-  if constexpr (sums) {
-    u64 sum = 0;
+  for (int i = 0; i < PER_THREAD; ++i) {
+    const bool is_inside = first + i * THREADS < c.units;
+    if (stores && is_inside) *to[i] = values[i];
+    const u64 page = (c.units_before + first + i * THREADS) / (PAGE_BYTES / sizeof(UNIT));
+    const u64 factor = is_inside ? weight(PAGE_WORDS + page) : 0;
+    unsigned words[WORDS] = {};
+    memcpy(words, &values[i], sizeof(UNIT));
 #pragma unroll
-    for (int i = 0; i < PER_THREAD; ++i) {
-      const UNIT value = first + i * THREADS < c.units ? values[i] : UNIT{};
-      sum += term(value, c.units_before + first + i * THREADS);
-    }
-#pragma unroll
-    for (int lanes = 16; lanes; lanes /= 2) sum += __shfl_down_sync(~0u, sum, lanes);
-    const unsigned thread = blockIdx.x * THREADS + threadIdx.x;
-    if (thread % 32 == 0) atomicAdd(c.sums + thread / 32 % SUMS, sum);
+    for (int j = 0; j < WORDS; ++j) sums[j] += words[j] * factor;
   }
 }
 
+// A thread takes many tiles, and only then weighs its place in the page and joins its warp's sum.
+template <bool stores>
+__device__ void sum_tiles(const Copy& c) {
+  u64 sums[WORDS] = {}, sum = 0;
+  for (unsigned tile = blockIdx.x; tile * TILE < c.units; tile += gridDim.x)
+    move_tile<stores>(c, tile, sums);
+  const unsigned byte = (c.units_before + threadIdx.x) * sizeof(UNIT) % PAGE_BYTES;
+#pragma unroll
+  for (int j = 0; j < WORDS; ++j) sum += (sums[j] << byte % 4 * 8) * weight(byte / 4 + j);
+#pragma unroll
+  for (int lanes = 16; lanes; lanes /= 2) sum += __shfl_down_sync(~0u, sum, lanes);
+  if (threadIdx.x % 32 == 0) atomicAdd(c.checksum, sum);
+}
+
 #define KERNEL extern "C" __global__ void __launch_bounds__(THREADS)
-KERNEL copy_blocks(const __grid_constant__ Copy c) { run<true, false>(c); }
-KERNEL sum_blocks(const __grid_constant__ Copy c) { run<false, true>(c); }
-KERNEL copy_and_sum_blocks(const __grid_constant__ Copy c) { run<true, true>(c); }
+KERNEL copy_blocks(const __grid_constant__ Copy c) {
+  u64 unused[WORDS] = {};
+  move_tile<true>(c, blockIdx.x, unused);
+}
+KERNEL sum_blocks(const __grid_constant__ Copy c) { sum_tiles<false>(c); }
+KERNEL copy_and_sum_blocks(const __grid_constant__ Copy c) { sum_tiles<true>(c); }

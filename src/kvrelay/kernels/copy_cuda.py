@@ -20,7 +20,7 @@ FEW_BLOCKS, MANY_BLOCKS = 256, 1 << 16
 MAX_UNITS = 1 << 30  # the kernel's indices are 32 bits wide
 THREADS = 256
 PER_THREAD = 4
-SUMS = 1024
+SUMMING_GRID = 4096  # thread blocks at most, each of which then takes several tiles
 NO_BLOCKS = np.zeros(1, np.int32)  # a packed buffer's
 
 _C_TYPES = {16: "uint4", 8: "uint2", 4: "int", 2: "short", 1: "char"}
@@ -70,7 +70,7 @@ class Copier:
         self._block_bytes = width * self._block_units
         self._buffers = [side.address if isinstance(side, Buffer) else 0 for side in sides]
         self._room = next((side.nbytes for side in sides if isinstance(side, Buffer)), None)
-        self._sums_at = 0
+        self._checksum_at, self._largest_grid = 0, MAX_UNITS
         fitting = (MANY_BLOCKS - 1) * size // tokens_per_block
         self._most_blocks = max(1, min(MANY_BLOCKS, fitting, MAX_UNITS // self._block_units))
 
@@ -94,12 +94,12 @@ class Copier:
                 packed_source and packed_source + offset,
                 packed_target and packed_target + offset,
             )
-            sums = self._sums_at, done * self._block_units
+            sums = self._checksum_at, done * self._block_units
             shape = blocks * self._block_units, token - first * size, len(held) * size - 1
             with _uploading:
                 tables = self._place(held, targets[done : done + blocks])
                 _OWN.pack_into(self._argument, _SHARED.size, *buffers, *tables, *sums, *shape)
-                self._launch(-(-shape[0] // (THREADS * PER_THREAD)))
+                self._launch(min(-(-shape[0] // (THREADS * PER_THREAD)), self._largest_grid))
 
     def _place(self, sources: Blocks, targets: Blocks) -> tuple[int, int]:
         """Returns the addresses of their tables, or 0 if they ride in the launch."""
@@ -130,19 +130,23 @@ class SummingCopier(Copier):
         kernel = "copy_and_sum_blocks" if target else "sum_blocks"
         super().__init__(source, target, heads, tokens_per_block, stream, kernel)
         with torch.cuda.stream(self._stream):
-            self._sums = torch.empty(SUMS, dtype=torch.int64, device=self._stream.device)
-        self._sums_at = self._sums.data_ptr()
-        self._pinned = torch.empty(SUMS, dtype=torch.int64, pin_memory=True)
+            self._checksum = torch.empty(1, dtype=torch.int64, device=self._stream.device)
+        self._checksum_at, self._largest_grid = self._checksum.data_ptr(), SUMMING_GRID
+        pinned = torch.empty(1, dtype=torch.int64, pin_memory=True)
+        self._download, self._result = (
+            ([pinned.data_ptr()], [self._checksum_at], [8]),
+            pinned.numpy(),
+        )
 
     def copy(self, sources: Blocks, targets: Blocks, count: int, skip: int = 0) -> None:
-        zero(self._sums, self._stream)
+        zero(self._checksum, self._stream)
         super().copy(sources, targets, count, skip)
-        copy_each([self._pinned.data_ptr()], [self._sums_at], [self._sums.nbytes], self._stream)
+        copy_each(*self._download, self._stream)
 
     def checksum(self) -> int:
         """Of the last copy, which it waits for."""
         self._stream.synchronize()
-        return int(self._pinned.numpy().sum(dtype=np.uint64))
+        return int(self._result.item()) % 2**64
 
 
 def _pool(side: Heads | Buffer | None) -> tuple[int, ...]:
@@ -178,7 +182,6 @@ def _kernel(name: str, width: int) -> Any:
         "MAX_BLOCKS": FEW_BLOCKS,
         "THREADS": THREADS,
         "PER_THREAD": PER_THREAD,
-        "SUMS": SUMS,
     }
     source = files("kvrelay.kernels").joinpath("copy.cu").read_text()
     return compiled(source, name, *(f"-D{macro}={value}" for macro, value in macros.items()))

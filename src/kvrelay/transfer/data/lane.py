@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import starmap
 
 import msgspec
@@ -10,7 +11,7 @@ import numpy as np
 
 from kvrelay.core.config import TlsConfig
 from kvrelay.core.errors import TransferError
-from kvrelay.kernels.checksum import summing
+from kvrelay.kernels.checksum import Summer
 from kvrelay.kernels.copy import Excerpt
 from kvrelay.kernels.copy_cuda import Buffer
 from kvrelay.transfer.data import requests
@@ -37,7 +38,7 @@ class Lane:
         stop: threading.Event,
         tls: TlsConfig | None,
     ) -> None:
-        self.stop, self._stream = stop, side_stream(pool.device)
+        self.stop, self._summer = stop, Summer(side_stream(pool.device))
         self._pool, self._transport, self._word = pool, method.transport, np.zeros(1, np.int64)
         transport, ours = method.transport, [Region.of(self._word)]
         # On one host, even a packed read may land in the pool.
@@ -89,10 +90,11 @@ class Lane:
         self._pool.check_unmoved()
         paged, heads = our_share(self._pool, route)
         ours = Excerpt(paged, chunk.ours, heads, len(chunk.ours), paged.tokens_per_block)
-        self.compare(route, chunk, summing(ours, self._stream))
+        self.compare(route, chunk, partial(self._summer.begin, ours))
 
-    def compare(self, route: Route, chunk: Chunk, checksum: Callable[[], int]) -> None:
-        """The sender sums the chunk while our GPU does. `checksum` waits for ours, and gives it."""
+    def compare(self, route: Route, chunk: Chunk, begin: Callable[[], Callable[[], int]]) -> None:
+        """The sender sums the chunk while our GPU does. `begin` gives the wait for our sum."""
+        checksum = begin()
         try:
             answer = self._socket.ask(
                 requests.encode(requests.Checksum(self._theirs(route, chunk)))

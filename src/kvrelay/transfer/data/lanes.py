@@ -78,6 +78,11 @@ class Lanes:
                     lane.close()
                 self._on_unopened(stop, str(error))
 
+    @property
+    def is_idle(self) -> bool:
+        with self._changed:
+            return not (self._queue or self._running)
+
     def submit(self, work: Work, *, first: bool = False) -> None:
         """With `first`, it goes ahead of all that waits."""
         with self._changed:

@@ -26,7 +26,7 @@ class _Copy(NamedTuple):
 
 
 class MappedReader:
-    """Making and closing it block. The rest runs on the event loop, where a launch is quickest.
+    """Making it and `wait` block. The rest runs on the event loop, where a launch is quickest.
 
     Reads that come while a kernel runs share the next launch.
     """
@@ -58,6 +58,7 @@ class MappedReader:
         self._converts = {
             g for g in routes if theirs[g].tokens_per_block != pool.layout.block_size(g)
         }
+        self._check_unmoved = pool.check_unmoved
         self._waiting: list[_Copy] = []
         self._running: list[_Copy] = []
         self._error: str | None = None
@@ -78,6 +79,7 @@ class MappedReader:
 
     def read_summing(self, group: int, chunk: Chunk) -> Callable[[], int]:
         """Likewise, but it only begins. The call waits, and gives the checksum of what was read."""
+        self._check_unmoved()
         copier = self._copiers[group]
         assert isinstance(copier, SummingCopier)
         try:
@@ -96,7 +98,7 @@ class MappedReader:
             else:
                 self._waiting.append(copy)
 
-    def close(self) -> None:
+    def wait(self) -> None:
         self._stream.synchronize()
 
     def finish(self) -> None:

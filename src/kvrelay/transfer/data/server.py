@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from kvrelay.core.config import TlsConfig
 from kvrelay.core.errors import TransferError
-from kvrelay.kernels.checksum import summing
+from kvrelay.kernels.checksum import Summer
 from kvrelay.transfer.data import requests
 from kvrelay.transfer.data.choice import allowed_transports
 from kvrelay.transfer.data.device import enter_device, side_stream
@@ -58,7 +58,7 @@ class _Session(tcp.Session):
         super().__init__(tables)
         enter_device(pool.device)
         self._pool, self._terms, self._tables, self._tls = pool, terms, tables, tls
-        self._stream = side_stream(pool.device)
+        self._summer = Summer(side_stream(pool.device))
         self._slot: Slot | None = None
         self._exposure: Exposure | None = None
 
@@ -76,8 +76,8 @@ class _Session(tcp.Session):
             case requests.Stream(selections) if self._slot and not self._exposure:
                 return self._slot.stream(selections)
             case requests.Checksum(selection):
-                most = GPU_CHECKSUM_BYTES if self._stream else self._terms.staging_bytes
-                checksum = summing(excerpt_of(self._pool, selection, most), self._stream)
+                most = self._terms.staging_bytes if self._pool.gpu is None else GPU_CHECKSUM_BYTES
+                checksum = self._summer.begin(excerpt_of(self._pool, selection, most))
                 return requests.encode(checksum())
         raise TransferError("there is no slot to pack into")
 

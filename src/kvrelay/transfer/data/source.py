@@ -6,7 +6,7 @@ import itertools
 import logging
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from functools import cache, partial
 
 import msgspec
 import numpy as np
@@ -103,7 +103,9 @@ class Source:
             on_end = partial(self._verify, read.job, route, chunk)
         try:
             check_blocks(theirs, self._sender.groups[read.group].blocks)
-            if self._gpu and not self._terms.verify:
+            if self._gpu and self._terms.verify:
+                self._read_verified(self._gpu, read.job, route, chunk)
+            elif self._gpu:
                 self._gpu.read(read.job, read.group, chunk, on_end)
             else:
                 self._submit(read.job, self._steps(route, chunk), on_end)
@@ -132,7 +134,7 @@ class Source:
     def close(self) -> None:
         self._lanes.close()
         if self._gpu:
-            self._gpu.close()
+            self._gpu.wait()
         if self._mapping:
             self._mapping.close()
 
@@ -176,10 +178,7 @@ class Source:
     def _steps(self, route: Route, chunk: Chunk) -> Iterator[Step]:
         method, nbytes = self._method, len(chunk.ours) * route.block_bytes
         share = max(-(-nbytes // method.lanes), SHORTEST_STEP_BYTES)
-        if self._gpu:
-            for part in self._split(route, chunk, self._checksum_bytes):
-                yield partial(self._read_verified, self._gpu, route, part)
-        elif route.group in method.direct:
+        if route.group in method.direct:
             for part in self._split(route, chunk, min(share, method.transport.read_bytes)):
                 yield partial(self._read_direct, route, part)
         else:
@@ -191,10 +190,24 @@ class Source:
         self._pool.check_unmoved()
         lane.connection.read(self._patterns[route.group].pieces(chunk))
 
-    def _read_verified(self, gpu: MappedReader, route: Route, chunk: Chunk, lane: Lane) -> None:
-        """A transport that maps has one lane, which therefore has the reader to itself."""
-        self._pool.check_unmoved()
-        lane.compare(route, chunk, gpu.read_summing(route.group, chunk))
+    def _read_verified(self, gpu: MappedReader, job: int, route: Route, chunk: Chunk) -> None:
+        """A transport that maps has one lane. If that is idle, the copy begins as it wakes."""
+        parts = list(self._split(route, chunk, self._checksum_bytes))
+        copies = [cache(partial(gpu.read_summing, route.group, part)) for part in parts]
+        steps = [
+            partial(Lane.compare, route=route, chunk=part, begin=copy)
+            for part, copy in zip(parts, copies, strict=True)
+        ]
+
+        def on_end(error: str | None) -> None:
+            if error:  # the lane may never have come to wait for that copy
+                with contextlib.suppress(RuntimeError):  # after which CUDA runs no kernel
+                    gpu.wait()
+            self._on_end(job, error)
+
+        if self._lanes.is_idle:
+            copies[0]()
+        self._submit(job, steps, on_end)
 
     def _verify(self, job: int, route: Route, chunk: Chunk, error: str | None) -> None:
         if error:
