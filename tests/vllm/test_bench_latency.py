@@ -59,7 +59,8 @@ def test_every_part_is_measured_for_every_set_up(file):
     ]
     for (figure, _), row in rows.items():
         others = {"no pulls"} if figure.startswith("later_turn") else PEERS
-        assert set(row["medians"]) == {"plain", "kvrelay", "flexible"} | others
+        flexible = set() if figure in ("requests_per_s", "p99_gap") else {"flexible"}
+        assert set(row["medians"]) == {"plain", "kvrelay"} | flexible | others
     # One server has the last answer cached, and a ctx that does not pull computes it again.
     computed = rows["later_turn_computed", 600]["medians"]
     assert 128 <= computed["plain"] < 192
