@@ -25,14 +25,19 @@ def test_kind(cluster, plain, kind):
         (completion(n=129), "128 choices"),
         (completion(["text", [1, 2]]), "prompts of one kind"),
         (generate(text="a", return_logprob=True, logprob_start_len=0), "logprob_start_len"),
-        (generate(text=["a", "b"]), "one prompt"),
-        (generate({"n": 2}, text="a"), "one choice"),
+        (generate(text=["a", "b"]), "several prompts"),
+        (generate({"n": 2}, text="a"), "or choices"),
     ],
 )
 def test_what_a_hand_off_cannot_serve_is_refused_by_name(cluster, request_, cause):
     reply = cluster.coordinator.post(*request_)
     assert reply.status == 400
     assert cause in reply.error["message"]
+
+
+def test_choices_cannot_multiply_a_large_body(cluster):
+    reply = cluster.coordinator.post(*completion("x" * 100_000, n=128))
+    assert (reply.status, "max_body_bytes" in reply.error["message"]) == (413, True)
 
 
 @pytest.mark.parametrize("path", [CHAT, GENERATE])

@@ -19,8 +19,7 @@ class PagedCache:
         parts = [(whole, config.get_num_kv_heads(1), None)]
         self.window = 0  # how many of a prompt's last tokens the decoder wants of those layers
         if type(whole).__name__ == "SWAKVPool":
-            tails = getattr(kv_args, "state_window_tails", ())
-            self.window = max([scheduler.sliding_window_size, *tails])
+            self.window = scheduler.sliding_window_size
             parts = [
                 (whole.full_kv_pool, config.get_num_kv_heads(1), None),
                 (whole.swa_kv_pool, config.get_swa_num_kv_heads(1), self.window),

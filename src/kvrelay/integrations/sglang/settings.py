@@ -6,14 +6,13 @@ from functools import lru_cache
 from hashlib import sha256
 from typing import Any
 
-import msgspec
 from sglang.srt.utils.network import get_local_ip_auto
 
-from kvrelay.core.config import Role, load_config
-from kvrelay.core.errors import ConfigError
+from kvrelay.core.config import Role
 from kvrelay.http.sockets import affordable_legs
 from kvrelay.integrations.sglang.cache import PagedCache
 from kvrelay.node.engine import Abilities, Identity
+from kvrelay.node.environment import config_from_environment
 from kvrelay.node.kv_settings import named_settings
 from kvrelay.node.weights import Weights, digest, digest_tensors
 
@@ -21,11 +20,7 @@ _OF_SERVER = "quantization", "quantization_param_path", "mm_process_config"
 
 
 def read_abilities(scheduler: Any, role: Role) -> Abilities:
-    try:
-        given = msgspec.json.decode(os.environ.get("KVRELAY_SETTINGS", "{}"), type=dict[str, Any])
-    except msgspec.DecodeError as error:
-        raise ConfigError(f"KVRELAY_SETTINGS is not a JSON object: {error}") from None
-    config = load_config(None, {"hostname": scheduler.server_args.host} | given).section(role)
+    config = config_from_environment(role, hostname=scheduler.server_args.host)
     if config.hostname in ("0.0.0.0", "::"):
         config.advertised_hostname = config.advertised_hostname or get_local_ip_auto()
     return Abilities(

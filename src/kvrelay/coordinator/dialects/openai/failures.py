@@ -1,6 +1,7 @@
 """Why a leg failed on another project's server, whose own reply does not say."""
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextlib import suppress
 
 from kvrelay.coordinator.fleet.members import Member
 from kvrelay.coordinator.proxy.dialect import Interrupted
@@ -37,6 +38,24 @@ def error_of(reply: WorkerReply, worker: str) -> KVRelayError:
     usual = _Invalid if 400 <= reply.status < 500 else ErrorReply
     kind = {429: _Full, 503: _NotReady}.get(reply.status, usual)
     return kind(f"{worker} answered {reply.status}", reply)
+
+
+async def diagnose(
+    error: KVRelayError,
+    worker: Member,
+    before: Mapping[Member, WorkerStatus],
+    transfer_ids: list[str],
+) -> KVRelayError:
+    """For an engine whose nodes know of every pause."""
+
+    async def status_now(server: Member) -> WorkerStatus:
+        with suppress(KVRelayError):
+            await server.refresh()
+        return server.status
+
+    if error.status < 500 or not isinstance(error, ErrorReply):
+        return error
+    return await find_cause(error, worker, before, transfer_ids, status_now)
 
 
 async def find_cause(

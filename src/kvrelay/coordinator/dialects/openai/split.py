@@ -1,18 +1,52 @@
-"""The replies of a server that takes each of a split request's choices for the only one."""
+"""For a server that takes each of a split request's choices for the only one."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
+from msgspec import Raw
 from msgspec.structs import replace
 
 from kvrelay.coordinator.dialects.openai import choices
 from kvrelay.coordinator.dialects.openai.replies import read_object
 from kvrelay.coordinator.dialects.openai.stream import ChunkStream
 from kvrelay.coordinator.proxy.reply import WorkerReply
+from kvrelay.coordinator.proxy.request import ClientRequest
+from kvrelay.core.errors import BadRequest, TooLarge
+from kvrelay.core.relayed import MAX_CHOICES
 from kvrelay.core.usage import Usage
 from kvrelay.http import sse
 
 Json = dict[str, Any]
+
+
+def split_all(
+    request: ClientRequest, for_each_prompt: Iterable[str], max_bytes: int
+) -> tuple[list[ClientRequest], int]:
+    """None is left whole. The fields `for_each_prompt` may be lists, with an item for each."""
+    prompts, n = choices.split(request)
+    if len(prompts) < len(request.batch) or (request.get("n", int) or 0) > n:
+        raise BadRequest(f"a request may have {MAX_CHOICES} choices, with prompts of one kind")
+    for name in for_each_prompt:
+        if (values := request.get(name, list[Raw])) and len(values) == len(prompts):
+            pairs = zip(prompts, values, strict=True)
+            prompts = [replace(each, fields=each.fields | {name: own}) for each, own in pairs]
+    # Each choice's servers read its body and render its prompt again.
+    if n * sum(len(field) for each in prompts for field in each.fields.values()) > max_bytes:
+        raise TooLarge(f"the choices' bodies are over {max_bytes} bytes together (max_body_bytes)")
+    return prompts, n
+
+
+def own_fields(request: ClientRequest) -> Json:
+    """Those by which one choice differs from the others."""
+    if request.choices == 1:
+        return {}
+    own: Json = {"n": 1}
+    if rid := request.get("rid", str):
+        own["rid"] = f"{rid}_{request.choice}"
+    if (seed := request.get("seed", int)) is not None:
+        own["seed"] = seed + request.choice % (request.get("n", int) or 1)
+    return own
 
 
 class ChoiceStream(ChunkStream):

@@ -1,31 +1,31 @@
 """The two legs as SGLang takes them: one body with a room, and both at once."""
 
-from collections.abc import Coroutine, Mapping
-from contextlib import suppress
+from collections.abc import Coroutine
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
-from kvrelay.coordinator.dialects.openai.failures import error_of, find_cause
+from kvrelay.coordinator.dialects.openai.failures import diagnose, error_of
 from kvrelay.coordinator.dialects.openai.replies import read_object, summarise
-from kvrelay.coordinator.dialects.openai.split import ChoiceStream, join
+from kvrelay.coordinator.dialects.openai.split import ChoiceStream, join, own_fields, split_all
 from kvrelay.coordinator.dialects.openai.stream import ChunkStream
 from kvrelay.coordinator.dialects.sglang import requests
 from kvrelay.coordinator.dialects.sglang.generate import GenerateStream, read_generated
-from kvrelay.coordinator.dialects.sglang.requests import GENERATE, own_fields
+from kvrelay.coordinator.dialects.sglang.requests import GENERATE
 from kvrelay.coordinator.fleet.members import Member, decode_reply
 from kvrelay.coordinator.proxy.dialect import Dialect, HandoffParams, Prefilled, PrefillLeg
-from kvrelay.coordinator.proxy.reply import Aborted, ErrorReply, WorkerReply
+from kvrelay.coordinator.proxy.reply import Aborted, WorkerReply
 from kvrelay.coordinator.proxy.request import CHAT, COMPLETIONS, ClientRequest
 from kvrelay.coordinator.proxy.stream import Answer, ResumableStream
 from kvrelay.core.config import ClusterConfig
 from kvrelay.core.errors import KVRelayError, Unavailable
-from kvrelay.core.events import WorkerStatus
 from kvrelay.core.relayed import LegReport
 from kvrelay.core.rooms import RoomParams
 from kvrelay.core.ticket import Ticket
 from kvrelay.http.token_ids import read_ids
+
+_FOR_EACH_PROMPT = "rid", "lora_path", "cache_salt", "extra_key"
 
 
 class SglangDialect(Dialect):
@@ -37,14 +37,20 @@ class SglangDialect(Dialect):
     pull_delay = 0  # its servers lend no prefixes
 
     check = staticmethod(requests.check)
-    split = staticmethod(requests.split)
     join = staticmethod(join)
     confine = staticmethod(requests.confine)
     error_of = staticmethod(error_of)
+    diagnose = staticmethod(diagnose)
 
     def __init__(self, config: ClusterConfig) -> None:
         super().__init__(config)
         self.style = "generation_first"  # ctx replies only when the transfer has ended
+
+    def split(self, request: ClientRequest) -> tuple[list[ClientRequest], int]:
+        """A room is for one sequence."""
+        if request.path == GENERATE:
+            return [request], 1
+        return split_all(request, _FOR_EACH_PROMPT, self.config.max_body_bytes)
 
     async def tokenize(self, request: ClientRequest, worker: Member) -> ClientRequest:
         """Without a salt, which SGLang 0.5's events leave out."""
@@ -102,20 +108,3 @@ class SglangDialect(Dialect):
         if request.path == GENERATE:
             return GenerateStream(request, answer)
         return (ChoiceStream if request.choices > 1 else ChunkStream)(request, answer)
-
-    async def diagnose(
-        self,
-        error: KVRelayError,
-        worker: Member,
-        before: Mapping[Member, WorkerStatus],
-        transfer_ids: list[str],
-    ) -> KVRelayError:
-        if error.status < 500 or not isinstance(error, ErrorReply):
-            return error
-        return await find_cause(error, worker, before, transfer_ids, _status_now)
-
-
-async def _status_now(server: Member) -> WorkerStatus:
-    with suppress(KVRelayError):
-        await server.refresh()
-    return server.status

@@ -1,17 +1,13 @@
-"""What a hand-off between SGLang servers cannot serve, and how a request is divided."""
-
-from typing import Any
+"""What a hand-off between SGLang servers cannot serve."""
 
 import msgspec
 from aiohttp import web
 from msgspec import Raw
 from msgspec.structs import replace
 
-from kvrelay.coordinator.dialects.openai import choices
 from kvrelay.coordinator.proxy.request import ClientRequest, not_for_clients
 from kvrelay.coordinator.tenants.tenant import Tenant
 from kvrelay.core.errors import BadRequest
-from kvrelay.core.relayed import MAX_CHOICES
 
 GENERATE = "/generate"
 
@@ -30,7 +26,6 @@ _STAY_ON_CTX = (
 )
 _MOST_LOGPROBS = 128  # that SGLang hands off with the first token. More would end a 0.5 server
 _SHARED_NAMES = "rid", "session_id", "mm_hashes", "mm_content_hashes"
-_FOR_EACH_PROMPT = "rid", "lora_path", "cache_salt", "extra_key"
 
 
 def check(request: ClientRequest, http: web.Request) -> ClientRequest:
@@ -46,6 +41,10 @@ def check(request: ClientRequest, http: web.Request) -> ClientRequest:
     for name in "logprobs", "top_logprobs", "top_logprobs_num":
         if (request.get(name, float) or 0) > _MOST_LOGPROBS:
             lost.append(f"{name} above {_MOST_LOGPROBS}")
+    sampling = request.get("sampling_params", dict) or {}
+    is_batch = request.get("text", list[Raw]) or request.get("input_ids", list[list[Raw]])
+    if request.path == GENERATE and (is_batch or sampling.get("n") not in (None, 1)):
+        lost.append(f"several prompts or choices on {GENERATE}")
     if lost:
         raise BadRequest(f"a hand-off between SGLang servers cannot serve {lost[0]}")
     return request
@@ -57,33 +56,3 @@ def confine(request: ClientRequest, tenant: Tenant) -> ClientRequest:
         raise BadRequest(f"{given[0]} would be shared with other tenants")
     key = f"{request.get('cache_salt')}{request.get('extra_key') or ''}"
     return replace(request, fields=request.fields | {"extra_key": Raw(msgspec.json.encode(key))})
-
-
-def split(request: ClientRequest) -> tuple[list[ClientRequest], int]:
-    """A room is for one sequence."""
-    if request.path == GENERATE:
-        sampling = request.get("sampling_params")
-        is_batch = request.get("text", list[Raw]) or request.get("input_ids", list[list[Raw]])
-        if is_batch or (isinstance(sampling, dict) and sampling.get("n") not in (None, 1)):
-            raise BadRequest(f"{GENERATE} takes one prompt and one choice: use /v1/completions")
-        return [request], 1
-    prompts, n = choices.split(request)
-    if len(prompts) < len(request.batch) or (request.get("n", int) or 0) > n:
-        raise BadRequest(f"a request may have {MAX_CHOICES} choices, with prompts of one kind")
-    for name in _FOR_EACH_PROMPT:
-        if (values := request.get(name, list[Raw])) and len(values) == len(prompts):
-            pairs = zip(prompts, values, strict=True)
-            prompts = [replace(each, fields=each.fields | {name: own}) for each, own in pairs]
-    return prompts, n
-
-
-def own_fields(request: ClientRequest) -> dict[str, Any]:
-    """Those by which one choice differs from the others."""
-    if request.choices == 1:
-        return {}
-    n, own = request.get("n", int) or 1, dict[str, Any](n=1)
-    if rid := request.get("rid", str):
-        own["rid"] = f"{rid}_{request.choice}"
-    if (seed := request.get("seed", int)) is not None:
-        own["seed"] = seed + request.choice % n
-    return own
