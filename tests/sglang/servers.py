@@ -32,7 +32,6 @@ if DEVICE == "cpu":
     ENVIRONMENT |= {
         "PYTHONPATH": f"{Path(__file__).with_name('cpu')}:{os.environ.get('PYTHONPATH', '')}",
         "SGLANG_USE_CPU_ENGINE": "1",
-        "SGLANG_CPU_OMP_THREADS_BIND": "0|0",  # without its kernels it binds nothing
         "TRITON_INTERPRET": "1",  # for the kernels that give out pages
     }
     FLAGS += ["--attention-backend=torch_native", "--grammar-backend=llguidance", "--sleep-on-idle"]
@@ -41,7 +40,7 @@ if DEVICE == "cpu":
     else:
         FLAGS += ["--disaggregation-decode-retraction-backup=cpu_tensor"]
 else:
-    FLAGS += ["--attention-backend=triton", "--grammar-backend=none", "--skip-server-warmup"]
+    FLAGS += ["--attention-backend=triton", "--grammar-backend=none"]
 
 
 def sglang_cluster(ctx=({},), gen=({},), env=None, flags=(), **settings):
@@ -63,7 +62,11 @@ def sglang_cluster(ctx=({},), gen=({},), env=None, flags=(), **settings):
         for role in (ctx, gen)
     )
     env = ENVIRONMENT | (env or {})
-    return Cluster(engine="sglang", ctx=ctx, gen=gen, env=env, fork=False, **usual | settings)
+    cluster = Cluster(engine="sglang", ctx=ctx, gen=gen, env=env, fork=False, **usual | settings)
+    for worker in cluster.workers:  # a CPU server wants cores named for each rank
+        ranks = worker.launch.config.section(worker.role).tensor_parallel_size
+        worker.launch.env["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join("0" * ranks)
+    return cluster
 
 
 @contextmanager

@@ -27,7 +27,7 @@ def register() -> None:
 
 
 def _get_kv_class(original: Callable[..., Any], transfer_backend: Any, class_type: Any) -> Any:
-    if transfer_backend.value != BACKEND or class_type.value == "kvargs":
+    if transfer_backend.value != BACKEND:
         return original(transfer_backend, class_type)
     from kvrelay.integrations.sglang.backend import CLASSES
 

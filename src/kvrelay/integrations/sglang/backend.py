@@ -7,7 +7,7 @@ the pages, only rank 0's node ends a side.
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from sglang.srt.disaggregation.base.conn import KVPoll, KVTransferMetric
+from sglang.srt.disaggregation.base.conn import KVArgs, KVPoll, KVTransferMetric
 
 from kvrelay.core.errors import ConfigError, TransferError
 from kvrelay.core.rooms import RoomParams
@@ -144,6 +144,7 @@ class KVReceiver(HandoffSide):
 
 
 CLASSES = {
+    "kvargs": KVArgs,
     "manager": KVManager,
     "sender": KVSender,
     "receiver": KVReceiver,

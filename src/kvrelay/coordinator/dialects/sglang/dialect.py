@@ -1,8 +1,5 @@
 """The two legs as SGLang takes them: one body with a room, and both at once."""
 
-from collections.abc import Coroutine
-from typing import Any
-
 import msgspec
 from msgspec.structs import replace
 
@@ -69,13 +66,8 @@ class SglangDialect(Dialect):
         unseen = {"stream": False, "stream_options": None, "rid": leg.transfer_id}
         return leg.request.body(**own_fields(leg.request) | room | unseen)
 
-    def early_ticket(self, leg: PrefillLeg) -> Coroutine[Any, Any, Prefilled]:
-        async def once_it_has_pages() -> Prefilled:
-            return Prefilled(
-                leg.request, await leg.ctx.early_params(leg.transfer_id, self.patience)
-            )
-
-        return once_it_has_pages()
+    async def early_ticket(self, leg: PrefillLeg) -> Prefilled:
+        return Prefilled(leg.request, await leg.ctx.early_params(leg.transfer_id, self.patience))
 
     def read_ticket(self, leg: PrefillLeg, body: bytes) -> Prefilled:
         """The reply has none. If it comes before the ticket does, the prefill was aborted."""
