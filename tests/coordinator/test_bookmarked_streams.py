@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.coordinator.scripted_vllm import DONE
 
 PAUSE = [b""] * 20  # in which the coordinator passes on what it has
@@ -28,7 +30,9 @@ async def start(stage, first, second):
 
 
 def resumed_from(stage):
-    asked = [leg["kv_transfer_params"]["bookmarks"] for gen in stage.gen for leg in gen.legs]
+    asked = [
+        leg["kv_transfer_params"].get("bookmarks", []) for gen in stage.gen for leg in gen.legs
+    ]
     return [token for tokens, _ in max(asked, key=len) for token in tokens]
 
 
@@ -59,3 +63,14 @@ async def test_a_block_that_an_abort_has_closed_is_still_open_for_the_client(sta
     answer = await stage.post("/v1/messages", {"messages": [], "stream": True})
 
     assert answer.text.encode() == b"".join([*begun, more, *ending("end_turn")])
+
+
+@pytest.mark.parametrize(
+    ("fields", "asks"), [({}, "1"), ({"n": 2}, None), ({"stream": False}, None)]
+)
+async def test_only_the_coordinator_asks_for_bookmarks_and_only_for_one_answer(stage, fields, asks):
+    await stage.start_vllm()
+
+    await stage.complete(headers={"X-Kvrelay-Bookmarks": "mine"}, **{"stream": True} | fields)
+
+    assert stage.gen[0].legs[0].headers.get("X-Kvrelay-Bookmarks") == asks

@@ -43,7 +43,7 @@ def make_engine(rng, takes_tokens=True, prompt=(1, 2)):
     """It samples, and puts any number of tokens in an output."""
 
     async def generate(_, sampling):
-        given = sampling.extra_args["kv_transfer_params"]["output_token_ids"] * takes_tokens
+        given = sampling.extra_args["kv_transfer_params"].get("output_token_ids", []) * takes_tokens
         tokens, cached = given + rng.choices(range(26), k=LENGTH - len(given)), rng.randrange(99)
         start, stop = 0, len(given) + rng.randrange(not given, 3)
         while start < LENGTH:
@@ -58,6 +58,7 @@ async def route(engine, earlier):
     """Like vLLM's, it draws an id, and writes no event, one or two for an output."""
     bookmarks.unsent.set(unsent := bytearray())
     sampling = SimpleNamespace(extra_args={"kv_transfer_params": {"bookmarks": earlier}})
+    sampling.output_kind = SimpleNamespace(name="DELTA")
     id, numbers = f"id-{next(_ids)}", itertools.count()
     async for output in engine.generate(None, sampling):
         [new] = output.outputs

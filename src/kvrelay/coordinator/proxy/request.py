@@ -14,6 +14,7 @@ from kvrelay.coordinator.observe.tracing import current_traceparent
 from kvrelay.coordinator.proxy.media import Media
 from kvrelay.coordinator.tenants.tenant import ORDINARY, Standing
 from kvrelay.core.errors import BadRequest
+from kvrelay.core.relayed import BOOKMARKS_HEADER
 from kvrelay.http import json_limits
 from kvrelay.http.client import Response
 from kvrelay.http.logs import current_request_id
@@ -31,7 +32,7 @@ _OUR_HEADERS = {
     *(b"host", b"origin", b"connection", b"keep-alive", b"upgrade", b"expect", b"te", b"trailer"),
     *(b"content-type", b"content-length", b"content-encoding", b"transfer-encoding"),
     *(b"authorization", b"proxy-authorization", b"x-api-key", b"cookie"),
-    *(b"accept-encoding", b"x-request-id"),
+    *(b"accept-encoding", b"x-request-id", BOOKMARKS_HEADER),
 }
 _TRACEPARENT = re.compile(rb"^traceparent: .*\n", re.IGNORECASE | re.MULTILINE)
 _LIST_OF_PROMPTS = re.compile(rb'\[\s*["\[]')

@@ -13,28 +13,29 @@ from msgspec.structs import replace
 
 from kvrelay.coordinator.dialects.openai.resume import differs
 from kvrelay.coordinator.dialects.vllm.requests import MESSAGES, RESPONSES, has_siblings
-from kvrelay.coordinator.fleet.members import Member
-from kvrelay.coordinator.proxy.dialect import HandoffParams
 from kvrelay.coordinator.proxy.request import CHAT, COMPLETIONS, TRUE, ClientRequest
-from kvrelay.core.relayed import BOOKMARKS, Bookmark
+from kvrelay.core.relayed import BOOKMARKS_HEADER, Bookmark
 
 _DRAWN = re.compile(rb'(id":|"signature":|"created":|"created_at":)("[^"\\]*"|\d+)')
 
 
-def ask(request: ClientRequest, gen: Member) -> HandoffParams:
-    """The parameters with which a decode leg asks for bookmarks, if its stream can have them."""
-    if not (gen.admin_url and request.fields.get("stream") == TRUE) or has_siblings(request):
-        return {}
-    if request.path == RESPONSES:
-        tools = request.get("tools", list[dict[str, object]]) or []
-        runs_tools = any(tool.get("type") != "function" for tool in tools)  # in several requests
-        # Its last event repeats all the log probabilities, which no bookmark has.
-        has_logprobs = "message.output_text.logprobs" in (request.get("include", list) or ())
-        if runs_tools or has_logprobs or request.get("background"):
-            return {}
-    elif request.path not in (CHAT, COMPLETIONS, MESSAGES) or request.get("use_beam_search"):
-        return {}
-    return {BOOKMARKS: request.bookmarks or []}
+def asking(request: ClientRequest) -> ClientRequest:
+    """Its legs ask for bookmarks, if its stream can be resumed by them."""
+    if request.fields.get("stream") != TRUE or not _is_one_answer(request):
+        return request
+    return replace(request, headers=b"%b%b: 1\r\n" % (request.headers, BOOKMARKS_HEADER))
+
+
+def _is_one_answer(request: ClientRequest) -> bool:
+    """Whether the engine runs it as one request, whose tokens are all that its events need."""
+    if request.path != RESPONSES:
+        has_more = has_siblings(request) or request.get("use_beam_search")
+        return request.path in (CHAT, COMPLETIONS, MESSAGES) and not has_more
+    tools = request.get("tools", list[dict[str, object]]) or []
+    runs_tools = any(tool.get("type") != "function" for tool in tools)
+    # Its last event repeats all the log probabilities.
+    has_logprobs = "message.output_text.logprobs" in (request.get("include", list) or ())
+    return not (runs_tools or has_logprobs or request.get("background"))
 
 
 class _Events:

@@ -4,6 +4,7 @@ from collections.abc import Coroutine
 from typing import Any
 
 import msgspec
+from aiohttp import web
 
 from kvrelay.coordinator.dialects.openai.failures import error_of
 from kvrelay.coordinator.dialects.openai.replies import summarise
@@ -25,7 +26,7 @@ from kvrelay.coordinator.proxy.reply import Aborted, WorkerReply
 from kvrelay.coordinator.proxy.request import ClientRequest
 from kvrelay.coordinator.proxy.stream import Answer, ResumableStream
 from kvrelay.core.handoff import Timings
-from kvrelay.core.relayed import LegReport
+from kvrelay.core.relayed import BOOKMARKS, LegReport
 from kvrelay.core.usage import Usage
 
 _RESPONSE = f"{RESPONSES}/{{id:{RESPONSE_ID}}}"
@@ -52,12 +53,14 @@ class VllmDialect(Dialect):
     salt_field = "cache_salt"
     priority_header = tenants.PRIORITY_HEADER
 
-    check = staticmethod(requests.check)
     confine = staticmethod(tenants.confine)
     ask_for_loan = staticmethod(loans.ask_for_loan)
     stock_cache = staticmethod(loans.stock_cache)
     error_of = staticmethod(error_of)
     diagnose = staticmethod(failures.diagnose)
+
+    def check(self, request: ClientRequest, http: web.Request) -> ClientRequest:
+        return bookmarks.asking(requests.check(request, http))
 
     async def tokenize(self, request: ClientRequest, worker: Member) -> ClientRequest:
         return await tokens.find(request, worker, self.query_patience)
@@ -118,7 +121,7 @@ class VllmDialect(Dialect):
         self, request: ClientRequest, gen: Member, params: HandoffParams | None
     ) -> bytes:
         """Gen is never asked for counts that the client did not want: its chunks would change."""
-        params = (params or {}) | bookmarks.ask(request, gen)
+        params = (params or {}) | ({BOOKMARKS: request.bookmarks} if request.bookmarks else {})
         if confirmation.is_needed(request, gen):
             params |= confirmation.ASK
         if not (params or request.tokenized_by):

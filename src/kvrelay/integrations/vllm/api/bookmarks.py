@@ -23,7 +23,8 @@ from kvrelay.integrations.vllm.scheduler.params import OUTPUT_TOKENS
 Output = Any  # vLLM's RequestOutput
 Outputs = AsyncGenerator[Output, None]
 
-unsent = ContextVar[bytearray]("unsent")  # the current request's bookmarks, each with a comma
+# The current request's bookmarks, each with a comma. None if it has not asked for them.
+unsent = ContextVar[bytearray | None]("unsent", default=None)
 
 _REPLAYED_AT_ONCE = 64  # then the server's other streams have a turn
 _encode = msgspec.json.Encoder().encode
@@ -34,12 +35,12 @@ def mark_outputs(engine: Any) -> None:
 
     def generate_marked(prompt: Any, sampling_params: Any, *args: Any, **options: Any) -> Any:
         outputs = partial(generate, prompt, sampling_params, *args, **options)
-        params = (sampling_params.extra_args or {}).get("kv_transfer_params")
-        if not (isinstance(params, dict) and BOOKMARKS in params):
-            return outputs()
-        earlier = msgspec.convert(params.pop(BOOKMARKS), list[Bookmark])
-        params[OUTPUT_TOKENS] = [token for bookmark in earlier for token in bookmark.tokens]
-        return _marked(outputs(), earlier, unsent.get())
+        if (marks := unsent.get()) is None or sampling_params.output_kind.name != "DELTA":
+            return outputs()  # a prefill leg has the client's headers, but is no stream
+        params = (sampling_params.extra_args or {}).get("kv_transfer_params") or {}
+        if earlier := msgspec.convert(params.pop(BOOKMARKS, []), list[Bookmark]):
+            params[OUTPUT_TOKENS] = [token for bookmark in earlier for token in bookmark.tokens]
+        return _marked(outputs(), earlier, marks)
 
     engine.generate = generate_marked
 

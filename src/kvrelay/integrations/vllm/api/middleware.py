@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from kvrelay.core.relayed import BOOKMARKS_HEADER
 from kvrelay.integrations.vllm.api import bookmarks, turns
 from kvrelay.integrations.vllm.guard import App, Message, Send
 
@@ -17,6 +18,10 @@ class Middleware:
         if not self._has_joined:  # a version of vLLM that lacks these names is never healthy
             _join(scope["app"])
             self._has_joined = True
+        if BOOKMARKS_HEADER not in dict(scope["headers"]):
+            bookmarks.unsent.set(None)
+            await self._app(scope, receive, send)
+            return
         bookmarks.unsent.set(unsent := bytearray())
 
         async def send_with_bookmarks(message: Message) -> None:
