@@ -77,7 +77,7 @@ def by_hand(like, name, *flags, env=None):
         url = f"http://127.0.0.1:{(port := holder.getsockname()[1])}"
         argv = [sys.executable, "-m", "sglang.launch_server", *launch.arguments(section, port)]
         theirs = {k: v for k, v in launch.environment(section, port).items() if "KVRELAY" not in k}
-        server = Server(like.role, name, url, url)
+        server = Server(like.role, name, url, url, SECRET)
         env = theirs | like.launch.env | (env or {})
         server.process = launcher.execute([*argv, *flags], env=env, output=log.fileno())
         server.log = log_file.read_text
@@ -96,7 +96,7 @@ def wait_started(*servers):
 @contextmanager
 def with_plain_server(cluster):
     """Starts the cluster, and beside it a server that does both roles by itself."""
-    with by_hand(cluster.gen[0], "plain") as plain, cluster:
+    with by_hand(cluster.gen[0], "plain", f"--admin-api-key={SECRET}") as plain, cluster:
         wait_started(plain)
         yield plain
 
