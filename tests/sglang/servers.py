@@ -1,5 +1,6 @@
 """Clusters of real SGLang servers, and a plain server to compare them with."""
 
+import json
 import os
 import random
 import sys
@@ -63,6 +64,9 @@ def sglang_cluster(ctx=({},), gen=({},), env=None, flags=(), **settings):
     )
     env = ENVIRONMENT | (env or {})
     cluster = Cluster(engine="sglang", ctx=ctx, gen=gen, env=env, fork=False, **usual | settings)
+    # SGLang 0.5.17 fails on /tokenize if the tokenizer states no limit.
+    limits = Path(cluster.config.model, "tokenizer_config.json")
+    limits.write_text(json.dumps(json.loads(limits.read_text()) | {"model_max_length": 16384}))
     for worker in cluster.workers:  # a CPU server wants cores named for each rank
         ranks = worker.launch.config.section(worker.role).tensor_parallel_size
         worker.launch.env["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join("0" * ranks)

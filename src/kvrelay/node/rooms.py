@@ -124,6 +124,7 @@ class RoomNode(NodeThread):
         return Announce("", params.transfer_id, ticket)
 
     def _error_of(self, params: RoomParams) -> str:
+        """Asked on the node's thread, which notes the outcome just after it frees the blocks."""
         assert self._node.inbound
-        outcome = self._node.inbound.outcomes.get(params.transfer_id)
+        outcome = self._thread.call(self._node.inbound.outcomes.get, params.transfer_id)
         return outcome.error.message if outcome and outcome.error else "the transfer failed"

@@ -12,6 +12,9 @@ from kvrelay.core.config import Role, WorkerConfig, cluster_secret
 from kvrelay.core.errors import ConfigError
 from kvrelay.integrations.sglang import BACKEND
 
+# The node takes the events itself. They hold prompts, and 0.5.17 cannot make a `null` publisher.
+_EVENTS = '{"publisher": "zmq", "endpoint": "inproc://kvrelay", "buffer_steps": 1}'
+
 
 def serve(config: WorkerConfig, role: Role, port: int) -> None:
     """In this process, so that no command line shows the secret."""
@@ -33,7 +36,7 @@ def handoff_arguments(config: WorkerConfig, role: Role, port: int) -> list[str]:
         f"--disaggregation-bootstrap-port={config.side_port_of(port)}",
     ]
     if config.router.type == "kv_cache_aware":
-        flags.append('--kv-events-config={"publisher": "null"}')  # the node takes them itself
+        flags.append(f"--kv-events-config={_EVENTS}")
         flags += ["--disaggregation-decode-enable-radix-cache"] * (role == "gen")
     return flags
 

@@ -75,6 +75,5 @@ class Survey(ReportedState):
         )
         self.report(activity, counts)
         if weights := self.node.identity.weights:
-            is_empty = counts.cache_is_empty
-            is_still = is_paused or is_updating
+            is_empty, is_still = counts.cache_is_empty, is_paused or is_updating
             weights.begin_step(is_paused=is_still, was_empty=is_empty, is_empty=is_empty)

@@ -53,9 +53,11 @@ async def diagnose(
             await server.refresh()
         return server.status
 
-    if error.status < 500 or not isinstance(error, ErrorReply):
+    if not isinstance(error, ErrorReply):
         return error
-    return await find_cause(error, worker, before, transfer_ids, status_now)
+    # SGLang 0.5 answers 400 to a request that a pause aborts. No failed load excuses another 400.
+    loads = transfer_ids if error.status >= 500 else []
+    return await find_cause(error, worker, before, loads, status_now)
 
 
 async def find_cause(

@@ -10,8 +10,8 @@ from kvrelay.coordinator.dialects.openai.stream import ChunkStream
 from kvrelay.coordinator.dialects.sglang import requests
 from kvrelay.coordinator.dialects.sglang.generate import GenerateStream, read_generated
 from kvrelay.coordinator.dialects.sglang.requests import GENERATE
-from kvrelay.coordinator.fleet.members import Member, decode_reply
-from kvrelay.coordinator.proxy.dialect import Dialect, HandoffParams, Prefilled, PrefillLeg
+from kvrelay.coordinator.fleet.members import Member
+from kvrelay.coordinator.proxy.dialect import Dialect, Prefilled, PrefillLeg, RoutedByLoad
 from kvrelay.coordinator.proxy.reply import Aborted, WorkerReply
 from kvrelay.coordinator.proxy.request import CHAT, COMPLETIONS, ClientRequest
 from kvrelay.coordinator.proxy.stream import Answer, ResumableStream
@@ -51,13 +51,14 @@ class SglangDialect(Dialect):
 
     async def tokenize(self, request: ClientRequest, worker: Member) -> ClientRequest:
         """Without a salt, which SGLang 0.5's events leave out."""
-        fields = request.fields
+        fields, client = request.fields, worker.client
         prompt = fields.get("input_ids") or fields.get("prompt") or fields.get("text")
         if not (tokens := prompt and await read_ids(prompt)):
             body = msgspec.json.encode({"prompt": prompt} if prompt else fields)
-            _, reply = await worker.client.fetch("POST", "/tokenize", self.query_patience, body)
-            found = decode_reply(worker.client, reply, dict[str, msgspec.Raw]).get("tokens")
-            tokens = found and await read_ids(found)
+            with await client.request("POST", "/tokenize", self.query_patience, body) as response:
+                if response.status >= 500:  # left unread, since SGLang then drops the connection
+                    raise RoutedByLoad(f"{client.name} fails on /tokenize: see its log")
+                tokens = read_object(await response.read_all()).get("tokens")
         return replace(request, tokens=tokens or ())
 
     def prefill_body(self, leg: PrefillLeg) -> bytes:
@@ -79,7 +80,7 @@ class SglangDialect(Dialect):
         return False
 
     def decode_body(
-        self, request: ClientRequest, gen: Member, params: HandoffParams | None
+        self, request: ClientRequest, gen: Member, params: dict[str, object] | None
     ) -> bytes:
         if params is None:
             raise Unavailable(f"no live ctx has the weights of {gen.client.name}")
