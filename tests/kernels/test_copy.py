@@ -1,11 +1,15 @@
 """Gather and scatter against plain indexing, for pools in every order."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from kvrelay.kernels import paged as paged_module
 from kvrelay.kernels.copy import Excerpt, gathering, scattering
 from kvrelay.kernels.copy_cuda import FEW_BLOCKS, Copier, Heads
 from kvrelay.kernels.paged import Paged
@@ -159,3 +163,18 @@ def test_every_bit_pattern_survives(device):
 def test_memory_that_is_not_a_pool_is_refused(memory, cause):
     with pytest.raises(ValueError, match=cause):
         Paged(memory)
+
+
+def test_threads_that_first_use_a_pool_together_get_the_same_table(monkeypatch):
+    """One that was dropped would be given to another tensor, while a kernel still read it."""
+    together, make = threading.Barrier(2), paged_module.Pages
+
+    def make_with_the_other(*arguments):
+        together.wait(10)
+        return make(*arguments)
+
+    monkeypatch.setattr(paged_module, "Pages", make_with_the_other)
+    paged = Paged(torch.zeros(2, 1, 2, 1, 4, 8))
+    with ThreadPoolExecutor(2) as threads:
+        first, second = threads.map(lambda _: paged.pages, range(2))
+    assert first is second is paged.pages

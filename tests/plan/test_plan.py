@@ -128,9 +128,9 @@ def test_a_fit_recovers_the_costs_and_makes_none_negative():
     true = msgspec.structs.replace(true, per_prefill_step=0.03)
     batches = [(1, 20), (8, 160), (1, 900), (4, 3600)]
     steps = [StepTime(*batch, true.step + true.decode(*batch)) for batch in batches]
-    prefills = [PromptTime(n, true.request + true.lone_prefill(n)) for n in (1, 16, 200, 450, 1000)]
-    falling = [PromptTime(16, 0.0051), PromptTime(1000, 0.0049)]
-    found = fit(Limits(4096, 8, 100), steps, prefills, falling)
+    prefills = [PromptTime(n, true.request + true.lone_prefill(n)) for n in (16, 200, 450, 1000)]
+    falling = [PromptTime(n, true.lone_prefill(n) + s) for n, s in [(16, 0.005), (1000, 0.0049)]]
+    found = fit(Limits(4096, 8, 100), steps, prefills, falling, true.step + 0.03)
     wanted = msgspec.structs.asdict(true) | {"hand_off": 0.005}
     assert msgspec.structs.asdict(found) == pytest.approx(wanted, rel=0.01)
 

@@ -49,7 +49,7 @@ def run():
                 lines.append(line.strip())
                 if line.startswith("exit code"):
                     break
-            return "\n".join(line for line in lines if not EXPECTED.search(line))
+            return "\n".join(line for line in lines if line and not EXPECTED.search(line))
 
         yield run
 

@@ -83,13 +83,14 @@ def test_a_whole_reply_that_was_begun_is_tried_again(cluster, wordy, path):
 
 
 @pytest.mark.parametrize("path", [MESSAGES, RESPONSES])
-def test_a_stream_of_named_events_that_was_begun_ends_with_an_error(cluster, wordy, path):
+def test_a_stream_of_named_events_that_was_begun_goes_on(cluster, wordy, path):
     call = send(cluster, path, True, wordy)
     next(call.events())
 
     pause(cluster.gen[0])
 
-    assert "was paused" in call.reply().events[-1]["error"]["message"]
+    assert tokens_of(call.reply()) == TOKENS
+    assert cluster.coordinator.get("/perf_metrics").body[-1]["attempts"] == 2
 
 
 @pytest.mark.parametrize("stream", [False, True])

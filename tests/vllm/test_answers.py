@@ -36,11 +36,15 @@ def test_for_log_probabilities_the_decoder_computes_the_last_token_again(cluster
 
 def test_a_first_token_that_ends_the_answer_is_as_likely_as_any(cluster):
     """A decoder that drew again in that case would end only a quarter of them."""
-    either = {"allowed_token_ids": [65, 66], "stop_token_ids": [65], "temperature": 1000}
+    scores = cluster.reference("a", max_tokens=1, logprobs=2, return_tokens_as_token_ids=True)
+    [top] = scores.body["choices"][0]["logprobs"]["top_logprobs"]
+    level = {name.removeprefix("token_id:"): 50 - score for name, score in top.items()}
+    ending = int(next(iter(level)))
+    either = {"logit_bias": level, "stop_token_ids": [ending], "temperature": 1}
 
     calls = [cluster.coordinator.send("a", max_tokens=2, **either) for _ in range(200)]
 
-    assert 72 < sum(call.reply().ok().tokens == [65] for call in calls) < 128
+    assert 72 < sum(call.reply().ok().tokens == [ending] for call in calls) < 128
 
 
 def test_sixteen_at_once(cluster):

@@ -83,14 +83,14 @@ def pattern_of(name, reply):
 
 
 def test_two_new_servers_do_not_draw_with_the_same_noise(servers):
-    """Among tokens that are all alike, the decoder's would then repeat the prefill server's."""
-    cluster, noise = servers[0], {"temperature": 1000, "max_tokens": 2}
+    """Among tokens that are much alike, the decoder's would then repeat the prefill server's."""
+    cluster, noise = servers[0], {"temperature": 2, "max_tokens": 2}
     if any(worker.stats()["tokens"]["generated"] for worker in cluster.workers):
         pytest.skip("it must be the first test of these servers")
 
-    pairs = [cluster.complete("a", model=assistant.NAME, **noise).ok().tokens for _ in range(8)]
+    pairs = [cluster.complete("a", model=assistant.NAME, **noise).ok().tokens for _ in range(40)]
 
-    assert sum(first == second for first, second in pairs) < 4
+    assert sum(first == second for first, second in pairs) < 5
 
 
 @pytest.mark.parametrize("name", STREAMS)

@@ -51,6 +51,7 @@ class Paged:
         first = slabs[0]
         self.dtype, self.device = first.dtype, first.device
         self.blocks, _, self.parts, self.heads, self.tokens_per_block, self.head_dim = first.shape
+        self._pages: list[Pages] = []
         self.layers = sum(slab.shape[1] for slab in slabs)
 
         spans = [s.data_ptr() for s in slabs] + [n * first.itemsize for n in _strides(first)[:-1]]
@@ -58,9 +59,12 @@ class Paged:
         self.unit = _UNITS[math.gcd(16, self.head_dim * first.itemsize, *spans)]
         self.slabs = _joined([s.as_strided(s.shape, _strides(s)).view(self.unit) for s in slabs])
 
-    @functools.cached_property
+    @property
     def pages(self) -> Pages:
-        return Pages(self.addressing, self.device)
+        """Kernels keep only the address of its table, so racing threads must all get one."""
+        if not self._pages:
+            self._pages.append(Pages(self.addressing, self.device))
+        return self._pages[0]
 
     @functools.cached_property
     def addressing(self) -> Addressing:

@@ -30,20 +30,31 @@ def fit(
     steps: Sequence[StepTime],
     prefills: Sequence[PromptTime],
     hand_offs: Sequence[PromptTime],
+    least_prefill_step: float,
 ) -> Profile:
-    """`prefills` are times to the first token, and `hand_offs` are the part outside the prefill."""
+    """`prefills` are times to the first token on a ctx, and `hand_offs` through a coordinator.
+
+    Only the ctx can tell how much of a short prompt's time is its step: `least_prefill_step`.
+    """
     step, per_sequence, per_context_token = regress(
         [(1, s.sequences, s.context_tokens) for s in steps], [s.seconds for s in steps]
     )
-    chunks = {p.tokens: blocks_for(p.tokens, limits.max_num_tokens) for p in prefills}
-    # A prompt of one token takes a step like a decoder's, which tells the two constants apart.
-    request, per_prefill_step, per_prompt_token, per_token_pair = regress(
-        [(1, chunks[n] * (n > 1), n, n**2 / 2) for n, _ in prefills],
+    per_prefill_step = max(0, least_prefill_step - step)
+
+    def constants(tokens: int) -> float:
+        return (step + per_prefill_step) * blocks_for(tokens, limits.max_num_tokens)
+
+    request, per_prompt_token, per_token_pair = regress(
+        [(1, n, n**2 / 2) for n, _ in prefills],
         [p.seconds for p in prefills],
-        explained=[step * chunks[p.tokens] for p in prefills],
+        explained=[constants(n) for n, _ in prefills],
     )
     hand_off, per_moved_token = regress(
-        [(1, h.tokens) for h in hand_offs], [h.seconds for h in hand_offs]
+        [(1, n) for n, _ in hand_offs],
+        [h.seconds for h in hand_offs],
+        explained=[
+            constants(n) + n * (per_prompt_token + n / 2 * per_token_pair) for n, _ in hand_offs
+        ],
     )
     return Profile(
         **limits._asdict(),

@@ -57,20 +57,22 @@ def measure_profile(
     ctx, gen = (_serving(cluster, role) for role in ROLES)
     limits = Limits(_pool_tokens(cluster, gen), gen["max_batch_size"], gen["max_num_tokens"])
     usual = traffic.input_quantile(0.5)
-    prefills, hand_offs, steps = [], [], []
-    for tokens in sorted({1, _SHORT, usual // 2 + 1, usual, traffic.input_quantile(0.95)}):
+    prefills, hand_offs, steps = list[PromptTime](), list[PromptTime](), []
+    for tokens in sorted({_SHORT, usual // 2 + 1, usual, traffic.input_quantile(0.95)}):
         say(f"measuring prompts of {tokens:,} tokens")
         load = ClientLoad(_REPEATS, 1, tokens, 1)
-        alone = _run(cluster.ctx[0], load)
-        prefills.append(PromptTime(tokens, statistics.fmean(s.ttft for s in alone) / 1000))
-        handed_off = _run(cluster.coordinator, load)
-        hand_offs.append(PromptTime(tokens, statistics.fmean(map(_outside_prefill, handed_off))))
+        for times, server in (prefills, cluster.ctx[0]), (hand_offs, cluster.coordinator):
+            ttft = statistics.median(sample.ttft for sample in _run(server, load))
+            times.append(PromptTime(tokens, ttft / 1000))
     for tokens in sorted({_SHORT, usual}):
         largest = _largest_batch(limits, tokens)
         for batch in sorted({1, max(1, largest // 4), largest}):
             say(f"measuring batches of {batch} after {tokens:,} tokens")
             steps.append(_time_steps(cluster.gen[0], limits, batch, tokens))
-    return fit(limits._replace(max_num_tokens=ctx["max_num_tokens"]), steps, prefills, hand_offs)
+    learnt = _serving(cluster, "ctx")["work"]["costs"]
+    least_step = learnt["step"] + learnt["per_prefill_step"] if learnt else 0
+    limits = limits._replace(max_num_tokens=ctx["max_num_tokens"])
+    return fit(limits, steps, prefills, hand_offs, least_step)
 
 
 def compare(cluster: Cluster, search: Search, say: Callable[[str], None]) -> Iterator[Comparison]:
@@ -105,11 +107,6 @@ def _pool_tokens(cluster: Cluster, gen: dict[str, Any]) -> int:
     stats = get_json(f"{cluster.gen[0].admin_url}/stats", cluster.gen[0].secret)
     blocks = stats["blocks"]["total"] // len(layout["groups"])
     return int(blocks * layout["tokens_per_block"])
-
-
-def _outside_prefill(sample: LatencySample) -> float:
-    inside: float = sample.timings["prefill_ms"] + sample.timings.get("ctx_queue_ms", 0)
-    return max(sample.ttft - inside, 0.001) / 1000
 
 
 def _largest_batch(limits: Limits, tokens: int) -> int:

@@ -19,7 +19,7 @@ class Profile(StepCosts, frozen=True, kw_only=True, forbid_unknown_fields=True):
     per_moved_token: Seconds
 
     def lone_prefill(self, tokens: int) -> float:
-        step = self.step + (self.per_prefill_step if tokens > 1 else 0)
+        step = self.step + self.per_prefill_step
         return blocks_for(tokens, self.max_num_tokens) * step + self.prefill(0, tokens)
 
     def save(self, path: Path) -> None:
