@@ -64,7 +64,8 @@ def send(servers, kind, tag, cuts=(), **changes):
 
 def usage_of(reply):
     """vLLM's count of reasoning tokens depends on which of them share a chunk."""
-    return counts_of(reply.events)[-1] | {"completion_tokens_details": None}
+    details = dict.fromkeys(["completion_tokens_details", "output_tokens_details"])
+    return counts_of(reply.events)[-1] | details
 
 
 def values_of(name, value):
