@@ -106,13 +106,14 @@ def test_servers_differ_only_in_their_port_and_their_connector(monkeypatch, file
     check_config(config := load_config(CONFIGS / file, own))
     with ExitStack() as held:
         lineup = Lineup(config, held)
-        plain, ours, no_pulls = lineup.start(also_without_pulls=True)
+        plain, ours, flexible, no_pulls = lineup.start(also_without_pulls=True)
         (peer,) = held.enter_context(lineup.peer("push"))
 
     assert flags(ours.gen) == flags(plain.gen) == flags(peer.gen) != flags(ours.ctx)
     assert flags(ours.ctx) == flags(peer.ctx)
     assert "--host=127.0.0.1" in flags(peer.ctx)
     assert [each.front.launch.config.pulls_prefixes for each in (ours, no_pulls)] == [True, False]
+    assert [each.front.launch.config.roles for each in (ours, flexible)] == ["fixed", "flexible"]
 
 
 def serving(route, text):
@@ -147,9 +148,9 @@ async def test_the_decoders_counters_must_show_each_hand_off(
     pages = [page(7, 700, 70)]
     async with serving("/metrics", lambda: pages[-1]) as mock:
         url = f"http://127.0.0.1:{mock.port}"
-        server = ServerProcess("gen", "gen", url, url)
+        gen, ctx = (ServerProcess(role, role, url, url) for role in ("gen", "ctx"))
         with pytest.raises(KVRelayError, match=complaint) if complaint else nullcontext():
-            async with counters.handed_off(Setup("kvrelay", server, server, server), 2):
+            async with counters.handed_off(Setup("kvrelay", gen, gen, ctx), 2):
                 pages.append(page(7 + begun, 700 + loaded, 70 + computed))
 
 
