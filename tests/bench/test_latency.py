@@ -98,7 +98,8 @@ def test_servers_differ_only_in_their_port_and_their_connector(monkeypatch, file
     def flags(server):
         section = server.launch.config.section(server.role)
         arguments = launch.arguments(section, server.role, server.port)
-        return [each for each in arguments if not each.startswith(("--port", "--kv-transfer"))]
+        own = "--port", "--kv-transfer", "--middleware=kvrelay.integrations.vllm.api"
+        return [each for each in arguments if not each.startswith(own)]
 
     monkeypatch.setattr(servers, "_running", nullcontext)
     monkeypatch.setattr(servers, "find_spec", lambda name: None)
