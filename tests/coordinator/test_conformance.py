@@ -1,11 +1,13 @@
 """What the coordinator does in the same way in front of every engine."""
 
 import asyncio
+import gc
 import json
 
 import pytest
 
 from kvrelay.coordinator.dialects import DIALECTS
+from kvrelay.coordinator.proxy.request import ClientRequest
 from kvrelay.core.errors import BadRequest, Overloaded, TransferError, TransferTimeout, Unavailable
 from tests.coordinator.stage import hang, until
 
@@ -36,6 +38,22 @@ async def test_gen_gets_the_ticket_of_ctx_and_the_client_sees_neither(stage, str
     assert not any(line.startswith(":") for line in answer.text.splitlines())
     await timed(stage)
     assert not ctx.released
+
+
+@streamed_or_not
+@pytest.mark.parametrize("style", ["context_first", "generation_first"])
+async def test_answered_requests_are_freed_without_the_collector(stage, stream, style):
+    """Left in cycles, they take a quarter of the coordinator's rate, and their bodies stay."""
+    await stage.start(schedule_style=style)
+    gc.collect()
+    gc.disable()
+    try:
+        for _ in range(20):
+            assert (await stage.complete(stream=stream)).tokens == ANSWER
+        kept = sum(type(each) is ClientRequest for each in gc.get_objects(generation=0))
+    finally:
+        gc.enable()
+    assert kept < 10  # the last few may still be ending
 
 
 async def test_a_large_body_keeps_its_request_id(stage):

@@ -51,9 +51,8 @@ class ResumableStream(ABC):
         self.interlude: Callable[[], Awaitable[None]] | None = None
         self._request = request
         self._answer = answer
-        self._withheld: Sequence[
-            bytes
-        ] = ()  # by `_examine`, until it knows that no failure follows
+        # By `_examine`, until it knows that no failure follows.
+        self._withheld: Sequence[bytes] = ()
         self._aborted_end = b""  # how a gen has ended what the client has, unless a retry goes on
 
     @property

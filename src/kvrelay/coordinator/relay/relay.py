@@ -149,7 +149,7 @@ class _Attempts:
         self._prefilled: Prefilled | None = None
         self._prefilling: asyncio.Task[Prefilled] | None = None  # beside the decode leg
         self._has_output = False
-        self._leg: legs.DecodeLeg
+        self._leg: legs.DecodeLeg | None = None
         self._move: StreamMove | None = None
 
     async def run(self) -> WorkerReply:
@@ -353,7 +353,7 @@ class _Attempts:
     def _begin_move(self) -> None:
         if self._move and not self._move.is_over:
             return
-        if not self._request.only_gen and self._stream.output_tokens is not None:
+        if self._leg and not self._request.only_gen and self._stream.output_tokens is not None:
             relay = self._relay
             self._move = StreamMove(relay.dialect, self._picks, self._leg, relay.metrics.moves)
 
@@ -390,6 +390,7 @@ class _Attempts:
         if self._move:
             self._move.cancel()
         self._leases = self._prefilled = self._prefilling = self._move = None
+        self._leg = None  # it refers to this object, and the collector is slow to free a cycle
         self._has_output = False
 
 
