@@ -150,7 +150,7 @@ class ClientRoutes:
         """A request for each hand-off, in the order of the choices, and how many a prompt has."""
         prompts, n = self._dialect.split(request)
         if (count := n * len(prompts)) > 1:  # each one's legs have their own copy of the fields
-            size = n * sum(len(field) for prompt in prompts for field in prompt.fields.values())
+            size = n * sum(prompt.field_bytes for prompt in prompts)
             admitted.add(max(0, size - admitted.size), count - 1)
             self._make_room(request, admitted)
         if self._relay.picker.cache_aware or n > 1:  # else it is left to the prefill leg

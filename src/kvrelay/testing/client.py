@@ -139,9 +139,8 @@ class Call:
         """Walk away. Another thread may be reading."""
         self.abandoned = True
         with contextlib.suppress(OSError):
-            socket.socket.shutdown(
-                self._socket, socket.SHUT_RDWR
-            )  # TLS's own would stop decrypting
+            # TLS's own would stop decrypting.
+            socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
 
     def close(self) -> None:
         self._connection.close()

@@ -14,6 +14,7 @@ from kvrelay.coordinator.proxy.reply import WorkerReply
 from kvrelay.coordinator.proxy.request import (
     CHAT,
     COMPLETIONS,
+    HANDOFF_FIELDS,
     UNREADABLE,
     ClientRequest,
 )
@@ -30,17 +31,7 @@ from kvrelay.http.token_ids import read_ids
 T = TypeVar("T")
 
 _TOKENS = "prompt_token_ids"
-_LEG_FIELDS = frozenset(
-    [
-        "disaggregated_params",
-        "kv_transfer_params",
-        "relayed",
-        "heartbeat_ms",
-        "resume",
-        "tokenize_only",
-        _TOKENS,
-    ]
-)
+_LEG_FIELDS = HANDOFF_FIELDS | {"relayed", "heartbeat_ms", "resume", "tokenize_only"}
 _INDEX = b'"choices":[{"index":%d,'
 
 

@@ -23,6 +23,8 @@ Fields = dict[str, Raw]
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 MAX_FIELDS = 1024
+# No client may set these, in front of any engine. Each dialect adds its own.
+HANDOFF_FIELDS = frozenset(["disaggregated_params", "kv_transfer_params", "prompt_token_ids"])
 _BYTES_PER_TOKEN = 4
 NULL, TRUE = Raw(b"null"), Raw(b"true")
 UNREADABLE = msgspec.DecodeError, UnicodeDecodeError, RecursionError
@@ -92,6 +94,10 @@ class ClientRequest(Struct, frozen=True, kw_only=True):
             batch=msgspec.json.decode(fields["prompt"], type=list[Raw]) if is_batch else (),
         )
 
+    @property
+    def field_bytes(self) -> int:
+        return sum(map(len, self.fields.values()))
+
     def get(self, name: str, kind: Any = Any) -> Any:
         """None if it is absent or is not of this kind, which is for the worker to refuse."""
         if (field := self.fields.get(name)) is None:
@@ -113,7 +119,7 @@ class ClientRequest(Struct, frozen=True, kw_only=True):
     @property
     def most_tokens(self) -> int:
         """In its prompt. No token is shorter than a byte."""
-        return len(self.tokens) or sum(map(len, self.fields.values()))
+        return len(self.tokens) or self.field_bytes
 
     @property
     def likely_tokens(self) -> int:

@@ -32,7 +32,7 @@ def split_all(
             pairs = zip(prompts, values, strict=True)
             prompts = [replace(each, fields=each.fields | {name: own}) for each, own in pairs]
     # Each choice's servers read its body and render its prompt again.
-    if n * sum(len(field) for each in prompts for field in each.fields.values()) > max_bytes:
+    if n * sum(each.field_bytes for each in prompts) > max_bytes:
         raise TooLarge(f"the choices' bodies are over {max_bytes} bytes together (max_body_bytes)")
     return prompts, n
 

@@ -5,19 +5,16 @@ from aiohttp import web
 from msgspec import Raw
 from msgspec.structs import replace
 
-from kvrelay.coordinator.proxy.request import ClientRequest, not_for_clients
+from kvrelay.coordinator.proxy.request import HANDOFF_FIELDS, ClientRequest, not_for_clients
 from kvrelay.coordinator.tenants.tenant import Tenant
 from kvrelay.core.errors import BadRequest
 
 GENERATE = "/generate"
 
-_LEG_FIELDS = frozenset(
-    [
-        *("bootstrap_host", "bootstrap_port", "bootstrap_room", "bootstrap_pair_key"),
-        *("disagg_prefill_dp_rank", "decode_tp_size"),
-        *("disaggregated_params", "kv_transfer_params", "prompt_token_ids"),
-    ]
-)
+_LEG_FIELDS = HANDOFF_FIELDS | {
+    *("bootstrap_host", "bootstrap_port", "bootstrap_room", "bootstrap_pair_key"),
+    *("disagg_prefill_dp_rank", "decode_tp_size"),
+}
 _LEG_HEADERS = "x-override-bootstrap-", "x-override-disagg-"
 # Only the prefill server would have these, or their part for the prompt and the first token.
 _STAY_ON_CTX = (

@@ -8,6 +8,7 @@ from kvrelay.coordinator.proxy.media import Media, media_in
 from kvrelay.coordinator.proxy.request import (
     CHAT,
     COMPLETIONS,
+    HANDOFF_FIELDS,
     NULL,
     UNREADABLE,
     ClientRequest,
@@ -34,9 +35,7 @@ DECODE_ONLY = {
     *("stream", "stream_options", "n", "max_completion_tokens", "min_tokens"),
     *("stop", "structured_outputs", "logprobs", "top_logprobs", "logprob_token_ids"),
 }
-_LEG_FIELDS = frozenset(
-    ["kv_transfer_params", "ec_transfer_params", "disaggregated_params", "prompt_token_ids"]
-)
+_LEG_FIELDS = HANDOFF_FIELDS | {"ec_transfer_params"}
 _MAY_KEEP_FROM_PREFILL = {
     *("previous_response_id", "background", "truncation", "truncate_prompt_tokens"),
     *("prompt_logprobs", "echo", "prompt_embeds", "use_beam_search"),

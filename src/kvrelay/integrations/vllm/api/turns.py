@@ -67,9 +67,8 @@ def remember_tokens(renderer: Any) -> None:
         return
     render, tokenize_whole = renderer.render_chat_async, renderer._tokenize_prompt_async
 
-    own = deepcopy(
-        renderer.tokenizer.backend_tokenizer
-    )  # vLLM sets a limit on its own for each use
+    # vLLM sets a limit on its own for each use.
+    own = deepcopy(renderer.tokenizer.backend_tokenizer)
     own.no_truncation()
     own.no_padding()
 
