@@ -1,5 +1,6 @@
 import contextlib
 import ctypes
+import mmap
 import shutil
 import subprocess
 import threading
@@ -111,3 +112,23 @@ def test_shared_memory_does_not_pass_for_cma(monkeypatch):
         pytest.raises(TransferError, match="does not let this process read"),
     ):
         TRANSPORTS["cma"].connect(exposure.descriptor, [], threading.Event())
+
+
+@pytest.mark.parametrize("name", ["cma", "ucx"])
+@pytest.mark.parametrize("failing", [0, 1, 2])
+def test_one_piece_that_cannot_be_read_fails_a_read_whose_others_can(name, failing, monkeypatch):
+    """The sender lives, and so its mark is right."""
+    monkeypatch.setenv("UCX_TLS", "cma,posix")
+    monkeypatch.setenv("UCX_ZCOPY_THRESH", "0")
+    page, transport = mmap.PAGESIZE, TRANSPORTS[name]
+    theirs, ours = np.frombuffer(mmap.mmap(-1, 3 * page), np.uint8), np.zeros(3 * page, np.uint8)
+    with contextlib.closing(transport.expose([Region.of(theirs)])) as exposure:
+        connection = transport.connect(exposure.descriptor, [Region.of(ours)], threading.Event())
+        starts = np.arange(3) * page
+        pieces = Pieces(theirs.ctypes.data + starts, ours.ctypes.data + starts, np.full(3, page))
+        connection.read(pieces)
+
+        unreadable = ctypes.c_void_p(int(pieces.theirs[failing]))
+        assert ctypes.CDLL(None).mprotect(unreadable, page, 0) == 0
+        with pytest.raises(TransferError):
+            connection.read(pieces)

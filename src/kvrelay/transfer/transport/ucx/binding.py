@@ -34,6 +34,7 @@ UCP_EP_ATTR_FIELD_TRANSPORTS = 1 << 3
 UCP_MEM_MAP_PARAM_FIELD_ADDRESS = 1 << 0
 UCP_MEM_MAP_PARAM_FIELD_LENGTH = 1 << 1
 UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE = 1 << 4
+UCP_OP_ATTR_FIELD_CALLBACK = 1 << 1
 UCP_OP_ATTR_FIELD_FLAGS = 1 << 4
 UCP_OP_ATTR_FIELD_MEMORY_TYPE = 1 << 6
 UCP_OP_ATTR_FIELD_MEMH = 1 << 8
@@ -144,6 +145,7 @@ _FUNCTIONS = {
 # These return at once, so they keep the GIL: passing it on would cost more than they do.
 _QUICK_FUNCTIONS = {
     "ucp_get_nbx": (_REQUEST, 6),
+    "ucp_ep_flush_nbx": (_REQUEST, 2),
     "ucp_request_check_status": (_STATUS, 1),
     "ucp_request_free": (None, 1),
 }

@@ -7,7 +7,7 @@ import threading
 import zlib
 from collections.abc import Sequence
 from ctypes import byref, c_void_p
-from itertools import chain, repeat
+from itertools import repeat
 
 import msgspec
 import numpy as np
@@ -98,14 +98,13 @@ class UcxConnection(Connection):
             raise TransferError("the peer's UCX address is damaged")
         peer = msgspec.msgpack.decode(descriptor[4:], type=_WorkerAddress)
         self._ucx, self._stop, self._mark = ucx, stop, np.zeros(1, np.int64)
-        self._lib, self._requests = self._ucx.lib, list[int]()
+        self._lib = ucx.lib
         self._ours = Regions([*ours, Region.of(self._mark)])
         self._theirs = Regions([region for region, _ in peer.keys])
         with contextlib.ExitStack() as held:
             self._params = [self._params_for(region, held) for region in self._ours.sorted]
             self._worker = held.enter_context(contextlib.closing(UcxWorker(self._ucx)))
             held.callback(self._worker.drain)
-            held.callback(self._free_requests)
             keys = held.enter_context(contextlib.ExitStack())  # they outlast the endpoint
             self._endpoint = self._connect(peer.worker)
             held.callback(self._disconnect)
@@ -134,21 +133,29 @@ class UcxConnection(Connection):
         return "+".join(sorted(names - _HELPERS or names))
 
     def _read(self, pieces: Pieces) -> None:
-        lib, self._mark[0] = self._lib, 0
-        # The mark comes last, so it shows that the peer outlived the read.
-        columns = map(chain, self._gets(pieces), self._get_mark)
-        results = list(map(lib.ucp_get_nbx, repeat(self._endpoint), *columns))
-        self._requests = [result for result in results if result > 0]
-        lib.check(min(results), "read")
-        # Each is asked, because a flush succeeds even after a get that failed.
-        for request in filter(lib.ucp_request_check_status, self._requests):
-            while (status := lib.ucp_request_check_status(request)) == ucp.UCS_INPROGRESS:
-                raise_if_stopped(self._stop)
-                self._worker.progress()
-            lib.check(status, "read")
-        self._free_requests()
+        """A get that fails breaks the endpoint, though the flush succeeds. So the mark is read
+        after the flush: it shows that none has failed, and that the peer outlived them all.
+        """
+        for gets in self._gets(pieces), self._get_mark:
+            self._mark[0] = 0
+            results = map(self._lib.ucp_get_nbx, repeat(self._endpoint), *gets)
+            self._lib.check(min(results, default=0), "read")
+            flush = self._lib.ucp_ep_flush_nbx(self._endpoint, byref(ucp.RequestParams()))
+            self._lib.check(self._wait(flush, self._stop), "read")
         if self._mark[0] != self._expected_mark:
             raise TransferError("the process that was read is not the sender, or no longer")
+
+    def _wait(self, request: int, stop: threading.Event) -> int:
+        """Returns its status."""
+        if request <= 0:
+            return request
+        try:
+            while (status := self._lib.ucp_request_check_status(request)) == ucp.UCS_INPROGRESS:
+                raise_if_stopped(stop)
+                self._worker.progress()
+            return int(status)
+        finally:
+            self._lib.ucp_request_free(request)
 
     def _gets(self, pieces: Pieces) -> list[list[int]]:
         """A column for each argument of `ucp_get_nbx` but the endpoint."""
@@ -157,8 +164,11 @@ class UcxConnection(Connection):
         return [c.tolist() for c in (pieces.ours, pieces.nbytes, pieces.theirs, keys, params)]
 
     def _params_for(self, region: Region, held: contextlib.ExitStack) -> ctypes.Structure:
+        """Each get frees its own request as it ends, so that a piece costs Python one call."""
+        fields = ucp.UCP_OP_ATTR_FIELD_MEMORY_TYPE | ucp.UCP_OP_ATTR_FIELD_MEMH
         params: ctypes.Structure = ucp.RequestParams(
-            ucp.UCP_OP_ATTR_FIELD_MEMORY_TYPE | ucp.UCP_OP_ATTR_FIELD_MEMH,
+            fields | ucp.UCP_OP_ATTR_FIELD_CALLBACK,
+            cb=ctypes.cast(self._lib.ucp_request_free, c_void_p),
             memory_type=memory_type(region),
             memh=held.enter_context(self._ucx.registered(region)),
         )
@@ -192,14 +202,7 @@ class UcxConnection(Connection):
 
     def _disconnect(self) -> None:
         params = ucp.RequestParams(ucp.UCP_OP_ATTR_FIELD_FLAGS, ucp.UCP_EP_CLOSE_FLAG_FORCE)
-        if (closing := self._lib.ucp_ep_close_nbx(self._endpoint, byref(params))) > 0:
-            while self._lib.ucp_request_check_status(closing) == ucp.UCS_INPROGRESS:
-                self._worker.progress()
-            self._lib.ucp_request_free(closing)
-
-    def _free_requests(self) -> None:
-        while self._requests:
-            self._lib.ucp_request_free(self._requests.pop())
+        self._wait(self._lib.ucp_ep_close_nbx(self._endpoint, byref(params)), threading.Event())
 
 
 class CmaConnection(UcxConnection):
