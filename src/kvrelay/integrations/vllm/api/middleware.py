@@ -3,7 +3,7 @@
 from typing import Any
 
 from kvrelay.core.relayed import BOOKMARKS_HEADER
-from kvrelay.integrations.vllm.api import bookmarks, turns
+from kvrelay.integrations.vllm.api import bookmarks, detokenizer, turns
 from kvrelay.integrations.vllm.guard import App, Message, Send
 
 
@@ -44,4 +44,5 @@ def _join(app: Any) -> None:
     engine = app.state.engine_client
     turns.remember_tokens(engine.renderer)
     bookmarks.mark_outputs(engine)
+    detokenizer.shorten_context(engine.output_processor)
     app.post("/v1/reset_prefix_cache")(reset_prefix_cache)

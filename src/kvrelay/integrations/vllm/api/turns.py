@@ -9,12 +9,14 @@ import re
 from array import array
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
-from copy import deepcopy
+from functools import partial
 from hashlib import sha256
 from itertools import chain
 from typing import Any
 
 from cachetools import LRUCache
+
+from kvrelay.integrations.vllm.api.words import ParallelEncoder
 
 _KEPT_TOKENS = 1 << 24  # 64 MiB
 _TOKENS_OF_AN_ENTRY = 100  # its own memory
@@ -67,14 +69,8 @@ def remember_tokens(renderer: Any) -> None:
         return
     render, tokenize_whole = renderer.render_chat_async, renderer._tokenize_prompt_async
 
-    # vLLM sets a limit on its own for each use.
-    own = deepcopy(renderer.tokenizer.backend_tokenizer)
-    own.no_truncation()
-    own.no_padding()
-
-    async def encode(parts: list[str]) -> list[list[int]]:
-        encoded = await asyncio.to_thread(own.encode_batch_fast, parts, add_special_tokens=False)
-        return [each.ids for each in encoded]
+    encoder = ParallelEncoder(renderer.tokenizer.backend_tokenizer)
+    cache = TurnCache(cuts, partial(asyncio.to_thread, encoder.encode))
 
     async def render_with_salt(*args: Any, **options: Any) -> Any:
         before = _chat_salt.set((options.get("prompt_extras") or {}).get("cache_salt") or "")
@@ -90,5 +86,4 @@ def remember_tokens(renderer: Any) -> None:
         tokens = await cache.tokenize(prompt["prompt"], salt)
         return {"prompt_token_ids": tokens[: params.get_encode_kwargs()["max_length"]], **prompt}
 
-    cache = TurnCache(cuts, encode)
     renderer.render_chat_async, renderer._tokenize_prompt_async = render_with_salt, tokenize
