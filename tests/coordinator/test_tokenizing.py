@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from kvrelay.core.costs import USUAL_COSTS, WorkReport
 from kvrelay.core.errors import Overloaded
 from tests.coordinator.stage import until
 
@@ -113,3 +114,11 @@ async def test_a_decoder_renders_one_prompt_of_a_burst(stage):
     await answers
     assert (rendered(gen), rendered(ctx)) == (1, 7)
     assert [carries_tokens(leg) for leg in gen.legs] == 7 * [False] + [True]
+
+
+@pytest.mark.parametrize(("ctxs", "words", "asked"), [(1, 5, 0), (1, 2000, 1), (2, 5, 1)])
+async def test_a_short_prompt_is_not_tokenized_for_a_choice_of_one(stage, ctxs, words, asked):
+    await stage.start_vllm([{"work": WorkReport(USUAL_COSTS)}] * ctxs, **BY_CACHE)
+
+    assert (await stage.complete("ab " * words)).status == 200
+    assert sum(map(rendered, stage.ctx + stage.gen)) == asked

@@ -4,7 +4,7 @@ import logging
 from time import monotonic
 
 from kvrelay.coordinator.fleet.fleet import Fleet
-from kvrelay.coordinator.fleet.members import Member
+from kvrelay.coordinator.fleet.pairing import Pairing
 from kvrelay.coordinator.proxy.dialect import Dialect, RoutedByLoad
 from kvrelay.coordinator.proxy.request import CHAT, ClientRequest
 from kvrelay.core.errors import BadRequest, KVRelayError, TooLarge
@@ -35,7 +35,7 @@ class RoutingTokens:
         """It stays without tokens if no worker gives them."""
         pairing = self._fleet.pairing(request.model)
         self._fleet.queue_for(request.model).refuse_if_full(request.standing)
-        if self._is_too_short_to_matter(request, pairing.gens):
+        if self._is_too_short_to_matter(request, pairing):
             return request
         if tokenized := await self._dialect.tokenize_on_gen(request, pairing.paired["gen"]):
             return tokenized
@@ -59,12 +59,21 @@ class RoutingTokens:
                     log.warning("%s did not tokenize the prompt: %s", worker.client.name, error)
         return request
 
-    def _is_too_short_to_matter(self, request: ClientRequest, gens: list[Member]) -> bool:
-        """Flexible roles go by time, and no cache could save this prompt what asking would cost."""
+    def _is_too_short_to_matter(self, request: ClientRequest, pairing: Pairing) -> bool:
+        """Whether no cache could save this prompt what asking would cost.
+
+        Flexible roles go by that alone. Fixed ones do if they have no choice, and know their costs.
+        """
         config = self._dialect.config
-        if config.roles != "flexible" or config.always_pulls or not gens:
+        if config.roles == "flexible":
+            workers = pairing.gens
+        else:
+            workers = pairing.paired["ctx"]
+            if len(workers) != 1 or config.routes_gens_by_cache or not workers[0].status.work.costs:
+                return False
+        if config.always_pulls or not workers:
             return False
         if request.has("n") or not (request.path == CHAT or request.get("prompt", str)):
             return False  # choices must share their tokens, and ids cost nothing to learn
-        costs = gens[0].workload.costs
+        costs = workers[0].workload.costs
         return costs.prefill(0, request.likely_tokens) < _STEPS_TO_TOKENIZE * costs.step

@@ -36,7 +36,7 @@ class Picker:
         self.max_local_prefill = conditional.max_local_prefill_length if conditional else None
         # The roles whose caches decide where a request goes, which takes its tokens.
         self.cache_aware = {role for role in ROLES if self.routers[role].policy == "kv_cache_aware"}
-        if conditional:
+        if config.routes_gens_by_cache:
             self.cache_aware.add("gen")
         self.flexible: FlexibleRouter | None = None  # which then takes the others' place
         if config.roles == "flexible":

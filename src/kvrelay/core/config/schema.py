@@ -338,6 +338,11 @@ class ClusterConfig(ProcessConfig, kw_only=True):
         return router.type == "kv_cache_aware" and bool(router.enable_prefix_pulls)
 
     @property
+    def routes_gens_by_cache(self) -> bool:
+        by_cache = self.generation_servers.router.type == "kv_cache_aware"
+        return by_cache or bool(self.conditional_disagg_config)
+
+    @property
     def always_pulls(self) -> bool:
         """Even where computing would be quicker, as tests of pulls need."""
         return self.pulls_prefixes and self.context_servers.router.enable_prefix_pulls == "always"
