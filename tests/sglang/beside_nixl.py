@@ -9,7 +9,9 @@ import random
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
+
+import psutil
 
 from kvrelay.core.urls import port_of
 from kvrelay.launch.host import reserve_ports
@@ -20,7 +22,7 @@ from tests.sglang.servers import DEVICE, by_hand, fresh_prompt, sglang_cluster, 
 # The KV of Llama 3 8B, which is 128 KiB a token, with few weights.
 MODEL = {"num_hidden_layers": 32, "num_attention_heads": 8, "num_key_value_heads": 8}
 MODEL |= {"head_dim": 128, "hidden_size": 512, "initializer_range": 0.03}
-LENGTHS, ROUNDS, SLOW_ROUNDS = (256, 2048, 8192), 11, 3
+LENGTHS, ROUNDS, SLOW_ROUNDS = (256, 2048, 8192), 41, 3
 if DEVICE == "cpu":  # only to try this file out
     MODEL, LENGTHS, ROUNDS = {"head_dim": 64}, (64, 256), 3
 TRANSPORTS = {"cuda_ipc": {}, "tcp": {"UCX_TLS": "tcp,cuda_copy,self"}}
@@ -75,13 +77,27 @@ def measure(pairs):
     say(f"the pairs' {len(scores[0])} log probabilities differ by at most {gap:.5f}")
     for length in LENGTHS:
         times = {name: [] for name in pairs}
-        for turn in range(ROUNDS):
-            for name, pair in pairs.items():
+        for turn in range(ROUNDS // 3 if "nixl over tcp" in pairs else ROUNDS):
+            for name in random.sample([*pairs], len(pairs)):
                 if turn < SLOW_ROUNDS or name != "nixl over tcp":
-                    times[name].append(generate(pair, fresh_prompt(length))[0])
+                    times[name].append(generate(pairs[name], fresh_prompt(length))[0])
         for name, each in times.items():
             spread = f"{min(each):.1f} to {max(each):.1f} in {len(each)}"
             say(f"{length} tokens, {name}: median {statistics.median(each):.1f} ms ({spread})")
+
+
+@contextmanager
+def frozen(servers):
+    """An idle server spins, and would take a core from those that are timed."""
+    processes = [psutil.Process(server.pid) for server in servers]
+    processes += [child for each in processes for child in each.children(recursive=True)]
+    for each in processes:
+        each.suspend()
+    try:
+        yield
+    finally:
+        for each in processes:
+            each.resume()
 
 
 def start_nixl(stack, cluster, transport):
@@ -118,12 +134,16 @@ def main():
         say("kvrelay's servers are up")
         try:
             wait_started(*stock)
-            measure(pairs)
+            for transport in TRANSPORTS:
+                own = {name: pair for name, pair in pairs.items() if name.endswith(transport)}
+                with frozen([s for name in pairs.keys() - own for s in pairs[name][::2]]):
+                    measure(own)
+                    say("links:", own[f"kvrelay over {transport}"][2].stats()["links"])
         except Exception as error:  # chaos is still worth running
             say(f"FAILED: {repr(error)[-600:]}")
-        say("links:", [link["transport"] for gen in cluster.gen for link in gen.stats()["links"]])
         for server in stock:
             server.kill()
+        cluster.wait_in_rotation(*cluster.workers)
         for kinds, requests, rate in (FAULTS, 48, 0.3), (KILLS, 40, 0.05):
             report = run_chaos(cluster, requests=requests, rate=rate, kinds=kinds, margin=0.05)
             totals = {name: n for name, n in report.summary().items() if name != "kinds"}

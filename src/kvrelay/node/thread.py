@@ -1,6 +1,7 @@
 """A node on a thread of its own, so that no step of its engine holds a transfer up."""
 
 import queue
+import threading
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
@@ -12,12 +13,13 @@ from kvrelay.http.sockets import listen
 from kvrelay.node.admin import AdminRoutes
 from kvrelay.node.dispatch import Dispatcher, Tables
 from kvrelay.node.node import Node
-from kvrelay.node.orders import AboutKV, Order, Results
+from kvrelay.node.orders import AboutKV, Finish, Order, Results
 from kvrelay.node.ranks import RankSockets
 from kvrelay.transfer.blocking import LoopThread
 from kvrelay.transfer.protocol.ports import Event
 
 _SHUTDOWN_SECONDS = 5
+_FINISH_SECONDS = 0.001
 
 
 class NodeThread:
@@ -47,6 +49,9 @@ class NodeThread:
             self.call_soon(self._dispatcher.end_prefills)
         if orders:
             self.call_soon(lambda: self._obey(orders, fence))
+        if any(isinstance(order, Finish) for order in orders):  # a decoder waits, so lend the GIL
+            self.call_soon((obeyed := threading.Event()).set)
+            obeyed.wait(_FINISH_SECONDS)
 
     def poll(self, wait: float = 0) -> Results:
         """What has ended since the last call. It waits up to `wait` seconds for a first load."""

@@ -21,7 +21,7 @@ from vllm.v1.worker.worker_base import WorkerBase
 
 from kvrelay.core.errors import ConfigError
 from kvrelay.core.ticket import Ticket
-from kvrelay.integrations.vllm import outputs
+from kvrelay.integrations.vllm import direct, outputs
 from kvrelay.integrations.vllm.groups import read_groups
 from kvrelay.integrations.vllm.scheduler.prompts import VllmRequest
 from kvrelay.integrations.vllm.scheduler.side import SchedulerSide
@@ -88,6 +88,8 @@ class KVRelayConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         super().bind_kv_cache_manager(kv_cache_manager)
         self._scheduler.bind(kv_cache_manager)
         watch_cache(kv_cache_manager, self._scheduler.note_cache_events)
+        if rank := direct.lone_ranks.get(self._settings.side_port):
+            direct.join_directly(self._owner, self._scheduler, rank)
         outputs.give_between_steps(self._owner, self._scheduler.to_give)
         if not self._settings.steps_with_others:
             skip_naps(lambda: self._scheduler.is_in_a_hurry)
@@ -137,9 +139,9 @@ class KVRelayConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def update_connector_output(self, connector_output: Any) -> None:
         if returned := connector_output.kv_connector_worker_meta:
             self._scheduler.note_returned(returned.step)
+            self._scheduler.payloads |= returned.payloads
         self._scheduler.settled(connector_output.finished_sending or ())
-        loaded = connector_output.finished_recving or ()
-        self._scheduler.settled(loaded, returned.payloads if returned else {})
+        self._scheduler.settled(connector_output.finished_recving or ())
 
     def has_pending_push_work(self) -> bool:
         return self._scheduler.needs_step
@@ -168,6 +170,8 @@ class KVRelayConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         identity = Identity(name, kv_settings(self._vllm_config, model), watch_weights(self._owner))
         self._rank = LeadingRank(settings, cache, identity, sockets)
         self._blank_ticket = self._rank.blank_ticket
+        if len(layers) == 1:
+            direct.lone_ranks[settings.side_port] = self._rank
 
     def get_handshake_metadata(self) -> _Handshake | None:
         return _Handshake(self._blank_ticket) if self._blank_ticket else None

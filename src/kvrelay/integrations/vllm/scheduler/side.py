@@ -19,7 +19,7 @@ from kvrelay.integrations.vllm.scheduler.states import OPEN, Phase, Requests, Tr
 from kvrelay.integrations.vllm.settings import Settings
 from kvrelay.integrations.vllm.step import StepNews
 from kvrelay.node.engine import Activity, EngineCounts
-from kvrelay.node.orders import Abandon, Blocks
+from kvrelay.node.orders import Abandon, Blocks, Finish, Order
 from kvrelay.node.steps import StepShape
 
 _COMPLETED = ("FINISHED_LENGTH_CAPPED", "FINISHED_STOPPED")
@@ -30,6 +30,7 @@ class SchedulerSide:
 
     def __init__(self, settings: Settings, is_paused: Callable[[], bool]) -> None:
         self.returned = 0  # the latest step that every rank has answered
+        self.payloads: dict[str, bytes] = {}  # of loads that have ended, until they are `settled`
         self._settings, self._is_paused = settings, is_paused
         self._requests = Requests()
         self.offers = Offers(settings, self._requests)
@@ -123,12 +124,12 @@ class SchedulerSide:
             return keeps_blocks, tracked.params.confirmation
         return keeps_blocks, tracked.reply if is_complete else None
 
-    def settled(self, keys: Iterable[str], payloads: Mapping[str, bytes] = {}) -> None:
+    def settled(self, keys: Iterable[str]) -> None:
         """Their transfers have ended. Some may be another connector's."""
         for tracked in filter(None, map(self._requests.by_key.get, keys)):
+            payload = self.payloads.pop(tracked.key, b"")
             if tracked.phase is Phase.LOADING:
                 self._requests.move(tracked, Phase.LOCAL)
-                payload = payloads.get(tracked.key, b"")
                 self._give(tracked, given.first_token_in(payload, tracked.request, self._settings))
             elif tracked.phase in (Phase.DRAINING, Phase.LENT):
                 self._requests.move(tracked, Phase.GONE)
@@ -146,6 +147,14 @@ class SchedulerSide:
         """The requests that wait for their `given` tokens. Whoever gives them empties that."""
         self._to_give = [each for each in self._to_give if each.given and each.phase in OPEN]
         return self._to_give
+
+    def take_finishes(self) -> list[Order]:
+        """Unless an earlier order must go first."""
+        orders = self._requests.orders
+        if not all(isinstance(order, Finish) for order in orders):
+            return []
+        self._requests.orders = []
+        return orders
 
     def note_cache_events(self, events: list[Any]) -> None:
         self._cache_events += events
