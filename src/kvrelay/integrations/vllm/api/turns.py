@@ -9,7 +9,6 @@ import re
 from array import array
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
-from functools import partial
 from hashlib import sha256
 from itertools import chain
 from typing import Any
@@ -70,7 +69,7 @@ def remember_tokens(renderer: Any) -> None:
     render, tokenize_whole = renderer.render_chat_async, renderer._tokenize_prompt_async
 
     encoder = ParallelEncoder(renderer.tokenizer.backend_tokenizer)
-    cache = TurnCache(cuts, partial(asyncio.to_thread, encoder.encode))
+    cache = TurnCache(cuts, lambda parts: asyncio.to_thread(encoder.encode, parts))
 
     async def render_with_salt(*args: Any, **options: Any) -> Any:
         before = _chat_salt.set((options.get("prompt_extras") or {}).get("cache_salt") or "")
