@@ -56,7 +56,7 @@ def test_progress_counts_for_the_work_that_waits_and_not_for_a_lane_that_is_stuc
 
 def test_lanes_that_keep_apart_share_out_the_cores_also_after_one_has_failed(monkeypatch):
     shares = {}
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2, 3})
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
     monkeypatch.setattr(
         os, "sched_setaffinity", lambda _, cores: shares.update({threading.current_thread(): cores})
     )
@@ -68,7 +68,7 @@ def test_lanes_that_keep_apart_share_out_the_cores_also_after_one_has_failed(mon
         first_ends.set()
         second_ends.set()
     first, failed, second = shares.values()
-    assert (sorted([first, second]), failed) == ([[0, 2], [1, 3]], second)
+    assert (first | second, failed) == ({0, 1}, second)
 
 
 def test_a_check_goes_ahead_of_the_reads_that_wait(bench):

@@ -51,14 +51,15 @@ class Lanes:
     ) -> None:
         """Progress is reported at most once in `report_seconds`.
 
-        With `apart`, each lane keeps to its own share of the cores. Linux would otherwise wake them
+        With `apart`, and no core to spare, each lane keeps to one. Linux would otherwise wake them
         on the core that has woken them, where they copy one after the other.
         """
-        cores = sorted(os.sched_getaffinity(0))
-        self._shares = [cores[lane::most] or cores for lane in range(most)] if apart else []
+        cores = os.sched_getaffinity(0)
+        self._cores = list(cores) if apart and len(cores) == most else []
         self._device, self._open_lane, self._most = device, open_lane, most
         self._report_seconds, self._next_report = report_seconds, 0.0
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
+        self._sleeping: list[threading.Condition] = []  # the last has the warmest core and caches
         self._queue: deque[Work] = deque()
         # Each lane goes by the event that stops it.
         self._threads: dict[threading.Event, threading.Thread] = {}
@@ -66,7 +67,7 @@ class Lanes:
 
     def start(self, stop: threading.Event, lane: Lane | None = None) -> None:
         """Add this lane, or else one that its thread opens."""
-        with self._changed:
+        with self._lock:
             thread = threading.Thread(
                 target=self._run, args=[stop, lane], name="kvrelay-lane", daemon=True
             )
@@ -80,22 +81,22 @@ class Lanes:
 
     @property
     def is_idle(self) -> bool:
-        with self._changed:
+        with self._lock:
             return not (self._queue or self._running)
 
     def submit(self, work: Work, *, first: bool = False) -> None:
         """With `first`, it goes ahead of all that waits."""
-        with self._changed:
+        with self._lock:
             if not self._most:
                 work.on_end("the link was closed")
                 return
             self._queue.insert(0 if first else len(self._queue), work)
-            self._changed.notify(len(work.steps))
+            self._wake(len(work.steps))
             self._add_lanes()
 
     def cancel(self, job: int | None) -> bool:
         """Drop the steps of that job, or of all, that have not begun. True if some have."""
-        with self._changed:
+        with self._lock:
             for work in {*self._queue, *self._running.values()}:
                 if job in (None, work.job):
                     self._fail(work, "it was cancelled")
@@ -103,22 +104,26 @@ class Lanes:
 
     def interrupt(self, job: int) -> None:
         """End the job's steps that are running, at the cost of their lanes."""
-        with self._changed:
+        with self._lock:
             for stop, work in self._running.items():
                 if work.job == job:
                     stop.set()
 
     def close(self) -> None:
         """Blocks."""
-        with self._changed:
+        with self._lock:
             self._most = 0
             self.cancel(None)
             threads = list(self._threads.values())
             for stop in self._threads:
                 stop.set()
-            self._changed.notify_all()
+            self._wake(len(threads))
         for thread in threads:
             thread.join()
+
+    def _wake(self, lanes: int) -> None:
+        for _ in range(min(lanes, len(self._sleeping))):
+            self._sleeping.pop().notify()
 
     def _add_lanes(self) -> None:
         wanted = len(self._running) + sum(len(work.steps) for work in self._queue)
@@ -133,38 +138,40 @@ class Lanes:
             self._on_unopened(stop, cause_of(error))
             return
         try:
-            with contextlib.closing(lane), self._on_own_cores():
+            with contextlib.closing(lane), self._on_own_core():
                 while step := self._next_step(stop):
                     on_progress = partial(self._note_progress, self._running[stop])
                     self._finish_step(stop, _outcome(step, lane, on_progress))
         finally:
-            with self._changed:
+            with self._lock:
                 del self._threads[stop]
                 self._add_lanes()
 
     @contextlib.contextmanager
-    def _on_own_cores(self) -> Iterator[None]:
-        if not self._shares:
+    def _on_own_core(self) -> Iterator[None]:
+        if not self._cores:
             yield
             return
-        share = self._shares.pop()
-        with contextlib.suppress(OSError):  # those cores have been taken from the process
-            os.sched_setaffinity(0, share)
+        core = self._cores.pop()
+        with contextlib.suppress(OSError):  # it has been taken from the process
+            os.sched_setaffinity(0, {core})
         try:
             yield
         finally:
-            self._shares.append(share)
+            self._cores.append(core)
 
     def _on_unopened(self, stop: threading.Event, error: str) -> None:
-        with self._changed:
+        with self._lock:
             del self._threads[stop]
             if not self._threads:  # otherwise the others do the work
                 for work in list(self._queue):
                     self._fail(work, error)
 
     def _next_step(self, stop: threading.Event) -> Step | None:
-        with self._changed:
-            self._changed.wait_for(lambda: self._queue or stop.is_set())
+        with self._lock:
+            while not (self._queue or stop.is_set()):
+                self._sleeping.append(woken := threading.Condition(self._lock))
+                woken.wait()
             if stop.is_set():
                 return None
             self._running[stop] = work = self._queue.popleft()
@@ -174,7 +181,7 @@ class Lanes:
             return work.steps.popleft()
 
     def _finish_step(self, stop: threading.Event, error: str | None) -> None:
-        with self._changed:
+        with self._lock:
             work = self._running.pop(stop)
             work.running -= 1
             if error is not None:
@@ -186,7 +193,7 @@ class Lanes:
     def _note_progress(self, work: Work) -> None:
         now, moved = time.monotonic(), [work]
         if now > self._next_report:
-            with self._changed:
+            with self._lock:
                 self._next_report = now + self._report_seconds
                 moved += self._queue
         for each in moved:

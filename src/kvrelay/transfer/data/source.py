@@ -32,6 +32,7 @@ from kvrelay.transfer.transport.interface import MIB, MappedConnection
 log = logging.getLogger(__name__)
 
 SHORTEST_STEP_BYTES = MIB
+SHORTEST_COPY_BYTES = 4 * MIB  # within one host, less is not worth waking another lane for
 CHUNKS_IN_A_STEP = 16  # packed ones: enough to fill a lane's pipeline
 CPU_CHECKSUM_BYTES = 8 * MIB
 INTERRUPT_SECONDS = 0.1  # a cancelled step that ends by itself within this keeps its lane
@@ -179,6 +180,7 @@ class Source:
         method, nbytes = self._method, len(chunk.ours) * route.block_bytes
         share = max(-(-nbytes // method.lanes), SHORTEST_STEP_BYTES)
         if route.group in method.direct:
+            share = max(share, SHORTEST_COPY_BYTES) if self.shares_memory else share
             for part in self._split(route, chunk, min(share, method.transport.read_bytes)):
                 yield partial(self._read_direct, route, part)
         else:
