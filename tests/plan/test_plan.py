@@ -125,7 +125,7 @@ def test_waits_agree_with_queueing_theory():
 
 def test_a_fit_recovers_the_costs_and_makes_none_negative():
     true = costs(per_sequence=1e-3, per_context_token=1e-6, per_token_pair=1e-7, request=0.003)
-    true = msgspec.structs.replace(true, per_prefill_step=0.03)
+    true = msgspec.structs.replace(true, least_prefill_step=0.04)
     batches = [(1, 20), (8, 160), (1, 900), (4, 3600)]
     steps = [StepTime(*batch, true.step + true.decode(*batch)) for batch in batches]
     prefills = [PromptTime(n, true.request + true.lone_prefill(n)) for n in (16, 200, 450, 1000)]
@@ -187,3 +187,14 @@ def test_it_measures_a_real_cluster_and_checks_itself(plan, kvrelay_cluster, mon
     measured = Profile.load(tmp_path / "new.json")
     assert measured.pool_tokens == 8192
     assert measured.lone_prefill(16) > 0
+
+
+def test_a_burst_shows_the_cost_of_tokens_that_a_slow_launch_hides():
+    """Each step takes 25 ms to launch, and meanwhile computes 50 tokens a millisecond."""
+    lone = [PromptTime(n, max(0.025, n / 50_000)) for n in (16, 500, 1000, 2000)]
+    limits, steps = Limits(65_536, 256, 8192), [StepTime(1, 16, 0.005), StepTime(8, 9000, 0.006)]
+    profile = fit(limits, steps, [*lone, PromptTime(1000, 24 * 0.02, 24)], lone, 0.02)
+
+    assert profile.prefill(0, 1000) == pytest.approx(0.02, rel=0.15)
+    assert profile.lone_prefill(8000) == pytest.approx(0.16, rel=0.15)
+    assert profile.request + profile.lone_prefill(16) == pytest.approx(0.025, rel=0.15)

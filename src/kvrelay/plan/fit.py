@@ -17,6 +17,7 @@ class Limits(NamedTuple):
 class PromptTime(NamedTuple):
     tokens: int
     seconds: float
+    prompts: int = 1  # of so many tokens each, which were sent at once
 
 
 class StepTime(NamedTuple):
@@ -39,21 +40,29 @@ def fit(
     step, per_sequence, per_context_token = regress(
         [(1, s.sequences, s.context_tokens) for s in steps], [s.seconds for s in steps]
     )
-    per_prefill_step = max(0, least_prefill_step - step)
+    most = max(prefills, key=lambda each: each.prompts * each.tokens)
+    hidden = (least_prefill_step - step) * most.prompts * most.tokens / most.seconds
+
+    def terms(tokens: int, prompts: int) -> tuple[float, ...]:
+        """A GPU computes up to `hidden` tokens while their step is still being launched."""
+        counted = prompts * tokens if prompts * tokens > hidden else 0
+        return 1, counted, counted * tokens / 2
 
     def constants(tokens: int) -> float:
-        return (step + per_prefill_step) * blocks_for(tokens, limits.max_num_tokens)
+        each = step if tokens > hidden else least_prefill_step
+        return each * blocks_for(tokens, limits.max_num_tokens)
 
     request, per_prompt_token, per_token_pair = regress(
-        [(1, n, n**2 / 2) for n, _ in prefills],
+        [terms(n, prompts) for n, _, prompts in prefills],
         [p.seconds for p in prefills],
-        explained=[constants(n) for n, _ in prefills],
+        explained=[constants(prompts * n) for n, _, prompts in prefills],
     )
     hand_off, per_moved_token = regress(
-        [(1, n) for n, _ in hand_offs],
+        [(1, n) for n, *_ in hand_offs],
         [h.seconds for h in hand_offs],
         explained=[
-            constants(n) + n * (per_prompt_token + n / 2 * per_token_pair) for n, _ in hand_offs
+            constants(n) + terms(n, 1)[1] * (per_prompt_token + n / 2 * per_token_pair)
+            for n, *_ in hand_offs
         ],
     )
     return Profile(
@@ -64,7 +73,7 @@ def fit(
         per_context_token=per_context_token,
         per_prompt_token=per_prompt_token,
         per_token_pair=per_token_pair,
-        per_prefill_step=per_prefill_step,
+        least_prefill_step=least_prefill_step,
         request=request,
         hand_off=hand_off,
         per_moved_token=per_moved_token,

@@ -25,6 +25,7 @@ Cluster = RunningCluster[ServerProcess]
 _SHORT = 16  # tokens
 _REPEATS = 4
 _TIMED_STEPS = 16
+_BURST_STEPS = 3
 
 
 def reach(
@@ -64,6 +65,12 @@ def measure_profile(
         for times, server in (prefills, cluster.ctx[0]), (hand_offs, cluster.coordinator):
             ttft = statistics.median(sample.ttft for sample in _run(server, load))
             times.append(PromptTime(tokens, ttft / 1000))
+    # On a GPU, a short prompt's tokens show their cost only when there are many.
+    burst = min(_BURST_STEPS * ctx["max_num_tokens"] // usual, _largest_batch(limits, usual))
+    if burst > 1:
+        say(f"measuring {burst} prompts at once")
+        samples = _run(cluster.ctx[0], ClientLoad(burst, burst, usual, 1))
+        prefills.append(PromptTime(usual, max(each.ttft for each in samples) / 1000, burst))
     for tokens in sorted({_SHORT, usual}):
         largest = _largest_batch(limits, tokens)
         for batch in sorted({1, max(1, largest // 4), largest}):

@@ -17,10 +17,12 @@ class Profile(StepCosts, frozen=True, kw_only=True, forbid_unknown_fields=True):
     request: Seconds  # of a plain request, outside its steps
     hand_off: Seconds  # of a request that is handed off, outside its steps
     per_moved_token: Seconds
+    least_prefill_step: Seconds = 0  # the time to launch one, for which a GPU may have no graph
 
     def lone_prefill(self, tokens: int) -> float:
-        step = self.step + self.per_prefill_step
-        return blocks_for(tokens, self.max_num_tokens) * step + self.prefill(0, tokens)
+        steps = blocks_for(tokens, self.max_num_tokens)
+        computing = steps * (self.step + self.per_prefill_step) + self.prefill(0, tokens)
+        return max(computing, steps * self.least_prefill_step)
 
     def save(self, path: Path) -> None:
         try:

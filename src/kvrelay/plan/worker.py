@@ -138,7 +138,8 @@ class BatchingWorker(SimulatedWorker):
             return
         decode = profile.decode(batch, self._context_tokens + batch * steps // 2)
         seconds = profile.step + decode + sum(profile.prefill(*chunk) for chunk in prefill)
-        seconds += profile.per_prefill_step if prefill else 0
+        if prefill:
+            seconds = max(seconds + profile.per_prefill_step, profile.least_prefill_step)
         self._schedule(_Run(self._clock.now, max(seconds, 1e-9), steps))
 
     def _take_chunks(self, budget: int) -> list[tuple[int, int]]:
