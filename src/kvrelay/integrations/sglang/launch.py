@@ -1,6 +1,5 @@
 """Runs SGLang's server as a section with `engine: sglang` describes it."""
 
-import importlib.util
 import logging
 import os
 import runpy
@@ -9,7 +8,7 @@ import sys
 import msgspec
 
 from kvrelay.core.config import Role, WorkerConfig, cluster_secret
-from kvrelay.core.errors import ConfigError
+from kvrelay.integrations.launch import require_installed, server_arguments, server_environment
 from kvrelay.integrations.sglang import BACKEND
 
 # The node takes the events itself. They hold prompts, and 0.5.17 cannot make a `null` publisher.
@@ -18,8 +17,7 @@ _EVENTS = '{"publisher": "zmq", "endpoint": "inproc://kvrelay", "buffer_steps": 
 
 def serve(config: WorkerConfig, role: Role, port: int) -> None:
     """In this process, so that no command line shows the secret."""
-    if importlib.util.find_spec("sglang") is None:
-        raise ConfigError(f"`engine: sglang` needs SGLang installed for {sys.executable}")
+    require_installed("sglang", "SGLang")
     os.environ.update(environment(config, port))
     sys.argv[1:] = [*handoff_arguments(config, role, port), *arguments(config, port)]
     if secret := cluster_secret():
@@ -47,17 +45,10 @@ def arguments(config: WorkerConfig, port: int) -> list[str]:
     graphs = None if config.enable_cuda_graphs else "disabled"
     flags = {
         "--model-path": config.model,
-        "--host": config.hostname,
-        "--port": port,
         "--device": None if device == "auto" else device,
         "--base-gpu-id": gpu or None,
-        "--served-model-name": config.served_model_name,
-        "--revision": config.revision,
         "--tokenizer-path": config.tokenizer,
         "--sampling-defaults": "model" if config.use_generation_config else "openai",
-        "--dtype": config.dtype,
-        "--kv-cache-dtype": cache.dtype,
-        "--load-format": config.load_format,
         "--context-length": config.max_seq_len,
         "--chunked-prefill-size": config.max_num_tokens or None,
         "--max-running-requests": config.max_batch_size or None,
@@ -67,29 +58,17 @@ def arguments(config: WorkerConfig, port: int) -> list[str]:
         "--mem-fraction-static": None if device == "cpu" else cache.free_gpu_memory_fraction,
         "--cuda-graph-backend-decode": graphs,
         "--cuda-graph-backend-prefill": graphs,
-        "--ssl-certfile": config.tls and config.tls.cert_file,
-        "--ssl-keyfile": config.tls and config.tls.key_file,
         "--log-level-http": "warning",  # the coordinator asks for its health four times a second
-    }
-    switches = {
-        "--enable-ssl-refresh": config.tls is not None,
         "--enable-cache-report": True,
-        "--skip-tokenizer-init": config.skip_tokenizer_init,
         "--disable-radix-cache": not cache.enable_block_reuse,
     }
-    given = [f"{flag}={value}" for flag, value in flags.items() if value is not None]
-    return [*given, *filter(switches.get, switches), *config.engine_args]
+    return [*server_arguments(config, port, flags), *config.engine_args]
 
 
 def environment(config: WorkerConfig, port: int) -> dict[str, str]:
+    defaults = server_environment(config, "SGLANG_HOST_IP")
     # Or /health would take a second and run a request, where the node knows of a stall.
-    defaults = {"SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0"}
-    if config.num_threads:
-        defaults["OMP_NUM_THREADS"] = str(config.num_threads)
-    if config.tls:  # SGLang's watch on a certificate would end when the file is replaced
-        defaults["WATCHFILES_FORCE_POLLING"] = "true"
-    if config.hostname in ("127.0.0.1", "localhost"):
-        defaults |= {"SGLANG_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    defaults["SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION"] = "0"
     settings = msgspec.json.encode(config).decode()
     ours = {"KVRELAY_SETTINGS": settings, "KVRELAY_SIDE_PORT": str(config.side_port_of(port))}
     return defaults | dict(os.environ) | ours

@@ -1,7 +1,6 @@
 """Runs `vllm serve` as a section with `engine: vllm` describes it."""
 
 import argparse
-import importlib.util
 import json
 import os
 import ssl
@@ -12,6 +11,7 @@ import msgspec
 
 from kvrelay.core.config import ROLES, Role, WorkerConfig, cluster_secret
 from kvrelay.core.errors import ConfigError
+from kvrelay.integrations.launch import require_installed, server_arguments, server_environment
 from kvrelay.integrations.vllm.settings import CONNECTOR, KV_ROLES, PROCESS_KEYS, TRANSCEIVER_KEYS
 
 Json = dict[str, Any]
@@ -19,8 +19,7 @@ Json = dict[str, Any]
 
 def serve(config: WorkerConfig, role: Role, port: int, pulls: bool, flexible: bool) -> NoReturn:
     """Become the vLLM server."""
-    if importlib.util.find_spec("vllm") is None:
-        raise ConfigError(f"`engine: vllm` needs vLLM installed for {sys.executable}")
+    require_installed("vllm", "vLLM")
     python = [sys.executable, "-m", "vllm.entrypoints.cli.main"]
     argv = [*python, *arguments(config, role, port, pulls, flexible)]
     os.execve(sys.executable, argv, environment(config) | dict(os.environ) | visible_gpus(config))
@@ -30,17 +29,10 @@ def arguments(
     config: WorkerConfig, role: Role, port: int, pulls: bool = False, flexible: bool = False
 ) -> list[str]:
     """`engine_args` come last, and so have the last word."""
-    flags = {
-        "--host": config.hostname,
-        "--port": port,
-        "--served-model-name": config.served_model_name,
-        "--revision": config.revision,
+    flags: dict[str, object] = {
         "--tokenizer": config.tokenizer,
         "--tokenizer-revision": config.tokenizer_revision,
         "--generation-config": None if config.use_generation_config else "vllm",
-        "--kv-cache-dtype": config.kv_cache_config.dtype,
-        "--dtype": config.dtype,
-        "--load-format": config.load_format,
         "--max-model-len": config.max_seq_len,
         "--max-num-batched-tokens": config.max_num_tokens or None,
         "--max-num-seqs": config.max_batch_size or None,
@@ -50,9 +42,12 @@ def arguments(
         "--block-size": (cache := config.kv_cache_config).tokens_per_block,
         "--disable-access-log-for-endpoints": "/health,/v1/models",
         "--middleware": f"{__package__}.guard.RequireSecret",
+        "--enable-prompt-tokens-details": True,
+        "--enable-scale-out": True,  # for the routes that tell a router a request's tokens
+        "--no-enable-prefix-caching": not cache.enable_block_reuse,
+        "--enforce-eager": not config.enable_cuda_graphs,
     }
     if tls := config.tls:
-        flags |= {"--ssl-certfile": tls.cert_file, "--ssl-keyfile": tls.key_file}
         flags |= {"--ssl-ca-certs": tls.ca_file, "--ssl-cert-reqs": ssl.CERT_REQUIRED.value}
     if cache.max_tokens:
         flags["--num-gpu-blocks-override"] = cache.max_tokens // cache.tokens_per_block + 1
@@ -65,32 +60,20 @@ def arguments(
         flags["--kv-transfer-config"] = json.dumps(_completed(given, ours) if given else ours)
     if cache.kv_events_config.enable_kv_cache_events:  # for other routers
         flags["--kv-events-config"] = msgspec.json.encode(cache.kv_events_config).decode()
-    switches = {
-        "--enable-prompt-tokens-details": True,
-        "--enable-scale-out": True,  # for the routes that tell a router a request's tokens
-        "--enable-ssl-refresh": config.tls is not None,
-        "--skip-tokenizer-init": config.skip_tokenizer_init,
-        "--no-enable-prefix-caching": not cache.enable_block_reuse,
-        "--enforce-eager": not config.enable_cuda_graphs,
-    }
     return [
         "serve",
         config.model,
         *([f"--middleware={__package__}.api.Middleware"] if config.loads_connector else []),
-        *(f"{flag}={value}" for flag, value in flags.items() if value is not None),
-        *(switch for switch, on in switches.items() if on),
+        *server_arguments(config, port, flags),
         *engine_args,
     ]
 
 
 def environment(config: WorkerConfig) -> dict[str, str]:
-    """Defaults, under the user's own environment."""
-    variables = {"VLLM_API_KEY": cluster_secret(), "OMP_NUM_THREADS": config.num_threads}
-    if config.hostname in ("127.0.0.1", "localhost"):
-        variables |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
-    if config.tls:  # vLLM's watch on a certificate would end when the file is replaced
-        variables["WATCHFILES_FORCE_POLLING"] = "true"
-    return {name: str(value) for name, value in variables.items() if value}
+    variables = server_environment(config, "VLLM_HOST_IP")
+    if secret := cluster_secret():
+        variables["VLLM_API_KEY"] = secret
+    return variables
 
 
 def visible_gpus(config: WorkerConfig) -> dict[str, str]:
