@@ -8,12 +8,11 @@ import tempfile
 from typing import Annotated, Literal, get_args
 
 import typer
-from rich import box
-from rich.console import Console
-from rich.table import Column, Table
+from rich.table import Table
 
 from kvrelay.console.options import AsJson, ConfigFile, Device, Model, given, require_torch
 from kvrelay.console.progress import progress
+from kvrelay.console.tables import figures, plain_console
 from kvrelay.core.config import LegOrder, ScheduleStyle
 from kvrelay.core.errors import ConfigError
 from kvrelay.testing import Cluster
@@ -28,10 +27,10 @@ _KINDS_HELP = """The kinds of fault to inject, separated by commas. Default: all
 PLACE:ACTION. The actions drop, delay and error go with the places coordinator.handoff, ctx.prefill,
 ctx.send, ctx.chunk, ctx.commit, gen.pull, gen.decode and events.publish. The actions kill, freeze,
 restart, leave, swap and descriptors go with ctx and gen. The other kinds are coordinator:kill,
-coordinator:freeze, client:disconnect, link:slow, load:burst, load:heavy and load:starve. The place
-lender, a gen from which a ctx is pulling a prefix, takes drop, delay, error, kill and freeze. A
-place alone, an action alone or a wildcard selects every kind that
-it matches.""".replace("\n", " ")
+coordinator:freeze, client:disconnect, link:slow, stream:drain, stream:kill, load:burst, load:heavy
+and load:starve. The place lender, a gen from which a ctx is pulling a prefix, takes drop, delay,
+error, kill and freeze. A place alone, an action alone or a wildcard selects every kind that it
+matches.""".replace("\n", " ")
 _SUCCESS_HELP = """The fraction of requests that must succeed. Default: 0.99 if the cluster has
 retries, and otherwise 1 minus --rate. Kinds that signal processes take two retries, and a spare
 worker of each role.""".replace("\n", " ")
@@ -121,7 +120,7 @@ def chaos(
         )
         logs = cluster.logs(lines=100_000) if report.problems() else ""
 
-    Console(width=120).print(_table(report))  # a narrower one would cut long counts short
+    plain_console(width=120).print(_table(report))  # a narrower one would cut long counts short
     _conclude(report, logs)
     if as_json:
         print(json.dumps(report.summary()))
@@ -129,9 +128,7 @@ def chaos(
 
 
 def _table(report: Report) -> Table:
-    titles = ("sent", "in copy", "ok", "429", "failed", "left", "wrong", "hung")
-    columns = (Column(title, justify="right") for title in titles)
-    table = Table(Column("fault", no_wrap=True), *columns, box=box.SIMPLE_HEAD, pad_edge=False)
+    table = figures("fault", "sent", "in copy", "ok", "429", "failed", "left", "wrong", "hung")
     for kind, row in report.summary()["kinds"].items():
         table.add_row(kind, *(str(row[column]) for column in COLUMNS))
     table.add_row("all", *(str(report.total(column)) for column in COLUMNS), style="bold")

@@ -199,7 +199,6 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 
 _REFUSED = {shape: _UNSUPPORTED.keys() - shape.__struct_fields__ for shape in PATHS}
 _ID_FIELDS = {"prompt": decode_prompts, "prompt_token_ids": decode_ids, "resume": decode_ids}
-_NULL = Raw(b"null")
 _FIELDS = msgspec.json.Decoder(dict[str, Raw])
 _DECODERS = {shape: msgspec.json.Decoder(shape) for shape in PATHS}
 

@@ -16,7 +16,7 @@ from aiohttp import web
 
 from kvrelay.builtin.text.tokenizer import Tokenizer
 from kvrelay.core.config import ClusterConfig, ProcessConfig, Role
-from kvrelay.core.errors import ConfigError, KVRelayError, Unavailable
+from kvrelay.core.errors import KVRelayError, Unavailable
 from kvrelay.core.tasks import first_of
 from kvrelay.http.logs import configure_logging
 from kvrelay.http.server import HttpServer, stop_signal
@@ -34,8 +34,6 @@ _PROGRESS_SECONDS = 15
 def serve(config: ClusterConfig, role: Role, port: int) -> None:
     """Run a worker until SIGTERM or SIGINT has drained it. A second signal cuts the drain short."""
     section = config.section(role)
-    if section.engine != "kvrelay":
-        raise ConfigError(f"the {role} workers have `engine: {section.engine}`: start them with it")
     with listen(section, port) as listener:
         configure_logging(section, f"{role}:{listener.getsockname()[1]}")
         with ThreadPoolExecutor(1, "model") as thread:

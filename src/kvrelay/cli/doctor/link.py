@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import signal
 import socket
 import statistics
 from collections.abc import Callable
@@ -18,6 +17,7 @@ from kvrelay.core.config import WorkerConfig, cluster_secret
 from kvrelay.core.errors import ConfigError, KVRelayError
 from kvrelay.core.network import check_bind
 from kvrelay.core.tls import credentials, dialling, explain
+from kvrelay.http.server import stop_signal
 from kvrelay.transfer import Receiver, Sender, Ticket
 from kvrelay.transfer.data.choice import bars_rdma
 from kvrelay.transfer.transport.environment import rdma_adapters
@@ -88,9 +88,7 @@ async def listen(host: str, port: int, ctx: WorkerConfig, say: Callable[[str], N
         server = await asyncio.start_server(serve, host, port, ssl=context)
     except OSError as error:
         raise ConfigError(f"cannot listen on {host}:{port}: {error.strerror}") from None
-    stopped = asyncio.Event()
-    for number in signal.SIGINT, signal.SIGTERM:
-        asyncio.get_running_loop().add_signal_handler(number, stopped.set)
+    stopped = stop_signal()
     name = socket.gethostname() if host in ("0.0.0.0", "::") else host
     address = f"{name}:{server.sockets[0].getsockname()[1]}"
     say(f"Listening. On the other host, run: kvrelay doctor --peer {address}")

@@ -56,22 +56,17 @@ class Report:
         """In counts, since a rounded share can hide a failure."""
         return _in_counts(self.total("ok"), self.total("refused"), self.waited)
 
-    @property
-    def extra_successes(self) -> str:
-        return _in_counts(self.extra["ok"], self.extra["refused"], self.extra["requests"])
-
     def problems(self) -> list[str]:
         """Why the run failed. Empty if it passed."""
-        problems = list(self.findings)
+        problems, demand = list(self.findings), f"{100 * self.min_success:g}% must"
         if not self.faults:
             problems.append("no fault fired, so the run shows nothing")
         if self.success < self.min_success or not self.total("ok"):
-            problems.append(f"only {self.successes}; {100 * self.min_success:g}% must")
+            problems.append(f"only {self.successes}; {demand}")
         # Apart, or a large burst's successes would drown the other requests' failures.
-        if self.extra["ok"] + self.extra["refused"] < self.min_success * self.extra["requests"]:
-            problems.append(
-                f"extra traffic: only {self.extra_successes}; {100 * self.min_success:g}% must"
-            )
+        ok, refused, sent = self.extra["ok"], self.extra["refused"], self.extra["requests"]
+        if ok + refused < self.min_success * sent:
+            problems.append(f"extra traffic: only {_in_counts(ok, refused, sent)}; {demand}")
         return problems
 
     def summary(self) -> dict[str, Any]:
