@@ -40,6 +40,7 @@ def trained(splitter, normalizer=None, added="<t>"):
         ([splitters.Metaspace(prepend_scheme="first")], True),
         ([by_pattern(LIKE_LLAMA), normalizers.NFC()], True),
         ([by_pattern(LIKE_LLAMA), None, AddedToken("the", lstrip=True)], True),
+        ([by_pattern(rf"[é河 ]*[é河]|{LIKE_LLAMA}")], True),
         ([splitters.Metaspace(split=False)], False),
         ([None], False),
         ([by_pattern(r"[\p{L} ]+|.")], False),

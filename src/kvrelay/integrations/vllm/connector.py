@@ -90,7 +90,7 @@ class KVRelayConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         watch_cache(kv_cache_manager, self._scheduler.note_cache_events)
         if rank := direct.lone_ranks.get(self._settings.side_port):
             direct.join_directly(self._owner, self._scheduler, rank)
-        outputs.give_between_steps(self._owner, self._scheduler.to_give)
+        outputs.give_between_steps(self._owner, self._scheduler.to_give)  # after each load's end
         if not self._settings.steps_with_others:
             skip_naps(lambda: self._scheduler.is_in_a_hurry)
 
@@ -170,7 +170,8 @@ class KVRelayConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         identity = Identity(name, kv_settings(self._vllm_config, model), watch_weights(self._owner))
         self._rank = LeadingRank(settings, cache, identity, sockets)
         self._blank_ticket = self._rank.blank_ticket
-        if len(layers) == 1:
+        # Beside another connector, only vLLM's worker knows when both are done with a block.
+        if len(layers) == 1 and not settings.has_other_cache:
             direct.lone_ranks[settings.side_port] = self._rank
 
     def get_handshake_metadata(self) -> _Handshake | None:

@@ -17,11 +17,10 @@ def join_directly(scheduler: Any, side: SchedulerSide, rank: LeadingRank) -> Non
     update = scheduler.update_from_output
 
     def update_directly(step: Any, output: Any) -> Any:
-        if told := output.kv_connector_output:  # another connector's results may be there too
+        if told := output.kv_connector_output:
             results = rank.poll(may_wait=not step.total_num_scheduled_tokens)
-            told.finished_sending = results.sent.union(told.finished_sending or ())
-            told.finished_recving = results.loaded.union(told.finished_recving or ())
-            told.failed_recving |= results.failed
+            told.finished_sending, told.finished_recving = results.sent, results.loaded
+            told.failed_recving = results.failed
             side.payloads |= results.payloads
         by_client = update(step, output)
         if finishes := side.take_finishes():

@@ -7,11 +7,12 @@ those of its pieces, if it is cut where a word is sure to end.
 import re
 from copy import deepcopy
 from itertools import chain, islice, pairwise
+from string import ascii_lowercase
 from typing import Any
 
 _PIECE_CHARACTERS = 1024  # about half a millisecond of work
-_WORD_END = re.compile(r"(?<=[^\W\d_])(?= [^\W\d_])")  # between two letters that a space parts
-_SAMPLE = "It's  the river's end, and we go\n\nto 1234 café è là (да нет) 河 水 of A B\tc d."
+_WORD_END = re.compile("(?<=[a-z])(?= [a-z])")  # a tokenizer may treat other letters otherwise
+_SAMPLE = f"It's  the river's end, and we go\n\nto 1234 café of {' '.join(ascii_lowercase * 2)}."
 
 
 class ParallelEncoder:
