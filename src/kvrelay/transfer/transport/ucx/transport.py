@@ -133,17 +133,24 @@ class UcxConnection(Connection):
         return "+".join(sorted(names - _HELPERS or names))
 
     def _read(self, pieces: Pieces) -> None:
-        """A get that fails breaks the endpoint, though the flush succeeds. So the mark is read
-        after the flush: it shows that none has failed, and that the peer outlived them all.
-        """
+        """The mark comes last, so it shows that the peer outlived the read."""
         for gets in self._gets(pieces), self._get_mark:
             self._mark[0] = 0
-            results = map(self._lib.ucp_get_nbx, repeat(self._endpoint), *gets)
+            results = list(map(self._lib.ucp_get_nbx, repeat(self._endpoint), *gets))
+            self._wait_for_gets(results)
             self._lib.check(min(results, default=0), "read")
-            flush = self._lib.ucp_ep_flush_nbx(self._endpoint, byref(ucp.RequestParams()))
-            self._lib.check(self._wait(flush, self._stop), "read")
         if self._mark[0] != self._expected_mark:
             raise TransferError("the process that was read is not the sender, or no longer")
+
+    def _wait_for_gets(self, results: list[int]) -> None:
+        """Each is asked, because a flush succeeds even after a get that failed."""
+        requests = iter([result for result in results if result > 0])
+        try:
+            for request in requests:
+                self._lib.check(self._wait(request, self._stop), "read")
+        finally:
+            for request in requests:
+                self._lib.ucp_request_free(request)
 
     def _wait(self, request: int, stop: threading.Event) -> int:
         """Returns its status."""
@@ -164,11 +171,8 @@ class UcxConnection(Connection):
         return [c.tolist() for c in (pieces.ours, pieces.nbytes, pieces.theirs, keys, params)]
 
     def _params_for(self, region: Region, held: contextlib.ExitStack) -> ctypes.Structure:
-        """Each get frees its own request as it ends, so that a piece costs Python one call."""
-        fields = ucp.UCP_OP_ATTR_FIELD_MEMORY_TYPE | ucp.UCP_OP_ATTR_FIELD_MEMH
         params: ctypes.Structure = ucp.RequestParams(
-            fields | ucp.UCP_OP_ATTR_FIELD_CALLBACK,
-            cb=ctypes.cast(self._lib.ucp_request_free, c_void_p),
+            ucp.UCP_OP_ATTR_FIELD_MEMORY_TYPE | ucp.UCP_OP_ATTR_FIELD_MEMH,
             memory_type=memory_type(region),
             memh=held.enter_context(self._ucx.registered(region)),
         )
@@ -206,6 +210,21 @@ class UcxConnection(Connection):
 
 
 class CmaConnection(UcxConnection):
+    """Each get frees its own request, so a piece costs Python one call.
+
+    None need be asked: here a get that fails breaks the endpoint, and so fails the mark's too.
+    """
+
+    def _params_for(self, region: Region, held: contextlib.ExitStack) -> ctypes.Structure:
+        params = super()._params_for(region, held)
+        params.op_attr_mask |= ucp.UCP_OP_ATTR_FIELD_CALLBACK
+        params.cb = ctypes.cast(self._lib.ucp_request_free, c_void_p)
+        return params
+
+    def _wait_for_gets(self, results: list[int]) -> None:
+        flush = self._lib.ucp_ep_flush_nbx(self._endpoint, byref(ucp.RequestParams()))
+        self._lib.check(self._wait(flush, self._stop), "read")
+
     def _first_read(self) -> str:
         if "cma" not in self._transports():  # UCX would ask by messages, which nobody answers
             self.close()
