@@ -62,14 +62,14 @@ class RoutingTokens:
     def _is_too_short_to_matter(self, request: ClientRequest, pairing: Pairing) -> bool:
         """Whether no cache could save this prompt what asking would cost.
 
-        Flexible roles go by that alone. Fixed ones do if they have no choice, and know their costs.
+        Flexible roles go by that alone. Fixed ones do if they have one ctx, and know its costs.
         """
-        config = self._dialect.config
-        if config.roles == "flexible":
-            workers = pairing.gens
-        else:
+        config, workers = self._dialect.config, pairing.gens
+        if config.roles == "fixed":
             workers = pairing.paired["ctx"]
-            if len(workers) != 1 or config.routes_gens_by_cache or not workers[0].status.work.costs:
+            if workers[1:] or not all(ctx.status.work.costs for ctx in workers):
+                return False
+            if config.routed_by_cache != {"ctx"}:
                 return False
         if config.always_pulls or not workers:
             return False

@@ -34,15 +34,11 @@ class Picker:
         self.routers = {role: Router(config.section(role).router.type, role) for role in ROLES}
         conditional = config.conditional_disagg_config
         self.max_local_prefill = conditional.max_local_prefill_length if conditional else None
-        # The roles whose caches decide where a request goes, which takes its tokens.
-        self.cache_aware = {role for role in ROLES if self.routers[role].policy == "kv_cache_aware"}
-        if config.routes_gens_by_cache:
-            self.cache_aware.add("gen")
+        self.cache_aware = config.routed_by_cache
         self.flexible: FlexibleRouter | None = None  # which then takes the others' place
         if config.roles == "flexible":
             targets = config.ttft_ms, config.tpot_ms, config.gap_ms
             self.flexible = FlexibleRouter(Aims(*(ms and ms / 1000 for ms in targets)))
-            self.cache_aware = set(ROLES)
         self.pulls_prefixes = config.pulls_prefixes
 
     def note_load(self, ctx: Member, gen: Member, tokens: int, timings: Timings) -> None:

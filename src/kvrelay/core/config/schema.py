@@ -338,9 +338,12 @@ class ClusterConfig(ProcessConfig, kw_only=True):
         return router.type == "kv_cache_aware" and bool(router.enable_prefix_pulls)
 
     @property
-    def routes_gens_by_cache(self) -> bool:
-        by_cache = self.generation_servers.router.type == "kv_cache_aware"
-        return by_cache or bool(self.conditional_disagg_config)
+    def routed_by_cache(self) -> set[Role]:
+        """The roles whose caches decide where a request goes, which takes its tokens."""
+        if self.roles == "flexible":
+            return set(ROLES)
+        roles = {role for role in ROLES if self.section(role).router.type == "kv_cache_aware"}
+        return roles | {"gen"} if self.conditional_disagg_config else roles
 
     @property
     def always_pulls(self) -> bool:
