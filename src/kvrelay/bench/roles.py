@@ -38,10 +38,14 @@ LOADS = {
     "completion": [Mix([(3000, 30)])],
     "reasoning": [Mix([(600, 2000)])],
     "alternating": [Mix([(500, 600)], pace=2), Mix([(12_000, 200)], pace=0.5)] * 2,
+    "retrieval": [Mix([(4000, 250)])],
+    "assistant": [Mix([(200, 80), (1200, 300), (6000, 700)])],
 }
 TARGETS = {"tight": LatencyTargets(1, 0.01, 0.9), "loose": LatencyTargets(2, 0.02, 0.9)}
 _TRACE_TARGETS = {"tight": LatencyTargets(5, 0.015, 0.9), "loose": LatencyTargets(10, 0.03, 0.9)}
 _LEAST_REQUESTS, _REQUESTS_A_WORKER = 1500, 150
+# Fewer of these would all fit into the batches at once, at any rate.
+_MORE_REQUESTS = {"reasoning": 450}
 _PRECISION = 1.01
 _OVERLOAD = 1.25  # times the peak rate
 
@@ -82,8 +86,10 @@ def command(
     costs, rows = Profile.load(profile), []
     with Console(stderr=True).status("simulating") as status:
         for count in workers or (2, 8, 32):
-            requests = max(_LEAST_REQUESTS, _REQUESTS_A_WORKER * count)
             for name in load or LOADS:
+                requests = max(
+                    _LEAST_REQUESTS, count * _MORE_REQUESTS.get(name, _REQUESTS_A_WORKER)
+                )
                 if name in LOADS:
                     traffic = draw_load(LOADS[name], requests, seed)
                 else:

@@ -4,9 +4,10 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-_SLOPE = 0.3  # so that sooner is better even far from a target, on either side of it
+_SLOPE = 0.1  # so that sooner is better even far from a target, on either side of it
 _FLATTENING = 20  # of that slope for the first token, as its wait grows
-_TTFT_STEEPNESS, _TPOT_STEEPNESS, _GAP_STEEPNESS = 8, 12, 8
+_STEEPNESS = 8  # of the chance of a miss, around a target
+_UNAIMED_SLOPE = 0.3
 # What a client is taken to expect where no target says, in the steps of an idle worker.
 _TTFT_STEPS, _TPOT_STEPS = 200, 3
 
@@ -24,29 +25,37 @@ class Harm:
     aims: Aims
     step: float  # of an idle worker
 
+    @property
+    def ttft(self) -> float:
+        return self.aims.ttft or _TTFT_STEPS * self.step
+
+    @property
+    def tpot(self) -> float:
+        return self.aims.tpot or _TPOT_STEPS * self.step
+
     def of_ttft(self, seconds: float) -> float:
         """Past the target there is little left to lose, so overload falls on few requests."""
+        ratio = seconds / self.ttft
         if not self.aims.ttft:
-            return _unaimed(seconds / (_TTFT_STEPS * self.step))
-        ratio = seconds / self.aims.ttft
+            return _unaimed(ratio)
         wait = math.log1p(_FLATTENING * ratio) / _FLATTENING
-        return _SLOPE * wait + _chance_of_miss(ratio, _TTFT_STEEPNESS)
+        return _SLOPE * wait + _chance_of_miss(ratio)
 
     def of_tpot(self, seconds: float) -> float:
+        ratio = seconds / self.tpot
         if not self.aims.tpot:
-            return _unaimed(seconds / (_TPOT_STEPS * self.step))
-        ratio = seconds / self.aims.tpot
-        return _SLOPE * ratio + _chance_of_miss(ratio, _TPOT_STEEPNESS)
+            return _unaimed(ratio)
+        return _SLOPE * ratio + _chance_of_miss(ratio)
 
     def of_gap(self, seconds: float) -> float:
-        return _chance_of_miss(seconds / self.aims.gap, _GAP_STEEPNESS) if self.aims.gap else 0
+        return _chance_of_miss(seconds / self.aims.gap) if self.aims.gap else 0
 
 
 def _unaimed(ratio: float) -> float:
     """It rises ever faster, which spreads a delay evenly."""
-    return _SLOPE * ratio * (1 + ratio)
+    return _UNAIMED_SLOPE * ratio * (1 + ratio)
 
 
-def _chance_of_miss(ratio: float, steepness: int) -> float:
+def _chance_of_miss(ratio: float) -> float:
     """A time is only foreseen, so one near its target may go either way."""
-    return 1 - 1 / (1 + ratio**steepness)
+    return 1 - 1 / (1 + ratio**_STEEPNESS)

@@ -6,8 +6,11 @@ from typing import NamedTuple
 from kvrelay.coordinator.routing.flexible.harm import Harm
 from kvrelay.coordinator.routing.flexible.workload import Workload
 
-_MOST_SHARE = 0.7  # streams advance even among prefills that never end
+_MOST_SHARE = 0.85  # streams advance even among prefills that never end
 _MOST_QUEUEING = 0.8  # and only so many later prompts wait behind one of those
+_LATER = 0.4  # of a step's tokens: those of later prompts, in a queued one's last step
+_COMFORT = 0.7  # of the time that a token may take, and of the batch: then a worker counts as full
+_LINK_WAIT_HARM = 2  # if a hand-off waited for others as long as a first token may take
 
 
 class Usual(NamedTuple):
@@ -20,10 +23,7 @@ class Usual(NamedTuple):
 class Outlook:
     """Each harm is the request's own, and what it adds to that of others."""
 
-    def __init__(
-        self, workload: Workload, usual: Usual, harm: Harm, least_share: float, now: float
-    ) -> None:
-        """`least_share` is of the prefill that is being kept for this worker."""
+    def __init__(self, workload: Workload, usual: Usual, harm: Harm, now: float) -> None:
         self._workload, self._usual, self._harm = workload, usual, harm
         self.costs = costs = workload.costs
         self.streams = streams = workload.streams + workload.foreign_streams
@@ -31,14 +31,20 @@ class Outlook:
         self.wait = workload.backlog(now) + workload.foreign_prefills * usual.prefill_seconds
         context = self._tokens + streams * usual.output_tokens / 2
         self._step = costs.step + costs.decode(streams, context)
-        share = workload.prefill_share(now)
+        self.prefill_share = share = workload.prefill_share(now)
         self._share, queueing = min(_MOST_SHARE, share), min(_MOST_QUEUEING, share)
         self._followers = queueing / (1 - queueing)
-        self._coming_share = min(_MOST_SHARE, max(self._share, least_share))
+        room = max(_COMFORT * harm.tpot - costs.step, costs.step / 10)
+        self.fullness = max(
+            (self._step - costs.step) / room, streams / (_COMFORT * workload.max_streams)
+        )
+        self.harm_of_load = _LINK_WAIT_HARM * workload.link_wait(now) / harm.ttft
+        self.stream_price = 0.0  # what its line loses if a stream keeps prefills off this worker
 
     def time_to_prefill(self, cached: int, length: int) -> float:
+        later = min(self.wait, _LATER * self._workload.step_tokens * self.costs.per_prompt_token)
         steps = self._steps(length - cached)
-        return self.wait + self.prefill_seconds(cached, length) + steps * self._step
+        return self.wait + self.prefill_seconds(cached, length) + steps * self._step + later
 
     def prefill_seconds(self, cached: int, length: int) -> float:
         """What it adds to the steps that it is in."""
@@ -64,13 +70,13 @@ class Outlook:
     def harm_of_stream(self, length: int) -> float:
         """It shares each step with the others, or else waits for one of them to end."""
         harm, workload, streams = self._harm, self._workload, self.streams
-        output, free = self._usual.output_tokens, 1 - self._coming_share
+        output, free = self._usual.output_tokens, 1 - self._share
         before = self._step / free
         after = before + self.costs.decode(1, length + output / 2) / free
         total = (streams + 1) * harm.of_tpot(after) - streams * harm.of_tpot(before)
-        total += self._coming_share * harm.of_gap(self._step + self._usual.prefill_seconds)
+        total += self._share * harm.of_gap(self._step + self._usual.prefill_seconds)
         tokens = self._tokens + length + (streams + 1) * output
         excess = max((streams + 1) / workload.max_streams, tokens / workload.pool_tokens) - 1
         if streams and excess > 0:
             total += excess + harm.of_ttft((excess + 1 / streams) * output * before)
-        return total
+        return total + self.stream_price

@@ -1,10 +1,10 @@
 """Places each request where it does the least harm, whole or split between two workers.
 
-Nothing assigns roles. A prefill does least harm where there are no streams, and a stream where
-there are no prefills, so the workers sort themselves, and stay sorted until the traffic changes.
-
 Workers stand in a fixed line, and KV is handed only down it. So no worker can wait for blocks that
 it has itself leased to the one that it waits for, whichever router chose either hand-off.
+
+Nothing assigns roles. Streams are drawn to the end of the line, and a prefill does least harm where
+there are none. So the workers sort themselves, and stay sorted until the traffic changes.
 """
 
 import math
@@ -24,9 +24,9 @@ from kvrelay.coordinator.routing.traffic import Traffic
 _MEMORY = 50  # running averages look back about so many requests
 _OUTLIER = 30  # a prefill counts in its average as no more than this many usual ones
 _HAND_OFF_STEPS = 3  # for which a decoder takes a request in, besides the copy
-# The head of a line counts as this busy with prefill, so streams leave it free while they can.
-_HEAD_SHARE = 0.5
-_RESERVE = 0.7  # of the present prefill. Workers that are kept for all of it would sit idle
+# The harm of a stream on a worker that the streams could do without, and again if prefill needs it.
+_STREAM_PRICE = 0.65
+_UNAIMED_SPARE = 0.3  # of a worker. Without a target, nobody has allowed streams to be any slower
 
 
 @dataclass(eq=False, slots=True)
@@ -98,7 +98,12 @@ class FlexibleRouter:
     ) -> PlacedLeg[C]:
         """Of `gens`, which are in `line` after the one that has prefilled."""
         outlooks = dict(zip(line, self._outlooks(line, self._harm([line]), now), strict=True))
-        gen = min(reversed(gens), key=lambda gen: outlooks[gen].harm_of_stream(prompt.length))
+        harms = {
+            g: outlooks[g].harm_of_stream(prompt.length) + outlooks[g].harm_of_load for g in gens
+        }
+        gen = min(reversed(gens), key=harms.__getitem__)
+        price = self._hand_offs.mean(ASSUMED_PRICE, now) * gen.workload.costs.per_prompt_token
+        gen.workload.add_copy(prompt.length * price, now)
         return self._begin(gen, prompt, now, decodes=True)
 
     def note_reply(self, tokens: float) -> None:
@@ -136,17 +141,19 @@ class FlexibleRouter:
                 yield _Option(
                     total + outlook.harm_to_others(start, length), worker, outlook, sources, None
                 )
-                if own < gen_harm:
-                    gen, gen_harm = outlook, own
+                if own + outlook.harm_of_load < gen_harm:
+                    gen, gen_harm = outlook, own + outlook.harm_of_load
 
     def _outlooks(self, line: Sequence[C], harm: Harm, now: float) -> list[Outlook]:
-        """All the line's prefill is expected at its head, so streams clear out ahead of it."""
-        demand = _RESERVE * sum(worker.workload.prefill_share(now) for worker in line)
-        demand = max(_HEAD_SHARE, demand) if line[1:] else 0
-        return [
-            Outlook(worker.workload, self._usual, harm, demand - place, now)
-            for place, worker in enumerate(line)
-        ]
+        """Streams last, so they keep to few workers even while no prompt needs the others."""
+        outlooks = [Outlook(worker.workload, self._usual, harm, now) for worker in line]
+        spare = len(line) - max(1, sum(each.fullness for each in outlooks))
+        spare = spare if self._aims.tpot else min(spare, _UNAIMED_SPARE)
+        needed = min(len(line) - 1, sum(each.prefill_share for each in outlooks))
+        for place, outlook in enumerate(outlooks):
+            claims = (min(1, max(0, workers - place)) for workers in (spare, needed))
+            outlook.stream_price = _STREAM_PRICE * sum(claims)
+        return outlooks
 
     def _harm(self, lines: Sequence[Sequence[C]]) -> Harm:
         return Harm(self._aims, min(each.workload.costs.step for line in lines for each in line))

@@ -20,7 +20,7 @@ class Workload:
         # What this router has sent it.
         self.streams = self.prompt_tokens = 0  # the streams' prompts
         self._prefills: dict[object, float] = {}  # the seconds of each that may be open, in order
-        self._free_at = self._share_at = -math.inf
+        self._free_at = self._link_free_at = self._share_at = -math.inf
         self._share = 0.0
 
     def hear(self, status: WorkerStatus, foreign: Load) -> None:
@@ -42,6 +42,13 @@ class Workload:
     def backlog(self, now: float) -> float:
         """How long this router's prefills will yet take."""
         return max(0.0, self._free_at - now)
+
+    def link_wait(self, now: float) -> float:
+        """How long this router's hand-offs to it will yet take to copy."""
+        return max(0.0, self._link_free_at - now)
+
+    def add_copy(self, seconds: float, now: float) -> None:
+        self._link_free_at = now + self.link_wait(now) + seconds
 
     def prefill_share(self, now: float) -> float:
         """Of its recent time. That counts the backlog, so it can be more than 1."""
