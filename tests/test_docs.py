@@ -1,12 +1,16 @@
-"""The manual's links, and the names by which it leads a reader through the code."""
+"""The manual's links, settings and version, and the names by which it leads through the code."""
 
 import re
 from pathlib import Path
 
+import msgspec
 import pytest
 
+from kvrelay import __version__
+from kvrelay.core.config import schema
+
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def prose(page):
@@ -27,6 +31,21 @@ def test_links_lead_somewhere(page):
         if not target.exists() or (anchor and anchor not in anchors(target)):
             broken.append(link)
     assert broken == []
+
+
+def test_every_setting_is_in_the_manual():
+    pages = (prose(ROOT / "docs" / name) for name in ("configuration.md", "tenants.md"))
+    named = set(re.findall(r"\w+", " ".join(re.findall(r"`(.*?)`", "".join(pages)))))
+    sections = (each for each in vars(schema).values() if isinstance(each, msgspec.StructMeta))
+    keys = {key for section in sections for key in section.__struct_fields__}
+    assert "kv_transfer_timeout_ms" in keys
+    assert keys - named == set()
+
+
+def test_the_changelog_and_the_images_have_the_packages_version():
+    assert re.findall(r"^## (\d.*)", prose(ROOT / "CHANGELOG.md"), re.MULTILINE)[0] == __version__
+    for file in "docs/deployment.md", "deploy/Containerfile":
+        assert set(re.findall(r"kvrelay-\w+:([\d.]+)", (ROOT / file).read_text())) == {__version__}
 
 
 @pytest.mark.parametrize(
