@@ -4,10 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-_SLOPE = 0.1  # so that sooner is better even far from a target, on either side of it
+_SLOPE = 0.3  # so that sooner is better even far from a target, on either side of it
 _FLATTENING = 20  # of that slope for the first token, as its wait grows
-_STEEPNESS = 8  # of the chance of a miss, around a target
-_UNAIMED_SLOPE = 0.3
+_STEEPNESS = 12  # of the chance of a miss, around a target
 # What a client is taken to expect where no target says, in the steps of an idle worker.
 _TTFT_STEPS, _TPOT_STEPS = 200, 3
 
@@ -53,7 +52,7 @@ class Harm:
 
 def _unaimed(ratio: float) -> float:
     """It rises ever faster, which spreads a delay evenly."""
-    return _UNAIMED_SLOPE * ratio * (1 + ratio)
+    return _SLOPE * ratio * (1 + ratio)
 
 
 def _chance_of_miss(ratio: float) -> float:

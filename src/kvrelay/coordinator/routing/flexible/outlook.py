@@ -6,10 +6,9 @@ from typing import NamedTuple
 from kvrelay.coordinator.routing.flexible.harm import Harm
 from kvrelay.coordinator.routing.flexible.workload import Workload
 
-_MOST_SHARE = 0.85  # streams advance even among prefills that never end
-_MOST_QUEUEING = 0.8  # and only so many later prompts wait behind one of those
+_MOST_SHARE = 0.8  # even among endless prefills, streams advance and few prompts wait for each
 _LATER = 0.4  # of a step's tokens: those of later prompts, in a queued one's last step
-_COMFORT = 0.7  # of the time that a token may take, and of the batch: then a worker counts as full
+_COMFORT = 0.6  # of the time that a token may take, and of the batch: then a worker counts as full
 _LINK_WAIT_HARM = 2  # if a hand-off waited for others as long as a first token may take
 
 
@@ -31,9 +30,9 @@ class Outlook:
         self.wait = workload.backlog(now) + workload.foreign_prefills * usual.prefill_seconds
         context = self._tokens + streams * usual.output_tokens / 2
         self._step = costs.step + costs.decode(streams, context)
-        self.prefill_share = share = workload.prefill_share(now)
-        self._share, queueing = min(_MOST_SHARE, share), min(_MOST_QUEUEING, share)
-        self._followers = queueing / (1 - queueing)
+        self.prefill_share = workload.prefill_share(now)
+        self._share = min(_MOST_SHARE, self.prefill_share)
+        self._followers = self._share / (1 - self._share)
         room = max(_COMFORT * harm.tpot - costs.step, costs.step / 10)
         self.fullness = max(
             (self._step - costs.step) / room, streams / (_COMFORT * workload.max_streams)
