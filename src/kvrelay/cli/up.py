@@ -4,6 +4,7 @@ import contextlib
 import signal
 import sys
 import time
+from pathlib import Path
 from typing import Annotated
 from urllib.parse import urlsplit
 
@@ -20,6 +21,7 @@ from kvrelay.console.options import (
     require_torch,
 )
 from kvrelay.core.config import ProcessConfig, cluster_secret, load_config
+from kvrelay.core.errors import ConfigError
 from kvrelay.http.sockets import listen
 from kvrelay.launch.cluster import LocalCluster
 from kvrelay.launch.server import ServerProcess
@@ -42,6 +44,7 @@ def up(
     The workers share the host's cores and GPUs, and one that dies is replaced. They accept only
     KVRELAY_CLUSTER_SECRET, which is random unless you set it. Set it if you want to call the
     workers yourself. With a `--host` beyond loopback, clients need a key: set KVRELAY_API_KEY.
+    If the file has tenants, SIGHUP reloads them.
     """
     require_torch()
     flags = given(model=model, port=port, device=device, allow_insecure_bind=allow_insecure_bind)
@@ -58,8 +61,12 @@ def up(
     _check_ports(cluster)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
+    if config and settings.tenants:
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is a coordinator to tell
     _say(f"starting {len(cluster.ctx)} ctx and {len(cluster.gen)} gen with {settings.model}")
     with contextlib.suppress(KeyboardInterrupt), cluster:
+        if config and settings.tenants:
+            signal.signal(signal.SIGHUP, lambda *_: _reload_tenants(cluster.coordinator, config))
         _announce(cluster)
         with contextlib.suppress(KeyboardInterrupt):
             _watch(cluster)
@@ -73,6 +80,20 @@ def _check_ports(cluster: LocalCluster[ServerProcess]) -> None:
     for server in cluster.workers:
         hostname = urlsplit(server.url).hostname or ""
         listen(ProcessConfig(hostname=hostname, allow_insecure_bind=True), server.port).close()
+
+
+def _reload_tenants(coordinator: ServerProcess, file: Path) -> None:
+    """The coordinator reads a copy of the file, and checks the keys itself."""
+    assert coordinator.launch
+    try:
+        if not (tenants := load_config(file).tenants):
+            raise ConfigError("removing the whole section `tenants` takes a restart")
+    except ConfigError as error:
+        _say(f"not reloaded, so the tenants stay as they were: {error}")
+        return
+    coordinator.launch.config.tenants = tenants
+    coordinator.launch.write_config()
+    coordinator.signal(signal.SIGHUP)
 
 
 def _say(message: str) -> None:
