@@ -1,4 +1,4 @@
-# vllm.yaml with Llama 3 8B's layers and random weights, for measuring without a large download.
+# vllm.yaml with fixed roles, Llama 3 8B's layers and random weights, for measuring with no download.
 # Chats need a tokenizer, so the vocabulary is SmolLM2's. From the repository's root:
 #
 #   kvrelay bench latency -c configs/vllm-8b.yaml

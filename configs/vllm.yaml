@@ -3,6 +3,7 @@
 #   kvrelay coordinator -c configs/vllm.yaml   for servers that you start yourself
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 engine: vllm
+roles: flexible   # hand a request off only where that gains. With `fixed`, every one is
 max_seq_len: 4096
 context_servers:
   urls: ["127.0.0.1:8001"]

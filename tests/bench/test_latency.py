@@ -103,7 +103,7 @@ def test_servers_differ_only_in_their_port_and_their_connector(monkeypatch, file
 
     monkeypatch.setattr(servers, "_running", nullcontext)
     monkeypatch.setattr(servers, "find_spec", lambda name: None)
-    own = {"device": "cuda:0", "context_servers": {"max_num_tokens": 77}}
+    own = {"device": "cuda:0", "roles": "fixed", "context_servers": {"max_num_tokens": 77}}
     check_config(config := load_config(CONFIGS / file, own))
     with ExitStack() as held:
         lineup = Lineup(config, held)

@@ -48,6 +48,24 @@ def test_no_rank_opens_an_event_socket_and_each_is_scraped_with_the_secret(rende
         assert {scraped[port["name"]] for port in ports} == {"KVRELAY_CLUSTER_SECRET"}
 
 
+@pytest.mark.parametrize(
+    ("config", "roles"),
+    [
+        ({}, "flexible"),
+        ({"engine": "kvrelay", "max_seq_len": 512}, "flexible"),
+        ({"roles": "fixed"}, "fixed"),
+        ({"engine": "sglang"}, "fixed"),
+        ({"conditional_disagg_config": {"max_local_prefill_length": 9}}, "fixed"),
+        ({"generation_servers": {"max_seq_len": 512}}, "fixed"),
+        ({"generation_servers": {"engine_args": ["--tool-call-parser=hermes"]}}, "fixed"),
+        ({"engine_args": ['--kv-transfer-config={"kv_connector": "NixlConnector"}']}, "fixed"),
+    ],
+)
+def test_roles_are_flexible_wherever_any_worker_may_answer(render, config, roles):
+    file = render({"config": config})["ConfigMap", "chat-config"]["data"]["cluster.yaml"]
+    assert load_config(None, yaml.safe_load(file)).roles == roles
+
+
 def test_a_vllm_worker_is_not_alive_while_its_server_or_any_rank_is_unhealthy(render, node):
     class Health(BaseHTTPRequestHandler):
         def do_GET(self):

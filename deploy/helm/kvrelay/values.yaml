@@ -3,6 +3,7 @@
 config:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
   engine: vllm  # or sglang or kvrelay; the workers' image must match
+  # roles: fixed  # or flexible, which is the default wherever any worker can give the same answers
   drain_timeout_ms: 120000  # the pods' grace period follows it
   log_format: json
   context_servers:

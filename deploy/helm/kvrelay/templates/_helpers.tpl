@@ -115,6 +115,7 @@ side{{ if . }}-{{ . }}{{ end }}
 {{- else if $config.tls }}
   {{- fail "config.tls needs tls.enabled" }}
 {{- end }}
+{{- $isAlike := and (ne $config.engine "sglang") (not (hasKey $config "conditional_disagg_config")) }}
 {{- range $role, $key := dict "ctx" "context_servers" "gen" "generation_servers" }}
   {{- $section := get $config $key | default dict }}
   {{- $host := include "kvrelay.host" (list $ $role) }}
@@ -125,7 +126,11 @@ side{{ if . }}-{{ . }}{{ end }}
       {{- $_ := set $section "admin_urls" (list (printf "dns://%s:9000" $host)) }}
     {{- end }}
   {{- end }}
+  {{- if or (hasKey $section "engine_args") (hasKey $section "max_seq_len") (and (eq $config.engine "vllm") (not $hasSidePort)) }}
+    {{- $isAlike = false }}
+  {{- end }}
   {{- $_ := set $config $key $section }}
 {{- end }}
+{{- if and $isAlike (not $config.roles) }}{{ $_ := set $config "roles" "flexible" }}{{ end }}
 {{- toYaml $config }}
 {{- end }}
