@@ -1,3 +1,4 @@
+import json
 import logging
 import os
 import re
@@ -13,9 +14,10 @@ import pytest
 import kvrelay
 from kvrelay.cli import main
 from kvrelay.core.config import load_config
+from kvrelay.core.network import bearer
 from kvrelay.launch import launcher
 from kvrelay.launch.host import reserve_port
-from kvrelay.testing import Cluster, default_model, wait_until
+from kvrelay.testing import Cluster, Server, default_model, wait_until
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 KVRELAY = [sys.executable, "-m", "kvrelay"]
@@ -135,6 +137,37 @@ def test_up_serves_with_a_secret_of_its_own_and_ctrl_c_ends_everything(tmp_path,
     assert "Traceback" not in log.read_text()
 
 
+def test_up_passes_the_files_tenants_on_at_sighup_and_never_drops_them_all(tmp_path):
+    def has(key):
+        return coordinator.get("/v1/models", headers=bearer(key)).status == 200
+
+    def list_tenants(*names):
+        tenants = {name: {"api_key_file": str(tmp_path / name)} for name in names}
+        file.write_text(json.dumps({"tenants": tenants}))
+
+    log, file = tmp_path / "log", tmp_path / "cluster.yaml"
+    for name in "ab":
+        (tmp_path / name).write_text(f"key-{name}")
+    list_tenants("a")
+    with reserve_port() as holder, log.open("w") as output:
+        url = f"http://127.0.0.1:{(port := holder.getsockname()[1])}"
+        argv = [*KVRELAY, "up", f"--model={default_model()}", f"--port={port}", f"--config={file}"]
+        up = launcher.execute([*argv, "--device=cpu"], env=os.environ, output=output.fileno())
+        coordinator = Server("coordinator", "coordinator", url, url)
+        try:
+            wait_until(lambda: "ready at" in log.read_text() or not up.running, timeout=240)
+            list_tenants("b")
+            up.signal(signal.SIGHUP)
+            wait_until(lambda: has("key-b") and not has("key-a"))
+            list_tenants()
+            up.signal(signal.SIGHUP)
+            wait_until(lambda: "not reloaded" in log.read_text())
+            assert (has("key-b"), has("other")) == (True, False)
+        finally:
+            up.signal(signal.SIGINT)
+        assert up.wait(60) == 0
+
+
 def has_ended(process):
     try:
         return process.status() == psutil.STATUS_ZOMBIE
@@ -167,3 +200,18 @@ def test_a_tensorrt_llm_file_serves_after_one_warning(caplog, start_kvrelay):
     assert "cache_transceiver_config.backend" not in warning
     assert cluster.config.context_servers.cache_transceiver_config.timeout == 30
     assert cluster.complete("Hello").tokens == cluster.reference("Hello").tokens
+
+
+@pytest.mark.parametrize(
+    ("arguments", "setting", "cause"),
+    [
+        ("plan --rate 1 --input-tokens 9 --output-tokens 9 --ttft-ms 9 --tpot-ms 9", "", "alone"),
+        ("bench serve --mode plain", "", "need a pair"),
+        ("coordinator", "tokenizer_revision: main", "no tokenizer_revision"),
+    ],
+)
+def test_what_sglang_cannot_do_is_refused_by_name(capsys, tmp_path, arguments, setting, cause):
+    (file := tmp_path / "cluster.yaml").write_text(f"engine: sglang\n{setting}")
+    with pytest.raises(SystemExit):
+        main([*arguments.split(), "-c", str(file)])
+    assert cause in capsys.readouterr().err

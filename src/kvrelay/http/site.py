@@ -11,6 +11,7 @@ from aiohttp import web
 
 from kvrelay.core.config import ClusterConfig, ProcessConfig
 from kvrelay.core.tls import credentials
+from kvrelay.http.errors import error_body
 from kvrelay.http.handshake import accept_tls
 from kvrelay.http.sockets import max_connections
 
@@ -21,7 +22,7 @@ _ONLY_TLS = (
     b"HTTP/1.1 426 Upgrade Required\r\nUpgrade: TLS/1.3\r\nConnection: Upgrade, close\r\n"
     b"Content-Type: application/json\r\nContent-Length: %d\r\n\r\n%b"
 )
-_WHY = b'{"error":{"message":"this port speaks only TLS: use https://","code":"tls_required"}}'
+_WHY = error_body("this port speaks only TLS: use https://", 426, "tls_required")
 
 
 class KeepAlives:

@@ -11,6 +11,7 @@ class EngineTraits(NamedTuple):
     serve: Callable[[ClusterConfig, Role, int], None]  # runs one worker on that port
     usual_styles: tuple[ScheduleStyle, ...]
     is_supervised: bool = False  # it is another project's server, which supervisor.py stands beside
+    serves_alone: bool = True  # a worker can answer a whole request
     cache_size_flag: str | None = None  # without which it profiles its GPU to size its cache
     queue_metric: str | None = None  # its own histogram of how long requests wait for their KV
     cache_reset_path: str = "/reset_prefix_cache"  # for a POST, which succeeds only if it empties
@@ -52,6 +53,7 @@ ENGINES = {
         _serve_sglang,
         usual_styles=("generation_first",),
         is_supervised=True,
+        serves_alone=False,
         cache_size_flag="--max-total-tokens",
         cache_reset_path="/flush_cache",
         tiny_model={"head_dim": 64},

@@ -11,6 +11,7 @@ from kvrelay.core.config import ROLES, ClusterConfig, Role
 from kvrelay.core.errors import KVRelayError
 from kvrelay.core.layout import blocks_for
 from kvrelay.launch.cluster import LocalCluster
+from kvrelay.launch.engines import ENGINES
 from kvrelay.launch.running import RunningCluster, find_cluster
 from kvrelay.launch.server import ServerProcess, get_json
 from kvrelay.loadgen.client import ClientLoad, LatencySample, measure, replay
@@ -36,7 +37,9 @@ def reach(
         cluster = find_cluster(ServerProcess, url)
         if not (cluster.ctx and cluster.gen):
             raise KVRelayError(f"{url} needs a ctx and a gen worker that are serving")
+        _check_engine(cluster.members()[0]["engine"])
         return nullcontext(cluster)
+    _check_engine(config.context_servers.engine)
     ctx, gen = config.context_servers, config.generation_servers
     ctx.enable_cuda_graphs = gen.enable_cuda_graphs  # a ctx decodes too, when it serves plainly
     config.disagg_cluster = None  # or these workers would join the real cluster
@@ -102,6 +105,11 @@ def compare(cluster: Cluster, search: Search, say: Callable[[str], None]) -> Ite
             raise KVRelayError(f"a request failed on {each}, so the check is void: {error}")
         real = LayoutOutcome.of((sample.latency for sample in samples), search.rate, search.targets)
         yield Comparison(each, search.outcome(each, policies), real)
+
+
+def _check_engine(name: str) -> None:
+    if not (engine := ENGINES[name]).serves_alone:
+        raise KVRelayError(f"{engine.title}'s workers cannot be timed alone: give a --profile")
 
 
 def _serving(cluster: Cluster, role: Role) -> dict[str, Any]:

@@ -46,7 +46,7 @@ class Plan(NamedTuple):
     def verdict(self) -> str:
         if not self.flexible:
             return self._split_or_plain()
-        return f"{self._split_or_plain()} With `roles: flexible`, {self.flexible.workers} do."
+        return f"{self._split_or_plain()} Flexible roles need {self.flexible.workers}."
 
     def _split_or_plain(self) -> str:
         ours, plain = self.disaggregated, self.plain

@@ -147,7 +147,10 @@ def _modes(config: ClusterConfig, wanted: Sequence[str], shares_prefixes: bool) 
         raise ConfigError(f"there is no mode {unknown[0]!r}: choose from {', '.join(MODES)}")
     if "no_pulls" in wanted and not config.pulls_prefixes:
         raise ConfigError("--mode no_pulls needs pulls to turn off: route ctx by kv_cache_aware")
-    usual = ["plain", *engine_of(config).usual_styles]
+    engine = engine_of(config)
+    if "plain" in wanted and not engine.serves_alone:
+        raise ConfigError(f"there is no --mode plain for {engine.title}, whose workers need a pair")
+    usual = [*["plain"] * engine.serves_alone, *engine.usual_styles]
     if shares_prefixes and config.pulls_prefixes:
         usual.append("no_pulls")
     return list(wanted) or usual

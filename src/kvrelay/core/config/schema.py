@@ -287,6 +287,8 @@ class ClusterConfig(ProcessConfig, kw_only=True):
                 raise ValueError(f"context_servers and generation_servers must have the same {key}")
         if engine != "kvrelay" and self.context_servers.chat_template:
             raise ValueError(f"with `engine: {engine}`, give --chat-template in engine_args")
+        if engine == "sglang" and self.context_servers.tokenizer_revision:
+            raise ValueError("SGLang has no tokenizer_revision: name a folder in `tokenizer`")
         if engine == "sglang" and (self.roles == "flexible" or self.conditional_disagg_config):
             raise ValueError(
                 "an SGLang server cannot both prefill and decode: remove `roles: flexible` and "

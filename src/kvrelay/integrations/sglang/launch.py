@@ -60,6 +60,7 @@ def arguments(config: WorkerConfig, port: int) -> list[str]:
         "--cuda-graph-backend-prefill": graphs,
         "--log-level-http": "warning",  # the coordinator asks for its health four times a second
         "--enable-cache-report": True,
+        "--enable-metrics": True,
         "--disable-radix-cache": not cache.enable_block_reuse,
     }
     return [*server_arguments(config, port, flags), *config.engine_args]
