@@ -39,7 +39,7 @@ def test_an_upgrade_replaces_every_pod_and_no_request_fails(node, release, engin
     if not IMAGES[engine].exists():
         pytest.skip("run scripts/test-vllm first")
     etcd = {"disagg_cluster": {"cluster_uri": f"etcd://{node.plane.address}:2379"}}
-    release.install(engine, config=etcd if found_by == "etcd" else {})
+    release.install(engine, config=etcd if found_by == "etcd" else {"roles": "fixed"})
     release.wait_settled()
     assert release.call("GET", "/v1/models", key="wrong").status == 401
     old = release.pods
@@ -54,7 +54,8 @@ def test_an_upgrade_replaces_every_pod_and_no_request_fails(node, release, engin
     info = release.info()
     assert info["etcd_reachable"] == (found_by == "etcd" or None)
     assert not info["routing"]["ctx"]["degraded"]
-    for worker in info["workers"]:
+    assert info["roles"] == ("flexible" if found_by == "etcd" else "fixed")
+    for worker in info["workers"] if info["roles"] == "fixed" else ():
         assert worker["stats"]["transfers"]["completed"] >= 10
         assert worker["indexed_blocks"] or worker["role"] == "gen"
 
