@@ -80,7 +80,7 @@ def _shown(release, pod):
 def test_kubernetes_autoscaler_follows_the_load(node, release):
     release.install(
         "kvrelay",
-        config={"autoscaling": {"requests_per_gen": 1, "window_ms": 2000}},
+        config={"roles": "fixed", "autoscaling": {"requests_per_gen": 1, "window_ms": 2000}},
         autoscaling={"kind": "hpa", "scaleDownSeconds": 10},
         ctx={"maxReplicas": 1},
         gen={"maxReplicas": 2},
