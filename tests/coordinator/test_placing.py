@@ -123,3 +123,23 @@ def test_a_huge_prompt_that_ends_at_once_is_not_held_against_its_worker(ok):
     assert (workload.backlog(0), workload.prefill_share(0)) == pytest.approx((backlog, share))
     earlier.note_prefilled(0)
     assert workload.backlog(0) == 0
+
+
+@pytest.mark.parametrize(("aims", "decoders"), [(Aims(1, 0.02), 1), (Aims(), 7)], ids=str)
+def test_streams_keep_to_few_workers_only_within_a_target(aims, decoders):
+    router, line = FlexibleRouter(aims), line_of(8)
+    for second in range(40):
+        leg, is_split, _ = place(router, line, 256, 10 * second)
+        if is_split:
+            leg.finish(10 * second)
+            router.pick_gen(
+                line, line[line.index(leg.candidate) + 1 :], Prompt.of_length(256), 10 * second
+            )
+    has_streams = [bool(worker.workload.streams) for worker in line]
+    assert has_streams == [False] * (8 - decoders) + [True] * decoders
+
+
+def test_a_burst_of_hand_offs_does_not_queue_on_one_decoders_link():
+    router, line = FlexibleRouter(Aims(1, 0.05)), line_of(8)
+    gens = [router.pick_gen(line, line[1:], Prompt.of_length(8000), 0).candidate for _ in range(40)]
+    assert max(gen.workload.link_wait(0) for gen in gens) < 0.3

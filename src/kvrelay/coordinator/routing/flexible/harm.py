@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-_SLOPE = 0.3  # so that sooner is better even far from a target, on either side of it
-_FLATTENING = 20  # of that slope for the first token, as its wait grows
-_STEEPNESS = 12  # of the chance of a miss, around a target
+_SLOPE = 0.5  # so that sooner is better even far from a target, on either side of it
+_FLATTENING = 10  # of that slope for the first token, as its wait grows
+_STEEPNESS = 14  # of the chance of a miss, around a target
 # What a client is taken to expect where no target says, in the steps of an idle worker.
 _TTFT_STEPS, _TPOT_STEPS = 200, 3
 

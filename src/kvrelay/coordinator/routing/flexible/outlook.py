@@ -7,8 +7,10 @@ from kvrelay.coordinator.routing.flexible.harm import Harm
 from kvrelay.coordinator.routing.flexible.workload import Workload
 
 _MOST_SHARE = 0.8  # even among endless prefills, streams advance and few prompts wait for each
-_LATER = 0.4  # of a step's tokens: those of later prompts, in a queued one's last step
-_COMFORT = 0.6  # of the time that a token may take, and of the batch: then a worker counts as full
+_LATER = 0.35  # of a step's tokens: those of later prompts, in a queued one's last step
+_SHORT = 0.33  # of replies are taken to have this share of the usual length, and to feel a pause
+_HARM_TO_PREFILLS = 0.15  # of a stream, on a worker that prefills all the time
+_COMFORT = 0.72  # of the time that a token may take, and of the batch: then a worker counts as full
 _LINK_WAIT_HARM = 2  # if a hand-off waited for others as long as a first token may take
 
 
@@ -62,7 +64,8 @@ class Outlook:
             return to_followers
         tpot = self._step / (1 - self._share)
         chunk = seconds * min(1, self._workload.step_tokens / (length - cached))
-        to_each = harm.of_tpot(tpot + seconds / usual.output_tokens) - harm.of_tpot(tpot)
+        paused = tpot + seconds / (_SHORT * usual.output_tokens)
+        to_each = _SHORT * (harm.of_tpot(paused) - harm.of_tpot(tpot))
         to_each += harm.of_gap(self._step + chunk) - harm.of_gap(self._step)
         return to_followers + self.streams * to_each
 
@@ -73,7 +76,9 @@ class Outlook:
         before = self._step / free
         after = before + self.costs.decode(1, length + output / 2) / free
         total = (streams + 1) * harm.of_tpot(after) - streams * harm.of_tpot(before)
-        total += self._share * harm.of_gap(self._step + self._usual.prefill_seconds)
+        total += self._share * (
+            _HARM_TO_PREFILLS + harm.of_gap(self._step + self._usual.prefill_seconds)
+        )
         tokens = self._tokens + length + (streams + 1) * output
         excess = max((streams + 1) / workload.max_streams, tokens / workload.pool_tokens) - 1
         if streams and excess > 0:

@@ -25,8 +25,7 @@ _MEMORY = 50  # running averages look back about so many requests
 _OUTLIER = 30  # a prefill counts in its average as no more than this many usual ones
 _HAND_OFF_STEPS = 3  # for which a decoder takes a request in, besides the copy
 # The harm of a stream on a worker that the streams could do without, and again if prefill needs it.
-_STREAM_PRICE = 0.65
-_UNAIMED_SPARE = 0.3  # of a worker. Without a target, nobody has allowed streams to be any slower
+_STREAM_PRICE = 0.4
 
 
 @dataclass(eq=False, slots=True)
@@ -148,7 +147,8 @@ class FlexibleRouter:
         """Streams last, so they keep to few workers even while no prompt needs the others."""
         outlooks = [Outlook(worker.workload, self._usual, harm, now) for worker in line]
         spare = len(line) - max(1, sum(each.fullness for each in outlooks))
-        spare = spare if self._aims.tpot else min(spare, _UNAIMED_SPARE)
+        if not self._aims.tpot:  # then nobody has allowed them to be any slower
+            spare = min(1, spare)
         needed = min(len(line) - 1, sum(each.prefill_share for each in outlooks))
         for place, outlook in enumerate(outlooks):
             claims = (min(1, max(0, workers - place)) for workers in (spare, needed))

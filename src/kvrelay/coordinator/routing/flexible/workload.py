@@ -5,7 +5,7 @@ import math
 from kvrelay.core.costs import USUAL_COSTS, StepCosts
 from kvrelay.core.events import Load, WorkerStatus
 
-_SHARE_STEPS = 500  # how far back the share of prefill looks
+_SHARE_STEPS = 400  # how far back the share of prefill looks
 
 
 class Workload:
