@@ -1,15 +1,20 @@
 """Times the first token beside SGLang's NIXL back end on one GPU, and then runs chaos there.
 
 Run it as `KVRELAY_TEST_DEVICE=cuda python -m tests.sglang.beside_nixl`, in a network namespace.
-Every pair gets both legs of a request at once, as from SGLang's router.
+Every pair gets both legs of a request at once, as from SGLang's router. With `--full-size` the
+model has all of Llama 3 8B's layers, so the card holds only the pairs that use `cuda_ipc`.
 """
 
 import json
 import random
+import shutil
 import statistics
+import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import psutil
 
@@ -22,9 +27,10 @@ from tests.sglang.servers import DEVICE, by_hand, fresh_prompt, sglang_cluster, 
 # The KV of Llama 3 8B, which is 128 KiB a token, with few weights.
 MODEL = {"num_hidden_layers": 32, "num_attention_heads": 8, "num_key_value_heads": 8}
 MODEL |= {"head_dim": 128, "hidden_size": 512, "initializer_range": 0.03}
+FULL_SIZE = {"num_attention_heads": 32, "hidden_size": 4096, "intermediate_size": 14336}
 LENGTHS, ROUNDS, SLOW_ROUNDS = (256, 2048, 8192), 41, 3
 if DEVICE == "cpu":  # only to try this file out
-    MODEL, LENGTHS, ROUNDS = {"head_dim": 64}, (64, 256), 3
+    MODEL, FULL_SIZE, LENGTHS, ROUNDS = {"head_dim": 64}, {"hidden_size": 256}, (64, 256), 3
 TRANSPORTS = {"cuda_ipc": {}, "tcp": {"UCX_TLS": "tcp,cuda_copy,self"}}
 # Without these, UCX would not copy between two processes by CUDA IPC.
 FOR_NIXL = {"UCX_MM_ERROR_HANDLING": "y", "UCX_CMA_MEMORY_INVALIDATE": "y"}
@@ -110,20 +116,30 @@ def start_nixl(stack, cluster, transport):
     return servers[0], port, servers[1]
 
 
-def main():
+def enlarged(model, folder):
+    """SGLang draws this one's weights, which would take long to write and to read."""
+    shutil.copytree(model, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*tensors"))
+    config = Path(folder, "config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | FULL_SIZE))
+    return {"model": folder, "load_format": "dummy"}
+
+
+def main(folder, is_full_size):
+    model = default_model(max_position_embeddings=16384, **MODEL)
+    transports = ["cuda_ipc"] if is_full_size else [*TRANSPORTS]
     cluster = sglang_cluster(
-        [{}] * 2,
-        [{}] * 2,
+        [{}] * len(transports),
+        [{}] * len(transports),
         flags=["--max-total-tokens=20480", "--mem-fraction-static=0.9"],
-        model=str(default_model(max_position_embeddings=16384, **MODEL)),
         max_seq_len=9000,
         max_num_tokens=2048,
         max_retries=4,
         num_threads=1,
+        **enlarged(model, folder) if is_full_size else {"model": str(model)},
     )
     pairs, stock = {}, []
     with ExitStack() as stack:
-        for ctx, gen, transport in zip(cluster.ctx, cluster.gen, TRANSPORTS, strict=True):
+        for ctx, gen, transport in zip(cluster.ctx, cluster.gen, transports, strict=True):
             for server in ctx, gen:
                 server.launch.env |= TRANSPORTS[transport]
             pairs[f"kvrelay over {transport}"] = ctx, port_of(ctx.admin_url), gen
@@ -134,13 +150,15 @@ def main():
         say("kvrelay's servers are up")
         try:
             wait_started(*stock)
-            for transport in TRANSPORTS:
+            for transport in transports:
                 own = {name: pair for name, pair in pairs.items() if name.endswith(transport)}
                 with frozen([s for name in pairs.keys() - own for s in pairs[name][::2]]):
                     measure(own)
                     say("links:", own[f"kvrelay over {transport}"][2].stats()["links"])
         except Exception as error:  # chaos is still worth running
             say(f"FAILED: {repr(error)[-600:]}")
+        if is_full_size:
+            return
         for server in stock:
             server.kill()
         cluster.wait_in_rotation(*cluster.workers)
@@ -151,4 +169,5 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as folder:
+        main(folder, "--full-size" in sys.argv)
