@@ -83,7 +83,8 @@ KINDS = {
 }
 
 _VARIES = re.compile(
-    r"id|created|.*(_ts|_time|latency|throughput)|cached_tokens.*|prompt_tokens_details"
+    r"id|created|cached_tokens.*|prompt_tokens_details"
+    r"|.*(_ts|_time|_wait|_queue|latency|throughput)|after_prefill"
 )
 
 

@@ -1,6 +1,7 @@
 """The simulated peak rate of flexible roles, checked on real workers whose steps are paced."""
 
 import os
+import statistics
 import sys
 
 from kvrelay.bench.roles import Mix, draw_load
@@ -17,6 +18,7 @@ LOADS = {
 TARGETS = LatencyTargets(1.5, 0.06, 0.9)
 AIMS = {"ttft_ms": 1000 * TARGETS.ttft, "tpot_ms": 1000 * TARGETS.tpot}
 REQUESTS, WORKERS, ERROR = 510, 4, 0.15
+PROFILES = 3  # a slightly other one places requests otherwise, which moves a peak by up to 8%
 PACED = {
     "fork": False,
     "env": {"PYTHONPATH": os.pathsep.join(["tests/plan/paced", *sys.path[1:]])},
@@ -32,10 +34,13 @@ def soak_roles(scale, seed):
     """The real peak is within ERROR if the targets hold so far below it, and not so far above."""
     loads = {name: draw_load(each, round(REQUESTS * scale), seed) for name, each in LOADS.items()}
     with Cluster(**PACED) as pair:
-        profile = measure_profile(pair, loads["steady"], print)
+        profiles = [measure_profile(pair, loads["steady"], print) for _ in range(PROFILES)]
     for name, traffic in loads.items():
-        search = Search(traffic, 1, profile, TARGETS, lambda trial: None)
-        peak = search.peak_rate(Layout.flexible(WORKERS), precision=1.01)
+        searches = [Search(traffic, 1, each, TARGETS, lambda trial: None) for each in profiles]
+        peaks = [each.peak_rate(Layout.flexible(WORKERS), precision=1.01) for each in searches]
+        middle = peaks.index(peak := statistics.median(peaks))
+        search, profile = searches[middle], profiles[middle]
+        print(f"{name}: the profiles give peaks of", *(f"{each:.2f}" for each in peaks))
         others = [Layout(ctx, WORKERS - ctx) for ctx in range(WORKERS)]
         best, layout = max((search.peak_rate(each, precision=1.01), each) for each in others)
         print(f"{name}: simulated peaks of {peak:.2f} a second, and {best:.2f} on {layout}")
