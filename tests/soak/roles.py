@@ -38,14 +38,13 @@ def soak_roles(scale, seed):
     for name, traffic in loads.items():
         searches = [Search(traffic, 1, each, TARGETS, lambda trial: None) for each in profiles]
         peaks = [each.peak_rate(Layout.flexible(WORKERS), precision=1.01) for each in searches]
-        middle = peaks.index(peak := statistics.median(peaks))
-        search, profile = searches[middle], profiles[middle]
+        search = searches[peaks.index(peak := statistics.median(peaks))]
         print(f"{name}: the profiles give peaks of", *(f"{each:.2f}" for each in peaks))
         others = [Layout(ctx, WORKERS - ctx) for ctx in range(WORKERS)]
         best, layout = max((search.peak_rate(each, precision=1.01), each) for each in others)
         print(f"{name}: simulated peaks of {peak:.2f} a second, and {best:.2f} on {layout}")
         for factor in 1 - ERROR, 1 + ERROR:
-            search = Search(traffic, factor * peak, profile, TARGETS, print)
+            search = Search(traffic, factor * peak, search.profile, TARGETS, print)
             with Cluster(ctx=1, gen=WORKERS - 1, roles="flexible", **AIMS, **PACED) as cluster:
                 _, predicted, real = next(compare(cluster, search, print))
             yield (

@@ -97,7 +97,7 @@ def command(
                 for kind in targets or TARGETS:
                     aims = (TARGETS if name in LOADS else _TRACE_TARGETS)[kind]
                     search = Search(traffic, 1, costs, aims, status.update)
-                    rows.append(_compare(search, costs, Path(name).name, count, kind))
+                    rows.append(_compare(search, Path(name).name, count, kind))
     plain_console(width=120).print(_table(rows))
     if as_json:
         print(json.dumps([row._asdict() for row in rows]))
@@ -113,17 +113,16 @@ def draw_load(phases: Sequence[Mix], count: int, seed: int) -> TrafficSample:
     return TrafficSample(requests)
 
 
-def _compare(search: Search, costs: Profile, load: str, workers: int, targets: str) -> RolesRow:
+def _compare(search: Search, load: str, workers: int, targets: str) -> RolesRow:
     peak = partial(search.peak_rate, precision=_PRECISION)
     plain = best = peak(Layout(0, workers), workers)
     best_ctx = 0
     # Most splits fail soon at the best rate so far, so the likely ones go first.
     prompt, output = search.traffic.mean_input, search.traffic.mean_output
-    prefill = costs.prefill(0, round(prompt))
-    decode = output * costs.decode(1, prompt + output / 2) * 2  # steps cost too
-    for ctx in sorted(
-        range(1, workers), key=lambda n: abs(n / workers - prefill / (prefill + decode))
-    ):
+    prefill = search.profile.prefill(0, round(prompt))
+    decode = output * search.profile.decode(1, prompt + output / 2) * 2  # steps cost too
+    share = prefill / (prefill + decode)
+    for ctx in sorted(range(1, workers), key=lambda ctx: abs(ctx / workers - share)):
         if search.meets(split := Layout(ctx, workers - ctx), best * _PRECISION):
             best, best_ctx = peak(split, best * _PRECISION), ctx
     flexible = peak(Layout.flexible(workers), best)

@@ -43,17 +43,16 @@ def fit(
     most = max(prefills, key=lambda each: each.prompts * each.tokens)
     hidden = (least_prefill_step - step) * most.prompts * most.tokens / most.seconds
 
-    def terms(tokens: int, prompts: int) -> tuple[float, ...]:
+    def counted(tokens: int) -> int:
         """A GPU computes up to `hidden` tokens while their step is still being launched."""
-        counted = prompts * tokens if prompts * tokens > hidden else 0
-        return 1, counted, counted * tokens / 2
+        return tokens if tokens > hidden else 0
 
     def constants(tokens: int) -> float:
         each = step if tokens > hidden else least_prefill_step
         return each * blocks_for(tokens, limits.max_num_tokens)
 
     request, per_prompt_token, per_token_pair = regress(
-        [terms(n, prompts) for n, _, prompts in prefills],
+        [(1, counted(prompts * n), counted(prompts * n) * n / 2) for n, _, prompts in prefills],
         [p.seconds for p in prefills],
         explained=[constants(prompts * n) for n, _, prompts in prefills],
     )
@@ -61,7 +60,7 @@ def fit(
         [(1, n) for n, *_ in hand_offs],
         [h.seconds for h in hand_offs],
         explained=[
-            constants(n) + terms(n, 1)[1] * (per_prompt_token + n / 2 * per_token_pair)
+            constants(n) + counted(n) * (per_prompt_token + n / 2 * per_token_pair)
             for n, *_ in hand_offs
         ],
     )

@@ -62,7 +62,7 @@ class Search:
                 f"a request of {needed:,} tokens does not fit in a worker's pool of "
                 f"{profile.pool_tokens:,}"
             )
-        self.traffic, self.rate, self.targets, self._profile = traffic, rate, targets, profile
+        self.traffic, self.rate, self.targets, self.profile = traffic, rate, targets, profile
         self._on_try = on_try
         gap = targets.gap if targets.gap < math.inf else None
         self.policies = Policies(aims=Aims(targets.ttft, targets.tpot, gap))
@@ -72,7 +72,7 @@ class Search:
         self, layout: Layout, policies: Policies | None = None, rate: float | None = None
     ) -> LayoutOutcome:
         rate, policies = rate or self.rate, policies or self.policies
-        served = simulate(self.traffic, rate, layout, self._profile, policies)
+        served = simulate(self.traffic, rate, layout, self.profile, policies)
         return LayoutOutcome.of(served, rate, self.targets)
 
     def meets(self, layout: Layout, rate: float | None = None) -> bool:
@@ -126,7 +126,7 @@ class Search:
     def _try(self, layout: Layout, rate: float) -> bool:
         self._on_try(f"{layout} at {rate:.3g} requests/s")
         may_miss = round((1 - self.targets.share) * len(self.traffic.arrivals), 6)
-        for latency in simulate(self.traffic, rate, layout, self._profile, self.policies):
+        for latency in simulate(self.traffic, rate, layout, self.profile, self.policies):
             may_miss -= not self.targets.are_met_by(latency)
             if may_miss < 0:
                 return False
