@@ -3,6 +3,9 @@
 Run it as `KVRELAY_TEST_DEVICE=cuda python -m tests.sglang.beside_nixl`, in a network namespace.
 Every pair gets both legs of a request at once, as from SGLang's router. With `--full-size` the
 model has all of Llama 3 8B's layers, so the card holds only the pairs that use `cuda_ipc`.
+
+The servers use CUDA graphs, as SGLang does by default. Without them a prefill's time is the CPU's,
+which on a shared host varies by far more than the back ends differ.
 """
 
 import json
@@ -28,13 +31,14 @@ from tests.sglang.servers import DEVICE, by_hand, fresh_prompt, sglang_cluster, 
 MODEL = {"num_hidden_layers": 32, "num_attention_heads": 8, "num_key_value_heads": 8}
 MODEL |= {"head_dim": 128, "hidden_size": 512, "initializer_range": 0.03}
 FULL_SIZE = {"num_attention_heads": 32, "hidden_size": 4096, "intermediate_size": 14336}
-LENGTHS, ROUNDS, SLOW_ROUNDS = (256, 2048, 8192), 41, 3
+LENGTHS, ROUNDS, SLOW_ROUNDS = (256, 2048, 8192), 61, 3
 if DEVICE == "cpu":  # only to try this file out
     MODEL, FULL_SIZE, LENGTHS, ROUNDS = {"head_dim": 64}, {"hidden_size": 256}, (64, 256), 3
 TRANSPORTS = {"cuda_ipc": {}, "tcp": {"UCX_TLS": "tcp,cuda_copy,self"}}
 # Without these, UCX would not copy between two processes by CUDA IPC.
 FOR_NIXL = {"UCX_MM_ERROR_HANDLING": "y", "UCX_CMA_MEMORY_INVALIDATE": "y"}
 FOR_NIXL |= {"UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on", "UCX_WARN_UNUSED_ENV_VARS": "n"}
+FEW_GRAPHS = ["--cuda-graph-bs-prefill", "256", "2048", "--cuda-graph-bs-decode", "1", "16"]
 FAULTS = ["ctx.send", "ctx.chunk", "ctx.commit", "gen.pull", "client:disconnect"]
 KILLS = ["ctx:kill", "gen:kill"]
 
@@ -90,6 +94,8 @@ def measure(pairs):
         for name, each in times.items():
             spread = f"{min(each):.1f} to {max(each):.1f} in {len(each)}"
             say(f"{length} tokens, {name}: median {statistics.median(each):.1f} ms ({spread})")
+        wins = [ours < theirs for ours, theirs in zip(*times.values(), strict=False)]
+        say(f"{length} tokens: kvrelay was sooner in {sum(wins)} of {len(wins)} turns")
 
 
 @contextmanager
@@ -130,7 +136,8 @@ def main(folder, is_full_size):
     cluster = sglang_cluster(
         [{}] * len(transports),
         [{}] * len(transports),
-        flags=["--max-total-tokens=20480", "--mem-fraction-static=0.9"],
+        flags=["--max-total-tokens=20480", "--mem-fraction-static=0.9", *FEW_GRAPHS],
+        enable_cuda_graphs=DEVICE == "cuda",
         max_seq_len=9000,
         max_num_tokens=2048,
         max_retries=4,
