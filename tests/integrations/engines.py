@@ -110,6 +110,7 @@ class Engine:
         device="cpu",
         backend="FLASH_ATTN",
         kv_settings=(),
+        leader=LeadingRank,
         **transceiver,
     ):
         self.block, self.heads, self.ranks, size = block, heads, ranks, kernel_block or block
@@ -149,7 +150,7 @@ class Engine:
         settings = Settings(roles=roles, config=config, stops_short=bool(window))
         self.weights = Weights(checkpoint(0), list, lambda a: a.lora_path, lambda a: True)
         identity = Identity(f"model as {caches[0].format}", dict(kv_settings), self.weights)
-        self.leader = LeadingRank(settings, caches[0], identity, sockets[0])
+        self.leader = leader(settings, caches[0], identity, sockets[0])
         self.is_paused, self._words = False, Counter()
         self.scheduler = SchedulerSide(settings, lambda: self.is_paused)
         self.scheduler.offers.blank_ticket = self.leader.blank_ticket
@@ -179,7 +180,7 @@ class Engine:
             self.scheduler.note_returned(step.number)
         ended = [key for key, words in self._words.items() if words > len(self.followers)]
         assert all(self._words.pop(key) == 1 + len(self.followers) for key in ended)
-        self.scheduler.settled(ended)
+        self.scheduler.settled(ended, {})
         self.results += [(key, key not in failed) for key in ended]
         return step
 

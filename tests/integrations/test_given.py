@@ -8,8 +8,12 @@ import msgspec
 import pytest
 
 from kvrelay.core.config import WorkerConfig
-from kvrelay.integrations.vllm.scheduler.given import first_token_in, first_token_payload
-from kvrelay.integrations.vllm.scheduler.params import Params
+from kvrelay.core.transfer_params import read_params
+from kvrelay.integrations.vllm.scheduler.given import (
+    answer_so_far,
+    first_token_in,
+    first_token_payload,
+)
 from kvrelay.integrations.vllm.settings import Settings
 from tests.integrations.engines import request
 
@@ -71,4 +75,10 @@ def test_else_the_decoder_draws_its_own(difference):
 
 @pytest.mark.parametrize("tokens", [[1, 256], [-1], [1.5], "1", [[1]], None])
 def test_tokens_that_no_model_has_are_ignored(tokens):
-    assert Params(request("key", 10, {"output_token_ids": tokens})).output_token_ids(256) == []
+    def resumed_from(tokens):
+        resumed = request("key", 10, {"output_token_ids": tokens}, sampling_params=Sampling())
+        params = read_params(resumed.kv_transfer_params)
+        return answer_so_far(params, resumed, replace(SETTINGS, vocab_size=256))
+
+    assert resumed_from([1, 255]) == [1, 255]
+    assert resumed_from(tokens) == []

@@ -43,7 +43,7 @@ def test_cached_blocks_are_lent_only_once_no_step_can_be_writing_them(side):
     side.returned = 1
     assert orders(side) == [Finish]
     assert not pool.free_blocks.called
-    side.settled(["r"])
+    side.settled(["r"], {})
     assert list(pool.free_blocks.call_args.args[0]) == pool.touch.call_args.args[0][::-1]
 
 
@@ -66,5 +66,5 @@ def test_a_prompt_waits_for_anothers_pull_of_its_prefix(side):
     side.arrive(first), side.arrive(second)
     side.allocated(first, HIT, side.tokens_to_load(first, 0))
     assert (side.tokens_to_load(second, 0), orders(side)) == (None, [Expect, Expect, Fetch])
-    side.settled(["1"])
+    side.settled(["1"], {})
     assert side.tokens_to_load(second, 32) == 0

@@ -18,9 +18,10 @@ def read(transfer=(), parallel=(), sleep=False, specs=None, outer=(), **others):
     usual = {"kv_role": "kv_consumer", "kv_port": 1, "kv_connector_extra_config": {}}
     usual |= {"kv_load_failure_policy": "fail", "kv_connector": "KVRelayConnector"}
     ranks = dict.fromkeys([*CONTEXT_PARALLELISM, "data_parallel_size"], 1)
+    ranks |= {"data_parallel_index": 0, "distributed_executor_backend": "uni"}
     vllm_config = SimpleNamespace(
         kv_transfer_config=SimpleNamespace(**usual | dict(transfer)),
-        parallel_config=SimpleNamespace(**ranks | {"data_parallel_index": 0} | dict(parallel)),
+        parallel_config=SimpleNamespace(**ranks | dict(parallel)),
         model_config=SimpleNamespace(
             enable_sleep_mode=sleep,
             max_model_len=100,
@@ -126,3 +127,9 @@ def test_vllm_chooses_the_limits_that_the_file_does_not_set(given, passed):
 def test_a_cluster_that_cannot_work_is_refused(settings, cause):
     with pytest.raises(ConfigError, match=cause):
         load_config(EXAMPLE, settings)
+
+
+def test_a_rank_is_lone_only_in_the_schedulers_process_and_beside_no_other_connector():
+    assert read().has_lone_rank
+    assert not read(parallel={"distributed_executor_backend": "mp"}).has_lone_rank
+    assert not read(outer={"kv_connector": "MultiConnector"}).has_lone_rank

@@ -1,10 +1,12 @@
 """`kvrelay bench roles`: flexible roles beside plain serving and every fixed split, simulated."""
 
 import json
+import math
 import random
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import Annotated, NamedTuple
 
 import typer
@@ -44,8 +46,7 @@ LOADS = {
 TARGETS = {"tight": LatencyTargets(1, 0.01, 0.9), "loose": LatencyTargets(2, 0.02, 0.9)}
 _TRACE_TARGETS = {"tight": LatencyTargets(5, 0.015, 0.9), "loose": LatencyTargets(10, 0.03, 0.9)}
 _LEAST_REQUESTS, _REQUESTS_A_WORKER = 1500, 150
-# Fewer of these would all fit into the batches at once, at any rate.
-_MORE_REQUESTS = {"reasoning": 450}
+_USUAL_REPLY = 700  # tokens. So few longer ones would all fit into the batches at once, at any rate
 _PRECISION = 1.01
 _OVERLOAD = 1.25  # times the peak rate
 
@@ -87,9 +88,7 @@ def command(
     with Console(stderr=True).status("simulating") as status:
         for count in workers or (2, 8, 32):
             for name in load or LOADS:
-                requests = max(
-                    _LEAST_REQUESTS, count * _MORE_REQUESTS.get(name, _REQUESTS_A_WORKER)
-                )
+                requests = _requests_for(count, LOADS.get(name, []))
                 if name in LOADS:
                     traffic = draw_load(LOADS[name], requests, seed)
                 else:
@@ -111,6 +110,12 @@ def draw_load(phases: Sequence[Mix], count: int, seed: int) -> TrafficSample:
         prompt, output = (drawn_length(mean, rng) for mean in rng.choice(lengths))
         requests.append(TraceRequest(now, prompt, [], 2048, output))
     return TrafficSample(requests)
+
+
+def _requests_for(workers: int, phases: Sequence[Mix]) -> int:
+    replies = [reply for phase in phases for _, reply in phase.lengths] or [_USUAL_REPLY]
+    each = _REQUESTS_A_WORKER * math.ceil(fmean(replies) / _USUAL_REPLY)
+    return max(_LEAST_REQUESTS, workers * each)
 
 
 def _compare(search: Search, load: str, workers: int, targets: str) -> RolesRow:

@@ -17,7 +17,6 @@ MAX_CHOICES = 128  # of one request: its prompts times n
 REPORT_HEADER = "x-kvrelay-report"
 OPENING_NOTE = b"opening"
 BOOKMARKS_HEADER = b"x-kvrelay-bookmarks"  # asks for them. An error's text may quote the body
-BOOKMARKS = "bookmarks"  # a decode leg's parameter: those to go on from
 
 
 class Relayed(Struct, frozen=True):

@@ -32,7 +32,7 @@ class DecodeLeg(Struct, frozen=True):
     before: Mapping[Member, WorkerStatus]  # the attempt's workers, as their legs began
     timings: Timings  # of the request so far, for a client that wants them
     stream: ResumableStream
-    on_prefilled: Callable[[], None]  # for a sign from gen that an overlapped prefill is over
+    on_prefilled: Callable[[], None] | None  # for gen's sign that an overlapped prefill is over
     on_output: Callable[[], None]  # before each piece of a stream goes to the client
 
 

@@ -20,6 +20,7 @@ class RoutingTokens:
         self._dialect = dialect
         self._fleet = fleet
         self._asked = 0
+        self._only_ctxs_caches_count = dialect.config.routed_by_cache == {"ctx"}
         self._problem = ""
         self._problem_until = 0.0
 
@@ -69,7 +70,7 @@ class RoutingTokens:
             workers = pairing.paired["ctx"]
             if workers[1:] or not all(ctx.status.work.costs for ctx in workers):
                 return False
-            if config.routed_by_cache != {"ctx"}:
+            if not self._only_ctxs_caches_count:
                 return False
         if config.always_pulls or not workers:
             return False

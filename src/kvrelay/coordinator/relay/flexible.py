@@ -39,7 +39,7 @@ class FlexiblePicks(Picks):
             return "whole: such a request cannot be handed off"
         return "whole: a retry risks no hand-off" if self._timeline.attempts else None
 
-    def _gens_for(self, ctx: Member) -> list[Member]:
+    def gens_for(self, ctx: Member) -> list[Member]:
         """Also for a ctx that has left the rotation, as one that drains honours its leases."""
         model = self.request.model
         pairing = self._picker.fleet.pairing(model)

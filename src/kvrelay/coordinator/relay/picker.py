@@ -1,4 +1,4 @@
-"""Decides which ctx, if any, and which gen each attempt gets, and whether their legs overlap."""
+"""Decides which ctx, if any, and which gen each attempt gets."""
 
 import asyncio
 from collections.abc import Sequence
@@ -9,27 +9,25 @@ from kvrelay.coordinator.fleet.members import Member
 from kvrelay.coordinator.fleet.pairing import Pairing
 from kvrelay.coordinator.observe.metrics import Metrics
 from kvrelay.coordinator.observe.timelines import Timeline, to_microsecond
-from kvrelay.coordinator.proxy.dialect import Dialect, Interrupted
+from kvrelay.coordinator.proxy.dialect import Interrupted
 from kvrelay.coordinator.proxy.request import ClientRequest
 from kvrelay.coordinator.relay.retries import RetryPolicy
 from kvrelay.coordinator.routing.flexible.harm import Aims
 from kvrelay.coordinator.routing.flexible.router import FlexibleRouter
 from kvrelay.coordinator.routing.prompt import Prompt
 from kvrelay.coordinator.routing.router import RoutedLeg, Router
-from kvrelay.core.config import ROLES, Role
+from kvrelay.core.config import ROLES, ClusterConfig, Role
 from kvrelay.core.errors import Overloaded, Unavailable
 from kvrelay.core.handoff import Timings
 
 _HASH_OFF_LOOP_TOKENS = 4096  # below this, hashing costs about as much as changing threads
-_SHORT_QUEUE = 4  # legs on a ctx. Behind more, gen will have changed by the time of the prefill
 _UNKNOWN_PROMPTS = dict.fromkeys(ROLES, Prompt(()))
 
 
 class Picker:
     """What all requests' picks share."""
 
-    def __init__(self, dialect: Dialect, fleet: Fleet, metrics: Metrics) -> None:
-        config, self.style = dialect.config, dialect.style
+    def __init__(self, config: ClusterConfig, fleet: Fleet, metrics: Metrics) -> None:
         self.fleet, self.metrics = fleet, metrics
         self.routers = {role: Router(config.section(role).router.type, role) for role in ROLES}
         conditional = config.conditional_disagg_config
@@ -59,7 +57,6 @@ class Picks:
     ) -> None:
         self.routes: dict[Role, RoutedLeg[Member]] = {}  # of the current attempt
         self._prompts = _UNKNOWN_PROMPTS
-        self._promised: tuple[Member, int] | None = None  # a gen's tokens, until prefill ends
         self._picker, self.request = picker, request
         self._timeline, self._retries = timeline, retries
 
@@ -92,24 +89,9 @@ class Picks:
             return None
         return self.pick("ctx", pairing.partners[gen])
 
-    def begin_overlap(self, ctx: Member) -> bool:
-        """Whether gen gets the request during its prefill. `auto` then sets room aside on one."""
-        if (style := self._picker.style) != "auto":
-            return style == "generation_first"
-        if self._timeline.attempts > 1 or ctx.requests + ctx.foreign.requests > _SHORT_QUEUE:
-            return False
-        tokens = self.request.most_tokens
-        if not any(gen.can_spare(tokens) for gen in self._gens_for(ctx)):
-            return False
-        if not (gen := self.gen_for(ctx)).can_spare(tokens):
-            return False
-        gen.promised_tokens += tokens
-        self._promised = gen, tokens
-        return True
-
     def gen_for(self, ctx: Member) -> Member:
         """It is picked when it is first asked for, since the loads are then freshest."""
-        gens = self._gens_for(ctx)
+        gens = self.gens_for(ctx)
         if route := self.routes.get("gen"):
             if route.candidate in gens:
                 return route.candidate
@@ -137,7 +119,7 @@ class Picks:
         self.routes["gen"], self._timeline.gen = route, route.candidate.url
         route.note_prefilled(monotonic())
 
-    def _gens_for(self, ctx: Member) -> list[Member]:
+    def gens_for(self, ctx: Member) -> list[Member]:
         return self._picker.fleet.gens_for(ctx, self.request.model)
 
     def _pick_gen(self, ctx: Member, gens: list[Member]) -> Member:
@@ -181,23 +163,9 @@ class Picks:
             (timings.routing_ms or 0) + (monotonic() - started) * 1000
         )
 
-    def note_output(self) -> None:
-        """Gen has given its first token."""
-        self.end_prefill()  # if it was overlapped
-        self.routes["gen"].note_prefilled(monotonic())
-
-    def end_prefill(self, ok: bool = True) -> None:
-        """Repeatable."""
-        if route := self.routes.get("ctx"):
-            route.finish(monotonic(), ok)
-        if self._promised:
-            (gen, tokens), self._promised = self._promised, None
-            gen.promised_tokens -= tokens
-
     def finish(self, ok: bool) -> None:
         """The attempt is over, so its legs no longer count as load."""
-        self.end_prefill(ok)
-        if route := self.routes.get("gen"):
+        for route in self.routes.values():
             route.finish(monotonic(), ok)
         self.routes.clear()
 

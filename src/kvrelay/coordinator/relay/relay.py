@@ -23,7 +23,8 @@ from kvrelay.coordinator.proxy.tokens import RoutingTokens
 from kvrelay.coordinator.relay.flexible import FlexiblePicks
 from kvrelay.coordinator.relay.moves import Moved, StreamMove
 from kvrelay.coordinator.relay.picker import AllFull, NoWorker, Picker, Picks
-from kvrelay.coordinator.relay.pulls import PrefixPull, forget_pull
+from kvrelay.coordinator.relay.prefill import Prefill
+from kvrelay.coordinator.relay.pulls import forget_pull
 from kvrelay.coordinator.relay.retries import RetryPolicy
 from kvrelay.core.errors import (
     BadRequest,
@@ -35,7 +36,7 @@ from kvrelay.core.errors import (
 )
 from kvrelay.core.events import WorkerStatus
 from kvrelay.core.faults import Faults
-from kvrelay.core.handoff import LoadOutcome, Loan, Timings
+from kvrelay.core.handoff import LoadOutcome, Timings
 from kvrelay.http.client import Disconnected
 from kvrelay.http.logs import current_request_id
 
@@ -57,7 +58,7 @@ class Relay:
         self.metrics = metrics
         self._tracer = tracer
         self.timelines = Timelines(config.perf_metrics_max_requests)
-        self.picker = Picker(dialect, fleet, metrics)
+        self.picker = Picker(config, fleet, metrics)
         self.max_retries = config.max_retries
         self.stopping = False
         self.transfer_timeout, self.queue_timeout = config.transfer_timeout, config.queue_timeout
@@ -144,10 +145,7 @@ class _Attempts:
         # Of the current attempt:
         self._routes = self._picks.routes
         self._reached: Member  # whose leg is the latest to have begun
-        self._overlapped = False
-        self._leases: Leases | None = None
-        self._prefilled: Prefilled | None = None
-        self._prefilling: asyncio.Task[Prefilled] | None = None  # beside the decode leg
+        self._prefill: Prefill | None = None
         self._has_output = False
         self._leg: legs.DecodeLeg | None = None
         self._move: StreamMove | None = None
@@ -219,74 +217,35 @@ class _Attempts:
             forget_pull(self._timeline)
         before = {ctx: ctx.status} if ctx else {}
         if ctx:
-            await self._prefill(ctx)
+            await self._run_prefill(ctx)
         gen = self._picks.gen_for(ctx) if ctx else self._routes["gen"].candidate
         try:
             reply = await self._decode(gen, before)
         except TransferError as error:
-            if self._prefilling and not self._has_output:
-                await self._judge_overlap(self._prefilling, gen, error)
+            if self._prefill and self._prefill.running and not self._has_output:
+                await self._judge_overlap(self._prefill.running, gen, error)
             raise
         self._picks.finish(ok=True)
         return reply
 
-    async def _prefill(self, ctx: Member) -> None:
+    async def _run_prefill(self, ctx: Member) -> None:
         relay, timeline, self._reached = self._relay, self._timeline, ctx
-        leases = self._leases = Leases(ctx, timeline.request_id, relay.transfer_timeout)
-        can_overlap = relay.dialect.can_overlap(self._request, ctx)
-        self._overlapped = can_overlap and self._picks.begin_overlap(ctx)
+        prefill = self._prefill = Prefill(
+            relay.dialect, self._picks, timeline, relay.tokens.report, relay.transfer_timeout
+        )
         timeline.clock.enter("on ctx")
         with self._trace.leg("ctx", ctx.url):
-            if self._routes["ctx"].pull:
-                await self._pull_and_prefill(ctx, leases)
-            else:
-                await self._send_prefill(ctx, leases, None)
-        if not self._prefilled:
-            leases.release()
-            self._picks.end_prefill(ok=False)
+            await prefill.run(self._request, relay.metrics.pulls)
+        if not prefill.result:
+            prefill.close()
             del self._routes["ctx"]
-            timeline.ctx = None
+            self._prefill = timeline.ctx = None
             return
+        self._request = prefill.result.request
         timeline.clock.enter("hand-off")
-        timeline.clock.overlapped = self._overlapped
-        if not self._overlapped:
-            self._picks.end_prefill()
+        timeline.clock.overlapped = prefill.is_overlapped
         if relay.faults.rules:
-            await self._fire_handoff_fault(leases)
-
-    async def _pull_and_prefill(self, ctx: Member, leases: Leases) -> None:
-        pull = PrefixPull(self._routes["ctx"], self._timeline, self._relay.transfer_timeout)
-        try:
-            loan = await pull.ask_for_loan(self._relay.dialect, self._request)
-            await self._send_prefill(ctx, leases, loan)
-            if loan and self._prefilled and self._prefilled.pull:
-                await pull.ask_for_details(loan, self._prefilled.pull, self._request.wants_timings)
-        finally:
-            self._relay.metrics.pulls.labels(pull.end()).inc()
-
-    async def _send_prefill(self, ctx: Member, leases: Leases, loan: Loan | None) -> None:
-        def note_late_end(task: asyncio.Task[Prefilled]) -> None:
-            has_failed = task.cancelled() or task.exception()
-            if task is not self._prefilling:
-                return
-            self._picks.end_prefill(ok=not has_failed)
-            if not has_failed:
-                self._note_prefill(task.result(), started)
-            elif gen := self._routes.get("gen"):  # which would wait for a frozen ctx until T
-                leases.release_claims(gen.candidate)
-
-        dialect, request, started = self._relay.dialect, self._request, monotonic()
-        if prefilled := await legs.prefill(dialect, request, ctx, leases, loan, self._overlapped):
-            self._note_prefill(prefilled, started)
-            if running := prefilled.running:
-                self._prefilling = running
-                running.add_done_callback(note_late_end)
-
-    def _note_prefill(self, prefilled: Prefilled, started: float) -> None:
-        self._prefilled, self._request = prefilled, prefilled.request
-        self._timeline.timings.update(prefilled.timings or Timings(prefill_ms=ms_since(started)))
-        if prefilled.problem:
-            self._relay.tokens.report(prefilled.problem)
+            await self._fire_handoff_fault(prefill.leases)
 
     async def _judge_overlap(
         self, prefilling: asyncio.Task[Prefilled], gen: Member, error: TransferError
@@ -309,16 +268,16 @@ class _Attempts:
             raise Interrupted("a step of the prefill that gen was following outlasted its timeout")
 
     async def _decode(self, gen: Member, before: dict[Member, WorkerStatus]) -> WorkerReply:
-        timeline, leases, self._reached = self._timeline, self._leases, gen
+        timeline, prefill, self._reached = self._timeline, self._prefill, gen
         self._leg = legs.DecodeLeg(
             self._request,
             gen,
-            params=self._prefilled.params if self._prefilled else None,
-            transfer_ids=leases.ids if leases else [],
+            params=prefill.result.params if prefill and prefill.result else None,
+            transfer_ids=prefill.leases.ids if prefill else [],
             before=before | {gen: gen.status},
             timings=timeline.timings,
             stream=self._stream,
-            on_prefilled=self._picks.end_prefill,
+            on_prefilled=prefill.end_load if prefill else None,
             on_output=self._note_output,
         )
         timeline.clock.enter("on gen")
@@ -326,9 +285,9 @@ class _Attempts:
             decoded = await self._follow_moves(legs.decode(self._relay.dialect, self._leg))
             timeline.usage, timeline.reply_id = decoded.report.usage, decoded.report.reply_id
             timeline.timings.update(decoded.timings)
-            if self._prefilled and self._prefilled.cached_tokens is not None:
-                timeline.count_prefill(self._prefilled.prompt_tokens, self._prefilled.cached_tokens)
-        if leases and leases.ids:
+            if prefill and (counts := prefill.result) and counts.cached_tokens is not None:
+                timeline.count_prefill(counts.prompt_tokens, counts.cached_tokens)
+        if prefill and (leases := prefill.leases).ids:
             learn = partial(
                 self._relay.picker.note_load, leases.ctx, gen, len(self._request.tokens)
             )
@@ -378,18 +337,18 @@ class _Attempts:
         if self._timeline.ttft_ms is None:
             self._timeline.ttft_ms = self._timeline.elapsed_ms()
         self._timeline.reply_id = self._stream.report.reply_id
-        self._picks.note_output()
+        if self._prefill:
+            self._prefill.end_load()
+        self._routes["gen"].note_prefilled(monotonic())
         self._retries.note_output(self._routes["gen"].candidate)
 
     def _end_attempt(self) -> None:
         self._picks.finish(ok=False)
-        if self._leases:
-            self._leases.release()
-        if self._prefilling:
-            self._prefilling.cancel()  # hanging up makes ctx abort it
+        if self._prefill:
+            self._prefill.close()
         if self._move:
             self._move.cancel()
-        self._leases = self._prefilled = self._prefilling = self._move = None
+        self._prefill = self._move = None
         self._leg = None  # it refers to this object, and the collector is slow to free a cycle
         self._has_output = False
 

@@ -21,7 +21,8 @@ from vllm.v1.worker.worker_base import WorkerBase
 
 from kvrelay.core.errors import ConfigError
 from kvrelay.core.ticket import Ticket
-from kvrelay.integrations.vllm import direct, outputs
+from kvrelay.core.transfer_params import TransferParams
+from kvrelay.integrations.vllm import outputs
 from kvrelay.integrations.vllm.groups import read_groups
 from kvrelay.integrations.vllm.scheduler.prompts import VllmRequest
 from kvrelay.integrations.vllm.scheduler.side import SchedulerSide
@@ -31,6 +32,7 @@ from kvrelay.integrations.vllm.watch import caller, skip_naps, watch_cache, watc
 from kvrelay.integrations.vllm.worker.kv_settings import kv_settings
 from kvrelay.integrations.vllm.worker.layers import describe_layers
 from kvrelay.integrations.vllm.worker.layout import Cache
+from kvrelay.integrations.vllm.worker.lone import LoneRank, lone_ranks
 from kvrelay.integrations.vllm.worker.ranks import FollowingRank, LeadingRank
 from kvrelay.node.engine import Identity
 from kvrelay.node.orders import Blocks
@@ -88,8 +90,8 @@ class KVRelayConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         super().bind_kv_cache_manager(kv_cache_manager)
         self._scheduler.bind(kv_cache_manager)
         watch_cache(kv_cache_manager, self._scheduler.note_cache_events)
-        if rank := direct.lone_ranks.get(self._settings.side_port):
-            direct.join_directly(self._owner, self._scheduler, rank)
+        if self._settings.has_lone_rank:
+            lone_ranks[self._settings.side_port].join(self._owner, self._scheduler)
         outputs.give_between_steps(self._owner, self._scheduler.to_give)  # after each load's end
         if not self._settings.steps_with_others:
             skip_naps(lambda: self._scheduler.is_in_a_hurry)
@@ -123,12 +125,12 @@ class KVRelayConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def request_finished_all_groups(
         self, request: VllmRequest, block_ids: Blocks
-    ) -> tuple[bool, dict[str, Any] | None]:
+    ) -> tuple[bool, TransferParams | None]:
         return self._scheduler.finished(request, block_ids)
 
     def request_finished(
         self, request: VllmRequest, block_ids: list[int]
-    ) -> tuple[bool, dict[str, Any] | None]:
+    ) -> tuple[bool, TransferParams | None]:
         """For a MultiConnector that also holds a connector which knows only one cache group."""
         return self.request_finished_all_groups(request, (block_ids,))
 
@@ -139,9 +141,8 @@ class KVRelayConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def update_connector_output(self, connector_output: Any) -> None:
         if returned := connector_output.kv_connector_worker_meta:
             self._scheduler.note_returned(returned.step)
-            self._scheduler.payloads |= returned.payloads
-        self._scheduler.settled(connector_output.finished_sending or ())
-        self._scheduler.settled(connector_output.finished_recving or ())
+        for ended in connector_output.finished_sending, connector_output.finished_recving:
+            self._scheduler.settled(ended or (), returned.payloads if returned else {})
 
     def has_pending_push_work(self) -> bool:
         return self._scheduler.needs_step
@@ -168,11 +169,9 @@ class KVRelayConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             return
         name = f"{type(model).__name__} as {cache.format}"
         identity = Identity(name, kv_settings(self._vllm_config, model), watch_weights(self._owner))
-        self._rank = LeadingRank(settings, cache, identity, sockets)
+        kind = LoneRank if settings.has_lone_rank else LeadingRank
+        self._rank = kind(settings, cache, identity, sockets)
         self._blank_ticket = self._rank.blank_ticket
-        # Beside another connector, only vLLM's worker knows when both are done with a block.
-        if len(layers) == 1 and not settings.has_other_cache:
-            direct.lone_ranks[settings.side_port] = self._rank
 
     def get_handshake_metadata(self) -> _Handshake | None:
         return _Handshake(self._blank_ticket) if self._blank_ticket else None

@@ -78,7 +78,7 @@ def _give(scheduler: Any, tracked: Tracked) -> Any:
         stop_reason=request.stop_reason,
         events=request.take_events(),
         prefill_stats=stats,
-        kv_transfer_params=tracked.params.confirmation if ending else None,
+        kv_transfer_params=tracked.confirmation if ending else None,
         trace_headers=request.trace_headers,
     )
 

@@ -55,6 +55,7 @@ class Settings(Abilities):
     stops_short: bool = False  # the prompt's last token is not handed off
     steps_with_others: bool = False  # data-parallel ranks that share experts wait for each other
     has_other_cache: bool = False  # another connector may keep KV outside the pool
+    has_lone_rank: bool = False  # in the scheduler's process, and with this connector alone
     vocab_size: int = 0
     continues_answers: bool = False  # its sampler keeps no state that an answer's tokens lack
     seeds_by_position: bool = False  # else a seed starts a generator, which is such a state
@@ -93,6 +94,7 @@ def read_settings(vllm_config: Any, groups: Sequence[CacheGroup], outer: Any) ->
     config = _worker_config(transfer.kv_connector_extra_config, roles[0])
     if config.cache_transceiver_config.control_port:
         config.cache_transceiver_config.control_port += rank
+    has_other_cache = outer.kv_connector != CONNECTOR["kv_connector"]
     lends = "ctx" in roles and all(group.kind is not Kind.STATE for group in groups)
     indexed = next((index for index, group in enumerate(groups) if group.kind is Kind.FULL), 0)
     return Settings(
@@ -111,7 +113,9 @@ def read_settings(vllm_config: Any, groups: Sequence[CacheGroup], outer: Any) ->
         takes_adapters=vllm_config.lora_config is not None,
         stops_short=any(group.kind is not Kind.FULL for group in groups),
         steps_with_others=parallel.data_parallel_size > 1,
-        has_other_cache=outer.kv_connector != CONNECTOR["kv_connector"],
+        has_other_cache=has_other_cache,
+        # Beside another connector, only vLLM's worker knows when both are done with a block.
+        has_lone_rank=parallel.distributed_executor_backend == "uni" and not has_other_cache,
         vocab_size=model.get_vocab_size(),
         continues_answers=not (
             model.logits_processors

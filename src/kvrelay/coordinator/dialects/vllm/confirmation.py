@@ -1,12 +1,14 @@
 """On /v1/responses vLLM calls an aborted answer completed, so the connector confirms the others."""
 
+import msgspec
+
 from kvrelay.coordinator.dialects.vllm.requests import RESPONSES
 from kvrelay.coordinator.fleet.members import Member
 from kvrelay.coordinator.proxy.reply import Aborted, WorkerReply
 from kvrelay.coordinator.proxy.request import ClientRequest
+from kvrelay.core.transfer_params import TransferParams
 
-ASK = {"confirm_finish": True}
-_CONFIRMED = b'"kv_transfer_params":{"finish_confirmed":true}'
+_CONFIRMED = b'"kv_transfer_params":' + msgspec.json.encode(TransferParams(finish_confirmed=True))
 
 
 class Unconfirmed(Aborted):

@@ -26,12 +26,12 @@ from kvrelay.coordinator.proxy.reply import Aborted, WorkerReply
 from kvrelay.coordinator.proxy.request import ClientRequest
 from kvrelay.coordinator.proxy.stream import Answer, ResumableStream
 from kvrelay.core.handoff import Timings
-from kvrelay.core.relayed import BOOKMARKS, LegReport
+from kvrelay.core.relayed import LegReport
+from kvrelay.core.transfer_params import FOR_EACH_PROMPT, TransferParams
 from kvrelay.core.usage import Usage
 
 _RESPONSE = f"{RESPONSES}/{{id:{RESPONSE_ID}}}"
-_CACHED = "remote_prefill_cached_tokens"
-_FOR_EACH_PROMPT = "tickets", "digests", "cached_tokens"
+_CACHED = "remote_prefill_cached_tokens"  # which vLLM itself reads
 
 
 class VllmDialect(Dialect):
@@ -79,7 +79,9 @@ class VllmDialect(Dialect):
 
     def prefill_body(self, leg: PrefillLeg) -> bytes:
         request = leg.request
-        asked = {"do_remote_decode": True, "transfer_id": leg.transfer_id, "request_id": request.id}
+        asked = TransferParams(
+            do_remote_decode=True, transfer_id=leg.transfer_id, request_id=request.id
+        )
         if leg.loan:
             asked["loan"] = leg.loan
         if leg.overlapped:
@@ -115,15 +117,16 @@ class VllmDialect(Dialect):
         return _prefilled(leg, params, usage, tokens.WRONG_TOKENS if is_wrong else None)
 
     def join_tickets(self, parts: list[HandoffParams]) -> HandoffParams:
-        return parts[0] | {name: [part[name][0] for part in parts] for name in _FOR_EACH_PROMPT}
+        return parts[0] | {name: [part[name][0] for part in parts] for name in FOR_EACH_PROMPT}
 
     def decode_body(
         self, request: ClientRequest, gen: Member, params: HandoffParams | None
     ) -> bytes:
         """Gen is never asked for counts that the client did not want: its chunks would change."""
-        params = (params or {}) | ({BOOKMARKS: request.bookmarks} if request.bookmarks else {})
+        added = TransferParams(bookmarks=request.bookmarks) if request.bookmarks else {}
         if confirmation.is_needed(request, gen):
-            params |= confirmation.ASK
+            added["confirm_finish"] = True
+        params = {**(params or {}), **added}
         if not (params or request.tokenized_by):
             return request.body()
         return request.body(**tokens.leg_fields(request, gen, params))
@@ -143,11 +146,13 @@ class VllmDialect(Dialect):
 
 
 def _prefilled(
-    leg: PrefillLeg, params: HandoffParams, usage: Usage | None = None, problem: str | None = None
+    leg: PrefillLeg, reply: Any, usage: Usage | None = None, problem: str | None = None
 ) -> Prefilled:
+    """`reply` is ctx's `kv_transfer_params`. It loses those that are not for gen."""
+    params: TransferParams = reply
     return Prefilled(
         leg.request,
-        params,
+        reply,
         prompt_tokens=usage.prompt_tokens if usage else None,
         cached_tokens=sum(params.get("cached_tokens") or [usage.cached_tokens if usage else 0]),
         pull=msgspec.convert(params.pop("pull", None), Timings | None) if leg.loan else None,

@@ -6,19 +6,20 @@ import msgspec
 
 from kvrelay.coordinator.dialects.openai.failures import error_of
 from kvrelay.coordinator.fleet.members import Member, check_status, decode_reply
-from kvrelay.coordinator.proxy.dialect import HandoffParams
 from kvrelay.coordinator.proxy.reply import WorkerReply
 from kvrelay.coordinator.proxy.request import COMPLETIONS, ClientRequest
 from kvrelay.core.errors import KVRelayError
 from kvrelay.core.handoff import Loan, LoanReply, LoanRequest
 from kvrelay.core.tasks import first_of
+from kvrelay.core.transfer_params import TransferParams
 
 
 async def ask_for_loan(
     request: ClientRequest, lender: Member, asked: LoanRequest, patience: float
 ) -> Loan | None:
     """The connector holds a request for the prompt back, and lends once we have hung up on it."""
-    params = {"lend_prefix": True, "transfer_id": asked.transfer_id, "request_id": request.id}
+    assert asked.transfer_id
+    params = TransferParams(lend_prefix=True, transfer_id=asked.transfer_id, request_id=request.id)
 
     async def hold() -> Loan | None:
         # A ctx with windows stops a token short, and must compute one.
@@ -38,15 +39,17 @@ async def stock_cache(
     request: ClientRequest, gen: Member, loan: Loan | None, patience: float
 ) -> None:
     """By a request for one token. With a loan, its step is as short as any of a decoder's."""
-    tokens = request.tokens[: loan.num_tokens + 1] if loan else request.tokens
-    await _complete(request, gen, tokens, {"loan": loan, "request_id": request.id}, patience)
+    tokens, params = request.tokens, TransferParams(request_id=request.id)
+    if loan:
+        tokens, params["loan"] = tokens[: loan.num_tokens + 1], loan
+    await _complete(request, gen, tokens, params, patience)
 
 
 async def _complete(
     request: ClientRequest,
     server: Member,
     tokens: Sequence[int],
-    params: HandoffParams,
+    params: TransferParams,
     patience: float,
 ) -> None:
     body = {

@@ -1,7 +1,7 @@
 """A prompt's tokens. A server makes them for the router, and the legs can then carry them."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import msgspec
@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from kvrelay.coordinator.dialects.vllm.requests import DECODE_ONLY, GENERATE, MESSAGES, ONE_TOKEN
 from kvrelay.coordinator.fleet.members import Member
-from kvrelay.coordinator.proxy.dialect import HandoffParams, RoutedByLoad
+from kvrelay.coordinator.proxy.dialect import RoutedByLoad
 from kvrelay.coordinator.proxy.media import Media
 from kvrelay.coordinator.proxy.request import CHAT, COMPLETIONS, ClientRequest, Fields
 from kvrelay.core.errors import KVRelayError
@@ -100,7 +100,9 @@ async def find(request: ClientRequest, server: Member, patience: float) -> Clien
     return replace(_with_tokens(request, close, server), doubts_tokens=bool(close))
 
 
-def leg_fields(request: ClientRequest, server: Member, params: HandoffParams) -> dict[str, object]:
+def leg_fields(
+    request: ClientRequest, server: Member, params: Mapping[str, object]
+) -> dict[str, object]:
     """Those that make a request a leg, with its tokens if they spare the server its own work.
 
     A ticket works only for its own tokens, so no tokens that a ctx is given can change an answer.
@@ -112,7 +114,7 @@ def leg_fields(request: ClientRequest, server: Member, params: HandoffParams) ->
         return {"kv_transfer_params": params}
     if request.path == COMPLETIONS:
         return {"kv_transfer_params": params, "prompt": request.tokens}
-    return {"kv_transfer_params": params | {"prompt_token_ids": request.tokens}}
+    return {"kv_transfer_params": {**params, "prompt_token_ids": request.tokens}}
 
 
 def _renders_like(maker: Member, gen: Member, model: str | None) -> bool:

@@ -20,6 +20,7 @@ from kvrelay.coordinator.routing.prompt import Prompt
 from kvrelay.coordinator.routing.query import Query, Sources
 from kvrelay.coordinator.routing.router import RoutedLeg
 from kvrelay.coordinator.routing.traffic import Traffic
+from kvrelay.core.costs import StepCosts
 
 _MEMORY = 50  # running averages look back about so many requests
 _OUTLIER = 30  # a prefill counts in its average as no more than this many usual ones
@@ -101,8 +102,7 @@ class FlexibleRouter:
             g: outlooks[g].harm_of_stream(prompt.length) + outlooks[g].harm_of_load for g in gens
         }
         gen = min(reversed(gens), key=harms.__getitem__)
-        price = self._hand_offs.mean(ASSUMED_PRICE, now) * gen.workload.costs.per_prompt_token
-        gen.workload.add_copy(prompt.length * price, now)
+        gen.workload.add_copy(self._copy_seconds(prompt.length, gen.workload.costs, now), now)
         return self._begin(gen, prompt, now, decodes=True)
 
     def note_reply(self, tokens: float) -> None:
@@ -116,12 +116,14 @@ class FlexibleRouter:
         if per_token := gen.workload.costs.per_prompt_token:
             self._hand_offs.add(tokens, seconds / per_token, now)
 
+    def _copy_seconds(self, tokens: int, gens_costs: StepCosts, now: float) -> float:
+        return tokens * self._hand_offs.mean(ASSUMED_PRICE, now) * gens_costs.per_prompt_token
+
     def _options(
         self, line: Sequence[C], decoders: Container[C], query: Query, harm: Harm
     ) -> Iterator[_Option[C]]:
         """From the end of the line, so that the best gen after each worker is known by its turn."""
-        length, price = max(1, query.length), self._hand_offs.mean(ASSUMED_PRICE, query.now)
-        gen, gen_harm = None, math.inf
+        length, gen, gen_harm = max(1, query.length), None, math.inf
         outlooks = self._outlooks(line, harm, query.now)
         for worker, outlook in zip(reversed(line), reversed(outlooks), strict=True):
             sources = query.sources(worker)
@@ -129,9 +131,8 @@ class FlexibleRouter:
                 start = min(sources.cached + sources.pulled, length - 1)
                 pull = sources.pull.seconds if sources.pull and sources.pulled else 0
                 ttft = outlook.time_to_prefill(start, length) + pull
-                ttft += (
-                    _HAND_OFF_STEPS * gen.costs.step + length * price * gen.costs.per_prompt_token
-                )
+                ttft += _HAND_OFF_STEPS * gen.costs.step
+                ttft += self._copy_seconds(length, gen.costs, query.now)
                 total = harm.of_ttft(ttft) + outlook.harm_to_others(start, length) + gen_harm
                 yield _Option(total, worker, outlook, sources, gen)
             if worker in decoders:

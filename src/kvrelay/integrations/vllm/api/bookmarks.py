@@ -17,8 +17,8 @@ import msgspec
 
 from kvrelay.core.errors import TransferError
 from kvrelay.core.hashing import prompt_digest
-from kvrelay.core.relayed import BOOKMARKS, Bookmark, PromptSeen
-from kvrelay.integrations.vllm.scheduler.params import OUTPUT_TOKENS
+from kvrelay.core.relayed import Bookmark, PromptSeen
+from kvrelay.core.transfer_params import TransferParams
 
 Output = Any  # vLLM's RequestOutput
 Outputs = AsyncGenerator[Output, None]
@@ -37,9 +37,10 @@ def mark_outputs(engine: Any) -> None:
         outputs = partial(generate, prompt, sampling_params, *args, **options)
         if (marks := unsent.get()) is None or sampling_params.output_kind.name != "DELTA":
             return outputs()  # a prefill leg has the client's headers, but is no stream
-        params = (sampling_params.extra_args or {}).get("kv_transfer_params") or {}
-        if earlier := msgspec.convert(params.pop(BOOKMARKS, []), list[Bookmark]):
-            params[OUTPUT_TOKENS] = [token for bookmark in earlier for token in bookmark.tokens]
+        extras = sampling_params.extra_args or {}
+        params: TransferParams = extras.get("kv_transfer_params") or TransferParams()
+        if earlier := msgspec.convert(params.pop("bookmarks", []), list[Bookmark]):
+            params["output_token_ids"] = [token for each in earlier for token in each.tokens]
         return _marked(outputs(), earlier, marks)
 
     engine.generate = generate_marked

@@ -9,6 +9,7 @@ from hashlib import sha256
 import msgspec
 from msgspec import Struct
 
+from kvrelay.core.transfer_params import TransferParams
 from kvrelay.integrations.vllm.scheduler.prompts import VllmRequest
 from kvrelay.integrations.vllm.settings import Settings
 
@@ -31,6 +32,13 @@ def can_continue(request: VllmRequest, settings: Settings) -> bool:
         return False
     has_generator = params.sampling_type.name == "RANDOM_SEED" and not settings.seeds_by_position
     return not (has_generator or params.skip_reading_prefix_cache)
+
+
+def answer_so_far(params: TransferParams, request: VllmRequest, settings: Settings) -> list[int]:
+    """Of a resumed stream. None if vLLM has to generate it again."""
+    tokens = params.get("output_token_ids", [])
+    is_usable = tokens and max(tokens) < settings.vocab_size and can_continue(request, settings)
+    return tokens if is_usable else []
 
 
 def first_token_payload(request: VllmRequest, settings: Settings) -> bytes:

@@ -18,17 +18,17 @@ class Loads:
         self._collectors = Recent[str, str]()  # by transfer id: the request that has come first
 
     def arrive(self, tracked: Tracked) -> None:
-        tickets = tracked.params.tickets()
+        tickets = tracked.params.get("tickets", [])
         if tracked.request.abort_immediately:
             self._decline(tracked, *tickets)
-        elif tracked.params.is_shared and tickets:
+        elif tracked.params.get("shared") and tickets:
             self._share(tracked, tickets)
         else:
             self.expect(tracked, tickets[0] if len(tickets) == 1 else None)
 
     def expect(self, tracked: Tracked, ticket: Ticket | None) -> None:
         tracked.ticket = ticket
-        self._requests.orders.append(Expect(tracked.key, tracked.params.request_id, ticket))
+        self._requests.orders.append(Expect(tracked.key, tracked.request_id, ticket))
         self._requests.move(tracked, Phase.EXPECTED)
 
     def tokens_to_load(self, tracked: Tracked) -> int | None:
@@ -53,7 +53,9 @@ class Loads:
             fetch.patience_ms, tracked.pulling = tracked.loan.patience_ms, to_load
             tracked.pulling_since = monotonic()
         elif tracked.ticket:
-            count_as_cached(request, min(tracked.params.cached_tokens(tracked.ticket), end))
+            tickets, counts = tracked.params["tickets"], tracked.params.get("cached_tokens", [])
+            cached = dict(zip(tickets, counts, strict=False)).get(tracked.ticket, 0)
+            count_as_cached(request, min(cached, end))
         self._requests.orders.append(fetch)
         self._requests.move(tracked, Phase.LOADING, blocks)
 
@@ -71,7 +73,7 @@ class Loads:
     def _share(self, tracked: Tracked, tickets: list[Ticket]) -> None:
         """The first sibling with a ticket's prompt collects it. The rest find it in the cache."""
         key, digest = tracked.key, tracked.digest.hex()
-        pairs = zip(tickets, tracked.params.digests(), strict=False)
+        pairs = zip(tickets, tracked.params.get("digests", []), strict=False)
         for ticket in (ticket for ticket, theirs in pairs if theirs == digest):
             tracked.sibling = self._collectors.setdefault(ticket.transfer_id, key)
             if tracked.sibling == key:
@@ -85,7 +87,7 @@ class Loads:
 
     def _decline(self, tracked: Tracked, *tickets: Ticket) -> None:
         self._requests.orders += [
-            Decline(tracked.key, tracked.params.request_id, each) for each in tickets
+            Decline(tracked.key, tracked.request_id, each) for each in tickets
         ]
 
     def _waits_for_another(self, tracked: Tracked) -> bool:

@@ -8,13 +8,14 @@ follows lets the connector keep blocks until their transfer ends, as it does aft
 from time import monotonic
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from kvrelay.core.config import cluster_secret
 from kvrelay.core.handoff import Loan, LoanReply, Timings
 from kvrelay.core.recent import Recent
 from kvrelay.core.ticket import Ticket, new_id
-from kvrelay.integrations.vllm.scheduler.params import decode_params
+from kvrelay.core.transfer_params import TransferParams
 from kvrelay.integrations.vllm.scheduler.prompts import digest_of
 from kvrelay.integrations.vllm.scheduler.siblings import shared_by_choices
 from kvrelay.integrations.vllm.scheduler.states import Phase, Requests, Tracked
@@ -29,24 +30,18 @@ class Offers:
     def __init__(self, settings: Settings, requests: Requests) -> None:
         self.pulled_tokens = 0
         self._settings, self._requests = settings, requests
-        self._replies = Recent[str, dict[str, Any]]()  # the first choice's stands for all
+        self._replies = Recent[str, TransferParams]()  # the first choice's stands for all
 
     def offer_prefill(self, tracked: Tracked, digest: bytes) -> None:
-        request, params = tracked.request, tracked.params
-        ticket, cached, pull = self._ticket_for(tracked), tracked.cached_tokens, None
-        if tracked.pulling:
-            # After a load that has failed, vLLM starts again from no computed token.
-            pulled = tracked.pulling if request.num_computed_tokens else 0
-            self.pulled_tokens, cached = self.pulled_tokens + pulled, cached + pulled
-            ms = round(1000 * (monotonic() - tracked.pulling_since), 3)
-            pull = Timings(pulled_tokens=pulled, pull_ms=ms)
-        own = decode_params(ticket, digest, params.request_id, cached, pull)
-        shared = None if params.transfer_id() else shared_by_choices(tracked.key)
+        ticket = self._ticket_for(tracked)
+        own = self._reply_for(tracked, ticket, digest)
+        shared = None if "transfer_id" in tracked.params else shared_by_choices(tracked.key)
         tracked.reply = self._replies.setdefault(shared, own) if shared else own
         if tracked.reply is own:
-            self._offer(tracked, ticket, request.num_prompt_tokens, digest)
+            self._offer(tracked, ticket, tracked.request.num_prompt_tokens, digest)
             self._requests.orders.append(Announce(tracked.key, ticket.transfer_id, own))
-            self._requests.move(tracked, Phase.STREAMING if params.is_overlapped else Phase.OFFERED)
+            is_overlapped = tracked.params.get("schedule_style") == "generation_first"
+            self._requests.move(tracked, Phase.STREAMING if is_overlapped else Phase.OFFERED)
 
     def advance(self, tracked: Tracked, returned: int) -> None:
         """Only tokens whose step has returned are written on every rank and every stage.
@@ -98,14 +93,34 @@ class Offers:
         for group in tracked.hit.blocks:
             self.kv_cache_manager.block_pool.free_blocks(reversed(group))  # tails are evicted first
 
+    def _reply_for(self, tracked: Tracked, ticket: Ticket, digest: bytes) -> TransferParams:
+        reply = TransferParams(
+            do_remote_decode=False,
+            do_remote_prefill=True,
+            tickets=[ticket],
+            digests=[digest.hex()],
+            cached_tokens=[tracked.cached_tokens],
+            shared=True,
+            request_id=tracked.request_id,
+        )
+        if tracked.pulling:
+            # After a load that has failed, vLLM starts again from no computed token.
+            pulled = tracked.pulling if tracked.request.num_computed_tokens else 0
+            self.pulled_tokens += pulled
+            reply["cached_tokens"][0] += pulled
+            ms = round(1000 * (monotonic() - tracked.pulling_since), 3)
+            reply["pull"] = Timings(pulled_tokens=pulled, pull_ms=ms)
+        plain: TransferParams = msgspec.to_builtins(reply)  # for vLLM to encode
+        return plain
+
     def _ticket_for(self, tracked: Tracked) -> Ticket:
-        transfer_id = tracked.params.transfer_id() or new_id()
+        transfer_id = tracked.params.get("transfer_id") or new_id()
         return replace(self.blank_ticket, transfer_id=transfer_id).signed(cluster_secret())
 
     def _offer(self, tracked: Tracked, ticket: Ticket, num_tokens: int, digest: bytes) -> None:
         offer = Offer(
             tracked.key,
-            tracked.params.request_id,
+            tracked.request_id,
             ticket.transfer_id,
             num_tokens=num_tokens,
             digest=digest,

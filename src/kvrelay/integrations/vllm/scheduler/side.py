@@ -5,6 +5,7 @@ from time import monotonic
 from typing import Any
 
 from kvrelay.core.events import Load
+from kvrelay.core.transfer_params import TransferParams
 from kvrelay.integrations.vllm.scheduler import given
 from kvrelay.integrations.vllm.scheduler.clock import StepClock, row_of
 from kvrelay.integrations.vllm.scheduler.loads import Loads
@@ -30,7 +31,6 @@ class SchedulerSide:
 
     def __init__(self, settings: Settings, is_paused: Callable[[], bool]) -> None:
         self.returned = 0  # the latest step that every rank has answered
-        self.payloads: dict[str, bytes] = {}  # of loads that have ended, until they are `settled`
         self._settings, self._is_paused = settings, is_paused
         self._requests = Requests()
         self.offers = Offers(settings, self._requests)
@@ -51,17 +51,18 @@ class SchedulerSide:
 
     def arrive(self, request: VllmRequest) -> None:
         tracked, can = self._requests.add(request), self._settings
-        if tracked.params.asks_for_loan and can.lends:
+        params = tracked.params
+        can_lease = request.prompt_embeds is None and not is_later_prompt(tracked.key)
+        if params.get("lend_prefix") and can.lends:
             self.offers.quote(tracked)
-        elif tracked.params.wants_load and "gen" in can.roles:
+        elif params.get("do_remote_prefill") and "gen" in can.roles:
             self._loads.arrive(tracked)
-        elif tracked.params.wants_lease and "ctx" in can.roles and not is_later_prompt(tracked.key):
+        elif params.get("do_remote_decode") and "ctx" in can.roles and can_lease:
             self._arrive_to_prefill(tracked)
         elif "gen" in can.roles:  # it is only to fill the cache, so it may fail with its pull
             self._borrow(tracked)
-        tokens = tracked.params.output_token_ids(can.vocab_size)
-        if tokens and not tracked.to_lend and given.can_continue(request, can):
-            self._give(tracked, tokens)
+        if not tracked.to_lend:
+            self._give(tracked, given.answer_so_far(params, request, can))
 
     def _arrive_to_prefill(self, tracked: Tracked) -> None:
         tracked.to_lend = tracked.digest
@@ -71,7 +72,7 @@ class SchedulerSide:
             self._borrow(tracked)
 
     def _borrow(self, tracked: Tracked) -> None:
-        loan = tracked.params.loan()
+        loan = tracked.params.get("loan")
         if loan and loan.num_tokens < tracked.request.num_prompt_tokens:
             tracked.loan = loan
             self._loads.expect(tracked, loan.ticket)
@@ -100,7 +101,7 @@ class SchedulerSide:
         if tracked.phase is Phase.LOCAL and tracked.to_lend and not tracked.reply:
             self.offers.offer_prefill(tracked, tracked.to_lend)
 
-    def finished(self, request: VllmRequest, blocks: Blocks) -> tuple[bool, dict[str, Any] | None]:
+    def finished(self, request: VllmRequest, blocks: Blocks) -> tuple[bool, TransferParams | None]:
         """Whether vLLM is to keep the blocks, and the reply's `kv_transfer_params`."""
         self._tokens["generated"] += request.num_output_tokens
         if not (tracked := self._requests.by_key.get(request.request_id)):
@@ -120,15 +121,15 @@ class SchedulerSide:
         if tracked.phase in OPEN:
             self._requests.move(tracked, Phase.GONE)
         keeps_blocks = tracked.phase in (Phase.UNWRITTEN, Phase.LENT)
-        if tracked.params.confirmation and request.status.name != "FINISHED_ABORTED":
-            return keeps_blocks, tracked.params.confirmation
+        if tracked.confirmation and request.status.name != "FINISHED_ABORTED":
+            return keeps_blocks, tracked.confirmation
         return keeps_blocks, tracked.reply if is_complete else None
 
-    def settled(self, keys: Iterable[str]) -> None:
+    def settled(self, keys: Iterable[str], payloads: Mapping[str, bytes]) -> None:
         """Their transfers have ended. Some may be another connector's."""
         for tracked in filter(None, map(self._requests.by_key.get, keys)):
-            payload = self.payloads.pop(tracked.key, b"")
             if tracked.phase is Phase.LOADING:
+                payload = payloads.get(tracked.key, b"")
                 self._requests.move(tracked, Phase.LOCAL)
                 self._give(tracked, given.first_token_in(payload, tracked.request, self._settings))
             elif tracked.phase in (Phase.DRAINING, Phase.LENT):

@@ -9,7 +9,7 @@ from typing import Any
 
 from kvrelay.core.handoff import Loan
 from kvrelay.core.ticket import Ticket
-from kvrelay.integrations.vllm.scheduler.params import Params
+from kvrelay.core.transfer_params import TransferParams, read_params
 from kvrelay.integrations.vllm.scheduler.prompts import VllmRequest, digest_of
 from kvrelay.integrations.vllm.step import NULL_BLOCK
 from kvrelay.node.orders import Abandon, Blocks, Order
@@ -55,7 +55,7 @@ OPEN = (Phase.LOCAL, Phase.FOLLOWING, Phase.EXPECTED, Phase.LOADING, Phase.OFFER
 @dataclass
 class Tracked:
     request: VllmRequest
-    params: Params
+    params: TransferParams
     phase: Phase = Phase.LOCAL
     held: Blocks = ()  # in LOADING, DRAINING, UNWRITTEN and LENT
     cached_tokens: int = 0
@@ -68,7 +68,7 @@ class Tracked:
     pulling_since: float = 0
     # To hand off.
     to_lend: bytes | None = None  # the digest of its whole prompt
-    reply: dict[str, Any] | None = None  # `kv_transfer_params` for its lease, or for a sibling's
+    reply: TransferParams | None = None  # for its lease, or for a sibling's
     ready_tokens: int = 0
     awaited_step: int = 0  # until that has returned, its cached blocks may be unwritten
     # To lend a prefix, of `cached_tokens`.
@@ -78,6 +78,16 @@ class Tracked:
     @property
     def key(self) -> str:
         return str(self.request.request_id)
+
+    @property
+    def request_id(self) -> str:
+        """The client's. vLLM's own has a prefix and a random end."""
+        return (self.params.get("request_id") or self.key)[:256]
+
+    @property
+    def confirmation(self) -> TransferParams | None:
+        """For the reply, unless the request is aborted."""
+        return {"finish_confirmed": True} if self.params.get("confirm_finish") else None
 
     @cached_property
     def digest(self) -> bytes:
@@ -98,7 +108,7 @@ class Requests:
         self._holders = Counter[int]()  # by block, since prompts share them
 
     def add(self, request: VllmRequest) -> Tracked:
-        tracked = Tracked(request, Params(request))
+        tracked = Tracked(request, read_params(request.kv_transfer_params))
         self.by_key[tracked.key] = self._by_phase[Phase.LOCAL][tracked.key] = tracked
         return tracked
 

@@ -13,7 +13,7 @@ from kvrelay.integrations.vllm.worker.layout import Cache
 from kvrelay.node.cache_keys import CacheKeys
 from kvrelay.node.engine import Activity, EngineCounts, Identity
 from kvrelay.node.node import Node
-from kvrelay.node.orders import Fetch, Finish, Order, Results
+from kvrelay.node.orders import Fetch, Finish, Results
 from kvrelay.node.ranks import RankSockets, follow_rank_0
 from kvrelay.node.thread import NodeThread
 from kvrelay.transfer.data.device import event_for
@@ -73,7 +73,6 @@ class LeadingRank:
         self._loading: set[str] = set()
         self._is_idle = self._has_just_loaded = False
         self._load_wait = 0 if settings.steps_with_others else LOAD_WAIT_SECONDS
-        self.reports_in_steps = True  # or else the scheduler calls `poll` itself
         self._keys = CacheKeys(
             settings.indexed_block_size, settings.reuses_blocks, settings.indexed_group
         )
@@ -99,22 +98,21 @@ class LeadingRank:
 
     def end_step(self) -> Results:
         self._step_began = None
-        # vLLM reads a step's results only after the next has run, so that one must not wait.
-        return self.poll(may_wait=not self._has_just_loaded) if self.reports_in_steps else Results()
+        return self._step_results()
 
-    def poll(self, may_wait: bool) -> Results:
+    def shutdown(self) -> None:
+        self._thread.shutdown()
+
+    def _step_results(self) -> Results:
+        # vLLM reads a step's results only after the next has run, so that one must not wait.
+        return self._poll(may_wait=not self._has_just_loaded)
+
+    def _poll(self, may_wait: bool) -> Results:
         waits = may_wait and self._is_idle and self._loading
         results = self._thread.poll(self._load_wait if waits else 0)
         self._loading -= results.loaded
         self._has_just_loaded = bool(results.loaded)
         return results
-
-    def finish_now(self, finishes: list[Order], returned: int) -> None:
-        """Between steps. If none has begun since `returned`, its kernels are the latest."""
-        self._thread.submit(finishes, self._fences.get(returned) or event_for(self._cache.pool))
-
-    def shutdown(self) -> None:
-        self._thread.shutdown()
 
     def _follow_weights(self, step: StepNews) -> None:
         is_empty = step.counts.cache_is_empty
