@@ -50,7 +50,7 @@ def test_a_first_token_is_taken_if_the_decoder_would_have_drawn_it_alike():
     own_leg = {"extra_args": {"kv_transfer_params": {"tickets": []}}}
     assert taken(gen={"max_tokens": 99, "stop": "x", **own_leg}) == [7]
     assert taken({"min_tokens": 1}, {"min_tokens": 5}) == [7]
-    assert taken({"seed": 1}, {"seed": 1}, seeds_by_position=True) == [7]
+    assert taken({"seed": 1}, {"seed": 1}, has_older_runner=False) == [7]
 
 
 @pytest.mark.parametrize(
@@ -60,7 +60,7 @@ def test_a_first_token_is_taken_if_the_decoder_would_have_drawn_it_alike():
         {"gen": {"min_tokens": 1}},
         {"gen": {"never_heard_of": 1}},
         {"gen": {"extra_args": {"for_a_logits_processor": 1}}},
-        {"ctx": {"seed": 1}, "gen": {"seed": 2}, "seeds_by_position": True},
+        {"ctx": {"seed": 1}, "gen": {"seed": 2}, "has_older_runner": False},
         {"ctx": {"seed": 1}, "gen": {"seed": 1}},  # the decoder's generator would lag
         {"ctx": {"num_logprobs": 0}, "gen": {"num_logprobs": 0}},
         {"has_grammar": True},

@@ -154,7 +154,7 @@ class KVRelayConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         settings, model = self._settings, self._owner.get_model()
-        if not self._vllm_config.use_v2_model_runner:
+        if settings.has_older_runner:
             outputs.tell_older_runner()
             self._fresh_seed = _gather(secrets.randbits(63))[0]  # all ranks must draw alike
         stage, pipeline = get_tp_group(), get_pp_group()

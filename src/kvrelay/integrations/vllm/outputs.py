@@ -8,7 +8,6 @@ from vllm.v1.core.sched.utils import check_stop
 from vllm.v1.engine import EngineCoreEventType, EngineCoreOutput, EngineCoreOutputs
 from vllm.v1.outputs import LogprobsLists
 from vllm.v1.request import RequestStatus
-from vllm.v1.worker.gpu_input_batch import InputBatch
 
 from kvrelay.integrations.vllm.scheduler.states import Tracked
 
@@ -42,6 +41,8 @@ def give_between_steps(scheduler: Any, waiting: Callable[[], Iterable[Tracked]])
 
 def tell_older_runner() -> None:
     """The V1 model runner takes a request that is new to it to have no output yet."""
+    from vllm.v1.worker.gpu_input_batch import InputBatch
+
     add_request = InputBatch.add_request
 
     def add_with_output(batch: Any, request: Any) -> Any:

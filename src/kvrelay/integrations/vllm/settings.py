@@ -58,7 +58,7 @@ class Settings(Abilities):
     has_lone_rank: bool = False  # in the scheduler's process, and with this connector alone
     vocab_size: int = 0
     continues_answers: bool = False  # its sampler keeps no state that an answer's tokens lack
-    seeds_by_position: bool = False  # else a seed starts a generator, which is such a state
+    has_older_runner: bool = True  # V1, in which a seed starts a generator, which is such a state
 
 
 def read_settings(vllm_config: Any, groups: Sequence[CacheGroup], outer: Any) -> Settings:
@@ -124,7 +124,7 @@ def read_settings(vllm_config: Any, groups: Sequence[CacheGroup], outer: Any) ->
             or model.return_sampling_mask
             or vllm_config.watermark_config
         ),
-        seeds_by_position=vllm_config.use_v2_model_runner,
+        has_older_runner=not getattr(vllm_config, "use_v2_model_runner", True),  # 0.36 has only V2
         lends=lends,
         # Under the other policy, a pull that fails would fail its request.
         borrows=lends and "gen" in roles and outer.kv_load_failure_policy == "recompute",

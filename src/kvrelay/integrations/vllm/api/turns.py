@@ -19,6 +19,7 @@ from kvrelay.integrations.vllm.api.words import ParallelEncoder
 
 _KEPT_TOKENS = 1 << 24  # 64 MiB
 _TOKENS_OF_AN_ENTRY = 100  # its own memory
+_NOT_TEXT = "prompt_token_ids", "prompt_embeds", "encoder_prompt"
 _chat_salt = ContextVar[str | None]("chat_salt", default=None)  # None unless a chat is rendered
 
 
@@ -66,8 +67,7 @@ def safe_cuts(tokenizer: Any) -> re.Pattern[str] | None:
 def remember_tokens(renderer: Any) -> None:
     if not (cuts := safe_cuts(renderer.tokenizer)):
         return
-    render, tokenize_whole = renderer.render_chat_async, renderer._tokenize_prompt_async
-
+    render, tokenize = renderer.render_chat_async, renderer.tokenize_prompt_async
     encoder = ParallelEncoder(renderer.tokenizer.backend_tokenizer)
     cache = TurnCache(cuts, lambda parts: asyncio.to_thread(encoder.encode, parts))
 
@@ -78,11 +78,19 @@ def remember_tokens(renderer: Any) -> None:
         finally:
             _chat_salt.reset(before)
 
-    async def tokenize(prompt: Any, params: Any) -> Any:
-        salt, cuts_prompt = _chat_salt.get(), params.truncate_prompt_tokens is not None
-        if salt is None or cuts_prompt or params.add_special_tokens or params.return_token_offsets:
-            return await tokenize_whole(prompt, params)
-        tokens = await cache.tokenize(prompt["prompt"], salt)
-        return {"prompt_token_ids": tokens[: params.get_encode_kwargs()["max_length"]], **prompt}
+    async def tokenize_by_turns(prompt: Any, params: Any) -> Any:
+        """vLLM then checks the tokens, as it would a client's."""
+        salt, is_text = _chat_salt.get(), prompt.keys().isdisjoint(_NOT_TEXT)
+        if salt is not None and is_text and _wants_plain_tokens(params):
+            prompt = params.apply_pre_tokenization(renderer.tokenizer, prompt)
+            tokens = await cache.tokenize(prompt["prompt"], salt)
+            most = params.get_encode_kwargs()["max_length"]
+            prompt = {"prompt_token_ids": tokens[:most], **prompt}
+        return await tokenize(prompt, params)
 
-    renderer.render_chat_async, renderer._tokenize_prompt_async = render_with_salt, tokenize
+    renderer.render_chat_async, renderer.tokenize_prompt_async = render_with_salt, tokenize_by_turns
+
+
+def _wants_plain_tokens(params: Any) -> bool:
+    cuts_prompt = params.truncate_prompt_tokens is not None
+    return not (cuts_prompt or params.add_special_tokens or params.return_token_offsets)

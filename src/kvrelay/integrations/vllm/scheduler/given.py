@@ -30,7 +30,7 @@ def can_continue(request: VllmRequest, settings: Settings) -> bool:
     params = request.sampling_params
     if not (settings.continues_answers and params) or request.prompt_embeds is not None:
         return False
-    has_generator = params.sampling_type.name == "RANDOM_SEED" and not settings.seeds_by_position
+    has_generator = params.sampling_type.name == "RANDOM_SEED" and settings.has_older_runner
     return not (has_generator or params.skip_reading_prefix_cache)
 
 
