@@ -97,6 +97,19 @@ async def test_a_hand_off_that_fails_is_retried_whole(stage):
     assert await placement(stage) == "whole: a retry risks no hand-off"
 
 
+async def test_a_whole_retry_keeps_no_figure_of_the_hand_off_before_it(stage):
+    await start(stage)
+    await open_streams(stage, stage.gen[0])
+    stage.gen[0].answers = [json_response({}, 500)]
+
+    assert (await stage.complete(LONG)).attempts == 2
+
+    [timeline] = await stage.get("/perf_metrics?failed=1")
+    assert timeline["ctx"] is None
+    assert "prefill_ms" not in timeline["timings"]
+    assert [each["name"] for each in timeline["stages"] if each["name"] == "prefill"] == []
+
+
 @pytest.mark.parametrize("style", ["context_first", "generation_first", "auto"])
 @pytest.mark.parametrize("status", [200, 404, 500])
 @pytest.mark.parametrize("state", ["paused", "draining"])

@@ -1,6 +1,6 @@
 """What coordinators and workers tell each other, beyond OpenAI's fields."""
 
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta, Struct
@@ -99,8 +99,6 @@ class Timings(Struct, omit_defaults=True):
     pulled_tokens: int | None = None
     pull_transport: str | None = None
     pull_error: str | None = None
-
-    OF_PULL: ClassVar = "pull_ms", "pull_copy_ms", "pulled_tokens", "pull_transport", "pull_error"
 
     def update(self, other: "Timings") -> None:
         for name, value in msgspec.to_builtins(other).items():  # which leaves out what is unset

@@ -1,4 +1,4 @@
-"""The keys of `kv_transfer_params`, a field that goes through an engine to its connector."""
+"""Our keys in `kv_transfer_params`, a field that goes through an engine to its connector."""
 
 from contextlib import suppress
 from typing import Annotated, TypedDict
@@ -47,6 +47,6 @@ def read_params(given: object) -> TransferParams:
     valid = TransferParams()
     if isinstance(given, dict):
         for name in TransferParams.__optional_keys__ & given.keys():
-            with suppress(msgspec.ValidationError):
-                valid.update(msgspec.convert({name: given[name]}, TransferParams))
+            with suppress(msgspec.ValidationError, UnicodeError):
+                valid.update(msgspec.convert({name: given[name]}, TransferParams, strict=False))
     return valid

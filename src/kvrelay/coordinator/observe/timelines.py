@@ -87,6 +87,14 @@ class Timeline(Struct, dict=True):
             return WORKER_LOST if WORKER_LOST in (f.cause for f in self.failures) else self.outcome
         return self.outcome
 
+    def begin_attempt(self) -> None:
+        """An earlier one's figures say nothing of it."""
+        if self.attempts:
+            routing, queued = self.timings.routing_ms, self.timings.coordinator_queue_ms
+            self.timings = Timings(routing_ms=routing, coordinator_queue_ms=queued)
+            self.lender, self.clock.overlapped = None, False
+        self.attempts += 1
+
     def fail(self, error: KVRelayError, lost: str | None = None) -> None:
         """`lost` names the worker whose loss the error comes from, if there is one."""
         text = f"{lost} was lost: {error}" if lost and lost not in str(error) else str(error)

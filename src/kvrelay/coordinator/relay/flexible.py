@@ -13,7 +13,6 @@ from kvrelay.coordinator.routing.prompt import Prompt
 class FlexiblePicks(Picks):
     def pick_ctx(self, pairing: Pairing) -> Member | None:
         request, timeline, started = self.request, self._timeline, monotonic()
-        timeline.ctx = timeline.gen = None
         if pairing.problem:
             raise NoWorker(pairing.problem)
         gens = self._able("gen", [gen for gen in pairing.gens if request.only_gen in (None, gen)])
@@ -42,7 +41,7 @@ class FlexiblePicks(Picks):
     def gens_for(self, ctx: Member) -> list[Member]:
         """Also for a ctx that has left the rotation, as one that drains honours its leases."""
         model = self.request.model
-        pairing = self._picker.fleet.pairing(model)
+        pairing = self.picker.fleet.pairing(model)
         for line in pairing.lines:
             if not line[0].mismatch(ctx, model):
                 gens = {*pairing.gens}
@@ -54,7 +53,7 @@ class FlexiblePicks(Picks):
             started, able = monotonic(), self._able("gen", gens)
         except (AllFull, NoWorker):  # its retry is whole, and so may go up the line
             raise Interrupted("no worker after the one that prefilled could decode") from None
-        lines = self._picker.fleet.pairing(self.request.model).lines
+        lines = self.picker.fleet.pairing(self.request.model).lines
         line = next(line for line in lines if able[0] in line)
         return self._take("gen", self._router.pick_gen(line, able, self._prompt, started), started)
 
@@ -71,11 +70,11 @@ class FlexiblePicks(Picks):
     def _prompt(self) -> Prompt:
         if self.request.tokens:
             return self._prompts["ctx"]
-        gens = self._picker.fleet.pairing(self.request.model).gens
+        gens = self.picker.fleet.pairing(self.request.model).gens
         most = max((gen.longest for gen in gens), default=0)  # an image has far more bytes
         return Prompt.of_length(min(most, self.request.likely_tokens))
 
     @property
     def _router(self) -> FlexibleRouter:
-        assert self._picker.flexible
-        return self._picker.flexible
+        assert self.picker.flexible
+        return self.picker.flexible

@@ -57,22 +57,21 @@ class Picks:
     ) -> None:
         self.routes: dict[Role, RoutedLeg[Member]] = {}  # of the current attempt
         self._prompts = _UNKNOWN_PROMPTS
-        self._picker, self.request = picker, request
+        self.picker, self.request = picker, request
         self._timeline, self._retries = timeline, retries
 
     async def prepare(self) -> None:
-        request, aware = self.request, self._picker.cache_aware
+        request, aware = self.request, self.picker.cache_aware
         started, prompt = monotonic(), Prompt(request.tokens, request.salt)
         opaque = Prompt.of_length(prompt.length)
         self._prompts = {role: prompt if role in aware else opaque for role in ROLES}
         if aware and prompt.length > _HASH_OFF_LOOP_TOKENS:
-            await asyncio.to_thread(prompt.prepare, list(self._picker.fleet.members.values()))
+            await asyncio.to_thread(prompt.prepare, list(self.picker.fleet.members.values()))
         self._count_routing(started)
 
     def pick_ctx(self, pairing: Pairing) -> Member | None:
         """None if gen, which then has to be picked first, does without."""
-        request, max_local = self.request, self._picker.max_local_prefill
-        self._timeline.ctx = self._timeline.gen = None
+        request, max_local = self.request, self.picker.max_local_prefill
         if pairing.gens and not request.hands_off:
             self.pick("gen", [gen for gen in pairing.gens if request.only_gen in (None, gen)])
             return None
@@ -89,6 +88,11 @@ class Picks:
             return None
         return self.pick("ctx", pairing.partners[gen])
 
+    def drop_ctx(self) -> None:
+        """Gen will compute the prompt after all."""
+        self.routes.pop("ctx").finish(monotonic(), ok=False)
+        self._timeline.ctx = None
+
     def gen_for(self, ctx: Member) -> Member:
         """It is picked when it is first asked for, since the loads are then freshest."""
         gens = self.gens_for(ctx)
@@ -103,7 +107,7 @@ class Picks:
         old, model = self.routes["gen"], self.request.model
         gens = [
             gen
-            for gen in self._picker.fleet.pairing(model).gens
+            for gen in self.picker.fleet.pairing(model).gens
             if gen.requests < gen.status.max_batch_size and not gen.status.waiting
             if not gen.mismatch(old.candidate, model)
         ]
@@ -120,7 +124,7 @@ class Picks:
         route.note_prefilled(monotonic())
 
     def gens_for(self, ctx: Member) -> list[Member]:
-        return self._picker.fleet.gens_for(ctx, self.request.model)
+        return self.picker.fleet.gens_for(ctx, self.request.model)
 
     def _pick_gen(self, ctx: Member, gens: list[Member]) -> Member:
         return self.pick("gen", gens)
@@ -130,12 +134,12 @@ class Picks:
         if role == "gen" and len(able) > 1:  # those that can start it soon are preferred
             able = [gen for gen in able if not gen.requests or gen.requests < gen.room] or able
         lenders = self._lenders() if role == "ctx" else ()
-        route = self._picker.routers[role].pick(able, self._prompts[role], started, lenders)
+        route = self.picker.routers[role].pick(able, self._prompts[role], started, lenders)
         return self._take(role, route, started)
 
     def _able(self, role: Role, candidates: list[Member]) -> list[Member]:
         """Those that can queue another leg, and that this request has no reason to avoid."""
-        pairing = self._picker.fleet.pairing(self.request.model)
+        pairing = self.picker.fleet.pairing(self.request.model)
         if not (preferred := self._retries.narrow(candidates, pairing)):
             raise NoWorker(f"no live {role} worker can take the request")
         if not (able := with_room(preferred)):  # one that failed this request is better than none
@@ -146,13 +150,13 @@ class Picks:
         return able
 
     def _lenders(self) -> Sequence[Member]:
-        pulls = self._picker.pulls_prefixes and self.request.can_borrow
-        return self._picker.fleet.pairing(self.request.model).lenders if pulls else ()
+        pulls = self.picker.pulls_prefixes and self.request.can_borrow
+        return self.picker.fleet.pairing(self.request.model).lenders if pulls else ()
 
     def _take(self, role: Role, route: RoutedLeg[Member], started: float) -> Member:
         self.routes[role] = route
-        if role in self._picker.cache_aware:
-            self._picker.metrics.count_hit(role, route.cached_tokens, self._prompts[role].length)
+        if role in self.picker.cache_aware:
+            self.picker.metrics.count_hit(role, route.cached_tokens, self._prompts[role].length)
         setattr(self._timeline, role, route.candidate.url)
         self._count_routing(started)
         return route.candidate

@@ -104,9 +104,3 @@ class PrefixPull:
         if timings.pulled_tokens and timings.pull_ms and timings.pull_copy_ms is not None:
             whole, copying = timings.pull_ms / 1000, timings.pull_copy_ms / 1000
             self._route.note_pull(timings.pulled_tokens, copying, whole - copying, monotonic())
-
-
-def forget_pull(timeline: Timeline) -> None:
-    """An earlier attempt's figures say nothing of the next one."""
-    timeline.lender = None
-    timeline.timings = replace(timeline.timings, **dict.fromkeys(Timings.OF_PULL))

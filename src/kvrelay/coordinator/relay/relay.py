@@ -2,8 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
-from functools import partial
+from collections.abc import Awaitable
 from time import monotonic
 
 from kvrelay.coordinator.fleet.fleet import Fleet
@@ -14,7 +13,7 @@ from kvrelay.coordinator.observe.metrics import Metrics
 from kvrelay.coordinator.observe.timelines import Timeline, Timelines, ms_since
 from kvrelay.coordinator.observe.tracing import ChoiceTrace, Tracer
 from kvrelay.coordinator.proxy import legs
-from kvrelay.coordinator.proxy.dialect import Dialect, Interrupted, Prefilled
+from kvrelay.coordinator.proxy.dialect import Dialect, Interrupted
 from kvrelay.coordinator.proxy.models import Models
 from kvrelay.coordinator.proxy.reply import WorkerReply
 from kvrelay.coordinator.proxy.request import ClientRequest
@@ -24,19 +23,16 @@ from kvrelay.coordinator.relay.flexible import FlexiblePicks
 from kvrelay.coordinator.relay.moves import Moved, StreamMove
 from kvrelay.coordinator.relay.picker import AllFull, NoWorker, Picker, Picks
 from kvrelay.coordinator.relay.prefill import Prefill
-from kvrelay.coordinator.relay.pulls import forget_pull
-from kvrelay.coordinator.relay.retries import RetryPolicy
+from kvrelay.coordinator.relay.retries import Blame, RetryPolicy
 from kvrelay.core.errors import (
     BadRequest,
     KVRelayError,
     TooLarge,
-    TransferError,
     TransferTimeout,
     Unavailable,
 )
 from kvrelay.core.events import WorkerStatus
 from kvrelay.core.faults import Faults
-from kvrelay.core.handoff import LoadOutcome, Timings
 from kvrelay.http.client import Disconnected
 from kvrelay.http.logs import current_request_id
 
@@ -167,17 +163,27 @@ class _Attempts:
                 if not (await self._loses_adapter() or await self._workers_change(pairing)):
                     raise failure or error from None
             except KVRelayError as error:
-                if not isinstance(error, Interrupted):  # which would hide a later 429
-                    failure = error
-                pair = [route.candidate for route in self._routes.values()]
-                self._timeline.fail(error, _lost_worker(error, self._reached, pair))
-                self._retries.blame(error, self._reached, pair)
-                if self._retries.is_exhausted or not self._stream.can_resume:
-                    raise
-                self._relay.metrics.retries.labels(self._timeline.failures[-1].cause).inc()
-                log.warning("attempt %d failed: %s", self._timeline.attempts, error)
+                blame = await self._blame_for(error)
+                if not isinstance(blame.error, Interrupted):  # which would hide a later 429
+                    failure = blame.error
+                self._note_failure(blame)
             finally:
                 self._end_attempt()
+
+    async def _blame_for(self, error: KVRelayError) -> Blame:
+        if self._prefill and self._leg and not self._has_output:
+            return await self._prefill.judge(error, self._reached)
+        return Blame(error, self._reached)
+
+    def _note_failure(self, blame: Blame) -> None:
+        """Raises its error, unless another attempt is to follow."""
+        timeline, pair = self._timeline, [route.candidate for route in self._routes.values()]
+        timeline.fail(blame.error, _lost_worker(blame, pair))
+        self._retries.note_failure(blame, pair)
+        if self._retries.is_exhausted or not self._stream.can_resume:
+            raise blame.error
+        self._relay.metrics.retries.labels(timeline.failures[-1].cause).inc()
+        log.warning("attempt %d failed: %s", timeline.attempts, blame.error)
 
     async def _loses_adapter(self) -> bool:
         """Whether it was unloaded since the request arrived, which is then for a gen to judge."""
@@ -210,21 +216,15 @@ class _Attempts:
         return True
 
     async def _attempt(self, pairing: Pairing) -> WorkerReply:
+        self._timeline.ctx = self._timeline.gen = None
         ctx = self._picks.pick_ctx(pairing)
-        self._timeline.attempts += 1
+        self._timeline.begin_attempt()
         self._request = self._stream.resumed(self._request)
-        if self._timeline.lender:
-            forget_pull(self._timeline)
         before = {ctx: ctx.status} if ctx else {}
         if ctx:
             await self._run_prefill(ctx)
         gen = self._picks.gen_for(ctx) if ctx else self._routes["gen"].candidate
-        try:
-            reply = await self._decode(gen, before)
-        except TransferError as error:
-            if self._prefill and self._prefill.running and not self._has_output:
-                await self._judge_overlap(self._prefill.running, gen, error)
-            raise
+        reply = await self._decode(gen, before)
         self._picks.finish(ok=True)
         return reply
 
@@ -233,39 +233,20 @@ class _Attempts:
         prefill = self._prefill = Prefill(
             relay.dialect, self._picks, timeline, relay.tokens.report, relay.transfer_timeout
         )
+        prefill.decide_overlap(self._request)
         timeline.clock.enter("on ctx")
         with self._trace.leg("ctx", ctx.url):
-            await prefill.run(self._request, relay.metrics.pulls)
+            await prefill.run(self._request)
         if not prefill.result:
             prefill.close()
-            del self._routes["ctx"]
-            self._prefill = timeline.ctx = None
+            self._picks.drop_ctx()
+            self._prefill = None
             return
         self._request = prefill.result.request
         timeline.clock.enter("hand-off")
         timeline.clock.overlapped = prefill.is_overlapped
         if relay.faults.rules:
             await self._fire_handoff_fault(prefill.leases)
-
-    async def _judge_overlap(
-        self, prefilling: asyncio.Task[Prefilled], gen: Member, error: TransferError
-    ) -> None:
-        """Raises the prefill's error if that failed the load. Under `auto`, what could not have
-        happened without the overlap costs no retry."""
-        is_auto, was_prefilling = self._relay.dialect.style == "auto", not prefilling.done()
-        if isinstance(error, Disconnected) or gen.state == "down":
-            if is_auto and was_prefilling:
-                self._retries.excuse(error)
-            return
-        if was_prefilling and not is_auto:
-            return
-        self._reached = self._routes["ctx"].candidate
-        prefilled = await prefilling
-        self._reached = gen
-        if is_auto and prefilled.was_preempted:
-            raise Interrupted("ctx preempted the prefill that gen was following")
-        if is_auto and was_prefilling and isinstance(error, TransferTimeout):
-            raise Interrupted("a step of the prefill that gen was following outlasted its timeout")
 
     async def _decode(self, gen: Member, before: dict[Member, WorkerStatus]) -> WorkerReply:
         timeline, prefill, self._reached = self._timeline, self._prefill, gen
@@ -287,19 +268,10 @@ class _Attempts:
             timeline.timings.update(decoded.timings)
             if prefill and (counts := prefill.result) and counts.cached_tokens is not None:
                 timeline.count_prefill(counts.prompt_tokens, counts.cached_tokens)
-        if prefill and (leases := prefill.leases).ids:
-            learn = partial(
-                self._relay.picker.note_load, leases.ctx, gen, len(self._request.tokens)
-            )
-            if not decoded.report.timings:
-                leases = leases.take()
-                note = partial(_note_loads, leases, timeline, self._trace, learn)
-                gen.loads.later(leases.ids, note)
-                return decoded.reply
-            if decoded.timings.transfer_ms is not None:  # else gen computed the prompt
-                leases.forget()
-                learn(decoded.timings)
-        self._trace.add_workers_stages()
+        if prefill:
+            prefill.settle_leases(gen, decoded.report.timings, self._trace.add_workers_stages)
+        else:
+            self._trace.add_workers_stages()
         return decoded.reply
 
     async def _follow_moves(self, leg: Awaitable[legs.Decoded]) -> legs.Decoded:
@@ -353,24 +325,8 @@ class _Attempts:
         self._has_output = False
 
 
-def _note_loads(
-    leases: Leases,
-    timeline: Timeline,
-    trace: ChoiceTrace,
-    learn: Callable[[Timings], None],
-    outcomes: dict[str, LoadOutcome],
-) -> None:
-    """What gen has left is released. This outlives the request, so it holds on to little of it."""
-    loaded = {id: outcome.timings for id, outcome in outcomes.items() if outcome.timings}
-    leases.release(but=loaded)
-    if leases.ids:
-        timeline.timings.update(loaded[leases.ids[0]])
-        learn(timeline.timings)
-    trace.add_workers_stages()
-
-
-def _lost_worker(error: KVRelayError, reached: Member, pair: list[Member]) -> str | None:
+def _lost_worker(blame: Blame, pair: list[Member]) -> str | None:
     """The name of the one whose death or silence failed an attempt, whichever leg told of it."""
-    if isinstance(error, Disconnected):
-        return reached.client.name
+    if isinstance(blame.error, Disconnected):
+        return blame.worker.client.name
     return next((worker.client.name for worker in pair if worker.state == "down"), None)

@@ -1,6 +1,7 @@
 """Whether a failed request is tried again, and which workers it then keeps away from."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from kvrelay.coordinator.fleet.members import Member
 from kvrelay.coordinator.fleet.pairing import Pairing
@@ -15,36 +16,40 @@ from kvrelay.core.errors import (
 from kvrelay.http.client import CannotConnect, Disconnected
 
 
+class Blame(NamedTuple):
+    """For an attempt that has failed."""
+
+    error: KVRelayError
+    worker: Member  # whose leg it was
+    is_excused: bool = False  # it costs no retry, though the worker is still avoided
+
+
 class RetryPolicy:
     def __init__(self, max_retries: int, model: str | None) -> None:
         self._model = model
         self._retries_left = max_retries
         self._avoided: set[Member] = set()  # used again only for want of others
         self._excluded: dict[Member, str | None] = {}  # by epoch: a restart lifts it
-        self._excused: KVRelayError | None = None
         self._version: object = None  # of the weights whose tokens the client already has
 
     @property
     def is_exhausted(self) -> bool:
         return self._retries_left < 0
 
-    def blame(self, error: KVRelayError, worker: Member, pair: Iterable[Member]) -> None:
-        """`worker`'s leg has failed. Being turned away costs no retry, and cannot happen twice."""
+    def note_failure(self, blame: Blame, pair: Iterable[Member]) -> None:
+        """Being turned away costs no retry, and cannot happen twice."""
+        error, worker, is_excused = blame
         if isinstance(error, Interrupted):
             return
         self._avoided.add(worker)
         turned_away = isinstance(error, Unavailable | CannotConnect) or (
             isinstance(error, Disconnected) and worker.status.state == "draining"
         )
-        self._retries_left -= not (turned_away or error is self._excused)
+        self._retries_left -= not (turned_away or is_excused)
         if turned_away or isinstance(error, Overloaded):
             self._excluded[worker] = worker.epoch
         elif type(error) in (TransferError, TransferTimeout):  # either end may be at fault
             self._avoided.update(pair)
-
-    def excuse(self, error: KVRelayError) -> None:
-        """It will cost no retry, though its worker is still avoided."""
-        self._excused = error
 
     def note_output(self, gen: Member) -> None:
         self._version = gen.version(self._model)

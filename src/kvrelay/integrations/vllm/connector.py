@@ -47,7 +47,8 @@ class _Metadata(KVConnectorMetadata):  # type: ignore[misc]
 @dataclass
 class _Returned(KVConnectorWorkerMetadata):  # type: ignore[misc]
     step: int  # all ranks answer the same one
-    payloads: dict[str, bytes]  # of the loads that have ended in it, which only rank 0 has
+    # Of the loads that have ended in it. Only rank 0 has them, and it is never the first to report.
+    payloads: dict[str, bytes]
 
     def aggregate(self, other: "_Returned") -> "_Returned":
         return _Returned(self.step, self.payloads | other.payloads)

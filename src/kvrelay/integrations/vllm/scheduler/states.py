@@ -67,7 +67,7 @@ class Tracked:
     pulling: int | None = None  # the tokens of it that were to be loaded
     pulling_since: float = 0
     # To hand off.
-    to_lend: bytes | None = None  # the digest of its whole prompt
+    to_lend: bytes | None = None  # the digest of its whole prompt, before it `stops_short`
     reply: TransferParams | None = None  # for its lease, or for a sibling's
     ready_tokens: int = 0
     awaited_step: int = 0  # until that has returned, its cached blocks may be unwritten
