@@ -1,7 +1,7 @@
 """vLLM's connector interface. vLLM builds one object in its scheduler and one in each worker."""
 
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 from vllm.distributed.parallel_state import get_pp_group, get_tp_group
 from vllm.v1.core.sched.interface import PauseState, SchedulerInterface
+from vllm.v1.engine.core import EngineCore, EngineCoreProc
 from vllm.v1.worker.worker_base import WorkerBase
 
 from kvrelay.core.errors import ConfigError
@@ -70,6 +71,9 @@ class KVRelayConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self._groups = read_groups(kv_cache_config)
         outer = owner.vllm_config.kv_transfer_config
         self._settings = read_settings(vllm_config, self._groups, outer)
+        self._core = caller(EngineCore) if is_scheduler else None
+        if is_scheduler and not isinstance(self._core, EngineCoreProc):  # it has no output queue
+            self._settings = replace(self._settings, continues_answers=False)
         self._scheduler = SchedulerSide(
             self._settings, lambda: owner.pause_state != PauseState.UNPAUSED
         )
@@ -93,9 +97,9 @@ class KVRelayConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         watch_cache(kv_cache_manager, self._scheduler.note_cache_events)
         if self._settings.has_lone_rank:
             lone_ranks[self._settings.side_port].join(self._owner, self._scheduler)
-        outputs.give_between_steps(self._owner, self._scheduler.to_give)  # after each load's end
+        outputs.give_between_steps(self._core, self._owner, self._scheduler.to_give)
         if not self._settings.steps_with_others:
-            skip_naps(lambda: self._scheduler.is_in_a_hurry)
+            skip_naps(self._core, lambda: self._scheduler.is_in_a_hurry)
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, Any]) -> None:
         """Only a sender's rank 0 has one. A MultiConnector passes on each rank's first."""

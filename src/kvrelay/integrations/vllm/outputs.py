@@ -14,15 +14,19 @@ from kvrelay.integrations.vllm.scheduler.states import Tracked
 _GIVEN = "kvrelay_output_token_ids"  # in a request's `extra_args`, by which they reach the workers
 
 
-def give_between_steps(scheduler: Any, waiting: Callable[[], Iterable[Tracked]]) -> None:
-    """The API server gets them with the outputs of a step, and so makes their text as usual."""
+def give_between_steps(core: Any, scheduler: Any, waiting: Callable[[], Iterable[Tracked]]) -> None:
+    """The API server gets them as it would a step's outputs, and so makes their text as usual.
+
+    Each request's go in a message of their own: a step's may number its outputs.
+    """
     schedule, update = scheduler.schedule, scheduler.update_from_output
-    unsent: list[tuple[int, Any]] = []  # each with its API server
 
     def give() -> None:
         for tracked in waiting():
             if tracked.request.status != RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR:
-                unsent.append((tracked.request.client_index, _give(scheduler, tracked)))
+                message = _give(scheduler, tracked)
+                message.weight_version = core.get_weight_version()
+                core.output_queue.put_nowait((tracked.request.client_index, message))
 
     def give_and_schedule(*how: Any) -> Any:
         give()  # to the requests that have arrived with theirs
@@ -31,9 +35,6 @@ def give_between_steps(scheduler: Any, waiting: Callable[[], Iterable[Tracked]])
     def update_and_give(*step: Any) -> Any:
         by_client = update(*step)
         give()  # to those whose loads have brought theirs
-        for client, output in unsent:
-            by_client.setdefault(client, EngineCoreOutputs()).outputs.insert(0, output)
-        unsent.clear()
         return by_client
 
     scheduler.schedule, scheduler.update_from_output = give_and_schedule, update_and_give
@@ -65,16 +66,14 @@ def _give(scheduler: Any, tracked: Tracked) -> Any:
     if stats and scheduler.kv_cache_manager.enable_caching:
         loaded = request.num_computed_tokens  # whose whole blocks vLLM caches in its next step
         stats.finalize(loaded - loaded % scheduler.block_size)
-    if scheduler.log_stats:
-        request.record_event(EngineCoreEventType.SCHEDULED)
+    request.record_event(EngineCoreEventType.SCHEDULED)
     if ending := _append(scheduler, request, given):
         scheduler.finish_requests(request.request_id, ending)
     tokens, params = list(request.output_token_ids), request.sampling_params
     params.extra_args = (params.extra_args or {}) | {_GIVEN: list(tokens)}
-    return EngineCoreOutput(
+    output = EngineCoreOutput(
         request_id=request.request_id,
         new_token_ids=tokens,
-        new_logprobs=_blank_logprobs(tokens) if params.num_logprobs is not None else None,
         finish_reason=request.get_finished_reason(),
         stop_reason=request.stop_reason,
         events=request.take_events(),
@@ -82,6 +81,10 @@ def _give(scheduler: Any, tracked: Tracked) -> Any:
         kv_transfer_params=tracked.confirmation if ending else None,
         trace_headers=request.trace_headers,
     )
+    message = EngineCoreOutputs(outputs=[output])
+    if params.num_logprobs is not None:
+        _add_blank_logprobs(message, tokens)
+    return message
 
 
 def _append(scheduler: Any, request: Any, tokens: list[int]) -> Any:
@@ -97,7 +100,11 @@ def _append(scheduler: Any, request: Any, tokens: list[int]) -> Any:
     return ending
 
 
-def _blank_logprobs(tokens: list[int]) -> Any:
+def _add_blank_logprobs(message: Any, tokens: list[int]) -> None:
     """Only a resumed stream has them, and its client is not sent them."""
     ids = np.array(tokens)[:, None]
-    return LogprobsLists(ids, np.zeros(ids.shape), np.ones(len(tokens), int))
+    blank = LogprobsLists(ids, np.zeros(ids.shape), np.ones(len(tokens), int), [0])
+    if hasattr(message, "packed_logprobs"):  # from vLLM 0.36
+        message.packed_logprobs = blank
+    else:
+        message.outputs[0].new_logprobs = blank

@@ -15,7 +15,6 @@ from typing import Any
 import psutil
 from vllm.lora.utils import get_adapter_absolute_path
 from vllm.model_executor.model_loader import get_model_loader
-from vllm.v1.engine.core import EngineCore
 
 from kvrelay.core.errors import ConfigError
 from kvrelay.node.weights import NamedTensors, Weights, digest
@@ -50,12 +49,11 @@ def watch_cache(manager: Any, note: Callable[[list[Any]], None]) -> None:
     manager.take_events = take_and_note
 
 
-def skip_naps(is_in_a_hurry: Callable[[], bool]) -> None:
+def skip_naps(core: Any, is_in_a_hurry: Callable[[], bool]) -> None:
     """vLLM sleeps for a millisecond after a step without tokens, which a hand-off waits out twice.
 
     It goes by whether the step says that the model has run. Where nothing else does, it may say so.
     """
-    core = caller(EngineCore)
 
     def hurried(step: Callable[[], tuple[Any, bool]]) -> tuple[Any, bool]:
         outputs, has_run = step()
