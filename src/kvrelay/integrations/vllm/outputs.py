@@ -83,7 +83,7 @@ def _give(scheduler: Any, tracked: Tracked) -> Any:
     )
     message = EngineCoreOutputs(outputs=[output])
     if params.num_logprobs is not None:
-        _add_blank_logprobs(message, tokens)
+        _add_blank_logprobs(message, tokens, params.num_logprobs)
     return message
 
 
@@ -100,9 +100,9 @@ def _append(scheduler: Any, request: Any, tokens: list[int]) -> Any:
     return ending
 
 
-def _add_blank_logprobs(message: Any, tokens: list[int]) -> None:
+def _add_blank_logprobs(message: Any, tokens: list[int], alternatives: int) -> None:
     """Only a resumed stream has them, and its client is not sent them."""
-    ids = np.array(tokens)[:, None]
+    ids = np.array(tokens)[:, None].repeat(1 + max(0, alternatives), axis=1)
     blank = LogprobsLists(ids, np.zeros(ids.shape), np.ones(len(tokens), int), [0])
     if hasattr(message, "packed_logprobs"):  # from vLLM 0.36
         message.packed_logprobs = blank
