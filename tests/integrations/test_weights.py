@@ -129,15 +129,15 @@ def test_the_original_length_counts_for_a_rotary_embedding_that_ignores_the_pres
     assert settings_of(rope_parameters=short) != settings_of(rope_parameters=long)
 
 
-def settings_of(long_rope=False, **changes):
+def settings_of(max_model_len=1024, tuning=False, **changes):
     from transformers import LlamaConfig
 
     unset = dict.fromkeys(["quantization", "quantization_config", "code_revision"])
     model_config = SimpleNamespace(
         hf_config=LlamaConfig(**changes), multimodal_config=None, dtype=torch.float16, **unset
     )
-    attention = SimpleNamespace(use_non_causal=False)
-    (module := torch.nn.Module()).use_long_rope = long_rope
+    model_config.max_model_len, attention = max_model_len, SimpleNamespace(use_non_causal=False)
+    (module := torch.nn.Module()).attn_temperature_tuning = tuning
     config = SimpleNamespace(model_config=model_config, attention_config=attention)
     return kv_settings(config, torch.nn.Sequential(module))
 
@@ -151,9 +151,31 @@ def settings_of(long_rope=False, **changes):
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "max_position_embeddings"),
         ({"rms_norm_eps": 0.1}, "rms_norm_eps"),
         ({"never_heard_of": [1.5] * 99}, "never_heard_of"),
-        ({"long_rope": True}, "max_model_len"),
+        ({"max_model_len": 9999}, None),
+        ({"tuning": True}, "max_model_len"),
     ],
 )
 def test_only_settings_that_may_shape_kv_are_compared(changes, named):
     different = dict(settings_of(**changes).items() ^ settings_of().items())
     assert named in str(different) if named else not different
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_type": "longrope", "short_factor": [1.0] * 64, "long_factor": [4.0] * 64},
+        {"rope_type": "dynamic", "factor": 2.0},
+    ],
+    ids=lambda rope: rope["rope_type"],
+)
+def test_a_limit_counts_where_it_passes_a_length_at_which_the_rotary_embedding_changes(rope):
+    """Whatever the model's modules: under vLLM 0.36, Phi-3's are those of Transformers."""
+    if rope["rope_type"] == "longrope":
+        rope = rope | {"original_max_position_embeddings": 2048}
+    lengths = {"max_position_embeddings": 2048 if rope["rope_type"] == "dynamic" else 8192}
+    short, full, longer = (
+        settings_of(limit, rope_parameters=dict(rope), **lengths) for limit in (1024, 2048, 2049)
+    )
+
+    assert short == full
+    assert ["max_model_len" in name for name, _ in longer.items() ^ full.items()] == [True]
