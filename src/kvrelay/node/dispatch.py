@@ -43,7 +43,7 @@ class Dispatcher:
 
     def __init__(self, node: Node, routes: AdminRoutes, tables: Tables) -> None:
         self.sent = queue.SimpleQueue[str]()
-        self.loaded = queue.SimpleQueue[tuple[str, bytes | None]]()
+        self.loaded = queue.SimpleQueue[tuple[str, bytes | None] | None]()
         self._node, self._routes, self._tables = node, routes, tables
         self._prefilling: dict[str, Lease] = {}  # a lease that ends this early has nothing to free
         self._claims: dict[str, Claim] = {}

@@ -78,6 +78,7 @@ class RoomNode(NodeThread):
 
         def note(found: Ticket | Exception) -> None:
             self._found.append((key, params, found))
+            self.wake()
 
         self._wanted[key] = params
         if params.ticket:
@@ -92,8 +93,9 @@ class RoomNode(NodeThread):
             self._progress.append(RoomNews(key, "failed"))
 
     def progress(self, wait: float) -> list[RoomNews]:
-        """Since the last call. If there is none, it waits up to `wait` seconds for a load."""
+        """Since the last call. If there is none, it waits up to `wait` seconds for some."""
         progress, self._progress = self._progress, []
+        results = self.poll(0 if progress else wait)
         while self._found:
             key, params, found = self._found.popleft()
             if isinstance(found, Exception):
@@ -104,7 +106,6 @@ class RoomNode(NodeThread):
                 progress.append(RoomNews(key, "claimed"))
             else:
                 self.submit([Decline(key, params.request_id, found)], None)
-        results = self.poll(0 if progress else wait)
         progress += [RoomNews(key, "done") for key in results.sent]
         for key in results.loaded:
             params_of_load = self._wanted.pop(key, None)

@@ -58,7 +58,10 @@ class NodeThread:
         results, sent, loaded = Results(), self._dispatcher.sent, self._dispatcher.loaded
         with suppress(queue.Empty):
             while True:
-                key, payload = loaded.get(bool(wait and not results.loaded), wait)
+                load, wait = loaded.get(bool(wait), wait), 0
+                if load is None:  # from `wake`
+                    continue
+                key, payload = load
                 results.loaded.add(key)
                 if payload is None:
                     results.failed.add(key)
@@ -67,6 +70,10 @@ class NodeThread:
         while not sent.empty():
             results.sent.add(sent.get())
         return results
+
+    def wake(self) -> None:
+        """End the wait of a `poll`, from any thread."""
+        self._dispatcher.loaded.put(None)
 
     def call_soon(self, work: Callable[[], None]) -> None:
         """On the node's thread. If it raises, so does the next `submit`."""

@@ -10,6 +10,7 @@ from importlib.metadata import version
 from typing import Any
 
 import torch
+from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.model_loader import loader
 
 from kvrelay.core.errors import ConfigError
@@ -61,6 +62,7 @@ def hooked(scheduler: Any, server_args: Any) -> Iterator[None]:
 
     _wrap(queue, "create_sender" if is_prefill else "_create_receiver_and_enqueue", begin_side)
     _wrap(scheduler, "process_input_requests", rank.process_inputs)
+    _wrap(ScheduleBatch, "prepare_for_extend", rank.prepare_prefill)
     _wrap(scheduler, "run_batch", rank.run_batch)
     _wrap(scheduler.tree_cache, "take_events", rank.take_events)
 
@@ -88,4 +90,4 @@ def _watch_weights(
 def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     if not callable(original := getattr(owner, name, None)):
         raise ConfigError(f"this SGLang has no `{name}`, which kvrelay's back end hooks")
-    setattr(owner, name, partial(wrapper, original))
+    setattr(owner, name, lambda *given, **named: wrapper(original, *given, **named))

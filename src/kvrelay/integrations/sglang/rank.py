@@ -52,15 +52,20 @@ class SchedulerRank:
         """Behind the forward passes that have been launched."""
         return None if self.cache.pool.gpu is None else self.scheduler.forward_stream.record_event()
 
+    def prepare_prefill(self, original: Callable[[Any], None], batch: Any) -> None:
+        """A prefill is offered once it is sure of its pages, so no decoder reserves before it.
+
+        The decoder then prepares while this server does, and not during the forward pass.
+        """
+        for side in _senders(batch):
+            if self.queued.pop(side.key, None) and self.node:
+                self.node.offer(side.key, side.params, **self.about(side.req))
+        original(batch)
+
     def run_batch(self, original: Callable[..., Any], batch: Any, *more: Any, **named: Any) -> Any:
-        """A prefill is offered once it has pages, so that no decoder reserves before it."""
         self._was_busy = True
-        for side in (req.disagg_kv_sender for req in batch.reqs):
-            if isinstance(side, KVSender):
-                # SGLang now sends a cached prefix, which the batch before may still be writing.
-                self._fence = self._fence or self.fence()
-                if self.queued.pop(side.key, None) and self.node:
-                    self.node.offer(side.key, side.params, **self.about(side.req))
+        if _senders(batch):  # it now sends a cached prefix, which the batch before may be writing
+            self._fence = self.fence()
         if self.node:
             self.survey.count_tokens(batch)
         result, self._fence = original(batch, *more, **named), None
@@ -90,3 +95,7 @@ class SchedulerRank:
         if (events := original()) and self.node:
             self.node.publish(self.survey.keys, events)
         return events
+
+
+def _senders(batch: Any) -> list[KVSender]:
+    return [side for req in batch.reqs if isinstance(side := req.disagg_kv_sender, KVSender)]
