@@ -97,7 +97,12 @@ async def test_named_events_that_have_begun_end_with_an_error(stage, path, end):
 
 @pytest.mark.parametrize(
     ("fields", "params", "is_paused"),
-    [({}, CONFIRMED, True), ({"stop": "."}, None, True), ({}, None, False)],
+    [
+        ({}, CONFIRMED, True),
+        ({}, CONFIRMED | {"mrope_position_delta": -3}, True),
+        ({"stop": "."}, None, True),
+        ({}, None, False),
+    ],
 )
 @pytest.mark.parametrize("form", [response, response_end])
 async def test_a_whole_response_arrives_as_from_one_server(stage, form, fields, params, is_paused):

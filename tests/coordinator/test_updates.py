@@ -101,6 +101,20 @@ async def test_a_stream_goes_on_only_with_the_weights_that_began_it(stage, weigh
     assert answer.text.count("[DONE]") == 1
 
 
+@pytest.mark.parametrize(("weights", "text"), [("v1", b"abcd"), ("v2", b"ab")])
+async def test_nor_if_they_change_while_its_retry_waits_in_the_gens_queue(stage, weights, text):
+    await stage.start_vllm(max_retries=1)
+    [gen] = stage.gen
+
+    async def update_and_answer(request):
+        gen.weights = weights  # which no heartbeat has told yet
+        return [chunk("abcd", "length"), DONE]
+
+    gen.answers = [[chunk("a"), chunk("b")], update_and_answer]
+
+    assert bytes((await stage.complete(stream=True)).tokens) == text
+
+
 @pytest.mark.parametrize(
     "answer",
     [

@@ -36,14 +36,15 @@ class Sampling(msgspec.Struct):
         return SimpleNamespace(name="RANDOM" if self.seed is None else "RANDOM_SEED")
 
 
-def taken(ctx=None, gen=None, has_grammar=False, **settings):
+def taken(ctx=None, gen=None, has_grammar=False, masked_by_gen=(), **settings):
     def leg(sampling, output):
         outputs = {"output_token_ids": output, "num_output_tokens": len(output)}
         own = {"sampling_params": Sampling(**sampling or {}), "use_structured_output": has_grammar}
         return request("key", 10, {}, **own, **outputs)
 
     settings = replace(SETTINGS, **settings)
-    return first_token_in(first_token_payload(leg(ctx, [7]), settings), leg(gen, []), settings)
+    payload = first_token_payload(leg(ctx, [7]), settings)
+    return first_token_in(payload, leg(gen, []), replace(settings, masked_tokens=masked_by_gen))
 
 
 def test_a_first_token_is_taken_if_the_decoder_would_have_drawn_it_alike():
@@ -60,6 +61,7 @@ def test_a_first_token_is_taken_if_the_decoder_would_have_drawn_it_alike():
         {"gen": {"min_tokens": 1}},
         {"gen": {"never_heard_of": 1}},
         {"gen": {"extra_args": {"for_a_logits_processor": 1}}},
+        {"masked_by_gen": [9]},
         {"ctx": {"seed": 1}, "gen": {"seed": 2}, "has_older_runner": False},
         {"ctx": {"seed": 1}, "gen": {"seed": 1}},  # the decoder's generator would lag
         {"ctx": {"num_logprobs": 0}, "gen": {"num_logprobs": 0}},

@@ -70,6 +70,20 @@ def test_a_cache_that_outlives_an_update_is_part_of_the_version():
     assert weights.version == fresh.version
 
 
+@pytest.mark.parametrize("is_paused", [False, True])
+def test_an_update_that_passes_some_tensors_and_writes_others_counts_by_both(is_paused):
+    def version_after(seed):
+        weights = server(tensors := model(0))
+        weights.begin_step(**EMPTY | {"is_paused": is_paused})
+        update(weights, {"norm": model(1)["norm"]})
+        weights.note_direct_write()
+        tensors["key"].copy_(model(seed)["key"])
+        weights.begin_step(**EMPTY)
+        return weights.version
+
+    assert version_after(2) == version_after(2) != version_after(3)
+
+
 @pytest.mark.parametrize("is_written", [False, True])
 def test_parameters_that_are_written_during_a_pause_are_noticed(is_written):
     weights = server(tensors := model(0))

@@ -68,6 +68,7 @@ class Weights:
         self._latest = Recent[str, Adapter](_ADAPTERS_IN_STATUS)  # to be loaded under each name
         self._cache_is_empty = True
         self._at_pause: tuple[str, int] | None = None
+        self._was_written = False  # directly, as the engine has told
         if checkpoint is None:
             self._set(_UNNAMED, self._digest_parameters())
         for name, tensor in checkpoint or ():
@@ -99,6 +100,10 @@ class Weights:
         """For an engine that gave its checkpoint to `loading`, unless it loads in another way."""
         if not self._tensors:
             self._set(_UNNAMED, self._digest_parameters())
+
+    def note_direct_write(self) -> None:
+        """To the parameters, which are digested before the next step that is not paused."""
+        self._was_written = True
 
     def note_adapter(self, adapter: Adapter) -> None:
         """Its files have been read. Loaded in place, they also serve requests for an old path."""
@@ -139,6 +144,9 @@ class Weights:
         """Some updates write to the parameters, and pass no checkpoint's tensors."""
         if is_paused and not self._at_pause:
             self._at_pause = self._content, self._digest_parameters()
+        elif self._was_written and not is_paused:
+            self._at_pause, self._was_written = None, False
+            self._set(_UNNAMED, self._digest_parameters())
         elif self._at_pause and not is_paused:
             (content, before), self._at_pause = self._at_pause, None
             if content == self._content and (after := self._digest_parameters()) != before:

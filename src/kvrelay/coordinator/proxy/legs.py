@@ -51,8 +51,6 @@ async def prefill(
     overlapped: bool,
 ) -> Prefilled | None:
     """Each transfer id is taken from `leases`. None if gen has to compute the prompt after all."""
-    if not dialect.can_hand_off(request, ctx):
-        return None
     try:
         if request.batch:
             return await _prefill_batch(dialect, request, ctx, leases)

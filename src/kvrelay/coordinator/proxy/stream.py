@@ -9,7 +9,7 @@ from kvrelay.coordinator.fleet.members import Member
 from kvrelay.coordinator.observe.timelines import Timeline
 from kvrelay.coordinator.proxy.reply import Aborted, ErrorReply, Measure, WorkerReply, with_timings
 from kvrelay.coordinator.proxy.request import ClientRequest
-from kvrelay.core.errors import KVRelayError
+from kvrelay.core.errors import KVRelayError, Unavailable
 from kvrelay.core.relayed import LegReport
 from kvrelay.http import sse
 from kvrelay.http.client import Disconnected, Response
@@ -47,6 +47,7 @@ class ResumableStream(ABC):
     def __init__(self, request: ClientRequest, answer: Answer) -> None:
         self.has_output = False
         self.report = LegReport()
+        self.weights: object = None  # the version of those that began the answer
         # Awaited once, between events. Unless it raises, the attempt then goes on.
         self.interlude: Callable[[], Awaitable[None]] | None = None
         self._request = request
@@ -80,14 +81,20 @@ class ResumableStream(ABC):
         self._gen, self._head = gen.client.name, head
         self._begin(gen)
         held: list[bytes] = []
+        is_resuming = self.has_output
 
         async def flush() -> None:
+            nonlocal is_resuming
             if held and (self.has_output or not self._is_preamble(held[-1])):
+                self.weights = self.weights or gen.version(self._request.model)
+                is_resuming = is_resuming and held[-1].startswith(b":")  # only a sign of life
                 on_output()
                 await self._send([await _timed(e, measure) for e in held] if measure else held)
                 held.clear()
 
         async for events in sse.read_events(response):
+            if is_resuming and gen.status.weights:
+                await self._check_weights(gen)
             unread = iter(events)
             try:
                 for noted in unread:
@@ -120,6 +127,12 @@ class ResumableStream(ABC):
         if isinstance(error, ErrorReply) and error.reply.is_stream:
             return error.reply.body
         return self._error_event(error)
+
+    async def _check_weights(self, gen: Member) -> None:
+        """An update waits for no request that is still queued, and the heartbeat may be behind."""
+        await gen.refresh()
+        if gen.version(self._request.model) != self.weights:
+            raise Unavailable(f"{self._gen} was given other weights than began the answer")
 
     async def _pause_for(self, interlude: Callable[[], Awaitable[None]]) -> None:
         """It may try another attempt. One that has sent nothing has only rebound attributes."""

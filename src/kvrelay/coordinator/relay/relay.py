@@ -13,7 +13,7 @@ from kvrelay.coordinator.observe.metrics import Metrics
 from kvrelay.coordinator.observe.timelines import Timeline, Timelines, ms_since
 from kvrelay.coordinator.observe.tracing import ChoiceTrace, Tracer
 from kvrelay.coordinator.proxy import legs
-from kvrelay.coordinator.proxy.dialect import Dialect, Interrupted
+from kvrelay.coordinator.proxy.dialect import Dialect
 from kvrelay.coordinator.proxy.models import Models
 from kvrelay.coordinator.proxy.reply import WorkerReply
 from kvrelay.coordinator.proxy.request import ClientRequest
@@ -147,7 +147,6 @@ class _Attempts:
         self._move: StreamMove | None = None
 
     async def run(self) -> WorkerReply:
-        failure = None
         if self._request.tokens:
             await self._picks.prepare()
         while True:
@@ -157,16 +156,13 @@ class _Attempts:
             except (BadRequest, TooLarge):
                 raise
             except AllFull as error:
-                raise failure or error from None
+                raise self._retries.failure or error from None
             except NoWorker as error:
                 self._end_attempt()
                 if not (await self._loses_adapter() or await self._workers_change(pairing)):
-                    raise failure or error from None
+                    raise self._retries.failure or error from None
             except KVRelayError as error:
-                blame = await self._blame_for(error)
-                if not isinstance(blame.error, Interrupted):  # which would hide a later 429
-                    failure = blame.error
-                self._note_failure(blame)
+                self._note_failure(await self._blame_for(error))
             finally:
                 self._end_attempt()
 
@@ -176,12 +172,9 @@ class _Attempts:
         return Blame(error, self._reached)
 
     def _note_failure(self, blame: Blame) -> None:
-        """Raises its error, unless another attempt is to follow."""
         timeline, pair = self._timeline, [route.candidate for route in self._routes.values()]
         timeline.fail(blame.error, _lost_worker(blame, pair))
-        self._retries.note_failure(blame, pair)
-        if self._retries.is_exhausted or not self._stream.can_resume:
-            raise blame.error
+        self._retries.note_failure(blame, pair, self._stream.can_resume)
         self._relay.metrics.retries.labels(timeline.failures[-1].cause).inc()
         log.warning("attempt %d failed: %s", timeline.attempts, blame.error)
 
@@ -221,8 +214,10 @@ class _Attempts:
         self._timeline.begin_attempt()
         self._request = self._stream.resumed(self._request)
         before = {ctx: ctx.status} if ctx else {}
-        if ctx:
+        if ctx and self._relay.dialect.can_hand_off(self._request, ctx):
             await self._run_prefill(ctx)
+        if ctx and not self._prefill:
+            self._picks.drop_ctx()
         gen = self._picks.gen_for(ctx) if ctx else self._routes["gen"].candidate
         reply = await self._decode(gen, before)
         self._picks.finish(ok=True)
@@ -239,7 +234,6 @@ class _Attempts:
             await prefill.run(self._request)
         if not prefill.result:
             prefill.close()
-            self._picks.drop_ctx()
             self._prefill = None
             return
         self._request = prefill.result.request
@@ -312,7 +306,7 @@ class _Attempts:
         if self._prefill:
             self._prefill.end_load()
         self._routes["gen"].note_prefilled(monotonic())
-        self._retries.note_output(self._routes["gen"].candidate)
+        self._retries.note_output(self._stream.weights)
 
     def _end_attempt(self) -> None:
         self._picks.finish(ok=False)

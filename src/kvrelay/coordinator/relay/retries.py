@@ -26,21 +26,24 @@ class Blame(NamedTuple):
 
 class RetryPolicy:
     def __init__(self, max_retries: int, model: str | None) -> None:
+        self.failure: KVRelayError | None = None  # for the client, if nobody is left to try
         self._model = model
         self._retries_left = max_retries
         self._avoided: set[Member] = set()  # used again only for want of others
         self._excluded: dict[Member, str | None] = {}  # by epoch: a restart lifts it
         self._version: object = None  # of the weights whose tokens the client already has
 
-    @property
-    def is_exhausted(self) -> bool:
-        return self._retries_left < 0
+    def note_failure(self, blame: Blame, pair: Iterable[Member], can_resume: bool) -> None:
+        """Raises its error, unless another attempt is to follow."""
+        if not isinstance(blame.error, Interrupted):  # which is free, and would hide a later 429
+            self.failure = blame.error
+            self._charge(blame, pair)
+        if self._retries_left < 0 or not can_resume:
+            raise blame.error
 
-    def note_failure(self, blame: Blame, pair: Iterable[Member]) -> None:
+    def _charge(self, blame: Blame, pair: Iterable[Member]) -> None:
         """Being turned away costs no retry, and cannot happen twice."""
         error, worker, is_excused = blame
-        if isinstance(error, Interrupted):
-            return
         self._avoided.add(worker)
         turned_away = isinstance(error, Unavailable | CannotConnect) or (
             isinstance(error, Disconnected) and worker.status.state == "draining"
@@ -51,8 +54,8 @@ class RetryPolicy:
         elif type(error) in (TransferError, TransferTimeout):  # either end may be at fault
             self._avoided.update(pair)
 
-    def note_output(self, gen: Member) -> None:
-        self._version = gen.version(self._model)
+    def note_output(self, version: object) -> None:
+        self._version = version
         self._excluded.clear()  # by the time that this gen fails, they may be back
 
     def narrow(self, candidates: list[Member], pairing: Pairing) -> list[Member]:

@@ -1,7 +1,7 @@
 """vLLM's connector interface. vLLM builds one object in its scheduler and one in each worker."""
 
 import secrets
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -70,10 +70,9 @@ class KVRelayConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self._owner = owner = caller(SchedulerInterface if is_scheduler else WorkerBase)
         self._groups = read_groups(kv_cache_config)
         outer = owner.vllm_config.kv_transfer_config
-        self._settings = read_settings(vllm_config, self._groups, outer)
         self._core = caller(EngineCore) if is_scheduler else None
-        if is_scheduler and not isinstance(self._core, EngineCoreProc):  # it has no output queue
-            self._settings = replace(self._settings, continues_answers=False)
+        can_give = isinstance(self._core, EngineCoreProc)
+        self._settings = read_settings(vllm_config, self._groups, outer, can_give)
         self._scheduler = SchedulerSide(
             self._settings, lambda: owner.pause_state != PauseState.UNPAUSED
         )

@@ -58,13 +58,17 @@ class Settings(Abilities):
     has_lone_rank: bool = False  # in the scheduler's process, and with this connector alone
     vocab_size: int = 0
     continues_answers: bool = False  # its sampler keeps no state that an answer's tokens lack
+    masked_tokens: Sequence[int] = ()  # which it never samples
     has_older_runner: bool = True  # V1, in which a seed starts a generator, which is such a state
 
 
-def read_settings(vllm_config: Any, groups: Sequence[CacheGroup], outer: Any) -> Settings:
+def read_settings(
+    vllm_config: Any, groups: Sequence[CacheGroup], outer: Any, can_give: bool = True
+) -> Settings:
     """Each data-parallel rank has ports of its own, which follow those of rank 0.
 
     `outer` is the --kv-transfer-config that vLLM itself obeys, which a MultiConnector hides.
+    `can_give` is false for an engine core that has no queue for outputs between its steps.
     """
     transfer, parallel = vllm_config.kv_transfer_config, vllm_config.parallel_config
     model = vllm_config.model_config
@@ -117,13 +121,15 @@ def read_settings(vllm_config: Any, groups: Sequence[CacheGroup], outer: Any) ->
         # Beside another connector, only vLLM's worker knows when both are done with a block.
         has_lone_rank=parallel.distributed_executor_backend == "uni" and not has_other_cache,
         vocab_size=model.get_vocab_size(),
-        continues_answers=not (
+        continues_answers=can_give
+        and not (
             model.logits_processors
             or entry_points(group="vllm.logits_processors")
             or model.is_diffusion
             or model.return_sampling_mask
             or vllm_config.watermark_config
         ),
+        masked_tokens=sorted(getattr(model, "masked_token_ids", None) or ()),  # from vLLM 0.36
         has_older_runner=not getattr(vllm_config, "use_v2_model_runner", True),  # 0.36 has only V2
         lends=lends,
         # Under the other policy, a pull that fails would fail its request.

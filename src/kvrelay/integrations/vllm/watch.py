@@ -9,6 +9,8 @@ import inspect
 from collections.abc import Callable
 from copy import copy
 from hashlib import file_digest
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +19,7 @@ from vllm.lora.utils import get_adapter_absolute_path
 from vllm.model_executor.model_loader import get_model_loader
 
 from kvrelay.core.errors import ConfigError
-from kvrelay.node.weights import NamedTensors, Weights, digest
+from kvrelay.node.weights import NamedTensors, Weights, digest, digest_tensors
 
 # The load formats that read a whole checkpoint, each with one in which a single rank can read it.
 _READ_ALONE_AS = {
@@ -77,6 +79,7 @@ def watch_weights(worker: Any) -> Weights:
     _check_unreplaced(Path(config.model_config.model))
     load_weights = model.load_weights
     model.load_weights = lambda weights, **how: load_weights(watched.loading(weights), **how)
+    _watch_load_plans(watched)
     if adapters:
         load = adapters._load_adapter
 
@@ -87,6 +90,19 @@ def watch_weights(worker: Any) -> Weights:
 
         adapters._load_adapter = load_adapter
     return watched
+
+
+def _watch_load_plans(watched: Weights) -> None:
+    """From vLLM 0.36, one update may copy some tensors itself and pass on only the others."""
+    if plan := find_spec("vllm.model_executor.model_loader.reload.plan"):
+        module: Any = import_module(plan.name)
+        copy_all = module._copy_all
+
+        def note_and_copy(*batch: Any) -> None:
+            watched.note_direct_write()
+            copy_all(*batch)
+
+        module._copy_all = note_and_copy
 
 
 def _read_checkpoint(vllm_config: Any, model: Any) -> NamedTensors | None:
@@ -115,7 +131,10 @@ def _digest_adapter(lora_config: Any, adapter: Any) -> str:
         lora_config.lora_dtype,
         sorted(lora_config.target_modules or ()),
         lora_config.enable_tower_connector_lora,
+        getattr(lora_config, "enable_embedding_modules", True),  # from vLLM 0.36
     )
+    if tensors := getattr(adapter, "_lora_tensors", None):  # likewise, in place of files
+        content = [digest(digest_tensors(tensors.items()), adapter._peft_config)]
     return digest(content or adapter.lora_path, adapter.is_3d_lora_weight, settings)
 
 

@@ -1,14 +1,14 @@
 """On /v1/responses vLLM calls an aborted answer completed, so the connector confirms the others."""
 
-import msgspec
+import re
 
 from kvrelay.coordinator.dialects.vllm.requests import RESPONSES
 from kvrelay.coordinator.fleet.members import Member
 from kvrelay.coordinator.proxy.reply import Aborted, WorkerReply
 from kvrelay.coordinator.proxy.request import ClientRequest
-from kvrelay.core.transfer_params import TransferParams
 
-_CONFIRMED = b'"kv_transfer_params":' + msgspec.json.encode(TransferParams(finish_confirmed=True))
+# vLLM 0.36 may add numbers of its own.
+_CONFIRMED = re.compile(rb'"kv_transfer_params":\{"finish_confirmed":true[^{}]*\}')
 
 
 class Unconfirmed(Aborted):
@@ -22,7 +22,7 @@ def is_needed(request: ClientRequest, gen: Member) -> bool:
 
 def checked(response: bytes, gen: str, reply: WorkerReply) -> bytes:
     """Without its confirmation, and so as one server would give it."""
-    before, found, after = response.rpartition(_CONFIRMED)
-    if not found:
+    if not (found := _CONFIRMED.findall(response)):
         raise Unconfirmed(gen, reply)
+    before, _, after = response.rpartition(found[-1])
     return b'%b"kv_transfer_params":null%b' % (before, after)

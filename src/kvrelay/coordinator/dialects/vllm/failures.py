@@ -33,7 +33,7 @@ async def diagnose(
     before: Mapping[Member, WorkerStatus],
     transfer_ids: list[str],
 ) -> KVRelayError:
-    if isinstance(error, Aborted):
+    if isinstance(error, Aborted):  # an update alone aborts nothing, so only a pause excuses it
         if (await _status_now(worker)).pauses != before[worker].pauses:
             return Interrupted(f"{worker.client.name} was paused")
         is_answer = await (_is_serving if isinstance(error, Unconfirmed) else _takes_aborts)(worker)

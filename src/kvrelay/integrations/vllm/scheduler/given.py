@@ -45,7 +45,7 @@ def first_token_payload(request: VllmRequest, settings: Settings) -> bytes:
     """For the lease of a prefill that has ended. Empty if a decoder has to sample for itself."""
     if not (_shares_first_token(request, settings) and request.num_output_tokens):
         return b""
-    first = _FirstToken(request.output_token_ids[0], _sampling_digest(request))
+    first = _FirstToken(request.output_token_ids[0], _sampling_digest(request, settings))
     return msgspec.msgpack.encode(first)
 
 
@@ -57,7 +57,7 @@ def first_token_in(payload: bytes, request: VllmRequest, settings: Settings) -> 
     if not (payload and _shares_first_token(request, settings)) or request.num_output_tokens:
         return []
     first = msgspec.msgpack.decode(payload, type=_FirstToken)
-    return [first.token] if first.sampled_by == _sampling_digest(request) else []
+    return [first.token] if first.sampled_by == _sampling_digest(request, settings) else []
 
 
 def _shares_first_token(request: VllmRequest, settings: Settings) -> bool:
@@ -69,9 +69,10 @@ def _shares_first_token(request: VllmRequest, settings: Settings) -> bool:
     )
 
 
-def _sampling_digest(request: VllmRequest) -> bytes:
+def _sampling_digest(request: VllmRequest, settings: Settings) -> bytes:
     params = request.sampling_params
     fields = msgspec.structs.asdict(params) | {
+        "masked_tokens": list(settings.masked_tokens),
         "min_tokens": params.min_tokens > 0,
         "extra_args": (params.extra_args or {}) | {"kv_transfer_params": None},
     }
