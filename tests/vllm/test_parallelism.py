@@ -1,5 +1,7 @@
 """Servers of several ranks, which one GPU cannot hold, and servers with both roles."""
 
+from importlib.metadata import version
+
 import pytest
 
 from kvrelay.launch.host import reserve_port
@@ -29,8 +31,11 @@ def test_pipelines_with_different_splits():
 def test_each_data_parallel_rank_is_a_worker():
     by_cache = {"router": {"type": "kv_cache_aware", "enable_prefix_pulls": "always"}}
     cluster = pair(data_parallel_size=2, context_servers=by_cache)
-    for server in cluster.workers:  # vLLM refuses it with an API server for each rank
-        server.start(env={"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "0"})
+    env = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "0"}  # refused with an API server for each rank
+    if version("vllm") >= "0.36":  # which would want a NUMA node for each
+        env |= {"VLLM_CPU_SIM_MULTI_NUMA": "1", "VLLM_CPU_OMP_THREADS_BIND": "auto"}
+    for server in cluster.workers:
+        server.start(env=env)
 
     with cluster:
         check_pair(cluster)
