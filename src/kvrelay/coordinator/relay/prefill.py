@@ -21,7 +21,7 @@ from kvrelay.http.client import Disconnected
 _SHORT_QUEUE = 4  # legs on a ctx. Behind more, gen will have changed by the time of the prefill
 
 
-class Prefill:
+class CtxWork:
     # None if gen has to compute the prompt after all. A late reply replaces an early ticket.
     result: Prefilled | None = None
     running: asyncio.Task[Prefilled] | None = None  # ctx's leg, if gen's began before its reply

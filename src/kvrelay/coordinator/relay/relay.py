@@ -22,7 +22,7 @@ from kvrelay.coordinator.proxy.tokens import RoutingTokens
 from kvrelay.coordinator.relay.flexible import FlexiblePicks
 from kvrelay.coordinator.relay.moves import Moved, StreamMove
 from kvrelay.coordinator.relay.picker import AllFull, NoWorker, Picker, Picks
-from kvrelay.coordinator.relay.prefill import Prefill
+from kvrelay.coordinator.relay.prefill import CtxWork
 from kvrelay.coordinator.relay.retries import Blame, RetryPolicy
 from kvrelay.core.errors import (
     BadRequest,
@@ -141,7 +141,7 @@ class _Attempts:
         # Of the current attempt:
         self._routes = self._picks.routes
         self._reached: Member  # whose leg is the latest to have begun
-        self._prefill: Prefill | None = None
+        self._prefill: CtxWork | None = None
         self._has_output = False
         self._leg: legs.DecodeLeg | None = None
         self._move: StreamMove | None = None
@@ -225,7 +225,7 @@ class _Attempts:
 
     async def _run_prefill(self, ctx: Member) -> None:
         relay, timeline, self._reached = self._relay, self._timeline, ctx
-        prefill = self._prefill = Prefill(
+        prefill = self._prefill = CtxWork(
             relay.dialect, self._picks, timeline, relay.tokens.report, relay.transfer_timeout
         )
         prefill.decide_overlap(self._request)
