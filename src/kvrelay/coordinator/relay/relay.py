@@ -214,17 +214,19 @@ class _Attempts:
         self._timeline.begin_attempt()
         self._request = self._stream.resumed(self._request)
         before = {ctx: ctx.status} if ctx else {}
-        if ctx and self._relay.dialect.can_hand_off(self._request, ctx):
-            await self._run_prefill(ctx)
-        if ctx and not self._prefill:
-            self._picks.drop_ctx()
+        if ctx:
+            self._reached = ctx
+            if self._relay.dialect.can_hand_off(self._request, ctx):
+                await self._run_prefill(ctx)
+            if not self._prefill:
+                self._picks.drop_ctx()
         gen = self._picks.gen_for(ctx) if ctx else self._routes["gen"].candidate
         reply = await self._decode(gen, before)
         self._picks.finish(ok=True)
         return reply
 
     async def _run_prefill(self, ctx: Member) -> None:
-        relay, timeline, self._reached = self._relay, self._timeline, ctx
+        relay, timeline = self._relay, self._timeline
         prefill = self._prefill = CtxWork(
             relay.dialect, self._picks, timeline, relay.tokens.report, relay.transfer_timeout
         )

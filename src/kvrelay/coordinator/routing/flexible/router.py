@@ -20,7 +20,6 @@ from kvrelay.coordinator.routing.prompt import Prompt
 from kvrelay.coordinator.routing.query import Query, Sources
 from kvrelay.coordinator.routing.router import RoutedLeg
 from kvrelay.coordinator.routing.traffic import Traffic
-from kvrelay.core.costs import StepCosts
 
 _MEMORY = 50  # running averages look back about so many requests
 _OUTLIER = 30  # a prefill counts in its average as no more than this many usual ones
@@ -102,7 +101,8 @@ class FlexibleRouter:
             g: outlooks[g].harm_of_stream(prompt.length) + outlooks[g].harm_of_load for g in gens
         }
         gen = min(reversed(gens), key=harms.__getitem__)
-        gen.workload.add_copy(self._copy_seconds(prompt.length, gen.workload.costs, now), now)
+        copy = self._copy_in_tokens(prompt.length, now)
+        gen.workload.add_copy(copy * gen.workload.costs.per_prompt_token, now)
         return self._begin(gen, prompt, now, decodes=True)
 
     def note_reply(self, tokens: float) -> None:
@@ -116,14 +116,16 @@ class FlexibleRouter:
         if per_token := gen.workload.costs.per_prompt_token:
             self._hand_offs.add(tokens, seconds / per_token, now)
 
-    def _copy_seconds(self, tokens: int, gens_costs: StepCosts, now: float) -> float:
-        return tokens * self._hand_offs.mean(ASSUMED_PRICE, now) * gens_costs.per_prompt_token
+    def _copy_in_tokens(self, length: int, now: float) -> float:
+        """How many tokens a gen could prefill during the hand-off of such a prompt."""
+        return length * self._hand_offs.mean(ASSUMED_PRICE, now)
 
     def _options(
         self, line: Sequence[C], decoders: Container[C], query: Query, harm: Harm
     ) -> Iterator[_Option[C]]:
         """From the end of the line, so that the best gen after each worker is known by its turn."""
         length, gen, gen_harm = max(1, query.length), None, math.inf
+        copy = self._copy_in_tokens(length, query.now)
         outlooks = self._outlooks(line, harm, query.now)
         for worker, outlook in zip(reversed(line), reversed(outlooks), strict=True):
             sources = query.sources(worker)
@@ -132,7 +134,7 @@ class FlexibleRouter:
                 pull = sources.pull.seconds if sources.pull and sources.pulled else 0
                 ttft = outlook.time_to_prefill(start, length) + pull
                 ttft += _HAND_OFF_STEPS * gen.costs.step
-                ttft += self._copy_seconds(length, gen.costs, query.now)
+                ttft += copy * gen.costs.per_prompt_token
                 total = harm.of_ttft(ttft) + outlook.harm_to_others(start, length) + gen_harm
                 yield _Option(total, worker, outlook, sources, gen)
             if worker in decoders:
